@@ -1,0 +1,153 @@
+"""Everything that can go wrong, as types. A message names the cause and the cure, and holds no credential."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+import trio
+
+
+class ForwardError(Exception):
+    """The base of every error that this package raises."""
+
+    reason: ClassVar[str] = "error"
+    """One word from a fixed set, fit for a metric's label."""
+
+
+class ConfigError(ForwardError):
+    """An argument, config file or kubeconfig is wrong. Trying again will not help."""
+
+    reason = "config"
+
+
+class ListenError(ForwardError):
+    """A local address cannot be bound."""
+
+    reason = "listen"
+
+
+class CredentialsError(ForwardError):
+    """Credentials could not be obtained, for instance from an exec plugin."""
+
+    reason = "credentials"
+
+
+class Unavailable(ForwardError):
+    """The apiserver, or something on the way to the target, cannot be reached for now."""
+
+    reason = "unavailable"
+
+
+class TlsError(ForwardError):
+    """A TLS handshake failed, for instance on a certificate that is not trusted."""
+
+    reason = "tls"
+
+
+class Timeout(ForwardError):
+    """Something did not happen within its time limit."""
+
+    reason = "timeout"
+
+
+class NoEndpoint(ForwardError):
+    """The target has no ready pod."""
+
+    reason = "no_endpoint"
+
+
+class Refused(ForwardError):
+    """The endpoint did not take the connection. No byte reached it."""
+
+    reason = "refused"
+
+
+class PodGone(Refused):
+    """The pod no longer exists. No byte reached it."""
+
+    reason = "pod_gone"
+
+
+class Unsupported(ForwardError):
+    """The transport cannot carry what was asked of it."""
+
+    reason = "unsupported"
+
+
+class Overloaded(ForwardError):
+    """A stated limit on connections or targets was reached."""
+
+    reason = "overloaded"
+
+
+class Cut(ForwardError, trio.BrokenResourceError):
+    """A stream or message broke off. How much of it arrived is unknown."""
+
+    reason = "cut"
+
+
+class ApiError(ForwardError):
+    """The apiserver refused a request."""
+
+    reason = "api"
+
+    def __init__(self, message: str, status: int = 0, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class Unauthorized(ApiError):
+    """401: the credentials were not accepted."""
+
+    reason = "unauthorized"
+
+
+class Forbidden(ApiError):
+    """403: a right is missing."""
+
+    reason = "forbidden"
+
+
+class NotFound(ApiError):
+    """404, or a label or port that matches nothing."""
+
+    reason = "not_found"
+
+    def __init__(self, message: str, status: int = 404, retry_after: float | None = None) -> None:
+        super().__init__(message, status, retry_after)
+
+
+class Conflict(ApiError):
+    """409: the object exists already, or has changed since it was read."""
+
+    reason = "conflict"
+
+
+class Invalid(ApiError):
+    """400 or 422: the apiserver rejects the request's content."""
+
+    reason = "invalid"
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """Around a nursery: raise its first error as itself, with any others as notes."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        _, failures = group.split(trio.Cancelled)
+        if failures is None:
+            raise
+        # One level only: a group that the caller's own code raised is the caller's to see.
+        first, *others = failures.exceptions
+        for other in others:
+            first.add_note(f"at the same time: {other!r}")
+    else:
+        return
+    context = first.__context__
+    try:
+        raise first
+    finally:
+        first.__context__ = context  # `raise` has replaced it with the group
+        del first  # or the traceback keeps this frame alive in a cycle

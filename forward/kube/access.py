@@ -1,0 +1,21 @@
+"""All that it takes, at one moment, to make a request to an apiserver."""
+
+import ssl
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    host: str
+    port: int
+    prefix: str = ""
+    """The server URL's path, without a trailing slash."""
+    tls: ssl.SSLContext | None
+    """None for an http:// server. The same object for as long as the certificates stay the same."""
+    server_name: str | None = None
+    proxy_url: str | None = field(default=None, repr=False)
+    headers: tuple[tuple[bytes, bytes], ...] = field(default=(), repr=False)
+    """`Authorization` and `Impersonate-*`."""
+    namespace: str = "default"
+    context: str | None = None
+    """The kubeconfig context in use, for messages."""

@@ -1,0 +1,67 @@
+"""Telling a peer's close from its half-close. Both read as the same EOF, but a local kernel knows."""
+
+import select
+import socket
+import struct
+import sys
+
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_NLM_F_REQUEST = 1
+_TCP_LISTEN = 10
+_ANY = 0xFFFFFFFF
+
+_HEADER = struct.Struct("=IHHII")  # nlmsghdr
+_REQUEST = struct.Struct("=BBxxI4s16s16sIII")  # inet_diag_req_v2
+_REPLY = struct.Struct("=4xH10xxB66xI")  # of nlmsghdr and inet_diag_msg: type, state, inode
+
+
+def peer_has_closed(sock: socket.socket) -> bool | None:
+    """Whether the other end has closed its socket. None if that end is not on this machine's Linux."""
+    if sys.platform != "linux":
+        return None
+    try:
+        if sock.family == socket.AF_UNIX:
+            return bool(_events(sock) & select.POLLHUP)
+        peer = sock.getpeername()
+    except (OSError, ValueError):
+        return True  # no longer connected
+    try:
+        return _is_orphan(sock.family, peer, sock.getsockname())
+    except (OSError, struct.error):
+        return None
+
+
+def is_reset(sock: socket.socket) -> bool:
+    """Whether the connection has failed, even if unread bytes still stand before the error."""
+    return sock.fileno() >= 0 and bool(_events(sock) & select.POLLERR)
+
+
+def _events(sock: socket.socket) -> int:
+    poller = select.poll()
+    poller.register(sock, 0)
+    return sum(events for _, events in poller.poll(0))
+
+
+def _is_orphan(family: int, local: tuple[str, int], remote: tuple[str, int]) -> bool | None:
+    """Look up the socket from `local` to `remote`: once closed, it has no inode."""
+    request = _REQUEST.pack(
+        family,
+        socket.IPPROTO_TCP,
+        _ANY,
+        struct.pack("!HH", local[1], remote[1]),
+        socket.inet_pton(family, local[0]),
+        socket.inet_pton(family, remote[0]),
+        0,
+        _ANY,
+        _ANY,
+    )
+    header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+    with socket.socket(
+        socket.AF_NETLINK, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, _NETLINK_SOCK_DIAG
+    ) as kernel:
+        kernel.send(header + request)
+        kind, state, inode = _REPLY.unpack_from(kernel.recv(512))
+    if kind != _SOCK_DIAG_BY_FAMILY or state == _TCP_LISTEN:
+        return None
+    return bool(inode == 0)

@@ -1,0 +1,153 @@
+"""A connected socket as a stream, and how to get one."""
+
+import fcntl
+import os
+import socket
+import struct
+import termios
+from collections import deque
+from contextlib import suppress
+
+import trio
+from trio.lowlevel import notify_closing, wait_readable, wait_writable
+
+from forward.errors import Cut, Refused, Unavailable
+from forward.net.peer import peer_has_closed
+from forward.net.stream import Data, Stream
+from forward.target import join_host_port
+
+# Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
+SMALLEST_READ = 16 * 1024
+LARGEST_READ = 256 * 1024
+
+# The kernel probes after 5 s of silence and gives up 6 s later. That also keeps a NAT's entry fresh.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
+
+
+class SocketStream(Stream):
+    """A TCP or Unix socket, which it owns."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.bytes_received = 0
+        self.bytes_sent = 0
+        self._fd = sock.fileno()
+        self._queue: deque[memoryview] = deque()
+        self._read_size = SMALLEST_READ
+
+    def _read(self) -> bytes | None:
+        try:
+            data = self.socket.recv(self._read_size)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise self._translate(error) from error
+        size = len(data)
+        self.bytes_received += size
+        if size == self._read_size:
+            self._read_size = min(size * 4, LARGEST_READ)
+        elif size < 1024:
+            self._read_size = SMALLEST_READ
+        return data
+
+    async def _readable(self) -> None:
+        if self.closed:
+            raise trio.ClosedResourceError("the stream is closed")
+        await wait_readable(self._fd)
+
+    def write(self, data: Data) -> None:
+        if self._queue:
+            self._queue.append(memoryview(data))
+            self._flush()
+        elif (sent := self._send(data)) < len(data):
+            self._queue.append(memoryview(data)[sent:])
+
+    async def drain(self) -> None:
+        while self._queue:
+            if self.closed:
+                raise trio.ClosedResourceError("the stream is closed")
+            await wait_writable(self._fd)
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._queue:
+            sent = self._send(self._queue[0])
+            if sent < len(self._queue[0]):
+                self._queue[0] = self._queue[0][sent:]
+                return
+            self._queue.popleft()
+
+    def _send(self, data: Data) -> int:
+        try:
+            sent = self.socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise self._translate(error) from error
+        self.bytes_sent += sent
+        return sent
+
+    def _write_eof(self) -> None:
+        try:
+            self.socket.shutdown(socket.SHUT_WR)
+        except OSError as error:
+            raise self._translate(error) from error
+
+    def close(self) -> None:
+        if self._queue:
+            self.abort()  # part of what was written will never arrive
+        else:
+            self._release()
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._release()
+
+    def _release(self) -> None:
+        if not self.closed:
+            self.closed = True
+            notify_closing(self._fd)
+            self.socket.close()
+
+    def peer_has_left(self) -> bool | None:
+        return peer_has_closed(self.socket)
+
+    def unsent(self) -> int:
+        with suppress(OSError, ValueError):
+            return int(struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))[0])
+        return 0
+
+    def _translate(self, error: OSError) -> Exception:
+        if self.closed:
+            return trio.ClosedResourceError("the stream is closed")
+        return Cut(describe(error))
+
+
+async def connect_tcp(host: str, port: int) -> SocketStream:
+    """Connect directly. The caller bounds the wait."""
+    try:
+        connected = await trio.open_tcp_stream(host, port)
+    except (OSError, UnicodeError) as error:
+        cause: BaseException = error.__cause__ or error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        kind = Refused if isinstance(cause, ConnectionRefusedError) else Unavailable
+        raise kind(f"cannot connect to {join_host_port(host, port)}: {describe(cause)}") from error
+    sock = socket.socket(fileno=connected.socket.detach())
+    with suppress(OSError):  # a socket that is reset already says so when it is used
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # trio's low mark would wake an upload every 16 KiB
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 4 * LARGEST_READ)
+    return SocketStream(sock)
+
+
+def describe(error: BaseException) -> str:
+    """The system's words for an error, without its number."""
+    if isinstance(error, OSError) and error.errno:
+        return (os.strerror(error.errno) if error.errno > 0 else str(error.strerror)).lower()
+    return str(error)

@@ -1,0 +1,196 @@
+"""The one currency: a trio stream whose layers never wait on each other.
+
+A layer (TLS, WebSocket, a port-forward) implements `_read` and `write`, which return at once, and `_readable`
+and `drain`, which wait on the socket at the bottom. So a byte crosses the whole stack in one step of one
+task, cancellation cannot leave half a frame on the wire, and an idle stream can be looked at with no task
+behind it. trio's own interface is built on those four, for everyone outside the hot path.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+Data = bytes | bytearray | memoryview
+
+# How much `send_all` hands to `write` at a time, and so how much can be queued behind a slow peer.
+SLICE = 256 * 1024
+
+
+class Stream(trio.abc.HalfCloseableStream):
+    """A byte stream that raises `Cut` when it breaks.
+
+    It ends in one of three ways: `send_eof` (no more to say), `aclose` (done; what was sent is delivered)
+    or `abort` (cut; the peer must see an error).
+    """
+
+    closed = False
+    _sent_eof = False
+    _unread = b""
+    _sending = _receiving = False
+
+    @abstractmethod
+    def _read(self) -> bytes | None: ...
+
+    @abstractmethod
+    async def _readable(self) -> None: ...
+
+    @abstractmethod
+    def write(self, data: Data) -> None:
+        """Send what fits now and queue the rest, without copying it. Follow with `drain` to bound the queue."""
+
+    @abstractmethod
+    async def drain(self) -> None:
+        """Wait until there is room to write more. Not a checkpoint if there is."""
+
+    @abstractmethod
+    def _write_eof(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close at once, in good order. Unlike `aclose`, it does not wait for delivery."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Close at once, so that the peer sees an error."""
+
+    def read(self) -> bytes | None:
+        """Return what has arrived, `b""` at the end, or None if there is nothing yet."""
+        if self._unread:
+            data, self._unread = self._unread, b""
+            return data
+        return self._read()
+
+    async def readable(self) -> None:
+        """Wait until `read` may have something."""
+        if self._unread:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._readable()
+
+    async def receive(self) -> bytes:
+        """Wait for bytes, or for the end."""
+        # Waiting first makes one pass of the event loop serve as both the checkpoint and the poll.
+        while not self._unread:
+            await self._readable()
+            if (data := self._read()) is not None:
+                return data
+        await trio.lowlevel.checkpoint()
+        return self.read() or b""
+
+    def unread(self, data: bytes) -> None:
+        """Put back bytes that were read too early."""
+        self._unread = data + self._unread
+
+    def peer_has_left(self) -> bool | None:
+        """After the end was read: whether the peer closed, rather than half-closed. None if unknown."""
+        return None
+
+    def expect_no_answer(self) -> None:
+        """After `send_eof`: the sender has most likely left, so spend nothing on waiting for more."""
+
+    async def confirm(self) -> None:
+        """Wait until the endpoint is known to have taken the connection, or raise `Refused`."""
+
+    def unsent(self) -> int:
+        """How many written bytes the next hop has yet to acknowledge, where the system tells."""
+        return 0
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if max_bytes is not None and range(max_bytes).stop < 1:  # `range` rejects what is not an integer
+            raise ValueError("max_bytes must be at least 1")
+        with self._exclusive("_receiving"):
+            data = await self.receive()
+        if max_bytes is not None and len(data) > max_bytes:
+            self.unread(data[max_bytes:])
+            return data[:max_bytes]
+        return data
+
+    async def send_all(self, data: Data) -> None:
+        with self._exclusive("_sending"):
+            if self._sent_eof:
+                raise trio.ClosedResourceError("cannot send after send_eof")
+            await trio.lowlevel.checkpoint()
+            # `write` keeps what it is given, and the caller may reuse a buffer after a cancelled call.
+            view = memoryview(data if isinstance(data, bytes) else bytes(data))
+            for start in range(0, len(view), SLICE):
+                self.write(view[start : start + SLICE])
+                await self.drain()
+
+    async def wait_send_all_might_not_block(self) -> None:
+        with self._exclusive("_sending"):
+            await trio.lowlevel.checkpoint()
+            await self.drain()
+
+    async def send_eof(self) -> None:
+        with self._exclusive("_sending"):
+            await trio.lowlevel.checkpoint()
+            if not self._sent_eof:
+                await self.drain()
+                self._sent_eof = True
+                self._write_eof()
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+    @contextmanager
+    def _exclusive(self, flag: str) -> Iterator[None]:
+        if self.closed:
+            raise trio.ClosedResourceError("the stream is closed")
+        if getattr(self, flag):
+            raise trio.BusyResourceError("another task is using this side of the stream")
+        setattr(self, flag, True)
+        try:
+            yield
+        finally:
+            setattr(self, flag, False)
+
+
+class Layer(Stream):
+    """A stream on top of another, to which it leaves all that it does not override."""
+
+    def __init__(self, inner: Stream) -> None:
+        self.inner = inner
+
+    def _read(self) -> bytes | None:
+        return self.inner.read()
+
+    async def _readable(self) -> None:
+        await self.inner.readable()
+
+    def write(self, data: Data) -> None:
+        self.inner.write(data)
+
+    async def drain(self) -> None:
+        await self.inner.drain()
+
+    def _write_eof(self) -> None:
+        self.inner._write_eof()
+
+    def close(self) -> None:
+        self.closed = True
+        self.inner.close()
+
+    def abort(self) -> None:
+        self.closed = True
+        self.inner.abort()
+
+    async def aclose(self) -> None:
+        try:
+            await self.inner.aclose()
+        finally:
+            self.close()
+
+    def peer_has_left(self) -> bool | None:
+        return self.inner.peer_has_left()
+
+    def expect_no_answer(self) -> None:
+        self.inner.expect_no_answer()
+
+    async def confirm(self) -> None:
+        await self.inner.confirm()
+
+    def unsent(self) -> int:
+        return self.inner.unsent()

@@ -1,0 +1,128 @@
+"""A TLS client over any stream."""
+
+import ssl
+from contextlib import suppress
+
+import trio
+
+from forward.errors import Cut, TlsError
+from forward.net.stream import Data, Layer, Stream
+
+_RECORD = 16 * 1024
+
+
+class TlsStream(Layer):
+    """Decrypts every buffered record per socket read, which `trio.SSLStream` does one call at a time."""
+
+    def __init__(
+        self, inner: Stream, context: ssl.SSLContext, server_name: str, session: ssl.SSLSession | None
+    ) -> None:
+        super().__init__(inner)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, False, server_name, session)
+        self._ended = False
+
+    @property
+    def session(self) -> ssl.SSLSession | None:
+        """With which a later connection skips most of the handshake. Complete once something was read."""
+        return self._tls.session
+
+    async def _handshake(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                if self._outgoing.pending:
+                    self.inner.write(self._outgoing.read())
+            if not (data := await self.inner.receive()):
+                raise Cut("the server closed the connection during the TLS handshake")
+            self._incoming.write(data)
+        if self._outgoing.pending:
+            self.inner.write(self._outgoing.read())
+        self.unread(self._decrypt() or b"")
+
+    def _read(self) -> bytes | None:
+        if self._ended:
+            return b""
+        if not (data := self.inner.read()):
+            return data
+        self._incoming.write(data)
+        return self._decrypt()
+
+    def _decrypt(self) -> bytes | None:
+        records = []
+        incoming, read = self._incoming, self._tls.read
+        try:
+            while incoming.pending:
+                if not (record := read(_RECORD)):
+                    self._ended = True
+                    break
+                records.append(record)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self._ended = True
+        except ssl.SSLError as error:
+            raise Cut(f"TLS failed: {_describe(error)}") from error
+        return b"".join(records) if records or self._ended else None
+
+    async def _readable(self) -> None:
+        if self._ended:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self.inner.readable()
+
+    def write(self, data: Data) -> None:
+        try:
+            self._tls.write(data)
+        except ssl.SSLError as error:
+            raise Cut(f"TLS failed: {_describe(error)}") from error
+        self.inner.write(self._outgoing.read())
+
+    def _write_eof(self) -> None:
+        # Most servers take close_notify for the end of both directions, so only the layer below is told.
+        with suppress(Cut):
+            self.inner._write_eof()
+
+
+async def start_tls(
+    stream: Stream, context: ssl.SSLContext, server_name: str, session: ssl.SSLSession | None = None
+) -> TlsStream:
+    """Shake hands over `stream`, which is aborted if that fails. The caller bounds the wait."""
+    try:
+        secured = TlsStream(stream, context, server_name, session)
+        await secured._handshake()
+    except BaseException as error:
+        stream.abort()
+        if isinstance(error, ssl.SSLError | ValueError):
+            raise TlsError(f"TLS to {server_name} failed: {_describe(error)}") from error
+        raise
+    return secured
+
+
+def client_context(ca: str | None = None, *, verify: bool = True) -> ssl.SSLContext:
+    """A context that trusts `ca` (PEM), else the system's authorities. Loading those blocks: use a thread."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["http/1.1"])
+    if not verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif ca is None:
+        context.load_default_certs()
+    else:
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, an intermediate can be the anchor
+        try:
+            context.load_verify_locations(cadata=ca.encode("ascii", "ignore").decode())
+        except (ssl.SSLError, ValueError) as error:
+            raise TlsError("the certificate authority holds no PEM certificate") from error
+    return context
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+    reason = getattr(error, "reason", None)
+    if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "it does not speak TLS on this port"
+    return str(reason or error).lower().replace("_", " ")

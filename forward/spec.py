@@ -1,0 +1,169 @@
+"""What to run: frozen values that the command line, the config file and the library all reduce to."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forward.errors import ConfigError
+from forward.target import Target, join_host_port
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    """Where a cluster's address and credentials come from. Fields past `trusted` are kubectl's flags."""
+
+    kubeconfig: str | Mapping[str, Any] | None = field(default=None, repr=False)
+    """A path or a parsed file. Default: `$KUBECONFIG`, `~/.kube/config`, then the pod's service account."""
+    context: str | None = None
+    configuration: object | None = field(default=None, repr=False)
+    """The official client's `Configuration` or `ApiClient`, in place of a kubeconfig."""
+    trusted: bool = True
+    """Whether the kubeconfig may run commands and name local files."""
+    namespace: str | None = None
+    cluster: str | None = None
+    user: str | None = None
+    server: str | None = None
+    token: str | None = field(default=None, repr=False)
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    certificate_authority: str | None = None
+    client_certificate: str | None = None
+    client_key: str | None = None
+    insecure_skip_tls_verify: bool = False
+    tls_server_name: str | None = None
+    as_user: str | None = None
+    as_uid: str | None = None
+    as_groups: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listen:
+    """A local address: a TCP port on some hosts, or a Unix socket's path."""
+
+    port: int = 0
+    """0 picks a free one."""
+    hosts: tuple[str, ...] = ("localhost",)
+    """`localhost` binds 127.0.0.1, and ::1 where the machine has it."""
+    path: str | None = None
+
+    def __str__(self) -> str:
+        if self.path is not None:
+            return f"unix:{self.path}"
+        return ",".join(join_host_port(host, self.port) for host in self.hosts)
+
+    @classmethod
+    def parse(cls, value: int | str) -> "Listen":
+        """Read `PORT`, `HOST:PORT` or `unix:PATH`."""
+        text = str(value).strip()
+        if text.startswith("unix:") and text != "unix:" and "\0" not in text:
+            return cls(path=text.removeprefix("unix:"))
+        match = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", text, re.ASCII)
+        if not match or int(match[3]) > 65535:
+            raise ConfigError(f"cannot listen on {value!r}: write PORT, HOST:PORT, [IPV6]:PORT or unix:PATH")
+        return cls(int(match[3]), (match[1] or match[2] or "localhost",))
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can connect."""
+        return self.path is not None or all(map(is_loopback, self.hosts))
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds. 0 is never."""
+
+    connect: float = 30
+    """To reach an endpoint, the wait for a ready pod included."""
+    idle: float = 0
+    """For a connection on which no byte moves."""
+    half_close: float = 15
+    """For a silent pod to answer a client that has half-closed; a third of it once the pod has answered."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """Sends the HTTP requests for a host and path to a target of their own."""
+
+    target: Target
+    host: str | None = None
+    """In lower case, without a port. `*.example.com` stands for one more label."""
+    path: str = "/"
+    strip_prefix: bool = False
+    external_url: str | None = None
+    """Where an Ingress publishes the route; `host` and `path` agree with it."""
+
+
+@dataclass(frozen=True)
+class ForwardSpec:
+    """One listener and what to do with its connections."""
+
+    name: str
+    _: KW_ONLY
+    listen: Listen = Listen()
+    protocol: str = "tcp"
+    target: Target | None = None
+    routes: tuple[Route, ...] = ()
+    required: bool = False
+    max_connections: int = 1024
+    timeouts: Timeouts = Timeouts()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The protocol's own settings."""
+    folder: Path = Path()
+    """Where relative paths in `options` start."""
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        """The forward's own target and those of its routes, once each."""
+        targets = [self.target, *(route.target for route in self.routes)]
+        return tuple(dict.fromkeys(target for target in targets if target))
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    """After SIGTERM: seconds to go on accepting, then seconds for open connections to finish."""
+
+    delay: float = 0
+    drain: float = 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngressSpec:
+    """The Ingress that publishes the routes that have an external URL."""
+
+    name: str
+    service: str
+    namespace: str | None = None
+    class_name: str | None = None
+    secret_name: str | None = None
+    annotations: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A whole config file."""
+
+    forwards: tuple[ForwardSpec, ...] = ()
+    clusters: Mapping[str, ClusterSpec] = field(default_factory=dict)
+    admin: Listen | None = None
+    shutdown: Shutdown = Shutdown()
+    ingress: IngressSpec | None = None
+
+
+def parse_duration(value: str | float) -> float:
+    """Read `30s`, `1m30s`, `250ms` or a bare number of seconds."""
+    text = str(value).replace(" ", "").lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    part = rf"({_NUMBER})(ms|s|m|h)"
+    if not re.fullmatch(rf"(?:{part})+", text):
+        raise ConfigError(f"{value!r} is not a duration; write it like 30s, 1m30s or 250ms")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
+
+
+def is_loopback(host: str) -> bool:
+    return host.lower() in ("localhost", "::1") or bool(re.fullmatch(r"127(\.[0-9]{1,3}){3}", host))

@@ -1,0 +1,257 @@
+"""What to reach: a frozen, checked description with no I/O behind it."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from difflib import get_close_matches
+from typing import Any, Literal, TypedDict, Unpack, cast, get_args
+from urllib.parse import quote, urlsplit
+
+from forward.errors import ConfigError
+
+Scheme = Literal["http", "https"]
+Transport = Literal["auto", "portforward", "proxy", "direct"]
+Selector = str | Mapping[str, str]
+
+# Each kind's API group and short name, from which kubectl's spellings follow.
+KINDS = {
+    "service": ("", "svc"),
+    "pod": ("", "po"),
+    "node": ("", "no"),
+    "replicationcontroller": ("", "rc"),
+    "deployment": ("apps", "deploy"),
+    "statefulset": ("apps", "sts"),
+    "daemonset": ("apps", "ds"),
+    "replicaset": ("apps", "rs"),
+    "job": ("batch", "job"),
+}
+
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_HOST = re.compile(r"[\w.:-]{1,253}", re.ASCII)
+_WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
+_KEY = rf"(?:{_NAME.pattern}/)?{_WORD}"
+_VALUE = rf"(?:{_WORD} *)?"
+_TERM = rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=|<|>) *{_VALUE}|(?<= )(?:not)?in *\( *{_VALUE}(?:, *{_VALUE})*\) *)?)"
+_SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Tls:
+    """How to verify an HTTPS backend. Without `ca`, the system's authorities are used."""
+
+    ca: str | None = field(default=None, repr=False)
+    """Certificates, as PEM text."""
+    server_name: str | None = None
+    """The name on the certificate. Default: `NAME.NAMESPACE.svc`, or a URL's host."""
+
+
+class _Options(TypedDict, total=False):
+    namespace: str | None
+    port: int | str | None
+    scheme: Scheme
+    transport: Transport
+    tls: Tls | None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A Service, pod, workload, node or URL, and a port on it."""
+
+    kind: str
+    name: str | None = None
+    _: KW_ONLY
+    selector: str | None = None
+    namespace: str | None = None
+    """Default: the kubeconfig context's."""
+    port: int | str | None = None
+    """May be left out where the target has just one."""
+    scheme: Scheme = "http"
+    transport: Transport = "auto"
+    tls: Tls | None = None
+    path: str = ""
+    """Goes before the path of every HTTP request."""
+    cluster: str | None = None
+    """A name from a config file's `clusters`."""
+    hostname: str | None = None
+    """Narrows a Service to the pod of this hostname, as in `db-0.db.data.svc`."""
+    host_network: bool = True
+    """Whether pods that share their node's network count as endpoints."""
+
+    def __post_init__(self) -> None:
+        if self.kind == "url":
+            if not _HOST.fullmatch(self.name or ""):
+                raise ConfigError(f"{self.name!r} is not a host name")
+        else:
+            object.__setattr__(self, "kind", parse_kind(self.kind))
+            self._check_identity()
+        if self.port is not None:
+            object.__setattr__(self, "port", parse_port(self.port))
+        _check_choice("scheme", self.scheme, get_args(Scheme))
+        _check_choice("transport", self.transport, get_args(Transport))
+        if self.tls and self.scheme != "https":
+            raise ConfigError(f"{self} has TLS settings but its scheme is http; set the scheme to https")
+        if self.path and not re.fullmatch(r"/[!-~]*", self.path):
+            raise ConfigError(f"the path {self.path!r} must start with / and be percent-encoded")
+        if self.kind == "url" and self.transport not in ("auto", "direct"):
+            raise ConfigError(f"a URL is always reached directly; drop the transport {self.transport}")
+        if self.kind == "node" and self.transport == "portforward":
+            raise ConfigError("port-forward cannot reach a node; use the transport proxy or direct")
+        if self.kind == "node" and isinstance(self.port, str):
+            raise ConfigError(f"a node's port is a number, not {self.port!r}")
+
+    def _check_identity(self) -> None:
+        if (self.name is None) == (self.selector is None):
+            raise ConfigError(f"a {self.kind} target takes either a name or a label selector")
+        if self.selector is not None:
+            object.__setattr__(self, "selector", parse_selector(self.selector))
+        for what, value, pattern in (
+            (f"{self.kind} name", self.name, _NAME),
+            ("namespace", self.namespace, _LABEL),
+            ("hostname", self.hostname, _NAME),
+        ):
+            if value is not None and not (isinstance(value, str) and pattern.fullmatch(value)):
+                raise ConfigError(f"{value!r} is not a valid {what}: use lower-case letters, digits and -")
+
+    def __str__(self) -> str:
+        if self.kind == "url":
+            return f"{self.scheme}://{join_host_port(str(self.name), self.port)}{self.path}"
+        return f"{self.kind}/{self.name}" if self.name else f"{self.kind} -l {self.selector}"
+
+    @classmethod
+    def service(
+        cls, name: str | None = None, *, selector: Selector | None = None, **options: Unpack[_Options]
+    ) -> Target:
+        """A Service by name, or every Service whose own labels match `selector`."""
+        return cls("service", name, selector=_optional_selector(selector), **options)
+
+    @classmethod
+    def pod(
+        cls, name: str | None = None, *, selector: Selector | None = None, **options: Unpack[_Options]
+    ) -> Target:
+        """A pod by name, or every ready pod that matches `selector`."""
+        return cls("pod", name, selector=_optional_selector(selector), **options)
+
+    @classmethod
+    def node(
+        cls, name: str | None = None, *, selector: Selector | None = None, **options: Unpack[_Options]
+    ) -> Target:
+        """A node. Without a port, its kubelet."""
+        return cls("node", name, selector=_optional_selector(selector), **options)
+
+    @classmethod
+    def url(cls, url: str, *, tls: Tls | None = None) -> Target:
+        """A server that is reached directly, not through the apiserver."""
+        try:
+            parts = urlsplit(url)
+            port = parts.port
+        except ValueError:
+            raise ConfigError("the URL has a malformed host or port") from None
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ConfigError("a target's URL cannot hold a user, a query or a fragment")
+        if parts.scheme not in get_args(Scheme) or not parts.hostname:
+            raise ConfigError(f"{url!r} is not a URL that starts with http:// or https://")
+        if port is None:
+            port = 443 if parts.scheme == "https" else 80
+        scheme = cast(Scheme, parts.scheme)
+        return cls("url", parts.hostname, port=port, scheme=scheme, tls=tls, path=_encode_path(parts.path))
+
+    @classmethod
+    def parse(cls, text: str, *, selector: Selector | None = None, **options: Unpack[_Options]) -> Target:
+        """Read kubectl's `kind/name` or bare pod name; beside `selector`, a bare kind."""
+        kind, slash, name = text.partition("/")
+        if selector is None:
+            return cls(kind, name, **options) if slash else cls("pod", text, **options)
+        if slash:
+            raise ConfigError(f"give a name ({text}) or a label selector ({kind} -l ...), not both")
+        return cls(kind, selector=parse_selector(selector), **options)
+
+    @classmethod
+    def from_client_config(cls, client_config: Mapping[str, Any], *, transport: Transport = "auto") -> Target:
+        """Read the `clientConfig` of an admission webhook, CRD conversion or Cluster API extension."""
+        url, service = client_config.get("url"), client_config.get("service")
+        if bool(url) == bool(service):
+            raise ConfigError("a clientConfig takes exactly one of url and service")
+        bundle = client_config.get("caBundle")
+        tls = Tls(ca=_decode_bundle(bundle)) if bundle else None
+        if not service:
+            return cls.url(str(url), tls=tls)
+        if not isinstance(service, Mapping) or not service.get("name") or not service.get("namespace"):
+            raise ConfigError("a clientConfig's service needs a name and a namespace")
+        path = service.get("path") or ""
+        return cls(
+            "service",
+            service["name"],
+            namespace=service["namespace"],
+            port=service.get("port") or 443,
+            scheme="https",
+            transport=transport,
+            tls=tls,
+            path=_encode_path("/" + path.lstrip("/")) if path else "",
+        )
+
+
+def parse_kind(text: str) -> str:
+    """Return the kind that `text` spells: `svc`, `Services`, `deployments.v1.apps`..."""
+    word, _, qualifier = text.lower().partition(".")
+    for kind, (group, short) in KINDS.items():
+        if word in (kind, f"{kind}s", short) and qualifier in ("", group, f"v1.{group}"):
+            return kind
+    near = get_close_matches(word, KINDS, n=1)
+    hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(KINDS)}"
+    raise ConfigError(f"cannot forward to the kind {text!r}; {hint}")
+
+
+def parse_port(port: int | str) -> int | str:
+    """Return a port as its number, or as its name if it is not one."""
+    if isinstance(port, str) and re.fullmatch(r"[0-9]{1,9}", port):
+        port = int(port)
+    if isinstance(port, str) and _LABEL.fullmatch(port) and not port.isdigit():
+        return port
+    if type(port) is int and 0 < port < 65536:
+        return port
+    raise ConfigError(f"{port!r} is not a port: give a number from 1 to 65535, or a port's name")
+
+
+def parse_selector(selector: Selector) -> str:
+    """Return a label selector, given as text or as a map, in kubectl's syntax."""
+    if isinstance(selector, str):
+        text = selector.strip()
+    else:
+        for key, value in selector.items():
+            if not re.fullmatch(rf"{_KEY}=(?:{_WORD})?", f"{key}={value}", re.ASCII):
+                raise ConfigError(f"{key!r}: {value!r} is not a label")
+        text = ",".join(f"{key}={value}" for key, value in selector.items())
+    if not _SELECTOR.fullmatch(text):
+        raise ConfigError(f"{text!r} is not a label selector; write it like app=web,tier!=cache")
+    return text
+
+
+def join_host_port(host: str, port: int | str | None) -> str:
+    host = f"[{host}]" if ":" in host else host
+    return host if port is None else f"{host}:{port}"
+
+
+def _optional_selector(selector: Selector | None) -> str | None:
+    return None if selector is None else parse_selector(selector)
+
+
+def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigError(f"the {what} is one of {', '.join(choices)}, not {value!r}")
+
+
+def _encode_path(path: str) -> str:
+    return quote(path, safe="/%:@!$&'()*+,;=")
+
+
+def _decode_bundle(bundle: str | bytes) -> str:
+    try:
+        raw = bundle.encode() if isinstance(bundle, str) else bundle
+        return (raw if b"-----BEGIN" in raw else base64.b64decode(raw)).decode()
+    except (binascii.Error, UnicodeError):
+        raise ConfigError("caBundle is neither PEM nor base64 of PEM") from None

@@ -1,0 +1,1 @@
+"""Wire formats: bytes to events and back, with no I/O."""
