@@ -1,0 +1,1 @@
+"""Tests, and the cluster they run on: see docs/development.md."""

@@ -1,0 +1,1 @@
+"""What tests share: handles on the real cluster and on processes, plain clients, and a scripted apiserver."""

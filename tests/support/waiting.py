@@ -1,0 +1,21 @@
+"""Waiting for a condition rather than for the clock."""
+
+import time
+
+
+def wait_until(condition, deadline=30, *, what=None, ignore=()):
+    """Return the first true result of `condition()`; fail after `deadline` seconds.
+
+    Exceptions of the types in `ignore` count as "not yet".
+    """
+    end, pause = time.monotonic() + deadline, 0.01
+    while True:
+        try:
+            if last := condition():
+                return last
+        except ignore as error:
+            last = error
+        if time.monotonic() > end:
+            raise AssertionError(f"waited {deadline} s for {what or condition.__name__}; last saw {last!r}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
