@@ -1,0 +1,117 @@
+"""The transports of `forward http`, and how `auto` chooses among them."""
+
+import pytest
+
+from tests.support.clients import HttpClient, connect, fetch
+from tests.support.cluster import unique
+
+METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+MAY_ONLY_PROXY = {"services/proxy": "get create"}
+MAY_ONLY_PORT_FORWARD = {"services": "get", "pods": "get list", "pods/portforward": "create"}
+
+
+def came_by_proxy_path(seen):
+    return "x-forwarded-uri" in seen["headers"]
+
+
+def assert_refuses_to_drop_authorization(port, kubectl):
+    key = unique("authorized")
+    response = fetch(port, f"/record/{key}", headers={"Authorization": "Bearer the-callers"})
+    assert response.status == 502
+    assert "Proxy-Status" in response.headers
+    assert "Authorization" in response.text
+    assert key not in kubectl("logs", "-l", "app=app", "--tail=-1")
+
+
+@pytest.fixture(scope="module")
+def proxied(module_forward):
+    return module_forward("http", "svc/app", ":80", "--transport", "proxy")
+
+
+@pytest.mark.parametrize(
+    ("transport", "target", "port", "scheme"),
+    [
+        ("portforward", "svc/app", ":https", "https"),
+        ("proxy", "svc/app", ":https", "https"),
+        ("proxy", "POD", ":8000", "http"),
+        ("direct", "svc/app", ":podip", "http"),
+        ("direct", "svc/app", ":https", "https"),
+    ],
+)
+def test_transport_carries_every_method(forward, kubectl, transport, target, port, scheme):
+    pods = kubectl.pods("app=app")
+    process = forward(
+        "http", target.replace("POD", min(pods)), port, "--transport", transport, "--scheme", scheme
+    )
+    with HttpClient(process.port) as client:
+        for method in METHODS:
+            body = b"body" if method in ("POST", "PUT", "PATCH") else b""
+            response = client.fetch("/path?a=1", method, body or None)
+            assert (response.status, response.headers["X-Method"]) == (200, method), response
+            if method != "HEAD":
+                seen = response.json()
+                assert (seen["target"], seen["size"]) == ("/path?a=1", len(body))
+                assert seen["pod"] in pods
+                assert came_by_proxy_path(seen) == (transport == "proxy")
+
+
+def test_auto_reaches_an_app_bound_only_to_its_pod_ip(forward, kubectl):
+    pod_ip_only, ordinary = forward("http", "svc/app", ":podip", ":http").ports
+    for _ in range(4):
+        seen = fetch(pod_ip_only, "/", "POST", b"body").json()
+        assert seen["size"] == 4
+        assert came_by_proxy_path(seen)
+    assert_refuses_to_drop_authorization(pod_ip_only, kubectl)
+    assert not came_by_proxy_path(fetch(ordinary).json())
+
+
+def test_auto_reaches_a_node(forward):
+    response = fetch(forward("http", "node/node", ":10250", "--scheme", "https").port, "/healthz")
+    assert (response.status, response.text) == (200, "ok")
+
+
+def test_auto_serves_an_account_that_may_only_proxy(forward, account, kubectl):
+    port = forward("http", "svc/app", ":80", "--kubeconfig", account(MAY_ONLY_PROXY)).port
+    assert came_by_proxy_path(fetch(port).json())
+    assert fetch(port, "/", "POST", b"body").json()["size"] == 4
+    assert_refuses_to_drop_authorization(port, kubectl)
+
+
+def test_auto_serves_an_account_that_may_only_port_forward(forward, account):
+    port = forward("http", "svc/app", ":80", "--kubeconfig", account(MAY_ONLY_PORT_FORWARD)).port
+    seen = fetch(port, headers={"Authorization": "Bearer the-callers"}).json()
+    assert seen["headers"]["authorization"] == "Bearer the-callers"
+    assert "authorization" not in fetch(port).json()["headers"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Impersonate-User": "nobody"}, {"iMpErSoNaTe-GrOuP": "nobody"}, {"Impersonate-Extra-Scopes": "x"}],
+    ids=lambda headers: next(iter(headers)),
+)
+def test_callers_impersonation_does_not_steer_the_apiserver(proxied, headers):
+    # Obeyed, each of these would make the apiserver refuse the request.
+    seen = fetch(proxied.port, headers=headers).json()
+    assert not [name for name in seen["headers"] if name.startswith("impersonate")]
+
+
+@pytest.mark.parametrize("up", ["../", "%2e%2e/", ".%2E/", "..%2f"])
+def test_dot_segments_do_not_leave_the_target(proxied, up):
+    response = fetch(proxied.port, f"/{up * 3}configmaps")
+    refused_by_us = response.status == 400 and "Audit-Id" not in response.headers
+    assert refused_by_us or response.json()["pod"].startswith("app-")
+
+
+def test_apiservers_refusal_is_marked_as_ours_but_the_apps_is_not(proxied, forward):
+    assert "Proxy-Status" not in fetch(proxied.port, "/status/503").headers
+    response = fetch(forward("http", "svc/app", ":closed", "--transport", "proxy").port)
+    assert response.status in (502, 503)
+    assert "Proxy-Status" in response.headers
+    assert "refused" in response.text
+    assert len(response.text.splitlines()) == 1
+
+
+def test_http_2_is_refused_with_a_reason_where_there_is_no_stream(proxied):
+    with connect(proxied.port, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"):
+        assert proxied.wait_for_log("HTTP/2", 10)
+    assert fetch(proxied.port).status == 200
