@@ -1,0 +1,116 @@
+"""Runs a credential helper from a worker thread, within bounds, and lets another thread end it."""
+
+import os
+import selectors
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from forward.errors import CredentialsError
+
+TIMEOUT = 60
+TERMINAL_TIMEOUT = 300
+"""Where a person may be typing a password, or logging in with a browser."""
+MAX_OUTPUT = 1024 * 1024
+
+_QUIET = 0.25
+_MESSAGE_LENGTH = 2000
+
+
+def on_terminal() -> bool:
+    """Whether standard input is a terminal that this process may read from."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+class Commands:
+    def __init__(self) -> None:
+        self.stopped = False
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(
+        self, what: str, argv: Sequence[str], env: Mapping[str, str], *, interactive: bool = False
+    ) -> bytes:
+        """Return its standard output. Raises `OSError` if it cannot start, `CredentialsError` if it fails."""
+        terminal = on_terminal()
+        with self._lock:
+            if self.stopped:
+                raise CredentialsError(f"{what} is no longer needed")
+            process = self._process = subprocess.Popen(
+                argv,
+                env={**os.environ, **env},
+                stdin=None if interactive else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # A session of its own lets its children be ended with it, but would cost it the terminal.
+                start_new_session=not terminal,
+            )
+        output, errors = bytearray(), bytearray()
+        with process:
+            try:
+                problem = _collect(process, output, errors, TERMINAL_TIMEOUT if terminal else TIMEOUT)
+            finally:
+                self._kill()
+        if problem is None and process.returncode == 0:
+            return bytes(output)
+        problem = problem or f"failed with status {process.returncode}"
+        message = one_line(errors.decode(errors="replace"))[-_MESSAGE_LENGTH:]
+        raise CredentialsError(f"{what} {problem}: {message}" if message else f"{what} {problem}")
+
+    def stop(self) -> None:
+        """End the command that runs, and start no other."""
+        self.stopped = True
+        self._kill()
+
+    def _kill(self) -> None:
+        with self._lock:
+            if self._process and self._process.poll() is None:
+                with suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.kill()
+
+
+def one_line(text: str) -> str:
+    """Another program's words, fit for a log line."""
+    return " ".join("".join(character if character.isprintable() else " " for character in text).split())
+
+
+def _collect(
+    process: subprocess.Popen[bytes], output: bytearray, errors: bytearray, timeout: float
+) -> str | None:
+    """Read until the process ends, or return why not."""
+    assert process.stdout and process.stderr
+    deadline = time.monotonic() + timeout
+    shown = 0
+    with selectors.PollSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ, output)
+        selector.register(process.stderr, selectors.EVENT_READ, errors)
+        while time.monotonic() < deadline:
+            if not selector.get_map():
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_QUIET)
+                    return None
+                continue
+            ended = process.poll() is not None
+            ready = selector.select(0 if ended else _QUIET)
+            for key, _ in ready:
+                data = os.read(key.fd, 65536)
+                key.data.extend(data)
+                if not data:
+                    selector.unregister(key.fileobj)
+            if len(output) + len(errors) > MAX_OUTPUT:
+                return "printed more than 1 MiB"
+            if not ready and ended:  # an agent that it left running holds the pipes open
+                return None
+            if not ready and shown < len(errors):
+                # It spoke and now waits, so that was a prompt or a login code, which someone must see.
+                with suppress(OSError):
+                    os.write(2, errors[shown:])
+                shown = len(errors)
+    return f"did not finish within {timeout:g} s"
