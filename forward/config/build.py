@@ -1,0 +1,127 @@
+"""From a valid model to frozen specs, with the rules that span more than one key."""
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from forward import spec
+from forward.config import model
+from forward.config.place import Place
+from forward.config.routes import build_route
+from forward.target import Target, Tls
+
+
+class Builder:
+    def __init__(self, file: model.File, folder: Path, read_ca: Callable[[Path], str]) -> None:
+        self._file = file
+        self._folder = folder
+        self._read_ca = read_ca
+        self._claims: dict[Hashable, Place] = {}
+        self._listeners: dict[int | str, list[tuple[spec.Listen, Place]]] = {}
+
+    def config(self, at: Place) -> spec.Config:
+        file = self._file
+        return spec.Config(
+            admin=self._listen(file.admin.listen, at / "admin" / "listen") if file.admin else None,
+            forwards=tuple(self._forward(each, at / "forwards" / i) for i, each in enumerate(file.forwards)),
+            clusters={name: self._cluster(cluster) for name, cluster in file.clusters.items()},
+            shutdown=spec.Shutdown(**dict(file.shutdown)),
+            ingress=spec.IngressSpec(**dict(file.ingress)) if file.ingress else None,
+        )
+
+    def _cluster(self, cluster: model.Cluster) -> spec.ClusterSpec:
+        is_own = cluster.kubeconfig is None
+        return spec.ClusterSpec(
+            kubeconfig=None if cluster.kubeconfig is None else str(self._path(cluster.kubeconfig)),
+            context=cluster.context,
+            trusted=is_own if cluster.trusted is None else cluster.trusted,
+        )
+
+    def _forward(self, forward: model.Forward, at: Place) -> spec.ForwardSpec:
+        self._claim(("name", forward.name), at / "name", f"the name {forward.name}")
+        listen = self._listen(forward.listen, at / "listen")
+        if forward.routes and forward.protocol in ("tcp", "gateway"):
+            raise (at / "routes").error("routes need `protocol: http`")
+        allowed = forward.options.get("allowClusters") if forward.protocol == "gateway" else None
+        for index, name in enumerate(allowed if isinstance(allowed, list) else ()):
+            self._check_cluster(str(name), at / "options" / "allowClusters" / index)
+        return spec.ForwardSpec(
+            forward.name,
+            listen=listen,
+            protocol=forward.protocol,
+            target=self._target(forward.target, at / "target") if forward.target else None,
+            routes=tuple(
+                self._route(each, forward, at / "routes" / i) for i, each in enumerate(forward.routes)
+            ),
+            required=forward.required,
+            max_connections=forward.max_connections,
+            timeouts=spec.Timeouts(**dict(forward.timeouts)),
+            options=forward.options,
+            folder=self._folder,
+        )
+
+    def _route(self, written: model.Route, forward: model.Forward, at: Place) -> spec.Route:
+        route = build_route(written, self._target(written.target, at / "target"), at)
+        what = f"the route {route.host or ''}{route.path}"
+        self._claim(("route", forward.name, route.host, route.path), at, what)
+        if route.external_url and self._file.ingress:
+            self._claim(("published", route.host, route.path), at, what)
+            if not forward.listen.port:
+                raise (at / "externalUrl").error("an Ingress needs the forward to listen on a fixed TCP port")
+        return route
+
+    def _target(self, target: model.Target, at: Place) -> Target:
+        tls = self._tls(target.tls, at / "tls") if target.tls else None
+        if target.url is not None:
+            for key in sorted(target.model_fields_set - {"url", "tls", "transport"}):
+                raise (at / key).error("this does not go with a url, which is reached directly; drop one")
+            with (at / "url").blamed():
+                return replace(Target.url(target.url, tls=tls), transport=target.transport)
+        if target.cluster is not None:
+            self._check_cluster(target.cluster, at / "cluster")
+        with at.blamed():
+            return Target(**target.model_dump(exclude={"url", "tls"}), tls=tls)
+
+    def _tls(self, tls: model.Tls, at: Place) -> Tls:
+        with (at / "caFile").blamed():
+            ca = None if tls.ca_file is None else self._read_ca(self._path(tls.ca_file))
+        return Tls(ca=ca, server_name=tls.server_name)
+
+    def _check_cluster(self, name: str, at: Place) -> None:
+        if name not in self._file.clusters:
+            near = get_close_matches(name, self._file.clusters, n=1)
+            cure = f"did you mean {near[0]}?" if near else "add it under clusters"
+            raise at.error(f"there is no cluster {name!r}; {cure}")
+
+    def _listen(self, listen: spec.Listen, at: Place) -> spec.Listen:
+        if listen.path is not None:
+            listen = replace(listen, path=str(self._path(listen.path)))
+        elif not listen.port:
+            return listen
+        rivals = self._listeners.setdefault(os.path.normpath(listen.path) if listen.path else listen.port, [])
+        for rival, other in rivals:
+            if _addresses_overlap(listen, rival):
+                raise at.error(f"{listen} is taken by {other.key} on line {other.line}; change one")
+        rivals.append((listen, at))
+        return listen
+
+    def _claim(self, key: Hashable, at: Place, what: str) -> None:
+        if (other := self._claims.setdefault(key, at)) is not at:
+            raise at.error(f"{what} is taken by {other.key} on line {other.line}; change one")
+
+    def _path(self, text: str) -> Path:
+        return self._folder / os.path.expanduser(text)
+
+
+def _addresses_overlap(one: spec.Listen, other: spec.Listen) -> bool:
+    def addresses(listen: spec.Listen) -> set[str]:
+        hosts = {host.lower() for host in listen.hosts}
+        return hosts - {"localhost"} | {"127.0.0.1", "::1"} if "localhost" in hosts else hosts
+
+    return any(
+        a == b or ((":" in a) == (":" in b) and not {a, b}.isdisjoint({"0.0.0.0", "::"}))
+        for a in addresses(one)
+        for b in addresses(other)
+    )

@@ -1,0 +1,147 @@
+"""The keys of a config file. Validation and the JSON Schema both come from here."""
+
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import PydanticCustomError
+
+from forward import spec
+from forward.config import fields
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: object) -> object:
+        """Name the nearest key for an unknown one, and take a key with no value as left out."""
+        keys = {to_camel(name).lower(): to_camel(name) for name in cls.model_fields}
+        if value is None:
+            return {}
+        if not isinstance(value, dict):
+            raise ValueError(f"this takes a map, with keys from: {', '.join(keys.values())}")
+        for key in value:
+            if key not in keys.values():
+                near = get_close_matches(key.lower(), keys, n=1)
+                cure = f"did you mean {keys[near[0]]}?" if near else f"use one of {', '.join(keys.values())}"
+                raise PydanticCustomError("unknown_key", "unknown key; {cure}", {"key": key, "cure": cure})
+        return {key: item for key, item in value.items() if item is not None}
+
+
+def _key(description: str, default: Any = None, **options: Any) -> Any:
+    return Field(default, description=description, **options)
+
+
+def _seconds(description: str, default: float) -> Any:
+    return _key(description, f"{default:g}s", validate_default=True)
+
+
+def _section(description: str) -> Any:
+    return _key(description, {}, validate_default=True)
+
+
+class Tls(Section):
+    ca_file: fields.Text | None = _key("A PEM file of the authorities to trust. Default: the system's.")
+    server_name: fields.Text | None = _key("The name on the backend's certificate.")
+
+
+class Target(Section):
+    kind: fields.Kind = _key("service, pod, node or a workload, in any of kubectl's spellings.", "service")
+    name: fields.ObjectName | None = _key("The object's name.")
+    selector: fields.Selector | None = _key("The object's own labels, in place of a name.")
+    namespace: fields.Namespace | None = _key("Default: the context's, or the pod's own.")
+    port: fields.Port | None = _key("A number or a name. May be left out if the target has just one.")
+    cluster: fields.Name | None = _key("A name from clusters.")
+    transport: fields.Transport = _key("How to reach it.", "auto")
+    scheme: fields.Scheme = _key("What the backend speaks, for HTTP.", "http")
+    tls: Tls | None = _key("Verifies an HTTPS backend.")
+    url: fields.Text | None = _key("A server to reach directly, in place of a cluster's object.")
+
+
+class Route(Section):
+    target: Target = _key("Where matching requests go.", ...)
+    host: fields.Text | None = _key("The Host to match; *.example.com stands for one more label.")
+    path: fields.Text | None = _key("The path prefix to match, on whole segments.")
+    strip_prefix: fields.Flag = _key("Removes the path prefix from the request.", False)
+    external_url: fields.Text | None = _key("A host and path that an Ingress publishes too.")
+
+
+class Timeouts(Section):
+    connect: fields.Duration = _seconds("To reach a ready endpoint. 0s is never.", spec.Timeouts.connect)
+    idle: fields.Duration = _seconds("For a connection with no traffic. 0s is never.", spec.Timeouts.idle)
+    half_close: fields.Duration = _seconds(
+        "For a silent pod to answer a client that has half-closed.", spec.Timeouts.half_close
+    )
+
+
+class Forward(Section):
+    name: fields.Name = _key("Names it in logs and metrics.", ...)
+    listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", ...)
+    protocol: fields.Protocol = _key("tcp, http, gateway, or a plug-in's name.", "tcp")
+    target: Target | None = _key("Where connections go; for http, the requests that no route takes.")
+    routes: list[Route] = _key("For http: by host, then by the longest path.", [])
+    required: fields.Flag = _key("Whether /readyz waits for an endpoint.", False)
+    max_connections: fields.Count = _key("The most open at once.", spec.ForwardSpec.max_connections)
+    timeouts: Timeouts = _section("Time limits.")
+    options: dict[str, Any] = _key("The protocol's own settings.", {})
+
+
+class Cluster(Section):
+    kubeconfig: fields.Text | None = _key("A path. Default: the user's own kubeconfig.")
+    context: fields.Text | None = _key("Default: the kubeconfig's current context.")
+    trusted: fields.Flag | None = _key(
+        "Whether the kubeconfig may run commands and name files. Default: only the user's own may."
+    )
+
+
+class Admin(Section):
+    listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", 9091, validate_default=True)
+
+
+class Shutdown(Section):
+    delay: fields.Duration = _seconds("To go on accepting after SIGTERM.", spec.Shutdown.delay)
+    drain: fields.Duration = _seconds("Then, for open connections to finish.", spec.Shutdown.drain)
+
+
+class Ingress(Section):
+    name: fields.ObjectName = _key("The Ingress's name.", ...)
+    service: fields.ObjectName = _key("The Service in front of this process, on the same ports.", ...)
+    namespace: fields.Namespace | None = _key("Default: the context's, or the pod's own.")
+    class_name: fields.ObjectName | None = _key("The IngressClass.")
+    secret_name: fields.ObjectName | None = _key("The TLS Secret for the https hosts.")
+    annotations: dict[str, fields.Scalar] = _key("Annotations for the Ingress.", {})
+
+
+class File(Section):
+    version: fields.Version = _key("The format's version.", 1)
+    forwards: list[Forward] = _key("The listeners, and what each reaches.", ...)
+    clusters: dict[fields.Name, Cluster] = _key("Other clusters, for targets to name.", {})
+    admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")
+    shutdown: Shutdown = _section("What follows SIGTERM.")
+    ingress: Ingress | None = _key("Keeps an Ingress for the routes that have an externalUrl.")
+
+
+class _TerseSchema(GenerateJsonSchema):
+    """With no titles and no unions with null, an editor's or Helm's complaint is one line."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        return {key: value for key, value in super().default_schema(schema).items() if value is not None}
+
+
+def json_schema() -> dict[str, Any]:
+    return {
+        "$schema": _TerseSchema.schema_dialect,
+        **File.model_json_schema(schema_generator=_TerseSchema),
+        "title": "forward's config file",
+        "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
+    }
