@@ -178,6 +178,9 @@ class _Builder:
     def _syntax_error(self, error: MarkedYAMLError) -> ConfigError:
         # The parser's words, less any of the file's own that it quotes.
         problem = re.sub(r"(?<=\s)(?!'(<[a-z ]+>|[]{}:,?-])')['\"].*", "something else", str(error.problem))
+        problem = problem.replace(
+            "found character something else", "a value starts with a reserved character"
+        )
         problem = re.sub(r"(character|handle) something else", r"\1", problem)
         line = error.problem_mark.line if error.problem_mark else 0
         if error.context and error.context_mark and error.context_mark.line != line:

@@ -1,6 +1,6 @@
 """The `oidc` and `gcp` auth-providers, which came before exec plugins.
 
-The official client renews their tokens. It does so in a process of its own, which gives it the time limit that
+The official client renews their tokens, in a process of its own. That gives it the time limit that
 it lacks, and gives its memory back.
 """
 

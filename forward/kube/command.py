@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from forward.errors import CredentialsError
+from forward.errors import CredentialsError, printable
 
 TIMEOUT = 60
 TERMINAL_TIMEOUT = 300
@@ -60,7 +60,7 @@ class Commands:
         if problem is None and process.returncode == 0:
             return bytes(output)
         problem = problem or f"failed with status {process.returncode}"
-        message = one_line(errors.decode(errors="replace"))[-_MESSAGE_LENGTH:]
+        message = printable(bytes(errors[-_MESSAGE_LENGTH:]), _MESSAGE_LENGTH)  # the cause comes last
         raise CredentialsError(f"{what} {problem}: {message}" if message else f"{what} {problem}")
 
     def stop(self) -> None:
@@ -74,11 +74,6 @@ class Commands:
                 with suppress(OSError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.kill()
-
-
-def one_line(text: str) -> str:
-    """Another program's words, fit for a log line."""
-    return " ".join("".join(character if character.isprintable() else " " for character in text).split())
 
 
 def _collect(

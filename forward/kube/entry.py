@@ -14,12 +14,14 @@ class Files:
     """Reads a file afresh each time, but a pipe, as in `--kubeconfig <(...)`, just once."""
 
     def __init__(self) -> None:
+        self.seen: set[str] = set()
         self._pipes: dict[str, str] = {}
 
     def read(self, path: str) -> str:
         if path in self._pipes:
             return self._pipes[path]
         text = read_text(path)
+        self.seen.add(path)
         if os.path.exists(path) and not os.path.isfile(path):
             self._pipes[path] = text
         return text

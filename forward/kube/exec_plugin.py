@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from forward.config.text import decode_text
-from forward.errors import ConfigError, CredentialsError
-from forward.kube.command import Commands, on_terminal, one_line
+from forward.errors import ConfigError, CredentialsError, printable
+from forward.kube.command import Commands, on_terminal
 from forward.kube.entry import Entry
 
 _V1 = "client.authentication.k8s.io/v1"
@@ -70,7 +70,7 @@ class ExecPlugin:
         try:
             output = commands.run(str(self), [self.command, *self.args], env, interactive=interactive)
         except FileNotFoundError:
-            hint = one_line(self.install_hint) or "install it, or correct the kubeconfig's command"
+            hint = printable(self.install_hint) or "install it, or correct the kubeconfig's command"
             raise CredentialsError(f"{self} was not found: {hint}") from None
         except OSError as error:
             raise CredentialsError(f"cannot run {self}: {str(error.strerror).lower()}") from None

@@ -56,7 +56,7 @@ class Loader:
         return replace(access, tls=tls)
 
     def _read(self, rejected: bool) -> Profile:
-        """The files as they are now, or as they last made sense: they may be caught halfway through a change."""
+        """The files as they are now or, since they may be caught mid-change, as they last made sense."""
         try:
             profile = read_profile(self._source.select(rejected), self._source.files)
             if profile.certificates:

@@ -8,8 +8,7 @@ import time
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from forward.errors import ConfigError, CredentialsError
-from forward.kube.command import one_line
+from forward.errors import ConfigError, CredentialsError, printable
 from forward.kube.entry import Entry, Files, Selection
 from forward.kube.flags import apply_flags
 from forward.net.proxy_env import listed
@@ -42,7 +41,7 @@ class OfficialClient:
         ]
         if key := self._authorization(config, rejected):
             headers = [("Authorization", key), *(h for h in headers if h[0].lower() != "authorization")]
-        if config.host == "http://localhost" and not self._spec.server:
+        if config.host in ("", "http://localhost") and not self._spec.server:
             raise ConfigError(f"{_WHERE} has no host; load it first, as with kubernetes.config.load_config")
         user = {"client-certificate": config.cert_file, "client-key": config.key_file or config.cert_file}
         selection = Selection(
@@ -63,7 +62,7 @@ class OfficialClient:
                 self._key = config.get_api_key_with_prefix("BearerToken", alias="authorization")
             except Exception as error:
                 raise CredentialsError(
-                    f"the refresh hook of {_WHERE} failed: {one_line(str(error))}"
+                    f"the refresh hook of {_WHERE} failed: {printable(str(error))}"
                 ) from error
             self._ask_at = time.monotonic() + HOOK_INTERVAL
         if not self._key and config.username:

@@ -94,6 +94,8 @@ def _certificates(cluster: Entry, user: Entry, files: Files) -> Certificates:
 def _login(user: Entry, files: Files) -> list[tuple[str, str]]:
     token = user.text("token").strip()
     if user.has("tokenFile"):
+        if user.path("tokenFile") in files.seen:
+            token = ""  # the inline one stands in only until the file first appears
         try:
             token = user.read("tokenFile", files).strip() or token
         except ConfigError:

@@ -1,4 +1,4 @@
-"""The process in which the official client renews an auth-provider's token. Nothing else imports that client."""
+"""The process in which the official client renews a token. Nothing else imports that client."""
 
 import base64
 import json
@@ -7,6 +7,8 @@ import ssl
 import sys
 from contextlib import ExitStack
 from typing import Any
+
+import certifi
 
 from forward.kube.auth_provider import REQUEST_VARIABLE
 from forward.kube.certificates import memory_file
@@ -41,9 +43,7 @@ def _issuer_ca(config: dict[str, str], stack: ExitStack) -> str:
     """A path, always: without one, the client does not verify the issuer's certificate."""
     if data := config.pop("idp-certificate-authority-data", None):
         return stack.enter_context(memory_file(base64.b64decode(data).decode()))
-    from requests.certs import where
-
-    return config.get("idp-certificate-authority") or ssl.get_default_verify_paths().cafile or where()
+    return config.get("idp-certificate-authority") or ssl.get_default_verify_paths().cafile or certifi.where()
 
 
 def main() -> None:

@@ -1,0 +1,142 @@
+"""Text and YAML files, as people save them."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forward.config.text import MAX_BYTES, decode_text, read_text
+from forward.config.yaml import load_yaml, load_yaml_documents
+from forward.errors import ConfigError
+
+ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-(10**18), 10**18) | st.text(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=9), inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\0\r")),
+    st.sampled_from(["", "\ufeff"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_every_encoding_and_line_ending_gives_the_same_text(encoding, rest, mark, ending):
+    text = f"a{rest}\n"
+    assert decode_text((mark + text.replace("\n", ending)).encode(encoding), "f") == text
+
+
+@given(st.binary())
+def test_any_bytes_are_text_or_a_config_error(data):
+    try:
+        assert "\0" not in decode_text(data, "f")
+    except ConfigError as error:
+        assert str(error).startswith("f")
+
+
+def test_a_legacy_encoding_is_refused_with_its_line():
+    with pytest.raises(ConfigError, match=r"f:2: .*save the file as UTF-8"):
+        decode_text("a: 1\nb: é\n".encode("latin-1"), "f")
+
+
+def test_the_limit_is_one_mib(tmp_path):
+    path = tmp_path / "big"
+    path.write_bytes(b"a" * MAX_BYTES)
+    assert len(read_text(path)) == 1024 * 1024
+    path.write_bytes(b"a" * (MAX_BYTES + 1))
+    for source in (path, "/dev/zero"):
+        with pytest.raises(ConfigError, match=f"{source} is larger than the limit of 1 MiB"):
+            read_text(source)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("missing", "no such file"), (".", "is a directory")])
+def test_an_unreadable_file_is_named(tmp_path, name, cause):
+    with pytest.raises(ConfigError, match=f"{tmp_path}.*{cause}"):
+        read_text(tmp_path / name)
+
+
+@given(json_values, st.sampled_from([None, 2, "\t"]))
+def test_json_is_read_as_json(value, indent):
+    assert load_yaml(json.dumps({"top": value}, indent=indent), "f") == {"top": value}
+
+
+@given(st.text("ab:-?[]{},&*!|>'\"%@#<\\u1 \t\n"), st.booleans())
+def test_any_text_is_a_value_or_a_config_error(text, lenient):
+    try:
+        assert isinstance(load_yaml(text, "f", lenient=lenient), dict | list | str | int | float | None)
+    except ConfigError as error:
+        assert str(error).startswith("f")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("80:22", "80:22"),
+        ("no", "no"),
+        ("2026-01-01", "2026-01-01"),
+        ("080", 80),
+        ("0x10", 16),
+        ("1.5", 1.5),
+        ("'80'", "80"),
+        ("!!str 80", "80"),
+        ("&anchor True", True),
+        ("~", None),
+        ("\tb\t# tabs", "b"),
+        ('"b\tc"', "b\tc"),
+    ],
+)
+def test_scalars_are_plain_values_by_yaml_1_2(text, value):
+    found = load_yaml(f"---\na: {text}\n", "f")["a"]
+    assert (found, type(found)) == (value, type(value))
+
+
+def test_merged_keys_yield_to_own_ones_and_keep_their_positions():
+    document = load_yaml("a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n- y: 3\n  <<: [*a, *b]\n", "f")
+    [merged] = document["c"]
+    assert merged == {"x": 1, "y": 3, "z": 2}
+    assert [merged.lc.key(key)[0] for key in "xyz"] == [0, 3, 1]
+    assert (document["c"].lc.item(0), merged.lc.line, merged.lc.value("y")) == ((3, 2), 3, (3, 5))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: hunter2\nb: 1\na: hunter2", "f:3: duplicate key 'a', first on line 1"),
+        ('a: 1\nb: "hunter2', "f:2: not valid YAML"),
+        ("a: hunter2: x", "f:1: not valid YAML"),
+        ("a: @hunter2", "f:1: .*reserved character"),
+        ("a: *hunter2", "f:1: .*quote a value"),
+        ("a: !hunter2", "f:1: .*quote a value"),
+        ("a: !hunter2!x y", "f:1: not valid YAML"),
+        ("a:\n\tb: hunter2", "f:2: indent with spaces"),
+        ("a: 1\nb: hunter2\x07", "f:2: remove the control character"),
+        ("a: {{ hunter2 }}", "f:1: .*template"),
+        ("a: &a [*a]", "f:1: this alias has no anchor"),
+        ("a: 1\n---\nb: hunter2", "more than one YAML document"),
+        ("- " * 100 + "hunter2", "nested deeper"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "nested deeper"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "aliases expanded.*1 MiB",
+        ),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_error_gives_the_line_and_never_the_value(text, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        load_yaml(text, "f")
+    assert "hunter2" not in str(caught.value)
+    assert caught.value.__cause__ is None
+
+
+def test_lenient_reading_is_kubectls():
+    assert load_yaml("a: 1\na: 007\nb: 12\n---\n[", "f", lenient=True) == {"a": "007", "b": 12}
+
+
+def test_empty_documents_do_not_count():
+    assert load_yaml("# nothing\n", "f") is None
+    assert load_yaml("---\na: 1\n---\n", "f") == {"a": 1}
+    assert load_yaml_documents("---\n---\na: 1\n---\nb: 2\n", "f") == [{"a": 1}, {"b": 2}]
