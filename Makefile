@@ -5,13 +5,19 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 WITH_CLUSTER := tests/cluster/with-cluster
 
-.PHONY: demo test lint soak bench constraints
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+IMAGE ?= localhost/forward:$(VERSION)
+ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(shell command -v $(engine))))
+HELM ?= $(or $(shell command -v helm),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forward-cluster/bin/helm)
+DIST ?= dist
+
+.PHONY: demo test lint soak bench constraints image dist
 
 demo: $(VENV)/.product
 	@$(WITH_CLUSTER) --minimal --optional $(BIN)/python -m tests.demo
 
 test: $(VENV)/.test
-	@$(WITH_CLUSTER) --optional $(BIN)/python -m tests.support.phases $(ARGS)
+	@$(WITH_CLUSTER) --optional tests/image/ahead $(BIN)/python -m tests.support.phases $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -29,6 +35,17 @@ bench: $(VENV)/.test
 constraints: $(VENV)/.test
 	$(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --all-extras --python-version 3.11 \
 	  --output-file constraints.txt pyproject.toml $(ARGS)
+
+image:
+	@test -n "$(ENGINE)" || { echo "make image needs docker, podman or buildah" >&2; exit 1; }
+	$(ENGINE) build --tag $(IMAGE) --build-arg VERSION=$(VERSION) \
+	  --build-arg REVISION=$$(git rev-parse HEAD 2>/dev/null) $(ARGS) .
+
+dist: | $(BIN)/pip
+	@command -v $(HELM) >/dev/null || { echo "make dist needs helm on the PATH" >&2; exit 1; }
+	$(INSTALL) hatchling
+	$(BIN)/python -m hatchling build --directory $(DIST)
+	$(HELM) package charts/forward --version $(VERSION) --app-version $(VERSION) --destination $(DIST)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

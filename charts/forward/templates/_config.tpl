@@ -1,0 +1,102 @@
+{{/* A native sidecar gets SIGTERM after the app has ended, so it has nobody to wait for. */}}
+{{- define "forward.shutdown" -}}
+{{- $delay := toString .Values.shutdown.delay | default (ternary "0s" "5s" .Values.sidecar.enabled) -}}
+{{- dict "delay" $delay "drain" (toString .Values.shutdown.drain) | toYaml -}}
+{{- end }}
+
+{{- define "forward.gracePeriod" -}}
+{{- $units := dict "ms" 0.001 "s" 1 "" 1 "m" 60 "h" 3600 -}}
+{{- $seconds := 5.0 -}}
+{{- range include "forward.shutdown" . | fromYaml -}}
+  {{- range regexFindAll "[0-9.]+[a-z]*" . -1 -}}
+    {{- $seconds = addf $seconds (mulf (regexFind "[0-9.]+" .) (get $units (regexFind "[a-z]+" .))) -}}
+  {{- end -}}
+{{- end -}}
+{{- ceil $seconds | int -}}
+{{- end }}
+
+{{/* The ConfigMap's data. It has no `ingress`: the chart owns that object, not the pod. */}}
+{{- define "forward.files" -}}
+{{- $config := dict "version" 1 "forwards" .Values.forwards -}}
+{{- $_ := set $config "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.admin.port))) -}}
+{{- $_ = set $config "shutdown" (include "forward.shutdown" . | fromYaml) -}}
+{{- $clusters := dict -}}
+{{- range $name, $cluster := .Values.clusters -}}
+  {{- $path := printf "/etc/forward-clusters/%s/%s" $name ($cluster.key | default "value") -}}
+  {{- $entry := dict "kubeconfig" $path "trusted" ($cluster.trusted | default false) -}}
+  {{- with $cluster.context }}{{ $_ = set $entry "context" . }}{{ end -}}
+  {{- $_ = set $clusters $name $entry -}}
+{{- end -}}
+{{- with $clusters }}{{ $_ = set $config "clusters" . }}{{ end -}}
+{{- merge (dict "forward.yaml" (toYaml $config | printf "%s\n")) .Values.files | toJson -}}
+{{- end }}
+
+{{/* Given a forward: its TCP port if it listens off loopback, else nothing. */}}
+{{- define "forward.exposedPort" -}}
+{{- $listen := toString .listen | lower -}}
+{{- if not (regexMatch "^(unix:.*|((localhost|127(\\.[0-9]+){3}|\\[::1\\])?:)?[0-9]+|.*:0+)$" $listen) -}}
+{{- regexFind "[0-9]+$" $listen | atoi -}}
+{{- end -}}
+{{- end }}
+
+{{/* A JSON list of the forwards that the Service offers. */}}
+{{- define "forward.exposed" -}}
+{{- $exposed := list -}}
+{{- range $forward := .Values.forwards -}}
+  {{- with include "forward.exposedPort" $forward -}}
+    {{- $name := ternary $forward.name (printf "port-%s" .) (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $forward.name) -}}
+    {{- $entry := dict "name" $name "port" (atoi .) "protocol" ($forward.protocol | default "tcp" | lower) -}}
+    {{- if and (not $forward.target) $forward.routes -}}
+      {{- $_ := set $entry "route" (include "forward.route" (first $forward.routes) | fromJson) -}}
+    {{- end -}}
+    {{- $exposed = append $exposed $entry -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $exposed -}}
+{{- end }}
+
+{{/* Given a route: its host and path, as JSON. */}}
+{{- define "forward.route" -}}
+{{- $url := .externalUrl | default "" -}}
+{{- $host := .host | default (regexReplaceAll "^[^/]*//([^/:]*).*" $url "${1}") | lower | trimSuffix "." -}}
+{{- $path := .path | default (regexReplaceAll "^[^/]*//[^/]*" $url "") -}}
+{{- dict "host" $host "path" (regexReplaceAll "/+$" $path "" | replace " " "%20" | default "/") | toJson -}}
+{{- end }}
+
+{{/* Fails on values that would leave the pod unable to start, or of no use. */}}
+{{- define "forward.validate" -}}
+{{- if not .Values.forwards }}{{ fail "set forwards to a list, as in the config file" }}{{ end -}}
+{{- $taken := dict (printf "the port %d" (int .Values.admin.port)) "the admin server" -}}
+{{- range $forward := .Values.forwards -}}
+  {{- $claims := list (printf "the name %s" .name) -}}
+  {{- with regexFind "^(.*:)?[1-9][0-9]*$" (toString .listen) -}}
+    {{- if not (hasPrefix "unix:" .) }}{{ $claims = append $claims (printf "the port %s" (regexFind "[0-9]+$" .)) }}{{ end -}}
+  {{- end -}}
+  {{- range $claims -}}
+    {{- if hasKey $taken . }}{{ fail (printf "forward %s: %s is taken by %s; change one" $forward.name . (get $taken .)) }}{{ end -}}
+    {{- $_ := set $taken . (printf "the forward %s" $forward.name) -}}
+  {{- end -}}
+  {{- $targets := include "forward.targets" . | fromJsonArray -}}
+  {{- if and (not $targets) (has (.protocol | default "tcp" | lower) (list "tcp" "http")) -}}
+    {{- fail (printf "forward %s: give it a target" .name) -}}
+  {{- end -}}
+  {{- range $targets -}}
+    {{- if ne (len (compact (list .name .selector .url))) 1 -}}
+      {{- fail (printf "forward %s: a target takes one of name, selector and url" $forward.name) -}}
+    {{- end -}}
+    {{- if and .cluster (not (hasKey $.Values.clusters (toString .cluster))) -}}
+      {{- fail (printf "forward %s: there is no cluster %s; add it under clusters" $forward.name .cluster) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- if and (not .Values.sidecar.enabled) (not (include "forward.exposed" . | fromJsonArray)) -}}
+  {{- fail "every forward listens on loopback, where no other pod can reach it; write listen: \"0.0.0.0:PORT\" for those that the Service is to offer, or set sidecar.enabled" -}}
+{{- end -}}
+{{- end }}
+
+{{/* Given a forward: a JSON list of its own target and those of its routes. */}}
+{{- define "forward.targets" -}}
+{{- $targets := list .target -}}
+{{- range .routes }}{{ $targets = append $targets .target }}{{ end -}}
+{{- compact $targets | toJson -}}
+{{- end }}

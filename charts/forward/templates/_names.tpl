@@ -1,0 +1,45 @@
+{{- define "forward.name" -}}
+{{- .Values.nameOverride | default .Chart.Name | trunc 63 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* Leaves room for the suffixes -metrics and -test. */}}
+{{- define "forward.fullname" -}}
+{{- $name := include "forward.name" . -}}
+{{- $full := ternary .Release.Name (printf "%s-%s" .Release.Name $name) (contains $name .Release.Name) -}}
+{{- .Values.fullnameOverride | default $full | replace "." "-" | trunc 55 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "forward.selectorLabels" -}}
+app.kubernetes.io/name: {{ include "forward.name" . | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "forward.labels" -}}
+{{- $labels := include "forward.selectorLabels" . | fromYaml -}}
+{{- $_ := set $labels "app.kubernetes.io/version" .Chart.AppVersion -}}
+{{- $_ = set $labels "app.kubernetes.io/managed-by" .Release.Service -}}
+{{- $_ = set $labels "helm.sh/chart" (printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_") -}}
+{{- merge $labels (.Values.commonLabels | default dict) | toYaml -}}
+{{- end }}
+
+{{- define "forward.metadata" -}}
+name: {{ include "forward.fullname" . | quote }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "forward.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* For a parent chart too: the account that holds the rights. */}}
+{{- define "forward.serviceAccountName" -}}
+{{- $fallback := ternary (include "forward.fullname" .) "default" .Values.serviceAccount.create -}}
+{{- tpl .Values.serviceAccount.name . | default $fallback -}}
+{{- end }}
+
+{{- define "forward.image" -}}
+{{- $repository := required "set image.repository to where you pushed the image that `make image` builds" .Values.image.repository -}}
+{{- if .Values.image.digest -}}
+{{- printf "%s@%s" $repository .Values.image.digest -}}
+{{- else -}}
+{{- printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) -}}
+{{- end -}}
+{{- end }}

@@ -1,0 +1,105 @@
+{{/*
+The rights that the forwards need in this cluster, by the rules of forward/manifests/rbac.py: a JSON list
+of {forward, namespace, group, resource, name}. The namespace "*" takes a ClusterRole; the name "" is any.
+*/}}
+{{- define "forward.rights" -}}
+{{- $rights := list -}}
+{{- range $forward := .Values.forwards -}}
+  {{- $protocol := .protocol | default "tcp" | lower -}}
+  {{- $needed := list -}}
+  {{- if eq $protocol "gateway" -}}
+    {{- $needed = include "forward.gatewayRights" (.options | default dict) | fromJsonArray -}}
+  {{- end -}}
+  {{- range include "forward.targets" . | fromJsonArray -}}
+    {{- if not (or .url .cluster) -}}
+      {{- $needed = concat $needed (include "forward.targetRights" (dict "target" . "protocol" $protocol) | fromJsonArray) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $needed -}}
+    {{- $rights = append $rights (merge . (dict "forward" $forward.name "namespace" $.Release.Namespace "group" "" "name" "")) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $rights -}}
+{{- end }}
+
+{{- define "forward.targetRights" -}}
+{{- $target := .target -}}
+{{- $type := include "forward.kind" ($target.kind | default "service") | fromJson -}}
+{{- $kind := $type.kind -}}
+{{- $name := $target.name | default "" -}}
+{{- $port := $target.port | default "" | toString -}}
+
+{{- $transports := list ($target.transport | default "auto") -}}
+{{- if has "auto" $transports -}}
+  {{- $transports = list (ternary "proxy" "portforward" (eq $kind "node")) -}}
+  {{- if and (eq .protocol "http") (not (hasKey $target "tls")) }}{{ $transports = append $transports "proxy" | uniq }}{{ end -}}
+{{- end -}}
+{{- $proxyOnly := eq (join "," $transports) "proxy" -}}
+{{- $fullyNamed := and $name (or (eq $kind "node") (and (eq $kind "service") $port) (and (eq $kind "pod") (regexMatch "^[0-9]+$" $port))) -}}
+
+{{- $rights := list -}}
+{{- if not (and $proxyOnly $fullyNamed) -}}
+  {{- $rights = append $rights (dict "group" $type.group "resource" (printf "%ss" $kind) "name" $name) -}}
+  {{- if and (eq $kind "service") (not $proxyOnly) -}}
+    {{- $rights = append $rights (dict "group" "discovery.k8s.io" "resource" "endpointslices") -}}
+  {{- end -}}
+  {{- if not (has $kind (list "service" "pod" "node")) }}{{ $rights = append $rights (dict "resource" "pods") }}{{ end -}}
+{{- end -}}
+{{- if has "portforward" $transports -}}
+  {{- $rights = append $rights (dict "resource" "pods/portforward" "name" (ternary $name "" (eq $kind "pod"))) -}}
+{{- end -}}
+{{- if has "proxy" $transports -}}
+  {{- /* RBAC takes the URL's whole scheme:name:port segment for the object's name. */ -}}
+  {{- $id := ternary (printf "https:%s:%s" $name $port) (printf "%s:%s" $name $port | trimSuffix ":") (eq ($target.scheme | default "") "https") -}}
+  {{- $resource := printf "%ss/proxy" (ternary $kind "pod" (has $kind (list "service" "node"))) -}}
+  {{- $rights = append $rights (dict "resource" $resource "name" (ternary "" $id (not $fullyNamed))) -}}
+{{- end -}}
+{{- range $rights }}{{ $_ := set . "namespace" (ternary "*" ($target.namespace | default "") (eq $kind "node")) }}{{ end -}}
+{{- toJson $rights -}}
+{{- end }}
+
+{{- define "forward.gatewayRights" -}}
+{{- $transport := .transport | default "auto" -}}
+{{- $resources := list "services" "pods" -}}
+{{- if ne $transport "proxy" }}{{ $resources = append $resources "pods/portforward" }}{{ end -}}
+{{- if ne $transport "portforward" }}{{ $resources = append $resources "pods/proxy" }}{{ end -}}
+{{- $rights := list -}}
+{{- range $namespace := .allowNamespaces | default (list "*") -}}
+  {{- range $resources }}{{ $rights = append $rights (dict "namespace" $namespace "resource" .) }}{{ end -}}
+{{- end -}}
+{{- if .allowNodes }}{{ $rights = append $rights (dict "namespace" "*" "resource" "nodes/proxy") }}{{ end -}}
+{{- toJson $rights -}}
+{{- end }}
+
+{{/* Given any of kubectl's spellings: {kind, group} as JSON. */}}
+{{- define "forward.kind" -}}
+{{- $word := lower . | splitList "." | first -}}
+{{- $short := dict "service" "svc" "pod" "po" "node" "no" "replicationcontroller" "rc" "deployment" "deploy" "statefulset" "sts" "daemonset" "ds" "replicaset" "rs" "job" "job" -}}
+{{- $groups := dict "deployment" "apps" "statefulset" "apps" "daemonset" "apps" "replicaset" "apps" "job" "batch" -}}
+{{- $found := dict -}}
+{{- range $kind, $abbreviation := $short -}}
+  {{- if has $word (list $kind (printf "%ss" $kind) $abbreviation) }}{{ $found = dict "kind" $kind "group" (get $groups $kind) }}{{ end -}}
+{{- end -}}
+{{- if not $found }}{{ fail (printf "cannot forward to the kind %q; use one of %s" . (keys $short | sortAlpha | join ", ")) }}{{ end -}}
+{{- toJson $found -}}
+{{- end }}
+
+{{/* Given a list of rights: a Role's rules. */}}
+{{- define "forward.rules" -}}
+{{- $names := dict -}}
+{{- range . -}}
+  {{- $key := printf "%s %s" .group .resource -}}
+  {{- $_ := set $names $key (append (get $names $key | default list) .name) -}}
+{{- end -}}
+{{- $rules := list -}}
+{{- range $key, $some := $names -}}
+  {{- $resource := splitList " " $key | last -}}
+  {{- $verbs := list "list" "watch" -}}
+  {{- if hasSuffix "/portforward" $resource }}{{ $verbs = list "create" }}{{ end -}}
+  {{- if hasSuffix "/proxy" $resource }}{{ $verbs = list "get" "create" "update" "patch" "delete" }}{{ end -}}
+  {{- $rule := dict "apiGroups" (splitList " " $key | initial) "resources" (list $resource) "verbs" $verbs -}}
+  {{- if not (has "" $some) }}{{ $_ := set $rule "resourceNames" (uniq $some | sortAlpha) }}{{ end -}}
+  {{- $rules = append $rules $rule -}}
+{{- end -}}
+{{- toYaml $rules -}}
+{{- end }}

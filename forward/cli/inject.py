@@ -1,0 +1,93 @@
+"""`forward inject`."""
+
+import re
+from typing import BinaryIO
+
+import click
+
+from forward.errors import ConfigError
+from forward.spec import ClusterSpec
+
+_EXAMPLE = """\b
+Example:
+  forward inject app.yaml -f forward.yaml --image "$IMAGE" | kubectl apply -f -"""
+
+
+def _parse_secrets(_context: object, _option: object, values: tuple[str, ...]) -> list[tuple[str, str]]:
+    secrets = []
+    for value in values:
+        if not (match := re.fullmatch(r"([a-z0-9][-a-z0-9.]*):(/[^:]*[^:/])/*", value)):
+            raise click.BadParameter(f"{value!r} is not a Secret's name and a folder, as in prod:/etc/prod")
+        secrets.append((match[1], match[2]))
+    return secrets
+
+
+def _parse_image(_context: object, _option: object, value: str) -> str:
+    if not re.fullmatch(r"[\w\[][\w.:/@\[\]-]*", value, re.ASCII):
+        raise click.BadParameter(f"{value!r} is not an image's name; `make image` builds one")
+    return value
+
+
+@click.command(epilog=_EXAMPLE)
+@click.argument("manifest", type=click.File("rb"))
+@click.option("-f", "--file", "config", required=True, type=click.Path(), help="The sidecar's config file.")
+@click.option("--image", required=True, callback=_parse_image, help="The image that the sidecar runs.")
+@click.option(
+    "-n",
+    "--namespace",
+    help="Where kubectl will put objects that name no namespace.  [default: the current context's]",
+)
+@click.option(
+    "--secret",
+    "secrets",
+    metavar="NAME:FOLDER",
+    multiple=True,
+    callback=_parse_secrets,
+    help="Mount a Secret in the sidecar, such as another cluster's kubeconfig. Repeatable.",
+)
+@click.option("--pass-proxy-env", is_flag=True, help="Hand down HTTP_PROXY, HTTPS_PROXY and NO_PROXY.")
+@click.option("--allow-nodes", is_flag=True, help="Grant the rights that a node target needs.")
+@click.option("--no-rbac", is_flag=True, help="Make no service account, Role or binding.")
+def inject(
+    manifest: BinaryIO,
+    config: str,
+    image: str,
+    namespace: str | None,
+    secrets: list[tuple[str, str]],
+    pass_proxy_env: bool,
+    allow_nodes: bool,
+    no_rbac: bool,
+) -> None:
+    """Print MANIFEST (- for stdin) with the sidecar added to its workloads."""
+    # Here, so that `--help` and completion do not wait for pydantic.
+    from forward.manifests.bundle import load_bundle
+    from forward.manifests.documents import read_manifests
+    from forward.manifests.inject import Injection, inject_sidecar
+    from forward.net.proxy_env import read_proxy_vars_from_env
+
+    if namespace is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+        raise click.BadParameter(f"{namespace!r} is not a namespace's name", param_hint="--namespace")
+    injection = Injection(
+        bundle=load_bundle(config),
+        image=image,
+        default_namespace=lambda: namespace or _current_namespace(),
+        env=read_proxy_vars_from_env() if pass_proxy_env else (),
+        secrets=secrets,
+        rbac=not no_rbac,
+        allow_nodes=allow_nodes,
+    )
+    source = getattr(manifest, "name", "<stdin>")
+    text, newline = read_manifests(manifest, source)
+    click.echo(inject_sidecar(text, source, injection).replace("\n", newline).encode(), nl=False)
+
+
+def _current_namespace() -> str:
+    from forward.kube.kubeconfig import Kubeconfig
+
+    try:
+        return Kubeconfig(ClusterSpec()).select().namespace
+    except ConfigError as error:
+        raise ConfigError(
+            "to grant rights in another namespace, the workload's own must be known, and no kubeconfig "
+            "gives it; pass --namespace, or set metadata.namespace"
+        ) from error

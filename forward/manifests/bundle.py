@@ -1,0 +1,78 @@
+"""A config file as a pod will see it: what goes into its ConfigMap, and what else it needs there."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from forward.config.load import Check, parse_config, read_ca
+from forward.config.text import read_text
+from forward.config.yaml import load_yaml
+from forward.errors import ConfigError
+from forward.manifests.container import ADMIN_PORT, CONFIG
+from forward.spec import Config
+
+
+@dataclass(frozen=True)
+class Bundle:
+    config: Config
+    admin_port: int
+    files: dict[str, str]
+    """The config and the CA files beside it, by their paths below its folder."""
+    outside_paths: tuple[Path, ...]
+    """The files and sockets that other volumes must hold."""
+
+
+def load_bundle(path: str | os.PathLike[str], check: Check | None = None) -> Bundle:
+    """Read a config file for use in a pod. Absolute paths in it are the pod's, and are not read. Blocks."""
+    source, text = os.fspath(path), read_text(path)
+    files: dict[str, str] = {}
+    outside: list[Path] = []
+
+    def take_ca(file: Path) -> str:
+        file = Path(os.path.normpath(file))
+        if not file.is_relative_to(CONFIG.parent):
+            outside.append(file)
+            return ""
+        relative = file.relative_to(CONFIG.parent)
+        files[str(relative)] = read_ca(Path(path).parent / relative)
+        return files[str(relative)]
+
+    config = parse_config(text, source, CONFIG.parent, check, read_ca=take_ca)
+    if config.admin is None:
+        text = _with_admin(text, source)
+        config = parse_config(text, f"{source} (with admin added)", CONFIG.parent, read_ca=take_ca)
+    if not (config.admin and config.admin.port and {"0.0.0.0", "::"} & {*config.admin.hosts}):
+        raise ConfigError(
+            f"{source}: the kubelet probes the pod's own address; "
+            f'set admin.listen to "0.0.0.0:{ADMIN_PORT}", or leave admin out'
+        )
+    for name, cluster in config.clusters.items():
+        if not isinstance(cluster.kubeconfig, str):
+            raise ConfigError(
+                f"{source}: your own kubeconfig is not in the pod; set clusters.{name}.kubeconfig"
+            )
+        outside.append(Path(cluster.kubeconfig))
+    for forward in config.forwards:
+        token_file = forward.options.get("tokenFile") if forward.protocol == "gateway" else None
+        outside += [forward.folder / str(each) for each in (forward.listen.path, token_file) if each]
+    for file in outside:
+        if file.is_relative_to(CONFIG.parent):
+            raise ConfigError(
+                f"{source}: only CA files go into the ConfigMap, so {file.relative_to(CONFIG.parent)} "
+                f"needs an absolute path outside {CONFIG.parent}, in a Secret or a volume of the pod"
+            )
+    return Bundle(config, config.admin.port, {CONFIG.name: text, **files}, tuple(outside))
+
+
+def _with_admin(text: str, source: str) -> str:
+    """Add the admin server that probes need, and leave the rest of the text as it is."""
+    document, lines = load_yaml(text, source), text.split("\n")
+    if "admin" in document:
+        raise ConfigError(f"{source}: admin is empty; remove it")
+    number, column = document.lc.line, document.lc.col
+    line, address = lines[number], f"0.0.0.0:{ADMIN_PORT}"
+    if line[column] == "{":
+        lines[number] = f'{line[: column + 1]}"admin": {{"listen": "{address}"}}, {line[column + 1 :]}'
+    else:
+        lines.insert(number, f'{" " * column}admin: {{listen: "{address}"}}')
+    return "\n".join(lines)

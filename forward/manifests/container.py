@@ -1,0 +1,86 @@
+"""The sidecar container and its volumes. The chart's `_container.tpl` renders the same."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+NAME = "forward"
+CONFIG = Path("/etc/forward/forward.yaml")
+CONFIG_VOLUME = "forward-config"
+ADMIN_PORT = 9091
+USER = 65532
+
+_TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+def sidecar_container(
+    image: str, admin_port: int, env: Iterable[Mapping[str, str]], mounts: Iterable[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """A native sidecar: the app starts once its listeners are bound, and it stops after the app."""
+
+    def probe(path: str, period: int, failures: int) -> dict[str, Any]:
+        request = {"path": path, "port": admin_port}
+        return {
+            "httpGet": request,
+            "periodSeconds": period,
+            "timeoutSeconds": 5,
+            "failureThreshold": failures,
+        }
+
+    # The kubelet would expand $(NAME) in a value.
+    variables = [{"name": each["name"], "value": each["value"].replace("$", "$$")} for each in env]
+    return {
+        "name": NAME,
+        "image": image,
+        "restartPolicy": "Always",
+        "args": ["run", "-f", str(CONFIG)],
+        **({"env": variables} if variables else {}),
+        "ports": [{"name": "forward-admin", "containerPort": admin_port}],
+        "startupProbe": probe("/startup", 1, 60),
+        "livenessProbe": probe("/livez", 10, 3),
+        "readinessProbe": probe("/readyz", 2, 3),
+        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}},
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER,
+            "runAsGroup": USER,
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumeMounts": list(mounts),
+    }
+
+
+def sidecar_volumes(
+    config_map: str, files: Mapping[str, str], secrets: Iterable[tuple[str, str]], with_token: bool
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The pod's volumes and the container's mounts.
+
+    `files` maps the ConfigMap's keys to paths below the config's folder; `secrets` pairs names and folders.
+    """
+    source: dict[str, Any] = {"name": config_map}
+    if any(key != path for key, path in files.items()):
+        source["items"] = [{"key": key, "path": path} for key, path in files.items()]
+    found: list[tuple[str, str, dict[str, Any]]] = [
+        (CONFIG_VOLUME, str(CONFIG.parent), {"configMap": source})
+    ]
+    if with_token:
+        found.append(("forward-token", _TOKEN_FOLDER, {"projected": {"sources": _token_sources()}}))
+    for index, (secret, folder) in enumerate(secrets):
+        found.append((f"forward-secret-{index}", folder, {"secret": {"secretName": secret}}))
+    return (
+        [{"name": name, **volume} for name, _, volume in found],
+        [{"name": name, "mountPath": folder, "readOnly": True} for name, folder, _ in found],
+    )
+
+
+def _token_sources() -> list[dict[str, Any]]:
+    """What automounting gives, for this container alone, so that a pod may keep the token from its app."""
+    namespace = {"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}
+    return [
+        {"serviceAccountToken": {"path": "token", "expirationSeconds": 3600}},
+        {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+        {"downwardAPI": {"items": [namespace]}},
+    ]
