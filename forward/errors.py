@@ -1,8 +1,9 @@
 """Everything that can go wrong, as types. A message names the cause and the cure, and holds no credential."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import trio
 
@@ -86,6 +87,10 @@ class Cut(ForwardError, trio.BrokenResourceError):
     reason = "cut"
 
 
+class TunnelLost(Cut):
+    """A stream broke on the way to its pod, not at the pod."""
+
+
 class ApiError(ForwardError):
     """The apiserver refused a request."""
 
@@ -128,6 +133,25 @@ class Invalid(ApiError):
     """400 or 422: the apiserver rejects the request's content."""
 
     reason = "invalid"
+
+
+E = TypeVar("E", bound=ForwardError)
+
+
+def again(error: E, suffix: str = "") -> E:
+    """A copy to raise: one failure raised in many tasks would collect all of their tracebacks."""
+    fresh = copy.copy(error)
+    fresh.args = (f"{error}{suffix}",)
+    return fresh
+
+
+def printable(text: str | bytes, limit: int = 1000) -> str:
+    """Make someone else's text safe for a log line, header or terminal."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
+    text = " ".join(text.split())
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])
+    return text if len(text) <= limit else text[:limit] + "..."
 
 
 @contextmanager

@@ -36,7 +36,8 @@ _HOST = re.compile(r"[\w.:-]{1,253}", re.ASCII)
 _WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
 _KEY = rf"(?:{_NAME.pattern}/)?{_WORD}"
 _VALUE = rf"(?:{_WORD} *)?"
-_TERM = rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=|<|>) *{_VALUE}|(?<= )(?:not)?in *\( *{_VALUE}(?:, *{_VALUE})*\) *)?)"
+_SET = rf"(?<= )(?:not)?in *\( *{_VALUE}(?:, *{_VALUE})*\) *"
+_TERM = rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=|<|>) *{_VALUE}|{_SET})?)"
 _SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
 
 

@@ -13,15 +13,12 @@ from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
 from forward.errors import Cut, Refused, Unavailable
 from forward.net.peer import peer_has_closed
-from forward.net.stream import Data, Stream
+from forward.net.stream import Data, Layer, Stream
 from forward.target import join_host_port
 
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
 LARGEST_READ = 256 * 1024
-
-# The kernel probes after 5 s of silence and gives up 6 s later. That also keeps a NAT's entry fresh.
-_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 
 
 class SocketStream(Stream):
@@ -101,8 +98,7 @@ class SocketStream(Stream):
             self._release()
 
     def abort(self) -> None:
-        with suppress(OSError):
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        reset_on_close(self.socket)
         self._release()
 
     def _release(self) -> None:
@@ -137,13 +133,33 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
         raise kind(f"cannot connect to {join_host_port(host, port)}: {describe(cause)}") from error
     sock = socket.socket(fileno=connected.socket.detach())
     with suppress(OSError):  # a socket that is reset already says so when it is used
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEPALIVE.items():
-            if hasattr(socket, name):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        keep_alive(sock, idle=5, interval=2)  # often enough to keep a NAT's entry fresh, too
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # trio's low mark would wake an upload every 16 KiB
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 4 * LARGEST_READ)
     return SocketStream(sock)
+
+
+def reset_on_close(sock: socket.socket | trio.socket.SocketType) -> None:
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:
+    """Have the kernel probe after `idle` seconds of silence, and give up after three probes."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {"TCP_KEEPIDLE": idle, "TCP_KEEPALIVE": idle, "TCP_KEEPINTVL": interval, "TCP_KEEPCNT": 3}
+    for name, value in options.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def limit_ack_wait(stream: Stream, seconds: int) -> None:
+    """Give up when sent bytes go unacknowledged this long, under backpressure too. 0 is never."""
+    while isinstance(stream, Layer):
+        stream = stream.inner
+    if isinstance(stream, SocketStream) and hasattr(socket, "TCP_USER_TIMEOUT"):
+        with suppress(OSError):
+            stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
 
 
 def describe(error: BaseException) -> str:

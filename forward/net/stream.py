@@ -26,6 +26,7 @@ class Stream(trio.abc.HalfCloseableStream):
     """
 
     closed = False
+    can_half_close = True
     _sent_eof = False
     _unread = b""
     _sending = _receiving = False
@@ -38,7 +39,7 @@ class Stream(trio.abc.HalfCloseableStream):
 
     @abstractmethod
     def write(self, data: Data) -> None:
-        """Send what fits now and queue the rest, without copying it. Follow with `drain` to bound the queue."""
+        """Send what fits now and queue the rest, uncopied. Follow with `drain` to bound the queue."""
 
     @abstractmethod
     async def drain(self) -> None:
@@ -93,6 +94,9 @@ class Stream(trio.abc.HalfCloseableStream):
     async def confirm(self) -> None:
         """Wait until the endpoint is known to have taken the connection, or raise `Refused`."""
 
+    async def deliver(self) -> None:
+        """Before closing: wait until what was written has arrived, if closing would lose it. Drops input."""
+
     def unsent(self) -> int:
         """How many written bytes the next hop has yet to acknowledge, where the system tells."""
         return 0
@@ -132,7 +136,11 @@ class Stream(trio.abc.HalfCloseableStream):
                 self._write_eof()
 
     async def aclose(self) -> None:
-        self.close()
+        try:
+            if not self.closed:
+                await self.deliver()
+        finally:
+            self.close()
         await trio.lowlevel.checkpoint()
 
     @contextmanager
@@ -177,11 +185,8 @@ class Layer(Stream):
         self.closed = True
         self.inner.abort()
 
-    async def aclose(self) -> None:
-        try:
-            await self.inner.aclose()
-        finally:
-            self.close()
+    async def deliver(self) -> None:
+        await self.inner.deliver()
 
     def peer_has_left(self) -> bool | None:
         return self.inner.peer_has_left()

@@ -1,0 +1,66 @@
+"""The `forward` command: finds the subcommand, and turns errors into a message and an exit status."""
+
+import importlib
+import logging
+import sys
+import traceback
+
+import click
+
+from forward.cli import logs
+from forward.cli.options import verbose_option
+from forward.errors import ConfigError, ForwardError, printable
+
+# Each command's module in this package.
+_COMMANDS = {
+    "tcp": "ports",
+    "http": "ports",
+    "run": "run",
+    "gateway": "gateway",
+    "request": "request",
+    "explain": "explain",
+    "inject": "inject",
+    "status": "admin",
+    "wait": "admin",
+    "quit": "admin",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS:
+            if "/" in name and not ctx.resilient_parsing:
+                ctx.fail(f"say how to forward it: forward tcp {printable(name)} ... or forward http ...")
+            return None
+        module = importlib.import_module(f"forward.cli.{_COMMANDS[name]}")
+        return next(c for c in vars(module).values() if isinstance(c, click.Command) and c.name == name)
+
+
+@click.group("forward", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="kube-forward")
+@verbose_option
+def group() -> None:
+    """Reach a Kubernetes service through the apiserver.
+
+    \b
+    Example:
+      forward tcp service -l role=frontend 8080:80
+    """
+
+
+def main() -> None:
+    logs.start()
+    try:
+        group()
+    except ForwardError as error:
+        logs.flush()
+        if logging.getLogger("forward").isEnabledFor(logging.DEBUG):
+            traceback.print_exc()
+        message = "\n".join(printable(line, 4000) for line in str(error).splitlines())
+        click.echo(f"error: {message}", err=True)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    finally:
+        logs.flush()

@@ -1,0 +1,220 @@
+"""`forward tcp` and `forward http`: local ports for one target."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import click
+import trio
+
+from forward.cli import options
+from forward.cli.process import Signals, prepare_to_serve, run_child, unless_signalled
+from forward.dial.dialers import Dialers, open_dialers
+from forward.engine import Engine, open_engine
+from forward.errors import ConfigError
+from forward.resolve.declared import declared_port
+from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
+from forward.target import Target, parse_port
+
+log = logging.getLogger("forward")
+
+_DURATION = options.Duration()
+_COMMON = options.combine(
+    click.argument("target"),
+    click.argument("ports", nargs=-1, metavar="[LOCAL:]REMOTE... [-- COMMAND...]"),
+    options.selector_option,
+    click.option(
+        "--address", multiple=True, help="Local addresses, with commas between. Default: localhost."
+    ),
+    click.option(
+        "--pod-running-timeout",
+        type=_DURATION,
+        default="1m",
+        show_default=True,
+        help="The wait for a ready pod at the start.",
+    ),
+    click.option(
+        "--connect-timeout",
+        type=_DURATION,
+        default=Timeouts.connect,
+        show_default=True,
+        help="Each connection's wait for a ready pod.",
+    ),
+    click.option(
+        "--idle-timeout",
+        type=_DURATION,
+        default=Timeouts.idle,
+        help="Reset a connection that is idle this long. Default: never.",
+    ),
+    click.option(
+        "--half-close-timeout",
+        type=_DURATION,
+        default=Timeouts.half_close,
+        show_default=True,
+        help="The wait for a silent pod after a client's half-close.",
+    ),
+    click.option(
+        "--drain-timeout",
+        type=_DURATION,
+        default=Shutdown.drain,
+        show_default=True,
+        help="The time that open connections get after SIGTERM.",
+    ),
+    click.option(
+        "--max-connections",
+        type=click.IntRange(1),
+        default=ForwardSpec.max_connections,
+        show_default=True,
+        help="For each port; more are refused.",
+    ),
+    options.cluster_options,
+)
+
+
+@click.command(cls=options.KubectlCommand)
+@options.transport_option("portforward", "direct")
+@_COMMON
+def tcp(**params: Any) -> None:
+    """Forward local TCP ports. Takes the arguments of kubectl port-forward.
+
+    \b
+    Examples:
+      forward tcp svc/postgres 5432
+      forward tcp service -l role=frontend 8080:80
+      forward tcp deploy/redis :6379 -- sh -c 'redis-cli -p $FORWARD_LOCAL_PORT ping'
+    """
+    _forward("tcp", {}, **params)
+
+
+@click.command(cls=options.KubectlCommand)
+@options.transport_option("portforward", "proxy", "direct")
+@options.scheme_option
+@click.option("--access-log", is_flag=True, help="Log a line for each request.")
+@click.option("--forwarded-headers", is_flag=True, help="Add X-Forwarded-For, -Host and -Proto.")
+@_COMMON
+def http(access_log: bool, forwarded_headers: bool, **params: Any) -> None:
+    """Forward local HTTP ports, spreading the requests over all ready pods.
+
+    \b
+    Examples:
+      forward http service -l role=frontend 8080:80
+      forward http svc/hook 8443:443 --scheme https
+    """
+    _forward("http", {"accessLog": access_log, "forwardedHeaders": forwarded_headers}, **params)
+
+
+def parse_port_pair(text: str) -> tuple[int | None, int | str]:
+    """Read `[LOCAL:]REMOTE`. The local port is None where it follows from a remote port's name."""
+    local, colon, remote = text.rpartition(":")
+    port = parse_port(remote)
+    if not colon:
+        return port if isinstance(port, int) else None, port
+    if local and not (local.isascii() and local.isdigit() and len(local) <= 5 and int(local) < 65536):
+        raise ConfigError(
+            f"{local!r} is not a local port: give a number up to 65535; --address sets the host"
+        )
+    return int(local or 0), port
+
+
+def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **flags: Any) -> None:
+    command = click.get_current_context().meta["command"]
+    if not flags["ports"]:
+        raise click.UsageError("name a port, such as 8080:80, or :80 for any free local one")
+    if command == []:
+        raise click.UsageError("a command must follow --")
+    target = Target.parse(
+        flags["target"],
+        selector=flags["selector"],
+        namespace=cluster.namespace or None,
+        scheme=flags.get("scheme", "http"),
+        transport=flags["transport"],
+    )
+    hosts = tuple(host.strip().strip("[]") for listed in flags["address"] for host in listed.split(","))
+    template = ForwardSpec(
+        "",
+        listen=Listen(hosts=hosts or ("localhost",)),
+        protocol=protocol,
+        max_connections=flags["max_connections"],
+        timeouts=Timeouts(flags["connect_timeout"], flags["idle_timeout"], flags["half_close_timeout"]),
+        options=settings,
+    )
+    pairs = [(local, replace(target, port=remote)) for local, remote in map(parse_port_pair, flags["ports"])]
+    prepare_to_serve()
+    sys.exit(
+        trio.run(
+            _run, cluster, template, pairs, command, flags["pod_running_timeout"], flags["drain_timeout"]
+        )
+    )
+
+
+async def _run(
+    cluster: ClusterSpec,
+    template: ForwardSpec,
+    pairs: Sequence[tuple[int | None, Target]],
+    command: list[str] | None,
+    patience: float,
+    drain: float,
+) -> int:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with open_dialers(cluster) as dialers, open_engine(lambda _name: dialers) as engine:
+            lines = await unless_signalled(
+                signals, partial(_start, dialers, engine, template, pairs, patience)
+            )
+            if lines is None:
+                return 0
+            with suppress(BrokenPipeError):
+                click.echo("\n".join(lines), err=command is not None)
+            status, patient = 0, False
+            if command:
+                ports = [str(forward.listener.port) for forward in engine.forwards.values()]
+                status = await run_child(
+                    command, {"FORWARD_LOCAL_PORT": ports[0], "FORWARD_LOCAL_PORTS": " ".join(ports)}
+                )
+            else:
+                patient = await anext(signals) == signal.SIGTERM
+            await _stop(engine, signals, drain, patient)
+    return status
+
+
+async def _start(
+    dialers: Dialers,
+    engine: Engine,
+    template: ForwardSpec,
+    pairs: Sequence[tuple[int | None, Target]],
+    patience: float,
+) -> list[str]:
+    """Return kubectl's lines, once every port works."""
+    await dialers.api.credentials.current()
+    specs: list[ForwardSpec] = []
+    for local, target in pairs:
+        port = await declared_port(dialers.api, target) if local is None else local
+        name = f"{target}:{target.port}"
+        name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
+        specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
+    await engine.apply(specs)
+    lines = []
+    for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
+        wait_ready = partial(dialers.get(target).wait_ready, patience, http=template.protocol == "http")
+        with trio.move_on_after(2):
+            await wait_ready()
+        if problem := forward.targets()[target].problem:
+            log.info("waiting up to %g s: %s", patience, problem)
+        endpoint = await wait_ready()
+        lines += [f"Forwarding from {address} -> {endpoint.port}" for address in forward.listener.addresses]
+    return lines
+
+
+async def _stop(engine: Engine, signals: Signals, drain: float, patient: bool) -> None:
+    """A `patient` stop lets open connections finish. Any other delivers only what departed clients left."""
+    engine.stop(drain)
+    if not patient:
+        for forward in engine.draining:
+            forward.cut_connected()
+    elif active := sum(forward.stats.active for forward in engine.draining):
+        log.info("draining %d connection(s) for up to %g s; a second signal ends them", active, drain)
+    await unless_signalled(signals, engine.wait_drained)

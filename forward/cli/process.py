@@ -1,0 +1,76 @@
+"""What a command that keeps running does as a process: its limits, its signals and its child."""
+
+import gc
+import os
+import resource
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import click
+import trio
+
+from forward.errors import ungrouped
+from forward.net.sockets import describe
+
+T = TypeVar("T")
+Signals = AsyncIterator[int]
+
+WANTED_DESCRIPTORS = 65536
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def prepare_to_serve() -> None:
+    """A connection takes two descriptors, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    ceiling = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
+    for wanted in (min(ceiling, 10240), ceiling):  # macOS refuses more than the first
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    gc.freeze()  # the modules are here to stay, so no collection need walk them
+
+
+async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -> T | None:
+    """Return what `work` does, or None if a signal comes first."""
+
+    async def cancel_on_signal() -> None:
+        await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    result = None
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cancel_on_signal)
+            result = await work()
+            nursery.cancel_scope.cancel()
+    return result
+
+
+async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Run a command, pass signals on to it, and return its status as a shell would."""
+
+    async def pass_on(signals: Signals) -> None:
+        async for number in signals:
+            # The terminal sends its keys' signals to the child as well.
+            if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+                child.send_signal(number)
+
+    with trio.open_signal_receiver(*_PASSED_ON) as signals:
+        try:
+            child = await trio.lowlevel.open_process(command, env={**os.environ, **environment})
+        except OSError as error:
+            click.echo(f"error: cannot run {command[0]!r}: {describe(error)}", err=True)
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pass_on, signals)
+            status = await child.wait()
+            nursery.cancel_scope.cancel()
+    return 128 - status if status < 0 else status
+
+
+def _in_foreground() -> bool:
+    for descriptor in range(3):
+        with suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False

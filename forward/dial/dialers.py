@@ -1,0 +1,87 @@
+"""All that one cluster needs in the background, and its dialers."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from forward.dial.dialer import Dialer
+from forward.errors import ConfigError, Overloaded, ungrouped
+from forward.kube.client import ApiClient
+from forward.kube.credentials import Credentials
+from forward.resolve.mirrors import Mirrors
+from forward.spec import ClusterSpec
+from forward.target import Target
+from forward.transports.portforward import PortForward
+
+# Of the targets that no listener names: how many are kept, and for how many ticks of a second once idle.
+MAX_TARGETS = 256
+IDLE_TICKS = 60
+
+
+class Dialers:
+    def __init__(self, spec: ClusterSpec, nursery: trio.Nursery) -> None:
+        self.api = ApiClient(Credentials(spec), nursery)
+        self.tunnels = PortForward(self.api, nursery)
+        self._mirrors = Mirrors(self.api, nursery)
+        self._nursery = nursery
+        self._dialers: dict[Target, Dialer] = {}
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._dialers)
+
+    def get(self, target: Target) -> Dialer:
+        """For use at once. To keep the dialer, `hold` it."""
+        if self._closed:
+            raise ConfigError("the cluster was used after its `connect()` block ended")
+        if (dialer := self._dialers.get(target)) is None:
+            self._make_room()
+            dialer = self._dialers[target] = Dialer(
+                target, self.api, self._mirrors, self.tunnels, self._nursery
+            )
+        dialer.idle_ticks = 0
+        return dialer
+
+    def _make_room(self) -> None:
+        if (
+            len(self._dialers) < MAX_TARGETS
+            or sum(not d.holders for d in self._dialers.values()) < MAX_TARGETS
+        ):
+            return
+        if not (idle := [dialer for dialer in self._dialers.values() if not dialer.is_busy]):
+            raise Overloaded(f"{MAX_TARGETS} targets are in use at once, which is the limit")
+        self._dialers.pop(max(idle, key=lambda dialer: dialer.idle_ticks).target).close()
+
+    async def _keep_house(self) -> None:
+        while True:
+            await trio.sleep(1)
+            for dialer in list(self._dialers.values()):
+                dialer.tick()
+                if dialer.idle_ticks > IDLE_TICKS:
+                    self._dialers.pop(dialer.target).close()
+            self.tunnels.tick()
+            self.api.sweep()
+
+    def _close(self) -> None:
+        self._closed = True
+        for dialer in self._dialers.values():
+            dialer.close()
+        self.tunnels.close()
+        self.api.close()
+
+
+@asynccontextmanager
+async def open_dialers(spec: ClusterSpec) -> AsyncIterator[Dialers]:
+    """Never fails and never waits: credentials load on first use. Leaving closes every watch and tunnel."""
+    dialers = None
+    try:
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                dialers = Dialers(spec, nursery)
+                nursery.start_soon(dialers._keep_house)
+                yield dialers
+                nursery.cancel_scope.cancel()
+    finally:
+        if dialers is not None:
+            dialers._close()

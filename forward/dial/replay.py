@@ -1,0 +1,139 @@
+"""A stream that moves to another endpoint when it learns, late, that the first refused it."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from forward.dial.attempts import Attempts
+from forward.errors import ForwardError, Refused, TunnelLost, again
+from forward.kube.endpoint import Endpoint
+from forward.net.messages import REPLAY_LIMIT
+from forward.net.stream import Data, Layer, Stream
+
+
+class ReplayStream(Layer):
+    """Port-forward reports a refusal only after the first bytes have left, so those are kept until then."""
+
+    def __init__(
+        self, inner: Stream, attempts: Attempts, open_: Callable[[Endpoint], Awaitable[Stream]]
+    ) -> None:
+        super().__init__(inner)
+        self._attempts, self._open = attempts, open_
+        self._kept: list[Data] | None = []
+        self._kept_size = 0
+        self._refusal: ForwardError | None = None
+        self._fatal: ForwardError | None = None
+        self._moving: trio.Lock | None = None
+        self._scope = trio.CancelScope()
+
+    def _read(self) -> bytes | None:
+        if self._kept is None:
+            return self.inner.read()
+        if self._refusal and not self.closed:
+            return None
+        try:
+            data = self.inner.read()
+        except (Refused, TunnelLost) as error:
+            self._note(error)
+            return None
+        if data:
+            self._kept = None
+        return data
+
+    async def _readable(self) -> None:
+        if self._refusal:
+            await self._move()
+        else:
+            await self.inner.readable()
+
+    def write(self, data: Data) -> None:
+        if self._kept is not None:
+            self._kept.append(data)
+            self._kept_size += len(data)
+        if not self._refusal:
+            self.inner.write(data)
+
+    async def drain(self) -> None:
+        if self._kept is None:
+            await self.inner.drain()
+        elif self._kept_size > REPLAY_LIMIT:
+            await self.confirm()
+            await self.inner.drain()
+        else:
+            await self._persist(lambda stream: stream.drain())
+
+    async def confirm(self) -> None:
+        await self._persist(lambda stream: stream.confirm())
+        self._kept = None
+
+    async def deliver(self) -> None:
+        if self._fatal is None and (self._kept or not self._refusal):
+            await self._persist(lambda stream: stream.deliver())
+
+    async def send_eof(self) -> None:
+        if self._kept is None:
+            self._sent_eof = True
+            await self.inner.send_eof()
+        else:
+            await super().send_eof()
+
+    def _write_eof(self) -> None:
+        if not self._refusal:
+            super()._write_eof()
+
+    def close(self) -> None:
+        self._scope.cancel()
+        self._attempts.release()
+        super().close()
+
+    def abort(self) -> None:
+        self.inner.abort()
+        self.close()
+
+    async def _persist(self, step: Callable[[Stream], Awaitable[None]]) -> None:
+        while True:
+            await self._move()
+            stream = self.inner
+            try:
+                return await step(stream)
+            except (Refused, TunnelLost) as error:
+                if stream is self.inner:
+                    self._note(error)
+            except trio.ClosedResourceError:
+                if self.closed or (stream is self.inner and not self._refusal):
+                    raise
+
+    def _note(self, error: ForwardError) -> None:
+        # Whether bytes got through a lost tunnel is unknown, so only a stream that sent none may move.
+        if self._kept is None or (self._kept and isinstance(error, TunnelLost)):
+            raise error
+        self._refusal = self._refusal or error
+
+    async def _move(self) -> None:
+        if not self._refusal:
+            return
+        self._moving = self._moving or trio.Lock()
+        async with self._moving:  # the sender and the receiver both find out
+            if self._refusal and not self._fatal and not self.closed:
+                self._scope = trio.CancelScope()
+                with self._scope:
+                    await self._reopen(self._refusal)
+            if self.closed:
+                raise trio.ClosedResourceError("the stream is closed")
+            if self._fatal:
+                raise again(self._fatal)
+
+    async def _reopen(self, refusal: ForwardError) -> None:
+        self.inner.close()
+        try:
+            if self._attempts.endpoint:  # not after a move that was cancelled
+                self._attempts.failed(refusal)
+            self.inner = await self._attempts.connect(self._open)
+        except ForwardError as error:
+            self._fatal = error
+            return
+        self._refusal = None
+        if self._kept:
+            self.inner.write(b"".join(self._kept))
+        if self._sent_eof:
+            self.inner._write_eof()

@@ -1,0 +1,79 @@
+"""HTTP requests over pooled streams to a target's endpoints."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from forward.dial.attempts import Attempts
+from forward.errors import Cut, ForwardError, Refused, TunnelLost
+from forward.kube.endpoint import Endpoint
+from forward.net.http_client import Connection, Response
+from forward.net.http_pool import ConnectionPool
+from forward.net.messages import Request
+from forward.net.stream import Stream
+
+# Over port-forward a pod's close shows a second late, so an idle connection may be dead unseen. A request
+# that cannot be repeated therefore gets one that was used a moment ago, of an app that is known not to
+# close after every response, or else a new one.
+JUST_USED_SECONDS = 0.02
+CLOSE_SHOWS_SECONDS = 1.5
+
+
+class PooledRequests:
+    def __init__(self) -> None:
+        self._pools: dict[Endpoint, ConnectionPool] = {}
+        self._app_keeps_alive = False
+
+    async def send(
+        self,
+        request: Request,
+        nursery: trio.Nursery,
+        attempts: Attempts,
+        open_: Callable[[Endpoint], Awaitable[Stream]],
+    ) -> Response:
+        may_reuse = True
+        while True:
+            endpoint = await attempts.choose()
+            if (pool := self._pools.get(endpoint)) is None:
+                pool = self._pools[endpoint] = ConnectionPool()
+            reused = connection = self._take(pool, request) if may_reuse else None
+            try:
+                connection = connection or Connection(await attempts.in_time(open_, endpoint))
+                response = await connection.send(request, nursery)
+            except ForwardError as error:
+                if connection is None or (isinstance(error, Refused) and request.replayable):
+                    attempts.failed(error)
+                    continue
+                attempts.release()
+                stale = isinstance(error, TunnelLost) or (isinstance(error, Cut) and reused is not None)
+                if not (stale and may_reuse and request.repeatable) or connection.answering:
+                    raise
+                may_reuse = False
+            except BaseException:
+                attempts.release()
+                raise
+            else:
+                self._app_keeps_alive |= reused is not None
+                response.on_reusable, response.on_close = pool.put, attempts.release
+                return response
+
+    def keep_only(self, endpoints: tuple[Endpoint, ...]) -> None:
+        for endpoint in self._pools.keys() - endpoints:
+            self._pools.pop(endpoint).close()
+            self._app_keeps_alive = False  # the next version of the app may differ
+
+    def tick(self) -> None:
+        long_ago = trio.current_time() - CLOSE_SHOWS_SECONDS
+        for pool in self._pools.values():
+            pool.sweep()
+            self._app_keeps_alive |= bool(pool.idle) and pool.idle[0].idle_since < long_ago
+
+    def _take(self, pool: ConnectionPool, request: Request) -> Connection | None:
+        if request.repeatable:
+            return pool.take()
+        if self._app_keeps_alive and (connection := pool.take(trio.current_time() - JUST_USED_SECONDS)):
+            return connection
+        # Free a tunnel for the new connection. The oldest stays to show whether the app keeps them alive.
+        if len(pool.idle) > (0 if self._app_keeps_alive else 1):
+            pool.idle.pop().stream.close()
+        return None

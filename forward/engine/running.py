@@ -1,0 +1,147 @@
+"""One forward while it runs: its connections, their limits, and its end."""
+
+import logging
+from dataclasses import dataclass, field
+
+import trio
+
+from forward.dial.dialer import TargetStatus
+from forward.errors import Cut, ForwardError, Overloaded, Timeout
+from forward.forwarders.context import Context, DialersFor, Forwarder
+from forward.forwarders.stats import Stats
+from forward.net.listen import Listener
+from forward.net.peer import is_reset
+from forward.net.sockets import SocketStream
+from forward.spec import ForwardSpec
+from forward.target import Target
+
+log = logging.getLogger("forward")
+
+# Past the limit, this many clients at a time are told why. The rest are just reset.
+MAX_REFUSING = 128
+# Nobody reads from a client whose upload is stalled, so its reset is looked for after this many still ticks.
+RESET_TICKS = 5
+
+
+@dataclass(slots=True)
+class _Connection:
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    moved: int = 0
+    still_ticks: int = 0
+
+
+class Forward:
+    listener: Listener
+
+    def __init__(
+        self,
+        spec: ForwardSpec,
+        forwarder: Forwarder,
+        dialers_for: DialersFor,
+        stats: Stats,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.spec, self.stats = spec, stats
+        self.context = Context(spec, dialers_for, stats)
+        self.ended = trio.Event()
+        """Set once it has been stopped and its last connection has closed."""
+        self._forwarder, self._nursery = forwarder, nursery
+        self._connections: dict[SocketStream, _Connection] = {}
+        self._refusing = 0
+
+    def targets(self) -> dict[Target, TargetStatus]:
+        """How each of its targets stands. Not for use once it has ended."""
+        http = self.spec.protocol == "http"
+        return {target: self.context._dialer(target).status(http=http) for target in self.spec.targets}
+
+    def accept(self, client: SocketStream) -> None:
+        if self.stats.active < self.spec.max_connections:
+            connection = self._connections[client] = _Connection()
+            self.stats.opened(client)
+            self._nursery.start_soon(self._serve, client, connection.scope)
+            return
+        error = Overloaded(
+            f"the limit of {self.spec.max_connections} connections is reached; raise it for more"
+        )
+        self.context.report(error)
+        if hasattr(self._forwarder, "refuse") and self._refusing < MAX_REFUSING:
+            self._refusing += 1
+            self._nursery.start_soon(self._refuse, client, error)
+        else:
+            client.abort()
+
+    def stop(self, drain: float) -> None:
+        """Give the open connections `drain` seconds, or less if an earlier call did."""
+        self.context.draining = True
+        deadline = trio.current_time() + drain
+        for connection in self._connections.values():
+            connection.scope.deadline = min(connection.scope.deadline, deadline)
+        self._end_if_done()
+
+    def cut_connected(self) -> None:
+        """Reset the clients that are still there. What the others sent before they left is still delivered."""
+        for client, connection in self._connections.items():
+            left = client.closed or client.peer_has_left()
+            if not left:
+                grace = 1 if left is None else 0
+                connection.scope.deadline = min(connection.scope.deadline, trio.current_time() + grace)
+
+    def tick(self) -> None:
+        """Once a second."""
+        if self._connections and hasattr(self._forwarder, "tick"):
+            try:
+                self._forwarder.tick()
+            except Exception as error:
+                self._report(error)
+        idle = self.spec.timeouts.idle
+        for client, connection in self._connections.items():
+            moved, connection.moved = connection.moved, client.bytes_received + client.bytes_sent
+            connection.still_ticks = 0 if moved != connection.moved else connection.still_ticks + 1
+            if not connection.still_ticks or connection.scope.cancel_called:
+                continue
+            if 0 < idle <= connection.still_ticks - (not moved):  # the first tick may come at once
+                self.context.report(Timeout(f"a connection was idle for {idle:g} s"))
+                connection.scope.cancel()
+            elif connection.still_ticks % RESET_TICKS == 0 and is_reset(client.socket):
+                connection.scope.cancel()
+
+    async def _serve(self, client: SocketStream, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                await self._forwarder.handle(client, self.context)
+                client.close()
+        except Exception as error:
+            self._report(error)
+        finally:
+            if not client.closed:
+                client.abort()
+            self.stats.closed(client)
+            del self._connections[client]
+            self._end_if_done()
+
+    async def _refuse(self, client: SocketStream, error: Overloaded) -> None:
+        try:
+            with trio.move_on_after(1):
+                await self._forwarder.refuse(client, error)  # type: ignore[attr-defined]
+        except Exception as failure:
+            self._report(failure)
+        finally:
+            client.close()
+            self._refusing -= 1
+
+    def _report(self, error: Exception) -> None:
+        if isinstance(error, ExceptionGroup):
+            for inner in error.exceptions:
+                self._report(inner)
+        elif isinstance(error, ForwardError):
+            self.context.report(error)
+        elif isinstance(error, trio.BrokenResourceError):
+            self.context.report(Cut(str(error)))
+        else:
+            self.context.report(ForwardError(f"the {self.spec.protocol} forwarder failed: {error!r}"))
+            log.debug("it failed here", exc_info=error)
+
+    def _end_if_done(self) -> None:
+        if self.context.draining and not self._connections:
+            self.context._release_targets()
+            self.ended.set()

@@ -1,0 +1,29 @@
+"""Which route takes a request: the host first, then the longest path, on whole segments."""
+
+from collections.abc import Iterable
+from urllib.parse import quote
+
+from forward.spec import Route
+
+
+class Routes:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._by_host: dict[str | None, list[tuple[bytes, Route]]] = {}
+        for route in sorted(routes, key=lambda route: -len(route.path.rstrip("/"))):
+            prefix = quote(route.path.rstrip("/"), safe="/%:@!$&'()*+,;=").encode()
+            self._by_host.setdefault(route.host, []).append((prefix, route))
+
+    def match(self, host: str, target: bytes) -> tuple[Route, bytes] | None:
+        """The route, and the request target to send on."""
+        for key in (host, "*." + host.partition(".")[2], None):
+            for prefix, route in self._by_host.get(key, ()):
+                rest = target[len(prefix) :]
+                if target.startswith(prefix) and rest[:1] in (b"", b"/", b"?"):
+                    return route, b"/" + rest.removeprefix(b"/") if route.strip_prefix else target
+        return None
+
+
+def host_name(authority: bytes | None) -> str:
+    """A `Host` header's name: in lower case, without port, brackets or final dot."""
+    text = (authority or b"").decode("latin-1").lower()
+    return text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0].removesuffix(".")

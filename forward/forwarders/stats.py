@@ -1,0 +1,64 @@
+"""Plain counters for one forward. The log, the metrics and the status all read these."""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+
+from forward.errors import ForwardError
+from forward.net.sockets import SocketStream
+
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Histogram:
+    """`counts[i]` is how many took at most `BUCKETS[i]` seconds and no fewer; the last holds the rest."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BUCKETS) + 1)
+        self.sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKETS, seconds)] += 1
+        self.sum += seconds
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.connections = 0
+        self.errors: Counter[str] = Counter()
+        """By `ForwardError.reason`."""
+        self.last_error: str | None = None
+        self.last_error_at: float | None = None
+        self.connect_seconds = Histogram()
+        self.requests: Counter[tuple[str, int]] = Counter()
+        """By method, of which there are few, and status."""
+        self.request_seconds = Histogram()
+        """Until the response's head."""
+        self._clients: set[SocketStream] = set()
+        self._received = self._sent = 0
+
+    @property
+    def active(self) -> int:
+        return len(self._clients)
+
+    @property
+    def bytes_received(self) -> int:
+        """From clients."""
+        return self._received + sum(client.bytes_received for client in self._clients)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._sent + sum(client.bytes_sent for client in self._clients)
+
+    def opened(self, client: SocketStream) -> None:
+        self.connections += 1
+        self._clients.add(client)
+
+    def closed(self, client: SocketStream) -> None:
+        self._clients.remove(client)
+        self._received += client.bytes_received
+        self._sent += client.bytes_sent
+
+    def failed(self, error: ForwardError) -> None:
+        self.errors[error.reason] += 1
+        self.last_error, self.last_error_at = str(error), time.time()

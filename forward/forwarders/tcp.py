@@ -1,0 +1,27 @@
+"""Bytes in, bytes out."""
+
+import trio
+
+from forward.errors import ConfigError
+from forward.forwarders.context import Context
+from forward.forwarders.registry import read_options
+from forward.net.pump import pump
+from forward.spec import ForwardSpec
+
+
+class TcpForwarder:
+    def __init__(self, spec: ForwardSpec) -> None:
+        read_options(spec, {})
+        if spec.routes:
+            raise ConfigError("routes need the protocol http")
+        if spec.target is None:
+            raise ConfigError("a tcp forward needs a target")
+        if spec.target.transport == "proxy" or (
+            spec.target.kind == "node" and spec.target.transport != "direct"
+        ):
+            raise ConfigError(
+                f"{spec.target} is reached by /proxy, which carries only HTTP; use the protocol http"
+            )
+
+    async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
+        await pump(client, await context.open_stream())

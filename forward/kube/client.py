@@ -1,0 +1,163 @@
+"""Requests to one apiserver, with its credentials."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+import trio
+
+from forward.errors import ApiError, Timeout, Unavailable
+from forward.kube.access import Access
+from forward.kube.credentials import Credentials
+from forward.kube.status import MAX_STATUS, parse_status, read_error
+from forward.net.http_client import Response
+from forward.net.messages import Body, Request, header
+from forward.net.origin import Address, Origin
+
+Object = dict[str, Any]
+
+CALL_SECONDS = 30
+MAX_ANSWER = 256 * 1024 * 1024
+# An apiserver that has just started refuses good requests until it has read its roles and tokens.
+WARM_UP_SECONDS = 10
+
+_USER_AGENT = (b"User-Agent", b"kube-forward")
+
+
+class ApiClient:
+    def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
+        """`nursery` carries the uploads of large objects."""
+        self.credentials = credentials
+        self.watches = 0
+        """How many watches are open or being polled."""
+        self.has_answered = False
+        self._nursery = nursery
+        self._origin: Origin | None = None
+
+    async def default_namespace(self) -> str:
+        return (await self.credentials.current()).namespace
+
+    async def send(self, request: Request, nursery: trio.Nursery | None = None) -> Response:
+        """Send a request that has no `Host` or credentials yet. The caller bounds the wait."""
+        access = await self.credentials.current()
+        response = await self._send(access, request, nursery or self._nursery)
+        self.has_answered = True
+        if response.status != 401:
+            return response
+        try:
+            # Through /proxy, the 401 may be the app's, which has then seen the request.
+            if b"/proxy/" in request.target and not await _is_apiservers_401(response):
+                return response
+            self.credentials.rejected(access)
+            renewed = await self.credentials.current()
+        except BaseException:
+            response.close()
+            raise
+        if renewed == access or not request.replayable:
+            return response
+        response.close()
+        await response.wait_uploaded()
+        return await self._send(renewed, request, nursery or self._nursery)
+
+    async def open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str | int | None] | None = None,
+        *,
+        body: bytes | None = None,
+        content_type: str = "application/json",
+        accept: str = "application/json",
+    ) -> Response:
+        """Return a successful response, or raise its `ApiError`. The caller bounds the wait."""
+        if pairs := {key: value for key, value in (query or {}).items() if value is not None}:
+            path += "?" + urlencode(pairs)
+        headers = [_USER_AGENT, (b"Accept", accept.encode())]
+        if body is not None:
+            headers += [(b"Content-Type", content_type.encode()), (b"Content-Length", b"%d" % len(body))]
+        response = await self.send(
+            Request(method.encode(), path.encode(), headers, Body([body]) if body else None)
+        )
+        if not 200 <= response.status < 300:
+            raise await self.error_of(response)
+        return response
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str | int | None] | None = None,
+        *,
+        body: bytes | None = None,
+        content_type: str = "application/json",
+        accept: str = "application/json",
+        timeout: float = CALL_SECONDS,
+    ) -> Object:
+        """Return the JSON object that the apiserver answers, or raise its `ApiError`."""
+        with trio.move_on_after(timeout):
+            response = await self.open(
+                method, path, query, body=body, content_type=content_type, accept=accept
+            )
+            try:
+                return parse_object(await response.receive_all(MAX_ANSWER))
+            finally:
+                response.close()
+        self.drop_idle()
+        raise Timeout(f"the apiserver did not answer {method} {path} within {timeout:g} s")
+
+    async def error_of(self, response: Response) -> ApiError | Unavailable:
+        """Consume a refusal, and return what to raise for it."""
+        return self.excuse(await read_error(response))
+
+    def excuse(self, error: ApiError) -> ApiError | Unavailable:
+        """Turn a refusal into something to wait out, if the apiserver is only just back."""
+        just_back = self._origin and trio.current_time() < self._origin.recovered_at + WARM_UP_SECONDS
+        return Unavailable(str(error)) if just_back and error.status in (401, 403) else error
+
+    def drop_idle(self) -> None:
+        if self._origin:
+            self._origin.drop_idle()
+
+    def sweep(self) -> None:
+        if self._origin:
+            self._origin.pool.sweep()
+
+    def close(self) -> None:
+        if self._origin:
+            self._origin.pool.close()
+
+    async def _send(self, access: Access, request: Request, nursery: trio.Nursery) -> Response:
+        address = Address(access.host, access.port, access.tls, access.server_name, access.proxy_url)
+        if self._origin is None or self._origin.address != address:
+            self.close()
+            self._origin = Origin(address)
+        headers = [(b"Host", self._origin.authority), *access.headers, *request.headers]
+        try:
+            return await self._origin.send(
+                request.readdressed(access.prefix.encode() + request.target, headers), nursery
+            )
+        except Unavailable as error:
+            raise Unavailable(f"the apiserver is out of reach: {error}") from error
+
+
+def parse_object(text: bytes) -> Object:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise ApiError("the server's answer is not a JSON object; is this the apiserver's address?", 502)
+
+
+async def peek_status(response: Response) -> Object | None:
+    """The `Status` that a response to /proxy holds, if any, leaving its body to be read."""
+    length = header(response.headers, b"content-length")
+    if header(response.headers, b"content-type") != b"application/json" or length is None:
+        return None
+    return parse_status(await response.peek(MAX_STATUS)) if int(length) < MAX_STATUS else None
+
+
+async def _is_apiservers_401(response: Response) -> bool:
+    status = await peek_status(response)
+    return status is not None and status.get("reason") == status.get("message") == "Unauthorized"

@@ -1,0 +1,53 @@
+"""The apiserver's refusals, as typed errors."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from forward.errors import ApiError, Conflict, Forbidden, Invalid, NotFound, Unauthorized, printable
+from forward.net.http_client import Response
+from forward.net.messages import header
+
+MAX_STATUS = 64 * 1024
+
+_TYPES = {400: Invalid, 401: Unauthorized, 403: Forbidden, 404: NotFound, 409: Conflict, 422: Invalid}
+
+
+def parse_status(body: bytes) -> dict[str, Any] | None:
+    """The `Status` object that `body` holds, if it is one."""
+    with suppress(ValueError, RecursionError):
+        status = json.loads(body)
+        if isinstance(status, dict) and status.get("kind") == "Status":
+            return status
+    return None
+
+
+def api_error(code: int, message: str, retry_after: float | None = None) -> ApiError:
+    message = printable(message)
+    if code == 401:
+        message = "the apiserver does not accept the credentials (401); log in again or renew them"
+    elif code == 403 and " cannot " in message:
+        message += "; grant that in a Role"
+    return _TYPES.get(code, ApiError)(message, code, retry_after)
+
+
+async def read_error(response: Response) -> ApiError:
+    """Consume and close a response that is not the one hoped for."""
+    try:
+        body = await response.receive_all(MAX_STATUS)
+    finally:
+        response.close()
+    if status := parse_status(body):
+        message = str(status.get("message") or status.get("reason"))
+    else:  # from the kubelet, or from a proxy in front of the apiserver
+        text = response.reason if not body or body.lstrip().startswith(b"<") else body
+        message = f"the server answered {response.status} {printable(text, 300)}"
+    wait = header(response.headers, b"retry-after") or b""
+    return api_error(response.status, message, min(float(wait), 60) if wait.isdigit() else None)
+
+
+def is_transient(error: Exception) -> bool:
+    """Whether the same request may well succeed in a moment."""
+    if isinstance(error, ApiError):
+        return error.status == 429 or error.status >= 500
+    return getattr(error, "reason", None) in ("unavailable", "timeout", "cut")

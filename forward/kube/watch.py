@@ -1,0 +1,226 @@
+"""List and watch: a copy of some objects that outlives every kind of interruption."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+from urllib.parse import quote
+
+import trio
+
+from forward.errors import ApiError, Cut, Forbidden, ForwardError, NotFound
+from forward.kube.backoff import Backoff
+from forward.kube.client import ApiClient, Object, parse_object
+from forward.kube.status import api_error, is_transient
+from forward.net.http_client import Response
+
+# Small enough that parsing a page does not hold up connections noticeably.
+PAGE_SIZE = 250
+LIST_ATTEMPTS = 3
+MAX_EVENT = 16 * 1024 * 1024
+
+# HTTP/1.1 has no ping, so a watch asks to be ended soon, and one that does not end has hung. With many
+# watches they last longer, so that a cluster sees about two renewals a second at most.
+WATCH_SECONDS = 10
+WATCH_GRACE = 3
+POLL_SECONDS = 0.8
+POLLS_BETWEEN_WATCHES = 60
+
+
+class Query(NamedTuple):
+    """Some objects of one collection, such as `/api/v1/namespaces/default/pods`."""
+
+    path: str
+    name: str | None = None
+    labels: str | None = None
+    fields: str | None = None
+
+    @property
+    def parameters(self) -> dict[str, str | int | None]:
+        fields = ",".join(filter(None, [self.fields, self.name and f"metadata.name={self.name}"]))
+        return {"labelSelector": self.labels, "fieldSelector": fields or None}
+
+
+@dataclass(frozen=True)
+class Event:
+    type: Literal["ADDED", "MODIFIED", "DELETED"]
+    object: Object
+
+
+def _whole(item: Object) -> Object:
+    return item
+
+
+async def list_all(
+    api: ApiClient, query: Query, *, trim: Callable[[Object], Object] = _whole, page_size: int = PAGE_SIZE
+) -> tuple[list[Object], str]:
+    """Return every page's objects, and the version from which to watch them."""
+    items: list[Object] = []
+    token, attempts = None, 1
+    while True:
+        try:
+            page = await api.call(
+                "GET", query.path, {**query.parameters, "limit": page_size, "continue": token}
+            )
+        except ApiError as error:
+            if error.status != 410 or attempts == LIST_ATTEMPTS:
+                raise
+            items, token, attempts = [], None, attempts + 1
+            continue
+        # The items of a list do not say what they are.
+        identity = {"apiVersion": page.get("apiVersion"), "kind": page.get("kind", "").removesuffix("List")}
+        items += [trim(identity | item) for item in page.get("items") or ()]
+        metadata = page.get("metadata") or {}
+        if not (token := metadata.get("continue")):
+            return items, metadata.get("resourceVersion", "")
+
+
+class Watch:
+    """Has no task of its own: it moves when `changes` is called. Its owner must `close` it.
+
+    Without the right to watch it polls, and without the right to list it gets a named object.
+    """
+
+    def __init__(self, api: ApiClient, query: Query, trim: Callable[[Object], Object] = _whole) -> None:
+        self.objects: dict[tuple[str, str], Object] = {}
+        self._api, self._query, self._trim = api, query, trim
+        self._version: str | None = None
+        self._response: Response | None = None
+        self._buffer = bytearray()
+        self._opened_at = self._hung_at = self._resume_at = float("-inf")
+        self._polls_left = 0
+        self._may_list = True
+        self._backoff = Backoff(0.25, 2)
+        self._refusal_backoff = Backoff(1, 30)
+        api.watches += 1
+
+    async def changes(self) -> list[Event]:
+        """Wait for news, which may turn out to be none. The first call lists what exists.
+
+        After an error, call again: that waits as long as is polite, and nothing is missed.
+        """
+        await trio.sleep_until(self._resume_at)
+        try:
+            if self._version is None:
+                return await self._relist()
+            return await self._follow()
+        except ForwardError as error:
+            self._end_response()
+            backoff = self._backoff if is_transient(error) else self._refusal_backoff
+            asked = error.retry_after if isinstance(error, ApiError) else None
+            self._resume_at = trio.current_time() + max(backoff.next(), asked or 0)
+            raise
+
+    def close(self) -> None:
+        self._end_response()
+        self._api.watches -= 1
+
+    async def _relist(self) -> list[Event]:
+        items, version = await self._list()
+        if self._polls_left:
+            self._polls_left -= 1
+            self._resume_at = trio.current_time() + max(POLL_SECONDS, self._api.watches / 10)
+            self._may_list |= not self._polls_left
+        else:
+            self._version = version
+        self._refusal_backoff.reset()
+        before, self.objects = self.objects, {_key(item): item for item in items}
+        events = []
+        for key, old in list(before.items()):
+            if key not in self.objects or self.objects[key]["metadata"].get("uid") != old["metadata"].get(
+                "uid"
+            ):
+                events.append(Event("DELETED", before.pop(key)))
+        for key, new in self.objects.items():
+            if key not in before:
+                events.append(Event("ADDED", new))
+            elif new["metadata"].get("resourceVersion") != before[key]["metadata"].get("resourceVersion"):
+                events.append(Event("MODIFIED", new))
+        return events
+
+    async def _list(self) -> tuple[list[Object], str]:
+        if self._may_list:
+            try:
+                return await list_all(self._api, self._query, trim=self._trim)
+            except Forbidden:
+                if not self._query.name:
+                    raise
+                self._may_list, self._polls_left = False, POLLS_BETWEEN_WATCHES
+        try:
+            item = await self._api.call("GET", f"{self._query.path}/{quote(str(self._query.name), safe='')}")
+        except NotFound:
+            return [], ""
+        return [self._trim(item)], ""
+
+    async def _follow(self) -> list[Event]:
+        if self._response is None:
+            seconds = max(WATCH_SECONDS, self._api.watches // 2)
+            self._opened_at = trio.current_time()
+            self._hung_at = self._opened_at + seconds + WATCH_GRACE
+        try:
+            with trio.move_on_at(self._hung_at):
+                if self._response is None:
+                    self._response = await self._open(seconds)
+                return self._parse(await self._response.receive())
+        except Forbidden:
+            self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
+        except ApiError as error:
+            if error.status != 410 and "too large resource version" not in str(error).lower():
+                raise
+            self._version = None
+            self._resume_at = trio.current_time() + self._backoff.next()
+        else:
+            self._api.drop_idle()
+        self._end_response()
+        return []
+
+    async def _open(self, seconds: int) -> Response:
+        query = self._query.parameters
+        query.update(
+            watch="true", allowWatchBookmarks="true", timeoutSeconds=seconds, resourceVersion=self._version
+        )
+        return await self._api.open("GET", self._query.path, query)
+
+    def _parse(self, data: bytes) -> list[Event]:
+        if trio.current_time() > self._opened_at + 1:
+            self._backoff.reset()
+        if not data:
+            self._end_response()
+            if trio.current_time() < self._opened_at + 1:
+                self._resume_at = trio.current_time() + self._backoff.next()
+            return []
+        self._buffer += data
+        if len(self._buffer) > MAX_EVENT:
+            raise Cut("a watch event is larger than any object can be")
+        if b"\n" not in data:
+            return []
+        *lines, self._buffer = self._buffer.split(b"\n")
+        # Every line is checked before any is applied, so that an error loses no event before it.
+        notices = [parse_object(bytes(line)) for line in lines if line.strip()]
+        for notice in notices:
+            item = notice.get("object")
+            if not isinstance(item, dict) or (notice.get("type") != "ERROR" and "metadata" not in item):
+                raise Cut("a watch event has no object")
+            if notice.get("type") == "ERROR":
+                raise api_error(item.get("code") or 500, str(item.get("message")))
+        return [event for notice in notices if (event := self._apply(notice))]
+
+    def _apply(self, notice: Object) -> Event | None:
+        self._version = notice["object"]["metadata"].get("resourceVersion", self._version)
+        if notice.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
+            return None
+        item = self._trim(notice["object"])
+        if notice["type"] == "DELETED":
+            self.objects.pop(_key(item), None)
+        else:
+            self.objects[_key(item)] = item
+        return Event(notice["type"], item)
+
+    def _end_response(self) -> None:
+        if self._response:
+            self._response.close()
+        self._response = None
+        self._buffer = bytearray()
+
+
+def _key(item: Object) -> tuple[str, str]:
+    return item["metadata"].get("namespace", ""), item["metadata"]["name"]

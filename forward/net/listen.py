@@ -1,0 +1,177 @@
+"""Listening sockets."""
+
+import errno
+import logging
+import os
+import socket
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from forward.errors import ListenError
+from forward.net.sockets import SocketStream, describe, keep_alive
+from forward.spec import Listen
+from forward.target import join_host_port
+
+log = logging.getLogger("forward")
+
+BACKLOG = 4096
+ACCEPT_BATCH = 64
+FREE_PORT_ATTEMPTS = 10
+OUT_OF_DESCRIPTORS_PAUSE = 0.1
+
+_NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+_CURES = {
+    errno.EADDRINUSE: "stop what holds it, or choose another; port 0 picks a free one",
+    errno.EACCES: "choose a port above 1023, or a path that you may write",
+    errno.EADDRNOTAVAIL: "choose an address of this machine",
+}
+
+
+class Listener:
+    """The bound sockets of one address. Accepts in `nursery` until it is closed."""
+
+    def __init__(
+        self, listen: Listen, nursery: trio.Nursery, on_accept: Callable[[SocketStream], None]
+    ) -> None:
+        """`listen.hosts` are IP addresses or `localhost`: see `resolve_hosts`."""
+        self.on_accept = on_accept
+        self._path = listen.path
+        self._sockets = [_bind_unix(listen.path)] if listen.path else _bind_tcp(listen)
+        self.port: int = 0 if listen.path else self._sockets[0].getsockname()[1]
+        self.hosts = () if listen.path else tuple(sock.getsockname()[0] for sock in self._sockets)
+        self.addresses = tuple(join_host_port(host, self.port) for host in self.hosts) or (str(listen),)
+        self._starved = False
+        for sock in self._sockets:
+            nursery.start_soon(self._serve, sock)
+
+    def close(self) -> None:
+        """Clients that have connected already are served, not reset."""
+        while self._sockets:
+            sock = self._sockets.pop()
+            self._accept(sock, BACKLOG)
+            _close(sock, self._path)
+
+    async def _serve(self, sock: socket.socket) -> None:
+        try:
+            with suppress(trio.ClosedResourceError):
+                while sock in self._sockets:
+                    await trio.lowlevel.wait_readable(sock)
+                    if sock in self._sockets and not self._accept(sock, ACCEPT_BATCH):
+                        await trio.sleep(OUT_OF_DESCRIPTORS_PAUSE)
+        finally:
+            if sock in self._sockets:
+                self._sockets.remove(sock)
+                _close(sock, self._path)
+
+    def _accept(self, sock: socket.socket, limit: int) -> bool:
+        """Return False if the system is out of what a connection needs."""
+        for _ in range(limit):
+            try:
+                client, _address = sock.accept()
+            except BlockingIOError:
+                self._starved = False
+                break
+            except ConnectionError:
+                continue  # it gave up while it was queued
+            except OSError as error:
+                if not self._starved:
+                    log.warning(
+                        "%s: clients must wait: %s; see ulimit -n", self.addresses[0], describe(error)
+                    )
+                self._starved = True
+                return False
+            self.on_accept(SocketStream(client))
+        return True
+
+
+async def resolve_hosts(listen: Listen) -> Listen:
+    """Turn names into addresses, so that binding need not wait."""
+    hosts = []
+    for host in listen.hosts:
+        try:
+            found = (
+                [] if host == "localhost" else await trio.socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+            )
+        except (OSError, UnicodeError) as error:
+            raise ListenError(f"cannot listen on {host!r}: {describe(error)}") from error
+        hosts += [str(entry[4][0]) for entry in found] or [host]
+    return Listen(listen.port, tuple(dict.fromkeys(hosts)), listen.path)
+
+
+def _bind_tcp(listen: Listen) -> list[socket.socket]:
+    named = [("127.0.0.1", "::1") if host == "localhost" else (host,) for host in listen.hosts]
+    hosts = list(dict.fromkeys(host for pair in named for host in pair))
+    attempts = (
+        1 if listen.port else FREE_PORT_ATTEMPTS
+    )  # a port that is free on one host may not be on the next
+    sockets: list[socket.socket] = []
+    while len(sockets) < len(hosts):
+        host, port = hosts[len(sockets)], sockets[0].getsockname()[1] if sockets else listen.port
+        try:
+            sockets.append(_bind_host(host, port, alone=len(hosts) == 1))
+        except OSError as error:
+            if host == "::1" and host not in listen.hosts and error.errno in _NO_IPV6:
+                hosts.remove(host)
+                continue
+            while sockets:
+                sockets.pop().close()
+            attempts -= 1
+            if not attempts or error.errno != errno.EADDRINUSE:
+                raise _failure(join_host_port(host, port), error) from error
+    return sockets
+
+
+def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
+    sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if ":" in host:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not alone)
+        # Accepted sockets inherit these, which saves system calls on each.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        keep_alive(sock, idle=30, interval=10)
+        sock.bind((host, port))
+        sock.listen(BACKLOG)
+    except OSError:
+        sock.close()
+        raise
+    sock.setblocking(False)
+    return sock
+
+
+def _bind_unix(path: str) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        _remove_if_stale(path)
+        sock.bind(path)
+        os.chmod(path, 0o600)  # before `listen`, so that nobody else can get in between
+        sock.listen(BACKLOG)
+    except OSError as error:
+        sock.close()
+        raise _failure(f"unix:{path}", error) from error
+    sock.setblocking(False)
+    return sock
+
+
+def _remove_if_stale(path: str) -> None:
+    """A killed process leaves its socket's file behind."""
+    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+
+
+def _close(sock: socket.socket, path: str | None) -> None:
+    trio.lowlevel.notify_closing(sock)
+    sock.close()
+    if path:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _failure(address: str, error: OSError) -> ListenError:
+    cure = _CURES.get(error.errno or 0)
+    return ListenError(f"cannot listen on {address}: {describe(error)}" + (f"; {cure}" if cure else ""))

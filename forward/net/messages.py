@@ -1,0 +1,109 @@
+"""An HTTP request on its way upstream, and what proxies must know about headers."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+Header = tuple[bytes, bytes]
+Headers = list[Header]
+
+# How much of what was sent is kept, so that it can be sent to another endpoint after a refusal.
+REPLAY_LIMIT = 64 * 1024
+
+_IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"])
+_HOP_BY_HOP = frozenset(
+    [b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade", b"te"]
+)
+_FRAMING = frozenset([b"host", b"content-length", b"transfer-encoding"])
+
+
+class Body:
+    """A request's body: the chunks at hand, then what `source` gives, up to its `b""`.
+
+    `source` must lose nothing when it is cancelled.
+    """
+
+    def __init__(self, chunks: Iterable[bytes] = (), source: Callable[[], Awaitable[bytes]] | None = None):
+        self.chunks = list(chunks)
+        self.size = sum(map(len, self.chunks))
+        self.source = source
+        self.trailers: Sequence[Header] = ()
+        self.replayable = True
+
+    @property
+    def is_small(self) -> bool:
+        """Whether all of it is at hand, and it can go out with the head."""
+        return self.source is None and self.size <= REPLAY_LIMIT
+
+    async def pull(self) -> bytes:
+        """The next chunk past `chunks`, which it joins for as long as the body is replayable."""
+        if self.source is None:
+            return b""
+        if not (chunk := await self.source()):
+            self.source = None
+        elif self.replayable:
+            self.chunks.append(chunk)
+            self.size += len(chunk)
+        return chunk
+
+    def forget(self) -> None:
+        self.replayable = False
+        self.chunks = []
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes
+    target: bytes
+    headers: Headers
+    """With `Content-Length` or `Transfer-Encoding`, if there is a body."""
+    body: Body | None = None
+    on_interim: Callable[[int, bytes, Headers], Awaitable[None]] | None = None
+    """Gets the status, reason and headers of each 1xx response but 101."""
+
+    @property
+    def replayable(self) -> bool:
+        return self.body is None or self.body.replayable
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether it can be sent again even though it may have arrived."""
+        return self.method in _IDEMPOTENT and self.replayable
+
+    def readdressed(self, target: bytes, headers: Headers) -> "Request":
+        return Request(self.method, target, headers, self.body, self.on_interim)
+
+
+def header(headers: Iterable[Header], name: bytes) -> bytes | None:
+    """The first value of the header whose lower-case name is given."""
+    for key, value in headers:
+        if key.lower() == name:
+            return value
+    return None
+
+
+def without(headers: Iterable[Header], *names: bytes) -> Headers:
+    return [item for item in headers if item[0].lower() not in names]
+
+
+def end_to_end(headers: Sequence[Header], *, upgrade: bool) -> Headers:
+    """Drop the headers that speak of one hop. If `upgrade`, an upgrade is carried over to the next."""
+    kept, hop = [], []
+    for item in headers:
+        name = item[0].lower()
+        if name in _HOP_BY_HOP:
+            hop.append((name, item[1]))
+        else:
+            kept.append(item)
+    if not hop or hop == [(b"connection", b"keep-alive")]:
+        return kept
+    named = _tokens(hop, b"connection")
+    kept = without(kept, *(named - _FRAMING))
+    if b"trailers" in _tokens(hop, b"te"):
+        kept.append((b"TE", b"trailers"))
+    if upgrade and b"upgrade" in named and (protocol := header(hop, b"upgrade")):
+        kept += [(b"Connection", b"Upgrade"), (b"Upgrade", protocol)]
+    return kept
+
+
+def _tokens(headers: Headers, name: bytes) -> set[bytes]:
+    return {token.strip() for key, value in headers if key == name for token in value.lower().split(b",")}

@@ -1,0 +1,43 @@
+"""What does exist, for the message that says that a target does not."""
+
+from difflib import get_close_matches
+
+from forward.errors import ForwardError, NotFound, printable
+from forward.kube.client import ApiClient
+from forward.resolve.rules import collection
+from forward.target import Target
+
+HINT_SECONDS = 3
+MAX_LISTED = 8
+
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+
+
+async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
+    path = collection(target.kind, target.namespace)
+    try:
+        page = await api.call("GET", path, {"limit": 500}, accept=_METADATA_ONLY, timeout=HINT_SECONDS)
+    except ForwardError:
+        return NotFound(str(error))
+    metadata = [item["metadata"] for item in page.get("items") or ()]
+    if not metadata:
+        return NotFound(f"{error}, which has no {target.kind}s at all; check the namespace and the context")
+    if target.name:
+        names = [item["name"] for item in metadata]
+        near = (
+            get_close_matches(target.name, names, n=3) or [n for n in names if n.startswith(target.name)][:3]
+        )
+        hint = f"did you mean {' or '.join(near)}?" if near else f"there are: {_some(names)}"
+    else:
+        labels = sorted(
+            {f"{key}={value}" for item in metadata for key, value in (item.get("labels") or {}).items()}
+        )
+        ranked = get_close_matches(str(target.selector), labels, n=len(labels) or 1, cutoff=0)
+        whose = "the Services' own labels (not their pods')" if target.kind == "service" else "their labels"
+        hint = f"{whose} are: {_some(ranked) or 'none'}"
+    return NotFound(f"{error}; {printable(hint)}")
+
+
+def _some(words: list[str]) -> str:
+    more = f" and {len(words) - MAX_LISTED} more" if len(words) > MAX_LISTED else ""
+    return ", ".join(words[:MAX_LISTED]) + more

@@ -1,0 +1,123 @@
+"""Local copies of the cluster's objects: one watch for each query, shared by all who look at it."""
+
+from collections.abc import Callable
+
+import trio
+
+from forward.errors import ForwardError, again
+from forward.kube.client import ApiClient, Object
+from forward.kube.watch import Query, Watch
+
+
+class Pending(Exception):
+    """The first list is not in yet."""
+
+
+class _Mirror:
+    def __init__(self) -> None:
+        self.objects: list[Object] | None = None
+        self.error: ForwardError | None = None
+        self.views: set[View] = set()
+        self.scope = trio.CancelScope()
+
+    async def run(self, api: ApiClient, query: Query) -> None:
+        watch = Watch(api, query, _trim)
+        try:
+            with self.scope:
+                while True:
+                    if await self._advance(watch):
+                        for view in self.views:
+                            view.on_change()
+        finally:
+            watch.close()
+
+    async def _advance(self, watch: Watch) -> bool:
+        try:
+            changes = await watch.changes()
+        except ForwardError as error:
+            # Once there are objects they stand, however long the apiserver is away.
+            is_news, self.error = self.objects is None and str(error) != str(self.error), error
+            return is_news
+        if changes or self.objects is None:
+            self.objects = list(watch.objects.values())
+            return True
+        return False
+
+
+class Mirrors:
+    def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
+        self.api = api
+        self._nursery = nursery
+        self._mirrors: dict[Query, _Mirror] = {}
+
+    def join(self, query: Query, view: "View") -> _Mirror:
+        if (mirror := self._mirrors.get(query)) is None:
+            mirror = self._mirrors[query] = _Mirror()
+            self._nursery.start_soon(mirror.run, self.api, query)
+        mirror.views.add(view)
+        return mirror
+
+    def leave(self, query: Query, view: "View") -> None:
+        mirror = self._mirrors[query]
+        mirror.views.remove(view)
+        if not mirror.views:
+            mirror.scope.cancel()
+            del self._mirrors[query]
+
+
+class View:
+    """What one resolver looks at."""
+
+    def __init__(self, mirrors: Mirrors, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
+        self._mirrors = mirrors
+        self._joined: set[Query] = set()
+        self._seen: set[Query] = set()
+
+    def expect(self, query: Query) -> None:
+        """Start on objects that will be asked for, so that two lists run side by side."""
+        self._join(query)
+
+    def objects(self, query: Query) -> list[Object]:
+        """Raises `Pending` until the objects are known, or the error that keeps them from being."""
+        mirror = self._join(query)
+        if mirror.objects is not None:
+            return mirror.objects
+        raise again(mirror.error) if mirror.error else Pending
+
+    def drop_unseen(self) -> None:
+        """Stop watching whatever was not looked at since the last call."""
+        for query in self._joined - self._seen:
+            self._mirrors.leave(query, self)
+        self._joined, self._seen = self._seen, set()
+
+    def close(self) -> None:
+        self._seen = set()
+        self.drop_unseen()
+
+    def _join(self, query: Query) -> _Mirror:
+        self._joined.add(query)
+        self._seen.add(query)
+        return self._mirrors.join(query, self)
+
+
+def _trim(item: Object) -> Object:
+    """Keep what the rules read: a pod is some 20 KB of Python objects, and a target may have thousands."""
+    trimmed = _only(item, "endpoints", "ports", "addressType")
+    trimmed["metadata"] = _only(
+        item["metadata"], "name", "uid", "resourceVersion", "labels", "deletionTimestamp"
+    )
+    spec, status = item.get("spec") or {}, item.get("status") or {}
+    trimmed["spec"] = _only(spec, "selector", "ports", "type", "clusterIP", "hostNetwork", "hostname")
+    if containers := [*spec.get("containers", ()), *spec.get("initContainers", ())]:
+        trimmed["spec"]["ports"] = [port for container in containers for port in container.get("ports") or ()]
+    trimmed["status"] = _only(status, "phase", "podIP", "addresses", "daemonEndpoints")
+    trimmed["status"]["ready"] = any(
+        condition.get("type") == "Ready" and condition.get("status") == "True"
+        for condition in status.get("conditions") or ()
+    )
+    return trimmed
+
+
+def _only(mapping: Object, *keys: str) -> Object:
+    return {key: mapping[key] for key in keys if mapping.get(key) is not None}

@@ -1,0 +1,30 @@
+"""Finding a port among those that a Service or a pod declares."""
+
+from collections.abc import Sequence
+
+from forward.errors import NotFound
+from forward.kube.client import Object
+
+
+def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> Object:
+    """The TCP port with this number or name, or the only one if none is wanted."""
+    tcp = [port for port in ports if port.get("protocol", "TCP") == "TCP"]
+    matches = [port for port in tcp if wanted in (None, port.get("name"), number_of(port))]
+    if matches and (wanted is not None or len(matches) == 1):
+        return matches[0]
+    has = f"its ports are {', '.join(map(_describe, ports))}" if ports else "it declares no port"
+    if wanted is None:
+        raise NotFound(f"name a port of {owner}: {has}")
+    targeted = next((port for port in tcp if port.get("targetPort") == wanted), None)
+    hint = f"; {wanted} is the targetPort of {number_of(targeted)}, so use that" if targeted else ""
+    raise NotFound(f"{owner} has no TCP port {wanted}: {has}{hint}")
+
+
+def number_of(port: Object) -> int:
+    return int(port.get("containerPort") or port["port"])
+
+
+def _describe(port: Object) -> str:
+    protocol = "" if port.get("protocol", "TCP") == "TCP" else f"/{port['protocol']}"
+    name = f" ({port['name']})" if port.get("name") else ""
+    return f"{number_of(port)}{protocol}{name}"

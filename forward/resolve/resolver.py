@@ -1,0 +1,81 @@
+"""One target's endpoints, kept current."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+
+import trio
+
+from forward.errors import ForwardError, NoEndpoint
+from forward.kube.endpoint import Endpoint
+from forward.resolve.hints import with_hint
+from forward.resolve.mirrors import Mirrors, Pending, View
+from forward.resolve.rules import Absent, Rule
+from forward.target import Target
+
+log = logging.getLogger("forward")
+
+CREDENTIALS_RETRY_SECONDS = 2
+
+
+class Resolver:
+    def __init__(
+        self, target: Target, on_change: Callable[[tuple[Endpoint, ...]], None] | None = None
+    ) -> None:
+        """`on_change` gets the endpoints that were, once the new ones are in place."""
+        self.target = target
+        self.endpoints: tuple[Endpoint, ...] = ()
+        self.problem: ForwardError | None = None
+        """Why there are no endpoints. None while that is still being found out."""
+        self.has_worked = False
+        self.changed = trio.Event()
+        self._on_change = on_change
+        self._stale = trio.Event()
+
+    def fix(self, endpoint: Endpoint) -> None:
+        """In place of `run`, for a target that needs no lookup."""
+        self._publish((endpoint,), None)
+
+    async def run(self, mirrors: Mirrors, rule: Rule) -> None:
+        target = await self._in_namespace(mirrors)
+        with closing(View(mirrors, lambda: self._stale.set())) as view:
+            while True:
+                self._stale = trio.Event()
+                await self._resolve(mirrors, rule, target, view)
+                await self._stale.wait()
+
+    async def _in_namespace(self, mirrors: Mirrors) -> Target:
+        while not self.target.namespace:
+            try:
+                return replace(self.target, namespace=await mirrors.api.default_namespace())
+            except ForwardError as error:
+                self._publish((), error)
+                await trio.sleep(CREDENTIALS_RETRY_SECONDS)
+        return self.target
+
+    async def _resolve(self, mirrors: Mirrors, rule: Rule, target: Target, view: View) -> None:
+        try:
+            endpoints = tuple(dict.fromkeys(rule(target, view)))
+        except Pending:
+            return  # the last endpoints stand for the moment that a new list takes
+        except Absent as error:
+            self._publish((), error if self.has_worked else await with_hint(mirrors.api, target, error))
+        except ForwardError as error:
+            self._publish((), error)
+        else:
+            none_ready = NoEndpoint(f"{target} has no ready pod in namespace {target.namespace}")
+            self._publish(endpoints, None if endpoints else none_ready)
+        view.drop_unseen()
+
+    def _publish(self, endpoints: tuple[Endpoint, ...], problem: ForwardError | None) -> None:
+        if endpoints == self.endpoints and str(problem) == str(self.problem):
+            return
+        if self.has_worked:
+            log.info("%s", problem or f"{self.target} has {len(endpoints)} ready endpoint(s)")
+        before, self.endpoints, self.problem = self.endpoints, endpoints, problem
+        self.has_worked |= bool(endpoints)
+        if self._on_change:
+            self._on_change(before)
+        self.changed.set()
+        self.changed = trio.Event()

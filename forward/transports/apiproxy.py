@@ -1,0 +1,94 @@
+"""One HTTP request through the apiserver's /proxy path."""
+
+import re
+from urllib.parse import quote, unquote_to_bytes
+
+import trio
+
+from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
+from forward.kube.client import ApiClient, Object, peek_status
+from forward.kube.endpoint import Endpoint
+from forward.kube.status import api_error
+from forward.net.http_client import Response
+from forward.net.messages import Request
+
+_METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
+# The apiserver would take these for our own, and obey them with our rights.
+_STEERING = (b"impersonate-", b"x-remote-", b"authorization")
+_BEARER_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
+_UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
+
+
+async def send_proxied(
+    api: ApiClient, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
+) -> Response:
+    """Return the app's response. The apiserver's own are raised, so that nobody takes them for the app's."""
+    if request.method not in _METHODS:
+        raise Unsupported(
+            f"the apiserver's /proxy does not carry {printable(request.method)}; use port-forward"
+        )
+    prefix = proxy_prefix(endpoint, scheme)
+    headers = [
+        (name, value)
+        for name, value in request.headers
+        if (key := name.lower()) != b"host"
+        and not key.startswith(_STEERING)
+        and not (key == b"sec-websocket-protocol" and _BEARER_PROTOCOL in value)
+    ]
+    response = await api.send(request.readdressed(prefix + confine(request.target), headers), nursery)
+    try:
+        status = await peek_status(response) if response.status >= 400 else None
+        if status and (error := _apiservers_own(api, endpoint, response.status, status)):
+            raise error
+    except BaseException:
+        response.close()
+        await response.wait_uploaded()
+        raise
+    if 300 <= response.status < 400 or response.status == 201:
+        response.headers = [
+            (name, value.replace(prefix, b"", 1) if name.lower() == b"location" else value)
+            for name, value in response.headers
+        ]
+    return response
+
+
+def proxy_prefix(endpoint: Endpoint, scheme: str) -> bytes:
+    port = "" if endpoint.port is None else endpoint.port
+    address = f"https:{endpoint.name}:{port}" if scheme == "https" else f"{endpoint.name}:{port}".rstrip(":")
+    scope = f"namespaces/{endpoint.namespace}/" if endpoint.namespace else ""
+    return f"/api/v1/{scope}{endpoint.kind}s/{address}/proxy".encode()
+
+
+def confine(target: bytes) -> bytes:
+    """Resolve dot segments, encoded ones too, before a proxy resolves them against the API's path."""
+    path, mark, query = target.partition(b"?")
+    segments: list[bytes] = []
+    # The apiserver decodes and cleans the path anyway, so doing it first changes nothing for the app.
+    *parents, last = unquote_to_bytes(path).split(b"/")
+    for segment in (*parents, last):
+        if segment == b"..":
+            del segments[-1:]
+        elif segment not in (b"", b"."):
+            segments.append(segment)
+    if last in (b"", b".", b".."):
+        segments.append(b"")
+    return b"/" + quote(b"/".join(segments), safe="/:@!$&'()*+,=").encode() + mark + query
+
+
+def _apiservers_own(api: ApiClient, endpoint: Endpoint, code: int, status: Object) -> ForwardError | None:
+    """No header marks them, and an app can send a `Status` too, so go by what it speaks of."""
+    message, details = str(status.get("message")), status.get("details")
+    if match := _UNREACHED.match(message):
+        kind = Refused if match[2].startswith("dial tcp") else Cut
+        return kind(f"the apiserver could not reach {endpoint}: {printable(match[2])}")
+    if code == 503 and message.startswith("no endpoints available for service"):
+        return NoEndpoint(f"service/{endpoint.name} has no ready pod")
+    if code == 503 and message.startswith("no service port"):
+        return NotFound(f"{printable(message)}; give a port of the Service, not its targetPort")
+    if code == 401 and message == "Unauthorized":
+        return api.excuse(api_error(code, message))
+    if code == 403 and f'resource "{endpoint.kind}s/proxy"' in message:
+        return api.excuse(api_error(code, message))
+    if code == 404 and details == {"name": endpoint.name, "kind": f"{endpoint.kind}s"}:
+        return api_error(code, message)
+    return None

@@ -1,0 +1,223 @@
+"""One SPDY session with a pod's container runtime, carrying one connection at a time.
+
+A tunnel has no task. Whoever needs to hear from it reads it: the receiver for data, the sender for answers
+to its PINGs, the pool when it is idle. So payload is never handed from one task to another.
+
+The runtime has no flow control. It deals frames to five workers, and a worker that holds a DATA frame which
+the pod does not read answers nothing more. PINGs go to each worker in turn. So five answered PINGs, a
+*receipt*, prove that all earlier frames were taken, and that the session is fit for another connection.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import trio
+
+from forward.errors import Cut
+from forward.net.stream import Data, Stream
+from forward.wire import spdy
+
+WORKERS = 5
+# The runtime keeps about 6 KB for each connection until the session ends.
+MAX_CONNECTIONS = 1000
+# How much is read for a receiver that is not asking, to get at the PINGs behind it.
+INBOX_LIMIT = 256 * 1024
+# More than this for a connection that has ended is a download that would go on for a second yet.
+STALE_LIMIT = 64 * 1024
+MAX_ERROR_TEXT = 4096
+
+# In ticks of a second: a quiet tunnel is pinged this often, and is dead when it has been quiet this long.
+PING_TICKS = 3
+DEAD_TICKS = 11
+# A stuck worker's queue holds 50 frames, and one more stops the session. Uploads take up to 32 places.
+MAX_UNANSWERED = 15
+MAX_RECEIPTS = 2
+
+
+@dataclass(slots=True)
+class Pair:
+    """What has arrived on one connection's two streams."""
+
+    error_id: int
+    data_id: int
+    inbox: list[memoryview] = field(default_factory=list)
+    inbox_size: int = 0
+    received: int = 0
+    spoke_last: bool = False
+    data_ended: bool = False
+    error: bytes = b""
+    error_ended: bool = False
+
+    @property
+    def ended(self) -> bool:
+        """The data's end means nothing by itself: the runtime says afterwards whether it was a failure."""
+        return self.error_ended and (self.data_ended or bool(self.error))
+
+
+class Tunnel:
+    def __init__(self, link: Stream) -> None:
+        self.pair: Pair | None = None
+        self.failure: str | None = None
+        self.is_awaited = False
+        """Whether a task is waiting on the link, and so will read whatever arrives."""
+        self.idle_ticks = 0
+        self._link = link
+        self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
+        self._followers = trio.lowlevel.ParkingLot()
+        self._connections = 0
+        self._next_ping = 1
+        self._unanswered: set[int] = set()
+        self._receipts: deque[int] = deque()  # the last PING of each that is still due
+        self._stale = 0
+        self._quiet_ticks = 0
+        self._unsent = 0
+
+    @property
+    def receipts_due(self) -> int:
+        return len(self._receipts)
+
+    @property
+    def is_spent(self) -> bool:
+        return bool(self.failure) or self._stale > STALE_LIMIT or self._connections >= MAX_CONNECTIONS
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can take a connection now. One that is late with a PING may be dead."""
+        return not (self._receipts or self._quiet_ticks > PING_TICKS or self.is_spent)
+
+    def begin(self, port: int) -> tuple[Pair, bytes]:
+        """Start a connection. Returns the frames that open it, to be sent with its first bytes."""
+        error_id = 4 * self._connections + 1
+        self._connections += 1
+        self._stale = self.idle_ticks = 0
+        self.pair = Pair(error_id, error_id + 2)
+        headers = {b"port": b"%d" % port, b"requestid": b"%d" % self._connections, b"streamtype": b"error"}
+        opening = self._encoder.syn_stream(error_id, headers, fin=True)
+        headers[b"streamtype"] = b"data"
+        return self.pair, opening + self._encoder.syn_stream(error_id + 2, headers)
+
+    def end(self) -> None:
+        """Whatever else arrives for the connection is dropped."""
+        if self.pair:
+            self._stale = self.pair.inbox_size
+        self.pair = None
+
+    def ask_receipt(self) -> bytes:
+        """Returns the PINGs, for the caller to send next."""
+        pings = b"".join([self._ping() for _ in range(WORKERS)])
+        self._receipts.append(self._next_ping - 2)
+        return pings
+
+    def write(self, frames: Data) -> None:
+        if not self.failure:
+            try:
+                self._link.write(frames)
+            except Cut as error:
+                self.fail(str(error))
+
+    async def drain(self) -> None:
+        try:
+            await self._link.drain()
+        except (Cut, trio.ClosedResourceError) as error:
+            self.fail(str(error))
+
+    async def wait(self) -> None:
+        """Wait until `poll` may find something, or another task's has."""
+        if self.failure:
+            await trio.lowlevel.checkpoint()
+        elif self.is_awaited:
+            await self._followers.park()
+        else:
+            self.is_awaited = True
+            try:
+                await self._link.readable()
+            except trio.ClosedResourceError:
+                pass  # by `fail`
+            finally:
+                self.is_awaited = False
+                if self._followers:
+                    self._followers.unpark_all()
+
+    def poll(self) -> None:
+        """Take in what has arrived, unless that would leave a waiting task with nothing to wake it."""
+        if self.is_awaited or self.failure:
+            return
+        try:
+            if (data := self._link.read()) is None:
+                return
+            if not data:
+                raise Cut("the apiserver closed it")
+            self._quiet_ticks = 0
+            for frame in self._decoder.feed(data):
+                if type(frame) is spdy.Data:
+                    self._on_data(*frame)
+                else:
+                    self._on_control(frame)
+        except (Cut, spdy.ProtocolError) as error:
+            self.fail(str(error))
+
+    def tick(self) -> None:
+        """Once a second: keep the link alive, and find out if it is not."""
+        stalled = self.pair is not None and self.pair.inbox_size >= INBOX_LIMIT
+        if not stalled:
+            self.poll()
+        self._quiet_ticks += 1
+        # On a slow link a PING waits behind the upload, whose progress is then the sign of life.
+        unsent, self._unsent = self._unsent, self._link.unsent() if self._receipts else 0
+        if unsent > 1024 and abs(unsent - self._unsent) > 1024:
+            self._quiet_ticks = 0
+        elif stalled or len(self._unanswered) >= MAX_UNANSWERED or len(self._receipts) > MAX_RECEIPTS:
+            # Backpressure: no answer could get through. An empty frame still keeps load balancers content.
+            if self.pair and self._quiet_ticks >= PING_TICKS:
+                self._quiet_ticks = 0
+                if not self._link.unsent():
+                    self.write(spdy.data_header(self.pair.error_id, 0))
+        elif self._quiet_ticks >= DEAD_TICKS:
+            self.fail(f"it has been silent for {DEAD_TICKS} s")
+        elif self._quiet_ticks % PING_TICKS == 0:
+            self.write(self._ping())
+
+    def fail(self, why: str) -> None:
+        if not self.failure:
+            self.failure = why
+            self._link.abort()
+
+    def close(self) -> None:
+        if not self.failure:
+            self.failure = "it was closed"
+            self._link.close()
+
+    def _ping(self) -> bytes:
+        self._unanswered.add(self._next_ping)
+        self._next_ping += 2
+        return spdy.ping(self._next_ping - 2)
+
+    def _on_data(self, stream_id: int, payload: memoryview, fin: bool) -> None:
+        pair = self.pair
+        if pair and stream_id == pair.data_id:
+            if payload:
+                pair.inbox.append(payload)
+                pair.inbox_size += len(payload)
+                pair.received += len(payload)
+                pair.spoke_last = True
+            pair.data_ended |= fin
+        elif pair and stream_id == pair.error_id:
+            pair.error = (pair.error + payload)[:MAX_ERROR_TEXT]
+            pair.error_ended |= fin
+        else:
+            self._stale += len(payload)
+
+    def _on_control(self, frame: spdy.Frame) -> None:
+        if isinstance(frame, spdy.GoAway):
+            raise Cut("the container runtime ended it")
+        if isinstance(frame, spdy.Reset):
+            if (pair := self.pair) and frame.stream_id in (pair.error_id, pair.data_id) and not pair.ended:
+                pair.error = pair.error or b"the container runtime reset the stream"
+                pair.error_ended = True
+        elif isinstance(frame, spdy.Ping) and frame.id % 2 == 0:
+            self.write(spdy.ping(frame.id))
+        elif isinstance(frame, spdy.Ping):
+            self._unanswered.discard(frame.id)
+            oldest = min(self._unanswered, default=self._next_ping)
+            while self._receipts and self._receipts[0] < oldest:
+                self._receipts.popleft()
