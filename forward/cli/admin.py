@@ -1,0 +1,129 @@
+"""`forward status`, `wait` and `quit`: clients of a running process's admin server."""
+
+import json
+import math
+import socket
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+
+import click
+
+from forward.cli import options
+from forward.errors import ForwardError, Timeout, Unavailable, printable
+from forward.net.sockets import describe
+from forward.sidecar.rows import HEADINGS, cells, notes, size
+from forward.spec import Listen
+
+ANSWER_SECONDS = 5
+POLL_SECONDS = 0.05
+MAX_ANSWER = 64 * 1024 * 1024
+
+# So that the config's `admin.listen` can be passed as it is.
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+_COMMON = options.combine(
+    click.option(
+        "--admin",
+        type=Listen.parse,
+        metavar="ADDRESS",
+        default="127.0.0.1:9091",
+        show_default=True,
+        help="The config's admin.listen: PORT, HOST:PORT or unix:PATH.",
+    ),
+    options.verbose_option,
+)
+
+
+@click.command(cls=options.KubectlCommand)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    help="Format.",
+)
+@_COMMON
+def status(output: str, admin: Listen) -> None:
+    """Show the forwards of a running `forward run`.
+
+    \b
+    Example:
+      forward status -o json | jq -r '.forwards[].address'
+    """
+    try:
+        document = json.loads(_ask(admin, "GET", "/status"))
+        rows = [
+            cells(forward, size(forward["bytes"]["received"]), size(forward["bytes"]["sent"]))
+            for forward in document["forwards"]
+        ]
+        footer = notes(document)
+    except (ValueError, LookupError, TypeError):
+        raise ForwardError(f"what answers at {admin} is not forward's admin server; check --admin") from None
+    if output == "json":
+        click.echo(json.dumps(document, indent=2))
+        return
+    widths = [max(map(len, column)) for column in zip(HEADINGS, *rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (HEADINGS, *rows)]
+    click.echo("\n".join([*lines, *footer]))
+
+
+@click.command(cls=options.KubectlCommand)
+@click.option(
+    "--timeout",
+    type=options.Duration(),
+    default="30s",
+    show_default=True,
+    help="When to give up. 0s is never.",
+)
+@_COMMON
+def wait(timeout: float, admin: Listen) -> None:
+    """Wait until a `forward run` is ready.
+
+    \b
+    Example:
+      forward wait --timeout 1m && psql -h localhost
+    """
+    deadline = time.monotonic() + (timeout or math.inf)
+    while True:
+        try:
+            _ask(admin, "GET", "/readyz", min(max(deadline - time.monotonic(), 1), ANSWER_SECONDS))
+            return
+        except ForwardError as error:
+            if time.monotonic() >= deadline:
+                raise Timeout(f"not ready after {timeout:g} s: {error}") from None
+        time.sleep(POLL_SECONDS)
+
+
+@click.command("quit", cls=options.KubectlCommand)
+@_COMMON
+def quit_(admin: Listen) -> None:
+    """Tell a `forward run` to drain and exit.
+
+    \b
+    Example:
+      ./migrate; forward quit
+    """
+    _ask(admin, "POST", "/quit")
+
+
+def _ask(admin: Listen, method: str, path: str, timeout: float = ANSWER_SECONDS) -> bytes:
+    host = _LOOPBACK_FOR.get(admin.hosts[0], admin.hosts[0])
+    try:
+        with closing(HTTPConnection(host, admin.port, timeout=timeout)) as connection:
+            if admin.path:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout)
+                connection.sock.connect(admin.path)
+            connection.request(method, path)
+            response = connection.getresponse()
+            body = response.read(MAX_ANSWER)
+    except (OSError, UnicodeError, HTTPException) as error:
+        raise Unavailable(
+            f"no admin server answers at {admin}: {printable(describe(error))};"
+            " run forward with an admin block in its config, and give its address as --admin"
+        ) from error
+    if response.status != 200:
+        reasons = printable(b"; ".join(body.splitlines()))
+        raise ForwardError(f"{path} answers {response.status}: {reasons}")
+    return body

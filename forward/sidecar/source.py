@@ -1,0 +1,49 @@
+"""The config file and the files that it names, and whether they have changed."""
+
+import os
+from pathlib import Path
+
+from forward.config.load import parse_config, read_ca
+from forward.config.text import read_text
+from forward.errors import ConfigError
+from forward.forwarders.registry import make_forwarder
+from forward.spec import Config
+
+Contents = dict[Path, int | None]
+"""A hash of each file's text, or None for one that cannot be read."""
+
+
+class Source:
+    """Goes by content, which a symlink swap, a rename and a write within one clock tick all change alike.
+
+    Every method blocks.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.loaded: Contents = {}
+        """What the last `load` read, whether or not it succeeded."""
+        # Not resolved: the folder behind a ConfigMap's symlinks changes with every update.
+        self._file = Path(path).absolute()
+
+    def load(self) -> Config:
+        if self.loaded and self._file.exists() and not self._file.is_file():
+            raise ConfigError(f"{self.path} is not a regular file, so it is read only once")
+        # Each is noted before it is read, so a write in between is found by the next look.
+        self.loaded = {self._file: _digest(self._file)}
+        text = read_text(self.path)
+        return parse_config(text, self.path, self._file.parent, make_forwarder, read_ca=self._read_ca)
+
+    def look(self) -> Contents:
+        return {path: _digest(path) for path in self.loaded}
+
+    def _read_ca(self, path: Path) -> str:
+        self.loaded.setdefault(path, _digest(path))
+        return read_ca(path)
+
+
+def _digest(path: Path) -> int | None:
+    try:
+        return hash(read_text(path)) if os.path.isfile(path) else None  # looking would empty a pipe
+    except ConfigError:
+        return None
