@@ -121,6 +121,6 @@ def _gateway_rights(forward: ForwardSpec) -> list[Right]:
         for namespace in forward.options.get("allowNamespaces") or [EVERYWHERE]
         for resource, verbs in needs.items()
     ]
-    if forward.options.get("allowNodes"):
+    if str(forward.options.get("allowNodes")).lower() in ("true", "yes", "on"):
         rights.append(Right("", "nodes/proxy", PROXY, None, EVERYWHERE))
     return rights

@@ -1,0 +1,124 @@
+"""`forward inject | kubectl apply`, with the built image, under the `restricted` standard."""
+
+import json
+import re
+import socket
+
+import pytest
+import yaml
+
+from tests.support.clients import free_port
+from tests.support.cluster import APISERVER_PORT, NODE_IP, ROOT
+from tests.support.image import (
+    admin_user,
+    forward_status,
+    image,
+    kubeconfig_secret,
+    refresh_volumes,
+    restrict,
+)
+from tests.support.waiting import wait_until
+
+FIRST_CONFIG, REMOTE_CONFIG, *_ = re.findall(
+    r"```yaml\n(.*?)```", (ROOT / "docs/sidecar.md").read_text(), re.S
+)
+FETCH = "/busybox wget -qO- http://localhost:8080/"
+WAIT = "/busybox sleep 300 & wait"
+
+
+def pod_spec(script):
+    security = {
+        "runAsNonRoot": True,
+        "runAsUser": 65534,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    command = ["/busybox", "sh", "-c", script]
+    app = {"name": "app", "image": "localhost/host:1", "command": command, "securityContext": security}
+    return {"restartPolicy": "Never", "automountServiceAccountToken": False, "containers": [app]}
+
+
+def job(script):
+    spec = {"backoffLimit": 0, "template": {"spec": pod_spec(script)}}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "app"}, "spec": spec}
+
+
+def pod(script):
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "app"}, "spec": pod_spec(script)}
+
+
+@pytest.fixture
+def apply(namespace, kubectl, forward, tmp_path):
+    restrict(namespace)
+
+    def apply(workload, config, *flags, env=None):
+        (tmp_path / "forward.yaml").write_text(config)
+        workload["metadata"]["namespace"] = namespace.name
+        arguments = ["-", "-f", tmp_path / "forward.yaml", "--image", image().name, *flags]
+        injected = forward.run("inject", *arguments, input=yaml.safe_dump(workload), env=env)
+        assert injected.status == 0, injected
+        run_kubectl("apply", injected.stdout)
+        applied.append(injected.stdout)
+
+    def run_kubectl(verb, text, *flags):
+        kubectl(verb, "--namespace=", "-f", "-", *flags, input=text)
+
+    applied = []
+    yield apply
+    print(namespace("logs", "-l", "!none", "-c", "forward", "--tail=50", check=False))
+    for text in applied:  # some Roles are in other namespaces
+        run_kubectl("delete", text, "--wait=false", "--ignore-not-found")
+
+
+def output_of_job(namespace):
+    namespace("wait", "job/app", "--for=condition=Complete", "--timeout=60s")
+    [done] = namespace.get("pods")["items"]
+    assert forward_status(done)["state"]["terminated"]["exitCode"] == 0
+    return namespace("logs", "job/app", "-c", "app").strip()
+
+
+def test_a_jobs_first_connection_works_and_the_job_completes(apply, namespace, kubectl):
+    apply(job(FETCH), FIRST_CONFIG)
+    assert output_of_job(namespace) in kubectl.endpoints("web")
+
+
+def test_the_forward_outlives_the_apps_shutdown(apply, namespace, kubectl, spawn):
+    apply(pod(f"trap '/busybox sleep 2; {FETCH}; exit' TERM; echo started; {WAIT}"), FIRST_CONFIG)
+    namespace("wait", "pod/app", "--for=condition=Ready", "--timeout=60s")
+    log = spawn("kubectl", "logs", "-n", namespace.name, "-f", "app", "-c", "app")
+    log.wait_for(lambda: "started" in log.stdout, "the app's start")
+    namespace("delete", "pod", "app", "--wait=false")
+    log.wait()
+    assert log.stdout.split()[-1] in kubectl.endpoints("web")
+
+
+def test_a_missing_target_makes_the_pod_unready_only_when_asked_and_never_restarts_it(apply, namespace):
+    def config(required):
+        return json.dumps(
+            {"forwards": [{"name": "a", "listen": 8080, "target": {"name": "a"}, "required": required}]}
+        )
+
+    app = pod(f"trap exit TERM; {WAIT}")
+    apply(app, config(required=False))
+    namespace("wait", "pod/app", "--for=condition=Ready", "--timeout=60s")
+    apply(app, config(required=True))
+    refresh_volumes(namespace, "app")
+    namespace("wait", "pod/app", "--for=condition=Ready=false", "--timeout=60s")
+    status = forward_status(namespace.get("pod", "app"))
+    assert (status["restartCount"], status["ready"], "running" in status["state"]) == (0, False, True)
+
+
+def test_a_sidecar_reaches_another_cluster_through_a_proxy(apply, namespace, kubectl, spawn, tmp_path):
+    port = free_port()
+    settings = [f"Listen {NODE_IP}", f"Port {port}", f"ConnectPort {APISERVER_PORT}", "BasicAuth me secret"]
+    (tmp_path / "tinyproxy.conf").write_text("\n".join([*settings, "LogLevel Connect", ""]))
+    proxy = spawn("tinyproxy", "-d", "-c", tmp_path / "tinyproxy.conf")
+    wait_until(lambda: socket.create_connection((NODE_IP, port)).close() is None, ignore=OSError)
+    namespace.apply(kubeconfig_secret("prod-kubeconfig", "value", admin_user()))
+
+    flags = ["--secret", "prod-kubeconfig:/etc/prod", "--pass-proxy-env"]
+    apply(job(FETCH), REMOTE_CONFIG, *flags, env={"https_proxy": f"http://me:secret@{NODE_IP}:{port}"})
+    assert output_of_job(namespace) in kubectl.endpoints("web")
+    assert f"CONNECT {NODE_IP}:{APISERVER_PORT}" in proxy.stdout + proxy.stderr
+    assert "me:secret" not in namespace("logs", "job/app", "-c", "forward")
