@@ -1,0 +1,116 @@
+"""Choosing endpoints and retrying, on the scripted apiserver."""
+
+import contextlib
+import os
+from collections import Counter
+
+import pytest
+import trio
+
+import forward
+from forward import Target
+from tests.support.apiserver import Apiserver
+from tests.support.exchange import Peer, echo, greet
+from tests.support.streams import read_exactly
+
+WEB = Target.service("web", port=80)
+
+
+@contextlib.asynccontextmanager
+async def cluster_of(*handlers):
+    """One pod for each handler, behind a Service. None refuses."""
+    async with Apiserver().running() as api:
+        for number, handler in enumerate(handlers):
+            api.add_pod(f"web-{number}", {8080: handler} if handler else {}, labels={"app": "web"})
+        api.add_service("web", {"app": "web"}, {80: 8080})
+        async with forward.connect(kubeconfig=api.kubeconfig()) as cluster:
+            yield api, cluster
+
+
+async def test_connections_go_to_the_pod_with_the_fewest():
+    async with cluster_of(greet("a"), greet("b"), greet("c")) as (_, cluster):
+        streams = [await cluster.open_stream(WEB) for _ in range(6)]
+        names = [await read_exactly(stream, 2) for stream in streams]
+        assert set(Counter(names).values()) == {2}
+        for stream, name in zip(streams, names, strict=True):
+            if name == b"b\n":
+                await stream.aclose()
+        assert [await read_exactly(await cluster.open_stream(WEB), 2) for _ in range(2)] == [b"b\n"] * 2
+
+
+async def test_connections_in_turn_share_one_tunnel_and_make_no_api_call():
+    async with cluster_of(echo) as (api, cluster):
+        for _ in range(20):
+            async with await cluster.open_stream(WEB) as stream:
+                await stream.send_all(b"x")
+                assert await stream.receive_some() == b"x"
+        assert [tunnel.connections for tunnel in api.tunnels] == [20]
+        assert len(api.seen("list", "services")) == 1
+
+
+@pytest.mark.parametrize("size", [1, 100_000, 3_000_000])
+async def test_bytes_sent_to_a_pod_that_refuses_reach_another_once_and_in_order(size):
+    data = os.urandom(size)
+    async with cluster_of(None, None, echo, None) as (_, cluster):
+        for _ in range(3):
+            async with await cluster.open_stream(WEB) as stream, trio.open_nursery() as nursery:
+                nursery.start_soon(stream.send_all, data)
+                assert await read_exactly(stream, size) == data
+
+
+async def test_last_words_to_a_pod_that_refuses_reach_another():
+    send, receive = trio.open_memory_channel(9)
+
+    async def note(stream):
+        await send.send(await stream.receive_some())
+
+    async with cluster_of(note, None) as (_, cluster):
+        for _ in range(2):
+            async with await cluster.open_stream(WEB) as stream:
+                await stream.send_all(b"bye")
+            with trio.fail_after(10):
+                assert await receive.receive() == b"bye"
+
+
+async def test_when_every_pod_refuses_each_is_tried_twice_and_the_cause_is_raised():
+    async with cluster_of(None, None) as (api, cluster):
+        async with await cluster.open_stream(WEB) as stream:
+            with pytest.raises(forward.Refused, match="connection refused"):
+                await stream.receive_some()
+        assert sum(tunnel.connections for tunnel in api.tunnels) == 4
+
+
+async def test_bytes_that_may_have_arrived_are_never_sent_again():
+    heard = []
+
+    async def reset(stream):
+        heard.append(await stream.receive_some())
+        raise ConnectionResetError
+
+    async with cluster_of(reset, reset) as (_, cluster), await cluster.open_stream(WEB) as stream:
+        await stream.send_all(b"pay")
+        with pytest.raises(forward.Cut, match="reset by peer"):
+            await stream.receive_some()
+    assert heard == [b"pay"]
+
+
+@pytest.mark.parametrize(("method", "seen", "status"), [("GET", 3, b"200"), ("POST", 2, b"502")])
+async def test_only_an_idempotent_request_is_repeated_after_an_unanswered_close(method, seen, status):
+    heard = []
+
+    async def drop_the_second(stream):
+        peer = Peer(stream)
+        while request := await peer.next_request():
+            heard.append(request)
+            if len(heard) == 2:
+                return
+            await peer.respond(200, b"")
+
+    async def ask(port):
+        async with await trio.open_tcp_stream("127.0.0.1", port) as client:
+            await client.send_all(f"{method} / HTTP/1.1\r\nHost: x\r\nContent-Length: 1\r\n\r\nx".encode())
+            return (await read_exactly(client, 12))[9:]
+
+    async with cluster_of(drop_the_second) as (_, cluster), cluster.forward_http(WEB) as local:
+        assert [await ask(local.port), await ask(local.port)] == [b"200", status]
+    assert len(heard) == seen

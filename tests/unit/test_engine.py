@@ -1,0 +1,108 @@
+"""Forwards added, replaced and removed while the engine runs."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import trio
+
+from forward import ConfigError, ListenError, Target
+from forward.dial.dialers import open_dialers
+from forward.engine import open_engine
+from forward.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from tests.support.apiserver import Apiserver
+from tests.support.clients import free_port
+from tests.support.exchange import greet
+from tests.support.streams import read_all, read_exactly
+
+
+@contextlib.asynccontextmanager
+async def running():
+    async with Apiserver().running() as api:
+        for name in "ab":
+            api.add_pod(name, {7: greet(name)})
+        async with (
+            open_dialers(ClusterSpec(api.kubeconfig())) as dialers,
+            open_engine(lambda _: dialers) as engine,
+        ):
+            yield engine
+
+
+def spec(name, pod, listen=None, **fields):
+    return ForwardSpec(name, listen=listen or Listen(free_port()), target=Target.pod(pod, port=7), **fields)
+
+
+async def greeted(forward_spec, pod):
+    client = await trio.open_tcp_stream("127.0.0.1", forward_spec.listen.port)
+    assert await read_exactly(client, 2) == f"{pod}\n".encode()
+    return client
+
+
+async def still_echoes(client):
+    await client.send_all(b"!")
+    return await client.receive_some() == b"!"
+
+
+async def test_a_changed_forward_keeps_its_port_and_counters_while_its_old_connections_drain():
+    kept, changed = spec("kept", "a"), spec("changed", "a")
+    async with running() as engine:
+        await engine.apply([kept, changed])
+        async with await greeted(kept, "a") as first, await greeted(changed, "a") as second:
+            await engine.apply([kept, spec("changed", "b", changed.listen)])
+            await (await greeted(changed, "b")).aclose()
+            assert await still_echoes(first)
+            assert await still_echoes(second)
+        assert [forward.spec for forward in engine.draining] == [changed]
+        assert engine.forwards["changed"].stats.connections == 2
+
+
+async def test_a_removed_forward_stops_listening_and_resets_what_outlasts_its_drain():
+    gone = spec("gone", "a")
+    async with running() as engine:
+        await engine.add(gone)
+        async with await greeted(gone, "a") as client:
+            engine.remove("gone", drain=0.1)
+            with pytest.raises(OSError):
+                await greeted(gone, "a")
+            with pytest.raises(trio.BrokenResourceError):
+                await read_all(client)
+
+
+@pytest.mark.parametrize("fault", ["port", "protocol"])
+async def test_a_change_that_fails_in_part_changes_nothing(fault):
+    old = spec("old", "a")
+    moved = replace(old, listen=Listen(old.listen.port, ("127.0.0.2",)))
+    [squatter] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    bad = (
+        spec("bad", "b", Listen(squatter.socket.getsockname()[1]))
+        if fault == "port"
+        else spec("bad", "b", protocol="tpc")
+    )
+    async with running() as engine, squatter:
+        await engine.apply([old])
+        with pytest.raises((ListenError, ConfigError), match=r"in use|did you mean tcp"):
+            await engine.apply([moved, bad])
+        assert list(engine.forwards) == ["old"]
+        await (await greeted(old, "a")).aclose()
+
+
+async def test_an_idle_connection_is_reset_after_its_timeout():
+    brief = spec("brief", "a", timeouts=Timeouts(idle=1))
+    async with running() as engine:
+        forward = await engine.add(brief)
+        async with await greeted(brief, "a") as client:
+            with pytest.raises(trio.BrokenResourceError), trio.fail_after(20):
+                await read_all(client)
+        assert forward.stats.errors == {"timeout": 1}
+
+
+async def test_a_unix_socket_is_private_replaces_a_stale_one_and_is_removed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    with trio.socket.socket(trio.socket.AF_UNIX) as stale:
+        await stale.bind("s")
+    async with running() as engine:
+        await engine.add(spec("unix", "a", Listen(path="s")))
+        assert (tmp_path / "s").stat().st_mode & 0o777 == 0o600
+        async with await trio.open_unix_socket("s") as client:
+            assert await read_exactly(client, 2) == b"a\n"
+    assert not (tmp_path / "s").exists()

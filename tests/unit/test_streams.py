@@ -1,0 +1,108 @@
+import os
+import ssl
+import sys
+
+import pytest
+import trio
+import trio.testing
+import trustme
+from hypothesis import given
+from hypothesis import strategies as st
+from websockets.protocol import Protocol, Side, State
+
+from forward import Cut, TlsError
+from forward.net.tls import client_context, start_tls
+from forward.net.websocket import WebSocketStream
+from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
+
+CA = trustme.CA()
+
+
+@pytest.mark.parametrize("pair", [tcp_pair, unix_pair])
+async def test_sockets_keep_trios_stream_contract(pair):
+    async def make():
+        return pair()
+
+    await trio.testing.check_half_closeable_stream(make, None)
+
+
+@pytest.mark.parametrize("pair", [tcp_pair, unix_pair])
+async def test_a_close_is_told_from_a_half_close_on_linux(pair):
+    near, far = pair()
+    await near.send_eof()
+    assert await far.receive() == b""
+    assert far.peer_has_left() is (False if sys.platform == "linux" else None)
+    near.close()
+    assert far.peer_has_left() is (True if sys.platform == "linux" else None)
+    far.close()
+
+
+async def test_closing_with_bytes_unsent_resets_the_peer():
+    near, far = tcp_pair()
+    near.write(bytes(64 << 20))
+    near.close()
+    with pytest.raises(Cut):
+        await read_all(far)
+    far.close()
+
+
+async def tls_pair(nursery, ca=CA, name="app.test"):
+    near, far = tcp_pair()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    CA.issue_cert("app.test").configure_cert(context)
+    server = trio.SSLStream(far, context, server_side=True, https_compatible=True)
+
+    async def accept():
+        try:
+            await server.do_handshake()
+        except trio.BrokenResourceError:
+            far.close()
+
+    nursery.start_soon(accept)
+    return await start_tls(near, client_context(ca.cert_pem.bytes().decode()), name), server
+
+
+async def test_tls_carries_many_records_each_way_and_then_the_end(nursery):
+    client, server = await tls_pair(nursery)
+    data = os.urandom(1 << 20)
+
+    async def echo():
+        await server.send_all(await read_exactly(server, len(data)))
+        await server.unwrap()
+
+    nursery.start_soon(echo)
+    await client.send_all(data)
+    assert await read_all(client) == data
+    client.close()
+
+
+@pytest.mark.parametrize(("ca", "name"), [(trustme.CA(), "app.test"), (CA, "other.test")])
+async def test_tls_refuses_another_authority_or_name(nursery, ca, name):
+    with pytest.raises(TlsError, match=f"TLS to {name} failed: its certificate is not trusted"):
+        await tls_pair(nursery, ca, name)
+
+
+@given(messages=st.lists(st.binary(min_size=1, max_size=300), min_size=1), step=st.integers(1, 400))
+async def test_websocket_messages_become_one_stream_and_pings_are_answered(messages, step):
+    near, far = unix_pair()
+    client, server = WebSocketStream(near), Protocol(Side.SERVER, state=State.OPEN)
+    server.send_ping(b"there?")
+    for message in messages:
+        server.send_binary(message)
+    wire, received = b"".join(server.data_to_send()), b""
+    for start in range(0, len(wire), step):
+        far.write(wire[start : start + step])
+        received += client.read() or b""
+    assert received == b"".join(messages)
+    await client.send_all(b"reply")
+    server.receive_data(far.read())
+    assert [frame.data for frame in server.events_received()] == [b"there?", b"reply"]
+    near.close(), far.close()
+
+
+async def test_a_text_message_cuts_a_websocket_stream():
+    near, far = unix_pair()
+    far.write(b"\x81\x02hi")
+    with pytest.raises(Cut, match="text message"):
+        await WebSocketStream(near).receive()
+    near.close(), far.close()
