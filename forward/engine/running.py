@@ -61,7 +61,7 @@ class Forward:
             self._nursery.start_soon(self._serve, client, connection.scope)
             return
         error = Overloaded(
-            f"the limit of {self.spec.max_connections} connections is reached; raise it for more"
+            f"the limit of {self.spec.max_connections} connections is reached"
         )
         self.context.report(error)
         if hasattr(self._forwarder, "refuse") and self._refusing < MAX_REFUSING:

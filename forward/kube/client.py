@@ -95,6 +95,7 @@ class ApiClient:
         timeout: float = CALL_SECONDS,
     ) -> Object:
         """Return the JSON object that the apiserver answers, or raise its `ApiError`."""
+        await self.credentials.current()  # a login may take longer than any call
         with trio.move_on_after(timeout):
             response = await self.open(
                 method, path, query, body=body, content_type=content_type, accept=accept

@@ -153,6 +153,7 @@ class Watch:
 
     async def _follow(self) -> list[Event]:
         if self._response is None:
+            await self._api.credentials.current()  # a login is not a hang
             seconds = max(WATCH_SECONDS, self._api.watches // 2)
             self._opened_at = trio.current_time()
             self._hung_at = self._opened_at + seconds + WATCH_GRACE

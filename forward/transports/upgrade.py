@@ -32,6 +32,7 @@ class Upgrader:
     async def open_link(self, pod: Endpoint) -> Stream:
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/portforward".encode()
         refusals: list[ApiError | Cut] = []
+        await self._api.credentials.current()  # a login may take longer than any upgrade
         with trio.move_on_after(UPGRADE_SECONDS):
             for websocket in (self.uses_websocket, not self.uses_websocket):
                 try:
