@@ -1,0 +1,88 @@
+"""The forwarders, each started afresh with its default settings."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.bench.stage import HTTP_PORT
+from tests.support.clients import free_port
+from tests.support.process import FORWARD, Process
+
+TCP = ("forward", "kubectl", "portforward", "kr8s")
+HTTP = ("forward http", "kubectl proxy")
+
+
+@dataclass
+class Running:
+    process: Process
+    port: int
+    prefix: str
+    """What goes before a request's path."""
+    started: float
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def peak_megabytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
+    """`forward` is `forward run` with its admin server, scraped once; `forward tcp` is the bare command."""
+    port, admin, prefix = free_port(), None, ""
+    if name in ("forward", "forward http"):
+        admin, config = free_port(), stage.folder / "forward.json"
+        target = {"kind": "pod", "name": stage.pod, "namespace": stage.namespace, "port": remote}
+        forward = {
+            "name": "bench",
+            "listen": port,
+            "protocol": "http" if "http" in name else "tcp",
+            "target": target,
+        }
+        config.write_text(json.dumps({"version": 1, "admin": {"listen": admin}, "forwards": [forward]}))
+        argv = [FORWARD, "run", "-f", config]
+    elif name in ("forward tcp", "kubectl"):
+        command = [FORWARD, "tcp"] if name == "forward tcp" else ["kubectl", "port-forward"]
+        argv = [*command, "-n", stage.namespace, stage.pod, f"{port}:{remote}"]
+    elif name == "kubectl proxy":
+        argv = ["kubectl", "proxy", f"--port={port}"]
+        prefix = f"/api/v1/namespaces/{stage.namespace}/pods/{stage.pod}:{remote}/proxy"
+    else:
+        argv = [
+            sys.executable,
+            Path(__file__).with_name("peer.py"),
+            name,
+            stage.namespace,
+            stage.pod,
+            port,
+            remote,
+        ]
+    started = time.perf_counter()
+    with Process(*argv, env={"KUBECONFIG": kubeconfig or os.environ["KUBECONFIG"]}) as process:
+        while not _is_bound(admin or port) or not _is_bound(port):
+            assert process.status is None and time.perf_counter() < started + 30, str(process)
+            time.sleep(0.002)
+        if admin:
+            urllib.request.urlopen(f"http://127.0.0.1:{admin}/metrics").close()
+        yield Running(process, port, prefix, started)
+
+
+def _is_bound(port):
+    """Without connecting, which some peers do not survive."""
+    with open("/proc/net/tcp") as table:
+        for line in table:  # listeners come first
+            _, local, _, state, *_ = line.split()
+            if state == "0A" and local.endswith(f":{port:04X}"):
+                return True
+            if state not in ("0A", "st"):
+                break
+    return False

@@ -1,0 +1,115 @@
+"""Figures as a Markdown table, JSON and a chart."""
+
+import json
+import os
+import platform
+import re
+import statistics
+from pathlib import Path
+
+# Each row's title, and whether more is better.
+ROWS = {
+    "download": ("Download, MB/s", True),
+    "upload": ("Upload, MB/s", True),
+    "cpu": ("CPU seconds per GiB downloaded", False),
+    "requests 1": ("Requests a second, 1 connection", True),
+    "requests 32": ("Requests a second, 32 connections", True),
+    "connections": ("New connections a second, 8 at a time", True),
+    "first byte": ("First byte 50 ms from the apiserver, ms", False),
+    "p99 alone": ("p99 of small requests, ms", False),
+    "p99 stalled": ("The same beside a stalled download, ms", False),
+    "memory": ("Peak memory at 32 connections, MB", False),
+    "start-up": ("Start to first byte, ms", False),
+    "burst": ("p99 of a cold burst of 100, ms", False),
+    **{f"{n} connections, time": (f"Answering {n:,} held connections, s", False) for n in (100, 1000)},
+    **{f"{n} connections, memory": (f"Memory added by {n:,} connections, MB", False) for n in (100, 1000)},
+    **{f"{n} endpoints, time": (f"Start to first byte with {n:,} endpoints, s", False) for n in (100, 1000)},
+    **{f"{n} endpoints, memory": (f"Memory with {n:,} endpoints, MB", False) for n in (100, 1000)},
+    "library": ("200 requests in turn, s", False),
+}
+_CHARTED = ("download", "upload", "cpu", "requests 1", "requests 32", "connections", "first byte", "memory")
+_TCP = ("forward", "kubectl", "portforward", "kr8s")
+_COLUMNS = (_TCP, ("forward http", "kubectl proxy"))
+
+
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = model[1] if model else platform.machine()
+    return f"{os.cpu_count()} cores of {processor}, Python {platform.python_version()}"
+
+
+def write_all(figures, errors, folder):
+    """`figures[row][contender]` lists each round's figure; `errors[work][contender]`, what went wrong."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "bench.json").write_text(
+        json.dumps({"machine": machine(), "figures": figures, "errors": errors}, indent=1)
+    )
+    (folder / "bench.svg").write_text(chart(figures))
+    text = tables(figures, errors)
+    (folder / "bench.md").write_text(text)
+    return text
+
+
+def tables(figures, errors):
+    lines = [f"Median (least to most) on {machine()}.", ""]
+    for ours, baseline, *others in _COLUMNS:
+        names = (ours, baseline, *others)
+        lines += [f"| | {' | '.join(names)} | {ours} / {baseline} |", "|---" * (len(names) + 2) + "|"]
+        for key, (title, _) in ROWS.items():
+            if key != "library" and ours in (row := figures.get(key, {})) and len(row) > 1:
+                ratio = (
+                    f"{statistics.median(row[ours]) / statistics.median(row[baseline]):.2f}"
+                    if baseline in row
+                    else ""
+                )
+                lines.append(f"| {title} | {' | '.join(_cell(row.get(name)) for name in names)} | {ratio} |")
+        lines.append("")
+    lines += ["| | | |", "|---|---|---|"]
+    tabled = {name for names in _COLUMNS for name in names}
+    for key, (title, _) in ROWS.items():
+        row = figures.get(key, {})
+        rest = [name for name in row if name not in tabled or len(row) == 1 or key == "library"]
+        lines += [f"| {title} | {name} | {_cell(row[name])} |" for name in rest]
+    lines.append("")
+    for work, by_name in errors.items():
+        lines += [
+            f"- {name} failed `{work}` in {len(found)} round(s): {found[0]}"
+            for name, found in by_name.items()
+        ]
+    return "\n".join(lines).strip() + "\n"
+
+
+def chart(figures):
+    panels = [key for key in _CHARTED if key in figures]
+    parts = []
+    for index, key in enumerate(panels):
+        title, more_is_better = ROWS[key]
+        x, y = 16 + index % 2 * 430, 26 + index // 2 * 116
+        hint = "more" if more_is_better else "less"
+        parts.append(
+            f'<text x="{x}" y="{y}"><tspan font-weight="bold">{title}</tspan> ({hint} is better)</text>'
+        )
+        medians = {name: statistics.median(figures[key][name]) for name in _TCP if name in figures[key]}
+        for line, (name, value) in enumerate(medians.items()):
+            top, width = y + 10 + line * 20, 250 * value / max(medians.values())
+            colour = "#1a6fc4" if name == "forward" else "#b4bac2"
+            parts += [
+                f'<text x="{x}" y="{top + 12}">{name}</text>',
+                f'<rect x="{x + 84}" y="{top}" width="{width:.0f}" height="15" fill="{colour}"/>',
+                f'<text x="{x + 90 + width:.0f}" y="{top + 12}">{_number(value)}</text>',
+            ]
+    size = f'width="880" height="{12 + (len(panels) + 1) // 2 * 116}"'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
+    )
+    return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
+
+
+def _cell(values):
+    if not values:
+        return "none"
+    return f"{_number(statistics.median(values))} ({_number(min(values))} to {_number(max(values))})"
+
+
+def _number(value):
+    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"

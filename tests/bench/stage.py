@@ -1,0 +1,83 @@
+"""What every contender forwards to: one pod with nginx and a sink, also reachable from 50 ms away."""
+
+import contextlib
+import json
+import sys
+import tempfile
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import cluster
+from tests.support.clients import free_port, is_listening
+from tests.support.process import Process
+
+HTTP_PORT, SINK_PORT = 8080, 9000
+FILE_SIZE = 256 * 1024 * 1024
+ROUND_TRIP = 0.05
+
+
+@dataclass
+class Stage:
+    namespace: str
+    pod: str
+    file: bytes
+    """What /files/random holds."""
+    folder: Path
+    far_kubeconfig: Path
+
+    @property
+    def answer(self):
+        """The body of every small response."""
+        return f"{self.pod}\n".encode()
+
+
+@contextlib.contextmanager
+def set_stage():
+    kubectl = cluster.create_namespace()
+    with contextlib.ExitStack() as stack:
+        stack.callback(cluster.delete_namespace, kubectl)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        pod = _deploy(kubectl)
+        kubectl(
+            "exec",
+            pod,
+            "-c",
+            "nginx",
+            "--",
+            "sh",
+            "-c",
+            f"head -c {FILE_SIZE} /dev/urandom >/tmp/files/random",
+        )
+        address = kubectl.get("pod", pod)["status"]["podIP"]
+        with urllib.request.urlopen(f"http://{address}:{HTTP_PORT}/files/random") as response:
+            file = response.read()
+
+        port = free_port()
+        relay = Process(
+            sys.executable, Path(__file__).with_name("delay.py"), port, cluster.APISERVER_PORT, ROUND_TRIP
+        )
+        stack.enter_context(relay).wait_for(lambda: is_listening(port), "the delaying relay")
+        admin = {
+            "client-certificate": str(cluster.state("admin.crt")),
+            "client-key": str(cluster.state("admin.key")),
+        }
+        far = folder / "far"
+        far.write_text(json.dumps(cluster.kubeconfig(admin, server=f"https://127.0.0.1:{port}")))
+        yield Stage(kubectl.name, pod, file, folder, far)
+
+
+def _deploy(kubectl):
+    objects = cluster.manifest("web")
+    spec = objects["Deployment"]["spec"]
+    spec["replicas"] = 1
+    [nginx] = containers = spec["template"]["spec"]["containers"]
+    nginx.pop("readinessProbe")
+    command = ["/usr/bin/python3", "-c", Path(__file__).with_name("sink.py").read_text()]
+    containers.append(
+        {"name": "sink", "image": nginx["image"], "command": command, "volumeMounts": nginx["volumeMounts"]}
+    )
+    kubectl.apply(*reversed(objects.values()))
+    kubectl("rollout", "status", "deployment/web", "--timeout=90s")
+    [pod] = kubectl.pods("app=web")
+    return pod
