@@ -24,6 +24,7 @@ from forward.errors import (
     Unsupported,
 )
 from forward.forwarders.context import Context, Forwarder
+from forward.manifests.publish import reconcile_ingress
 from forward.net.proxy_env import read_proxy_vars_from_env
 from forward.net.pump import pump
 from forward.spec import ForwardSpec
@@ -58,6 +59,7 @@ __all__ = [
     "connect",
     "pump",
     "read_proxy_vars_from_env",
+    "reconcile_ingress",
 ]
 
 # Without a handler, Python would print our warnings in a program that has set up no logging.

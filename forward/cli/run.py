@@ -1,5 +1,12 @@
 """`forward run`: the forwards of a config file, in one process."""
 
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING
+
 import click
 import trio
 
@@ -7,6 +14,9 @@ from forward.cli import logs, options
 from forward.cli.process import prepare_to_serve
 from forward.errors import printable
 from forward.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from forward.sidecar.serve import Display
 
 
 @click.command(cls=options.KubectlCommand)
@@ -36,5 +46,30 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
         return
     if log_format == "json":
         logs.handler.setFormatter(logs.JsonFormatter())
-    prepare_to_serve()
-    trio.run(serve, source, cluster)
+    with _live_table() if log_format is None and _has_terminal() else nullcontext() as display:
+        prepare_to_serve()
+        trio.run(serve, source, cluster, display)
+
+
+def _has_terminal() -> bool:
+    """Not as a background job, whose table would draw over the shell's prompt."""
+    with suppress(OSError):
+        return os.isatty(1) and os.tcgetpgrp(2) == os.getpgrp() and os.environ.get("TERM", "dumb") != "dumb"
+    return False
+
+
+@contextmanager
+def _live_table() -> Iterator["Display"]:
+    from forward.sidecar.table import Table
+
+    logger, table = logging.getLogger("forward"), Table(sys.stderr.fileno())
+    table.setFormatter(logs.handler.formatter)
+    logger.removeHandler(logs.handler)
+    logger.addHandler(table)
+    table.start()
+    try:
+        yield table.follow
+    finally:
+        table.close()
+        logger.removeHandler(table)
+        logger.addHandler(logs.handler)

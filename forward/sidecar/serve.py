@@ -13,6 +13,8 @@ from forward.engine import open_engine
 from forward.errors import ungrouped
 from forward.sidecar.admin import Admin
 from forward.sidecar.clusters import Clusters
+from forward.sidecar.ingress import IngressKeeper
+from forward.sidecar.missing import report_missing_targets
 from forward.sidecar.reload import Reloader
 from forward.sidecar.source import Source
 from forward.sidecar.state import State
@@ -67,6 +69,8 @@ class Sidecar:
     async def _serve(self, nursery: trio.Nursery) -> None:
         await self.reloader.apply(await trio.to_thread.run_sync(self._source.load, abandon_on_cancel=True))
         nursery.start_soon(self.reloader.follow)
+        nursery.start_soon(report_missing_targets, self.state)
+        nursery.start_soon(IngressKeeper(self.state).run)
 
 
 @asynccontextmanager

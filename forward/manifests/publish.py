@@ -1,0 +1,54 @@
+"""The library's way to the Ingress that `forward run` keeps."""
+
+from collections.abc import Mapping
+
+import trio
+
+from forward.cluster import Cluster
+from forward.errors import ConfigError
+from forward.manifests import reconcile
+from forward.spec import ForwardSpec, IngressSpec, Listen, Route
+from forward.target import Target
+
+
+async def reconcile_ingress(
+    cluster: Cluster,
+    name: str,
+    *,
+    service: str,
+    urls: Mapping[str, int],
+    namespace: str | None = None,
+    class_name: str | None = None,
+    secret_name: str | None = None,
+    annotations: Mapping[str, str] | None = None,
+) -> str:
+    """Make the Ingress `name` send each of `urls` to its port of `service`. With no URL, delete it.
+
+    Returns `created`, `updated`, `unchanged`, `deleted` or `absent`. Raises `Conflict` if an Ingress of that
+    name was not made this way, or was made for another Service.
+    """
+    spec = IngressSpec(
+        name=name,
+        service=service,
+        namespace=namespace,
+        class_name=class_name,
+        secret_name=secret_name,
+        annotations=annotations or {},
+    )
+    if not (name and service):
+        raise ConfigError("an Ingress needs a name and a service")
+    forwards = await trio.to_thread.run_sync(_as_forwards, urls, service)
+    return await reconcile.reconcile_ingress(cluster._dialers.api, spec, forwards)
+
+
+def _as_forwards(urls: Mapping[str, int], service: str) -> list[ForwardSpec]:
+    from forward.config.routes import _parse_external_url  # loads pydantic, hence the thread
+
+    if not isinstance(urls, Mapping) or not all(type(p) is int and 0 < p < 65536 for p in urls.values()):
+        raise ConfigError('urls maps each URL to a port of the Service: {"https://shop.example.com": 8080}')
+    forwards = []
+    for url, port in urls.items():
+        origin, host, path = _parse_external_url(url)
+        route = Route(target=Target.service(service), host=host, path=path, external_url=origin + path)
+        forwards.append(ForwardSpec(url, listen=Listen(port), routes=(route,)))
+    return forwards
