@@ -40,6 +40,7 @@ def values_schema():
         allowNamespaces=TEXTS,
         allowClusters=TEXTS,
         allowNodes=FLAG,
+        accessLog=FLAG,
         tokenFile={"type": ["string", "null"]},
         transport=one_of("auto", "portforward", "proxy"),
     )

@@ -1,15 +1,16 @@
 """A config file as a pod will see it: what goes into its ConfigMap, and what else it needs there."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from forward.config.load import Check, parse_config, read_ca
+from forward.config.load import parse_config, read_ca
 from forward.config.text import read_text
 from forward.config.yaml import load_yaml
 from forward.errors import ConfigError
+from forward.forwarders.registry import make_forwarder
 from forward.manifests.container import ADMIN_PORT, CONFIG
-from forward.spec import Config
+from forward.spec import Config, ForwardSpec, Listen
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Bundle:
     """The files and sockets that other volumes must hold."""
 
 
-def load_bundle(path: str | os.PathLike[str], check: Check | None = None) -> Bundle:
+def load_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Read a config file for use in a pod. Absolute paths in it are the pod's, and are not read. Blocks."""
     source, text = os.fspath(path), read_text(path)
     files: dict[str, str] = {}
@@ -37,7 +38,7 @@ def load_bundle(path: str | os.PathLike[str], check: Check | None = None) -> Bun
         files[str(relative)] = read_ca(Path(path).parent / relative)
         return files[str(relative)]
 
-    config = parse_config(text, source, CONFIG.parent, check, read_ca=take_ca)
+    config = parse_config(text, source, CONFIG.parent, _check, read_ca=take_ca)
     if config.admin is None:
         text = _with_admin(text, source)
         config = parse_config(text, f"{source} (with admin added)", CONFIG.parent, read_ca=take_ca)
@@ -62,6 +63,14 @@ def load_bundle(path: str | os.PathLike[str], check: Check | None = None) -> Bun
                 f"needs an absolute path outside {CONFIG.parent}, in a Secret or a volume of the pod"
             )
     return Bundle(config, config.admin.port, {CONFIG.name: text, **files}, tuple(outside))
+
+
+def _check(forward: ForwardSpec) -> None:
+    """As far as it can be done here: a token file, and perhaps a plug-in, exist only in the pod."""
+    if forward.protocol == "gateway" and forward.options.get("tokenFile"):
+        forward = replace(forward, listen=Listen(), options={**forward.options, "tokenFile": None})
+    if forward.protocol in ("tcp", "http", "gateway"):
+        make_forwarder(forward)
 
 
 def _with_admin(text: str, source: str) -> str:

@@ -111,11 +111,13 @@ def _proxy_id(target: Target) -> str | None:
 
 def _gateway_rights(forward: ForwardSpec) -> list[Right]:
     needs: dict[str, tuple[str, ...]] = {"services": LOOKUP, "pods": LOOKUP}
-    transport = forward.options.get("transport") or "auto"
+    transport = str(forward.options.get("transport")).lower()
     if transport != "proxy":
         needs["pods/portforward"] = ("create",)
     if transport != "portforward":
         needs["pods/proxy"] = PROXY
+        if forward.options.get("allowNodes"):  # with no pod to rule out, the apiserver picks one
+            needs["services/proxy"] = PROXY
     rights = [
         Right("", resource, verbs, None, str(namespace))
         for namespace in forward.options.get("allowNamespaces") or [EVERYWHERE]

@@ -11,12 +11,14 @@ import pytest
 import yaml
 
 from forward.config.load import parse_config
+from forward.errors import ConfigError
+from forward.forwarders.registry import make_forwarder
 from forward.manifests.bundle import load_bundle
 from forward.manifests.ingress import build_ingress
 from forward.manifests.inject import Injection, inject_sidecar
 from forward.manifests.rbac import forward_rights, role_rules
-from forward.spec import IngressSpec, Listen, Shutdown
-from forward.target import KINDS
+from forward.spec import ForwardSpec, IngressSpec, Listen, Shutdown
+from forward.target import KINDS, Target
 from tests.support.chart import CHART, example_chart, helm, load_objects, needs_helm, of_kind, only, render
 from tests.support.cluster import ROOT, CommandFailed
 
@@ -169,7 +171,10 @@ def test_rights_are_those_that_inject_and_explain_derive():
             forwards.append({"protocol": protocol, "target": target})
     for transport in ("auto", "proxy", "portforward"):
         forwards.append(
-            {"protocol": "gateway", "options": {"allowNamespaces": [transport], "transport": transport}}
+            {
+                "protocol": "gateway",
+                "options": {"allowNamespaces": [transport], "transport": transport, "tokenFile": "/token"},
+            }
         )
     targets = [
         {"name": "b"},
@@ -265,8 +270,8 @@ def test_the_chart_and_inject_make_the_same_container_and_volumes(tmp_path):
 
 
 PUBLISHED = {"protocol": "http", "routes": [{"externalUrl": "https://a.example", "target": {"name": "a"}}]}
-GATEWAY = forward(protocol="gateway", target=None)
-del GATEWAY["forwards"][0]["target"]
+GATEWAY = {"forwards": [{"name": "a", "listen": "0.0.0.0:8001", "protocol": "gateway"}]}
+WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/token"}}]}
 
 
 @pytest.mark.parametrize(
@@ -287,7 +292,10 @@ del GATEWAY["forwards"][0]["target"]
         (forward(target={"name": "a", "cluster": "c"}), "there is no cluster c"),
         (forward(target={"kind": "node", "name": "a"}), "set rbac.allowNodes"),
         (forward(target={"kind": "node", "selector": "a"}) | {"rbac": {"allowNodes": True}}, "name its node"),
-        (GATEWAY, "set allowNamespaces"),
+        (GATEWAY | {"rbac": {"create": False}}, "needs options.tokenFile"),
+        (WITH_TOKEN, "set allowNamespaces"),
+        (forward(routes=[{"target": {"name": "a"}}]), "routes need protocol: http"),
+        (forward(target={"name": "a", "scheme": "https", "tls": {"caFile": "ca.crt"}}), "add it under files"),
         (forward() | {"serviceAccount": {"create": False}}, "the account default"),
         (forward(**PUBLISHED) | {"sidecar": {"enabled": True}}, "set ingress.service"),
         (forward(listen=8080, **PUBLISHED) | {"sidecar": {"enabled": True}}, "so it needs listen"),
@@ -297,6 +305,21 @@ del GATEWAY["forwards"][0]["target"]
 def test_values_that_could_not_work_are_refused_with_the_reason(values, message):
     with pytest.raises(CommandFailed, match=message):
         render(values)
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "http", "gateway"])
+def test_the_schema_knows_the_options_of_each_built_in_protocol(protocol):
+    checks = json.loads((CHART / "values.schema.json").read_text())["properties"]["forwards"]["items"][
+        "allOf"
+    ]
+    [known] = [
+        each["then"]["properties"]["options"]["properties"]
+        for each in checks[1:]
+        if re.match(each["if"]["properties"]["protocol"]["pattern"], protocol)
+    ]
+    with pytest.raises(ConfigError) as caught:
+        make_forwarder(ForwardSpec("a", protocol=protocol, target=Target.pod("a"), options={"?": 1}))
+    assert str(caught.value).endswith(": " + ", ".join(sorted(known)) if known else "it takes none")
 
 
 def test_the_readme_describes_every_value_and_the_schema_knows_it():

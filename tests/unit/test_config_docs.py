@@ -10,6 +10,7 @@ import yaml
 
 from forward.config.load import parse_config
 from forward.errors import ConfigError
+from forward.forwarders.registry import make_forwarder
 from tests.schemas import ROOT, generated
 
 PAGE = (ROOT / "docs/config.md").read_text()
@@ -19,7 +20,7 @@ SCHEMA = json.loads((ROOT / "docs/forward.schema.json").read_text())
 
 
 def parse(text):
-    return parse_config(text, "forward.yaml", Path(), read_ca=lambda _: "ca")
+    return parse_config(text, "forward.yaml", Path(), make_forwarder, read_ca=lambda _: "ca")
 
 
 def test_the_schemas_are_current():

@@ -289,6 +289,13 @@ def test_rights_can_be_left_to_the_user(inject):
     assert "forward-token" in output
 
 
+def test_a_token_file_and_a_plug_in_need_exist_only_in_the_pod(inject):
+    options = "{allowNamespaces: [a], tokenFile: /etc/gateway/token}"
+    gateway = with_config(f"listen: '0.0.0.0:5000', protocol: gateway, options: {options}")
+    assert "secretName: token" in inject(pod(), "-n", "a", "--secret", "token:/etc/gateway", config=gateway)
+    assert "protocol: banner" in inject(pod(), config=with_config("listen: 5000, protocol: banner"))
+
+
 def test_an_ingress_block_brings_the_rights_to_keep_that_ingress(inject):
     output = inject(pod(), config="forwards: []\ningress: {name: shop, service: shop}")
     rules = only(load_objects(output), "Role")["rules"]
@@ -319,6 +326,9 @@ TAKEN = "kind: ConfigMap\nmetadata: {name: app-pod-forward}\n---\n" + yaml.safe_
         (APP, CONFIG + "admin: {listen: 9091}", 'set admin.listen to "0.0.0.0:9091"'),
         (APP, CONFIG + "clusters: {a: {context: a}}", "set clusters.a.kubeconfig"),
         (APP, CONFIG + "clusters: {a: {kubeconfig: a.yaml}}", "only CA files go into the ConfigMap"),
+        (APP, with_config("listen: 5000"), r"forward.yaml:1: forwards\[0\]: .*target"),
+        (APP, with_config("listen: 5000, target: {name: a}, options: {a: 1}"), "options.a: .*no option"),
+        (APP, with_config("listen: '0.0.0.0:5000', protocol: gateway"), "token"),
         (APP, REMOTE, "pass --secret NAME:/etc/prod"),
         (APP, NODE, "pass --allow-nodes"),
         (APP, GATEWAY, "set allowNamespaces"),

@@ -77,12 +77,23 @@
     {{- $_ := set $taken . (printf "the forward %s" $forward.name) -}}
   {{- end -}}
   {{- $targets := include "forward.targets" . | fromJsonArray -}}
-  {{- if and (not $targets) (has (.protocol | default "tcp" | lower) (list "tcp" "http")) -}}
+  {{- $protocol := .protocol | default "tcp" | lower -}}
+  {{- if and .routes (has $protocol (list "tcp" "gateway")) -}}
+    {{- fail (printf "forward %s: routes need protocol: http" .name) -}}
+  {{- end -}}
+  {{- if and (eq $protocol "gateway") (include "forward.exposedPort" .) (not (.options).tokenFile) -}}
+    {{- fail (printf "forward %s: off loopback a gateway needs options.tokenFile; mount one with extraVolumes" .name) -}}
+  {{- end -}}
+  {{- if and (not $targets) (has $protocol (list "tcp" "http")) -}}
     {{- fail (printf "forward %s: give it a target" .name) -}}
   {{- end -}}
   {{- range $targets -}}
     {{- if ne (len (compact (list .name .selector .url))) 1 -}}
       {{- fail (printf "forward %s: a target takes one of name, selector and url" $forward.name) -}}
+    {{- end -}}
+    {{- $ca := (.tls).caFile | default "/" | clean -}}
+    {{- if not (or (isAbs $ca) (hasKey $.Values.files $ca)) -}}
+      {{- fail (printf "forward %s: there is no file %s; add it under files" $forward.name $ca) -}}
     {{- end -}}
     {{- if and .cluster (not (hasKey $.Values.clusters (toString .cluster))) -}}
       {{- fail (printf "forward %s: there is no cluster %s; add it under clusters" $forward.name .cluster) -}}

@@ -63,6 +63,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- $resources := list "services" "pods" -}}
 {{- if ne $transport "proxy" }}{{ $resources = append $resources "pods/portforward" }}{{ end -}}
 {{- if ne $transport "portforward" }}{{ $resources = append $resources "pods/proxy" }}{{ end -}}
+{{- if and .allowNodes (ne $transport "portforward") }}{{ $resources = append $resources "services/proxy" }}{{ end -}}
 {{- $rights := list -}}
 {{- range $namespace := .allowNamespaces | default (list "*") -}}
   {{- range $resources }}{{ $rights = append $rights (dict "namespace" $namespace "resource" .) }}{{ end -}}

@@ -1,0 +1,244 @@
+"""The chart, installed with the built image under the `restricted` standard."""
+
+import contextlib
+import http.client
+import json
+import re
+import socket
+import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trustme
+import yaml
+
+from tests.support.chart import CHART, example_chart, helm
+from tests.support.clients import free_port, read_until
+from tests.support.cluster import CommandFailed, unique
+from tests.support.image import (
+    admin_user,
+    forward_status,
+    image,
+    kubeconfig_secret,
+    refresh_volumes,
+    restrict,
+)
+from tests.support.waiting import wait_until
+
+README_VALUES = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (CHART / "README.md").read_text(), re.S)[1])
+
+
+class Release:
+    def __init__(self, namespace):
+        self.namespace = namespace
+
+    def helm(self, verb, *arguments, **options):
+        return helm(verb, "x", *arguments, "--namespace", self.namespace.name, **options)
+
+    def apply(self, values, chart=CHART):
+        self.helm("upgrade", chart, "--install", "--wait", "--timeout=90s", values=image().values | values)
+        self.address = self.namespace.get("service", "x-forward")["spec"]["clusterIP"]
+
+    @property
+    def pods(self):
+        return self.namespace.get("pods", "-l", "app.kubernetes.io/instance=x")["items"]
+
+    @property
+    def log(self):
+        return self.namespace("logs", "-l", "app.kubernetes.io/instance=x", "--tail=-1", check=False)
+
+    def get(self, port, path="/", **headers):
+        with contextlib.closing(http.client.HTTPConnection(self.address, port, timeout=20)) as connection:
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode().strip()
+
+    def wait_until_served(self, port):
+        """kube-proxy learns of a ready pod a moment after Helm does."""
+        wait_until(lambda: socket.create_connection((self.address, port), 1).close() is None, ignore=OSError)
+
+
+@pytest.fixture
+def release(namespace):
+    restrict(namespace)
+    release = Release(namespace)
+    yield release
+    print(release.log)
+    release.helm("uninstall", "--ignore-not-found")  # its Roles are in other namespaces
+
+
+def exposed(port, protocol="http", /, **target):
+    target = {"namespace": "default", **target} if target.get("kind") != "node" else target
+    return {"name": f"f{port}", "listen": f"0.0.0.0:{port}", "protocol": protocol, "target": target}
+
+
+def test_an_upgrade_under_load_loses_no_request(release, kubectl):
+    values = {
+        "forwards": [*README_VALUES["forwards"], exposed(8081, "tcp", name="web")],
+        "replicaCount": 2,
+        "shutdown": {"delay": "3s"},
+    }
+    release.apply(values)
+    release.wait_until_served(8080)
+    old = {pod["metadata"]["name"] for pod in release.pods}
+    web, done = kubectl.endpoints("web"), threading.Event()
+
+    def load(port, keep_alive):
+        connection, answers = http.client.HTTPConnection(release.address, port, timeout=20), []
+        while not done.wait(0.01):
+            connection.request("GET", "/")  # it reconnects only if it was told to; it never retries
+            answers.append(connection.getresponse().read().decode().strip())
+            if not keep_alive:
+                connection.close()
+        connection.close()
+        return answers
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(load, *each) for each in [(8080, True), (8080, False), (8081, False)] * 2]
+        try:
+            values["forwards"].append(exposed(8082, name="web"))
+            release.apply(values)
+            wait_until(lambda: old.isdisjoint(pod["metadata"]["name"] for pod in release.pods), 60)
+        finally:
+            done.set()
+    for client in clients:
+        assert len(client.result()) > 20
+        assert set(client.result()) <= web
+    assert release.get(8082)[1] in web
+    assert [forward_status(pod)["restartCount"] for pod in release.pods] == [0, 0]
+
+
+def test_the_derived_rights_serve_every_way_to_a_target_and_nothing_more(release, kubectl):
+    apps = kubectl.endpoints("app")
+    pod = min(apps)
+    forwards = [
+        exposed(80, name="app", port=80),
+        exposed(8001, name="app", port="podip"),  # port-forward cannot reach it, so `auto` falls back
+        exposed(8002, name="app", port=443, scheme="https", transport="proxy"),
+        exposed(8003, kind="pod", name=pod, port=8000, transport="proxy"),
+        exposed(8004, kind="deploy", name="app", port="http", transport="portforward"),
+        exposed(8005, name="app", port=80, transport="direct"),
+    ]
+    greet = exposed(7001, "tcp", name="app", port="greet")
+    silent = exposed(7000, "tcp", name="app", port="echo") | {"timeouts": {"halfClose": "1s"}}
+    node = exposed(8010, kind="node", name="node")
+    release.apply({"forwards": [*forwards, greet, silent, node], "rbac": {"allowNodes": True}})
+    release.wait_until_served(80)
+    for port in (80, 8001, 8002, 8003, 8004, 8005):
+        status, body = release.get(port)
+        assert status == 200, (port, body)
+        assert json.loads(body)["pod"] in apps
+    with socket.create_connection((release.address, 7001), 20) as connection:
+        assert read_until(connection).decode().strip() in apps
+    assert release.get(8010, "/healthz") == (200, "ok")
+    assert not re.search("(?i)forbidden|may not|poll", release.log)
+    assert "Succeeded" in release.helm("test")
+
+    account = f"--as=system:serviceaccount:{release.namespace.name}:x-forward"
+    for request in ("get secrets", "list services/web", "create pods --subresource=exec", "delete pods"):
+        assert kubectl("auth", "can-i", account, *request.split(), check=False).strip() == "no"
+    assert release.namespace("auth", "can-i", account, "list", "pods", check=False).strip() == "no"
+
+
+def test_a_gateway_gets_the_rights_for_its_namespaces_and_helm_test_notices_a_dead_target(release, kubectl):
+    release.namespace("create", "secret", "generic", "gateway", "--from-literal=token=open-sesame-0123456789")
+    options = {"allowNamespaces": ["default"], "tokenFile": "/etc/gateway/token"}
+    brief = {"timeouts": {"connect": "1s"}}
+    release.apply(
+        {
+            "forwards": [
+                {"name": "any", "listen": "0.0.0.0:8001", "protocol": "gateway", "options": options},
+                exposed(8002, "tcp", name="app", port="closed") | brief,
+                exposed(8003, name="app", port="closed") | brief,
+            ],
+            "extraVolumes": [{"name": "gateway", "secret": {"secretName": "gateway"}}],
+            "extraVolumeMounts": [{"name": "gateway", "mountPath": "/etc/gateway"}],
+        }
+    )
+    release.wait_until_served(8001)
+    login = {"Proxy-Authorization": "Bearer open-sesame-0123456789"}
+    for port in (80, 81):
+        status, body = release.get(8001, f"http://app.default.svc:{port}/", **login)
+        assert status == 200, body
+        assert json.loads(body)["pod"] in kubectl.endpoints("app")
+    with pytest.raises(CommandFailed):
+        release.helm("test")
+    report = release.namespace("logs", "x-forward-test")
+    assert re.findall(r"^(\w+): FAILED", report, re.M) == ["f8002", "f8003"]
+
+
+def test_a_remote_cluster_is_reached_by_a_secret_that_rotates_with_no_restart(release, kubectl):
+    namespace = release.namespace
+    namespace.apply(kubeconfig_secret("prod", "value", {"token": "expired"}))
+    target = exposed(8080, name="web", cluster="prod") | {"timeouts": {"connect": "1s"}}
+    release.apply({"forwards": [target], "clusters": {"prod": {"secretName": "prod"}}})
+    release.wait_until_served(8080)
+    [pod] = release.pods
+    name = pod["metadata"]["name"]
+    assert "serviceaccount" not in json.dumps(pod["spec"]["containers"][0]["volumeMounts"])
+    assert release.get(8080)[0] >= 500
+
+    namespace.apply(kubeconfig_secret("prod", "value", admin_user()))
+    refresh_volumes(namespace, name)
+    wait_until(lambda: release.get(8080)[1] in kubectl.endpoints("web"), 60, what="the new credentials")
+
+    command = {"apiVersion": "client.authentication.k8s.io/v1", "command": "true", "interactiveMode": "Never"}
+    namespace.apply(kubeconfig_secret("prod", "value", {"exec": command}))
+    refresh_volumes(namespace, name)
+    wait_until(lambda: release.get(8080) and "untrusted" in release.log, 60, what="the refusal of exec")
+    assert forward_status(namespace.get("pod", name))["restartCount"] == 0
+
+
+def test_a_tls_request_passes_traefik_the_ingress_and_forward(release, kubectl, spawn, request):
+    ca, name, port = trustme.CA(), unique("traefik"), free_port()
+    certificate = ca.issue_cert("shop.example.test")
+    keys = {"tls.crt": certificate.cert_chain_pems[0], "tls.key": certificate.private_key_pem}
+    release.namespace.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "type": "kubernetes.io/tls",
+            "metadata": {"name": "shop-tls"},
+            "stringData": {key: pem.bytes().decode() for key, pem in keys.items()},
+        },
+        {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "IngressClass",
+            "metadata": {"name": name},
+            "spec": {"controller": "traefik.io/ingress-controller"},
+        },
+    )
+    request.addfinalizer(lambda: kubectl("delete", "ingressclass", name))
+    route = {
+        "externalUrl": "https://shop.example.test/api",
+        "stripPrefix": True,
+        "target": {"name": "app", "namespace": "default", "port": 80},
+    }
+    forward = {"name": "shop", "listen": "0.0.0.0:8080", "protocol": "http", "routes": [route]}
+    release.apply({"forwards": [forward], "ingress": {"className": name, "secretName": "shop-tls"}})
+    spawn(
+        "traefik",
+        "--global.checknewversion=false",
+        f"--providers.kubernetesingress.namespaces={release.namespace.name}",
+        f"--entrypoints.websecure.address=127.0.0.1:{port}",
+        "--entrypoints.websecure.http.tls",
+    )
+    context = ssl.create_default_context(cadata=ca.cert_pem.bytes().decode())
+
+    def through_traefik():
+        with contextlib.closing(http.client.HTTPConnection("shop.example.test")) as connection:
+            plain = socket.create_connection(("127.0.0.1", port), 20)
+            connection.sock = context.wrap_socket(plain, server_hostname="shop.example.test")
+            connection.request("GET", "/api/cart?a=1")
+            return json.load(connection.getresponse())
+
+    seen = wait_until(through_traefik, ignore=(OSError, ValueError))
+    assert seen["pod"] in kubectl.endpoints("app")
+    assert seen["target"] == "/cart?a=1"
+
+
+def test_the_example_parent_charts_job_reaches_its_target_and_completes(release, kubectl, tmp_path):
+    release.helm("install", example_chart(tmp_path), values={"forward": image().values})
+    release.namespace("wait", "job/x", "--for=condition=Complete", "--timeout=60s")
+    assert release.namespace("logs", "job/x", "-c", "app").strip() in kubectl.endpoints("web")
