@@ -6,12 +6,13 @@ from contextlib import suppress
 import h11
 import trio
 
-from forward.errors import Cut
+from forward.errors import Cut, ForwardError
 from forward.forwarders.failures import Rejection
 from forward.net.http_client import Response
-from forward.net.messages import Body, Header, Headers, Request, end_to_end
+from forward.net.messages import Body, Header, Headers, Request, end_to_end, without
 from forward.net.pump import ClientCut
 from forward.net.stream import Stream
+from forward.wire.http1 import Malformed, Reader, Truncated, chunk, last_chunk, response_head
 
 MAX_HEAD = 64 * 1024
 # Closing with unread input would reset the connection, and the client might lose its answer.
@@ -23,147 +24,124 @@ HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\n"
 class Peer:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self.in_head = False
-        """Whether part of a request's head has arrived."""
         self.has_answered = False
         """Whether the current request's response has begun."""
         self.body_bytes = 0
-        self._h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
-        self._body = Body()
-        self._pipelined = False
+        self._reader = Reader(of_requests=True, max_head=MAX_HEAD)
+        self._body: Body | None = None
+        self._keep_alive = self._is_modern = True
+
+    @property
+    def in_head(self) -> bool:
+        """Whether part of a request's head has arrived."""
+        return self._reader.in_head
 
     @property
     def is_uploading(self) -> bool:
-        return self._h11.their_state is h11.SEND_BODY
+        return self._reader.in_body
+
+    @property
+    def takes_another(self) -> bool:
+        return self._keep_alive and not self._reader.in_body
 
     async def next_request(self) -> Request | None:
         """The next request with its headers as they came, or None if the client has no more."""
-        self.has_answered, self.body_bytes = False, 0
-        self.in_head = self._pipelined
-        event = self._parse() if self._pipelined else h11.NEED_DATA
-        while event is h11.NEED_DATA:
-            await self._fill()
-            self.in_head = True
-            event = self._parse()
-        self.in_head = False
-        if not isinstance(event, h11.Request):
-            return None
-        headers = event.headers.raw_items()
-        request = Request(event.method, event.target, headers, None, self._relay_interim)
-        if event.http_version == b"2.0" and (event.method, event.target, headers) == (b"PRI", b"*", []):
-            return request
-        if not event.http_version.startswith(b"1."):
-            raise Rejection("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
-        size, framings = len(event.target), 0
-        for name, value in event.headers:
-            size += len(name) + len(value) + 4
-            if name == b"content-length" or name == b"transfer-encoding":
-                framings += 1
-        if size > MAX_HEAD:
-            raise Rejection(f"the request's head is over {MAX_HEAD // 1024} KiB", 431)
-        if framings > 1:
-            raise Rejection("a request cannot have both Content-Length and Transfer-Encoding")
-        if framings:
-            self._body = request.body = Body()
+        reader = self._reader
+        self.has_answered, self.body_bytes, self._body = False, 0, None
+        try:
+            while (head := reader.head()) is None:
+                if reader.ended:
+                    return None
+                await self._fill()
+        except (Malformed, Truncated) as error:
+            raise _translate(error) from error
+        event = head.event
+        assert isinstance(event, h11.Request)
+        self._keep_alive, self._is_modern = head.keep_alive, event.http_version == b"1.1"
+        if not self._is_modern and event.http_version != b"1.0":
+            is_preface = (event.method, event.target, event.http_version) == (b"PRI", b"*", b"2.0")
+            if not is_preface or head.headers:
+                raise Rejection("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
+        if reader.in_body:
+            body = self._body = Body()
             if start := self._arrived_body():
-                request.body.chunks, request.body.size = [start], len(start)
-            request.body.source = self._pull_body if self.is_uploading else None
-        else:
-            self._parse()  # its end
-        return request
+                body.chunks, body.size = [start], len(start)
+            body.source = self._pull_body if reader.in_body else None
+        return Request(event.method, event.target, head.headers, self._body, self._relay_interim)
 
     async def relay(self, response: Response, *, last: bool) -> None:
-        """Pass a response on as it arrives. If `last`, say that the connection closes after it."""
+        """Pass a response on as it arrives. If `last`, the connection closes after it."""
         headers = end_to_end(response.headers, upgrade=False)
-        if last:
+        chunked = self._is_modern and not response.is_sized
+        if chunked and not response.chunked:
+            headers.append((b"Transfer-Encoding", b"chunked"))
+        elif not self._is_modern:
+            headers = without(headers, b"transfer-encoding")
+        if last or not self._keep_alive:
+            self._keep_alive = False
             headers.append((b"Connection", b"close"))
-        send = self._h11.send
-        parts = [send(h11.Response(status_code=response.status, headers=headers, reason=response.reason))]
+        unsent = response_head(response.status, response.reason, headers)
         while True:
             if (data := response.read()) is None:
-                await self._write(parts)
-                parts = []
+                await self._write(unsent)
+                unsent = b""
                 data = await response.receive()
             if not data:
                 break
             self.body_bytes += len(data)
-            parts.append(send(h11.Data(data)))
-        trailers = response.trailers if self._h11.their_http_version == b"1.1" else ()
-        parts.append(send(h11.EndOfMessage(headers=list(trailers)) if trailers else _END))
-        await self._write(parts)
+            unsent += chunk(data) if chunked else data
+        await self._write(unsent + last_chunk(response.trailers) if chunked else unsent)
 
     async def switch(self, status: int, reason: bytes, headers: Sequence[Header]) -> None:
         """Accept an upgrade or a CONNECT. From here on `stream` carries whatever they agreed."""
         if self.is_uploading:
             raise Rejection("a request cannot switch protocols before its body has ended")
-        kind = h11.InformationalResponse if status == 101 else h11.Response
-        head = self._h11.send(kind(status_code=status, reason=reason, headers=list(headers)))
         self.give_back()
-        await self._write([head])
+        await self._write(response_head(status, reason, headers))
 
     def give_back(self, parsed: bytes = b"") -> None:
         """Return to `stream` what was read past the request, after what was `parsed` of it."""
-        self.stream.unread(parsed + self._h11.trailing_data[0])
-
-    def start_next(self) -> bool:
-        """Get ready for another request, if the connection can take one."""
-        if self._h11.our_state is not h11.DONE or self._h11.their_state is not h11.DONE:
-            return False
-        self._h11.start_next_cycle()
-        self._pipelined = bool(self._h11.trailing_data[0])
-        return True
+        self.stream.unread(parsed + self._reader.pending)
 
     async def _relay_interim(self, status: int, reason: bytes, headers: Headers) -> None:
-        if self._h11.their_http_version == b"1.1":
-            kept = end_to_end(headers, upgrade=False)
-            await self._write(
-                [self._h11.send(h11.InformationalResponse(status_code=status, reason=reason, headers=kept))]
-            )
+        if self._is_modern:
+            await self._write(response_head(status, reason, end_to_end(headers, upgrade=False)))
             self.has_answered = False
 
-    def _arrived_body(self) -> bytes:
-        parts = []
-        while self.is_uploading and (event := self._parse()) is not h11.NEED_DATA:
-            if isinstance(event, h11.Data):
-                parts.append(event.data)
-            elif isinstance(event, h11.EndOfMessage):
-                self._body.trailers = event.headers.raw_items()
-        return b"".join(parts)
+    def _arrived_body(self) -> bytes | None:
+        assert self._body
+        try:
+            data = self._reader.body()
+        except (Malformed, Truncated) as error:
+            raise _translate(error) from error
+        self._body.trailers = self._reader.trailers
+        return data
 
     async def _pull_body(self) -> bytes:
-        while not (data := self._arrived_body()) and self.is_uploading:
+        while (data := self._arrived_body()) is None:
             await self._fill()
         return data
 
-    def _parse(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
-        try:
-            return self._h11.next_event()
-        except h11.RemoteProtocolError as error:
-            if self._h11.trailing_data[1]:
-                raise ClientCut("the client left in the middle of a request") from error
-            if error.error_status_hint == 431:
-                raise Rejection(f"the request's head is over {MAX_HEAD // 1024} KiB", 431) from error
-            # The rest of h11's message quotes the request, which may hold a credential.
-            what = str(error).partition(":")[0].partition("b'")[0]
-            raise Rejection(f"the request is not valid HTTP/1.1: {what}", error.error_status_hint) from None
-
     async def _fill(self) -> None:
         try:
-            self._h11.receive_data(await self.stream.receive())
+            self._reader.feed(await self.stream.receive())
         except Cut as error:
             raise ClientCut(f"the client broke off: {error}") from error
 
-    async def _write(self, parts: list[bytes]) -> None:
+    async def _write(self, data: bytes) -> None:
         self.has_answered = True
         try:
-            if data := b"".join(parts):
+            if data:
                 self.stream.write(data)
                 await self.stream.drain()
         except Cut as error:
             raise ClientCut(f"the client broke off: {error}") from error
 
 
-_END = h11.EndOfMessage()
+def _translate(error: Malformed | Truncated) -> ForwardError:
+    if isinstance(error, Truncated):
+        return ClientCut("the client left in the middle of a request")
+    return Rejection(f"the request is not valid HTTP/1.1: {error}", error.status)
 
 
 async def say_last(stream: Stream, words: bytes = b"") -> None:

@@ -80,7 +80,7 @@ class Session:
             if request.target == b"*" and request.method == b"PRI":
                 return await self._pass_http2(request)
             await self._answer(request, uploads)
-            if self._switched or not self._peer.start_next():
+            if self._switched or not self._peer.takes_another:
                 break
             self._request, self._patience = None, KEEP_ALIVE_TICKS
             self._ticks = self._head_ticks = 0
@@ -101,6 +101,8 @@ class Session:
                 if status == 101:
                     headers = end_to_end(response.headers, upgrade=True)
                     return await self._switch(response.detach(), 101, response.reason, headers)
+                if request.edit_response:
+                    response.headers = request.edit_response(response.headers)
                 await peer.relay(response, last=context.draining or (status >= 300 and peer.is_uploading))
                 if request.body and status < 300:
                     # An app may accept a request before it has read the body.

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import h11
 import trio
 
 from forward.errors import ConfigError, Cut, ForwardError
-from forward.net.messages import REPLAY_LIMIT, Body, Header, Request
+from forward.net.messages import REPLAY_LIMIT, Body, Headers, Request, header, without
 from forward.net.stream import SLICE, Stream
+from forward.wire.http1 import BodyWriter, Head, Malformed, Reader, Truncated, request_head
 
 MAX_HEAD = 256 * 1024
-_END = h11.EndOfMessage()
 
 
 class Connection:
@@ -22,7 +22,7 @@ class Connection:
         self.answering = False
         """Whether any byte of the current response has arrived."""
         self.idle_since = 0.0
-        self._h11 = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)
+        self._reader = Reader(of_requests=False, max_head=MAX_HEAD)
         self._upload: _Upload | None = None
 
     async def send(self, request: Request, nursery: trio.Nursery) -> Response:
@@ -33,17 +33,19 @@ class Connection:
         self.answering, self._upload = False, None
         try:
             self._start(request, nursery)
+            await self._fill()
             while True:
-                event = self._parse() if self.answering else h11.NEED_DATA
-                if event is h11.NEED_DATA:
+                if (head := self._parse_head(request)) is None:
                     await self._fill()
                     continue
-                assert isinstance(event, h11.Response | h11.InformationalResponse)
-                if event.status_code >= 200 or event.status_code == 101:
+                response = Response(self, head)
+                if response.status >= 200 or (response.status == 101 and header(request.headers, b"upgrade")):
                     self.responses += 1
-                    return Response(self, event)
+                    return response
+                if response.status == 101:
+                    raise Cut("the server switched protocols unasked")
                 if request.on_interim:
-                    await request.on_interim(event.status_code, event.reason, event.headers.raw_items())
+                    await request.on_interim(response.status, response.reason, response.headers)
         except BaseException:
             self.abort()
             if self._upload:
@@ -65,29 +67,27 @@ class Connection:
     def _start(self, request: Request, nursery: trio.Nursery) -> None:
         body = request.body
         try:
-            head = self._h11.send(
-                h11.Request(method=request.method, target=request.target, headers=request.headers)
-            )
-            if body is None:
-                head += self._h11.send(_END)
-            elif body.is_small:
-                head += self._h11.send(h11.Data(b"".join(body.chunks))) if body.size else b""
-                head += self._h11.send(h11.EndOfMessage(headers=list(body.trailers)))
-        except h11.LocalProtocolError:
-            # h11's own message would quote the header, which may be a credential.
-            raise ConfigError("the request's method, path, headers or length are not valid HTTP") from None
-        self.stream.write(head)
-        if body is not None and not body.is_small:
-            self._upload = _Upload(self.stream, self._h11, body)
-            nursery.start_soon(self._upload.run)
+            flight = request_head(request.method, request.target, request.headers)
+            if body and body.is_small:
+                writer = BodyWriter(request.headers)
+                flight += writer.data(b"".join(body.chunks)) + writer.end(body.trailers)
+            elif body:
+                self._upload = _Upload(self.stream, BodyWriter(request.headers), body)
+                nursery.start_soon(self._upload.run)
+        except Malformed as error:
+            raise _not_http(error) from None
+        self.stream.write(flight)
 
-    def _parse(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+    def _parse_head(self, request: Request) -> Head | None:
         try:
-            return self._h11.next_event()
-        except h11.RemoteProtocolError as error:
-            if self._h11.trailing_data[1]:
-                raise Cut("the connection closed in the middle of the response") from error
-            raise Cut("the answer is not HTTP/1.1; does this port speak TLS or gRPC?") from error
+            head = self._reader.head(answers_head=request.method == b"HEAD")
+        except Malformed as error:
+            raise Cut(f"the answer is not HTTP/1.1 ({error}); does this port speak TLS or gRPC?") from error
+        except Truncated:
+            raise Cut("the connection closed in the middle of the response's head") from None
+        if head is None and self._reader.ended:
+            raise Cut("the connection closed without a response")
+        return head
 
     async def _fill(self) -> None:
         try:
@@ -96,27 +96,26 @@ class Connection:
             if self._upload and self._upload.source_error:
                 raise self._upload.source_error from None
             raise Cut("the connection was closed under the response") from None
-        if not data and not self.answering:
-            raise Cut("the connection closed without a response")
-        self.answering = True
-        self._h11.receive_data(data)
+        self.answering |= bool(data)
+        self._reader.feed(data)
 
 
 class _Upload:
     """Sends a body while the response is read, since a server may answer before it has all of it."""
 
-    def __init__(self, stream: Stream, encoder: h11.Connection, body: Body) -> None:
-        self._stream, self._h11, self._body = stream, encoder, body
+    def __init__(self, stream: Stream, writer: BodyWriter, body: Body) -> None:
+        self._stream, self._writer, self._body = stream, writer, body
         self.scope = trio.CancelScope()
         self.ended = trio.Event()
+        self.is_whole = False
         self.source_error: Exception | None = None
 
     async def run(self) -> None:
         try:
             with self.scope:
                 await self._send_body()
-        except h11.LocalProtocolError:
-            self._give_up(ConfigError("the body's length differs from its Content-Length"))
+        except Malformed as error:
+            self._give_up(_not_http(error))
         except (ForwardError, trio.ClosedResourceError):
             pass  # the connection's own trouble, which the response's reader will meet
         finally:
@@ -126,25 +125,24 @@ class _Upload:
         body = self._body
         for chunk in body.chunks:
             await self._send(chunk)
-        while True:
-            if body.source and body.replayable and body.size > REPLAY_LIMIT:
+        while body.source:
+            if body.replayable and body.size > REPLAY_LIMIT:
                 await self._stream.confirm()
                 body.forget()
             try:
                 chunk = await body.pull()
             except Exception as error:
-                return self._give_up(error)
-            if not chunk:
-                break
+                self._give_up(error)
+                return
             await self._send(chunk)
-        if end := self._h11.send(h11.EndOfMessage(headers=list(body.trailers))):
+        if end := self._writer.end(body.trailers):
             self._stream.write(end)
             await self._stream.drain()
-        return None
+        self.is_whole = True
 
     async def _send(self, chunk: bytes) -> None:
         for start in range(0, len(chunk), SLICE):
-            self._stream.write(self._h11.send(h11.Data(chunk[start : start + SLICE])))
+            self._stream.write(self._writer.data(chunk[start : start + SLICE]))
             await self._stream.drain()
 
     def _give_up(self, error: Exception) -> None:
@@ -156,16 +154,20 @@ class _Upload:
 class Response:
     """A response whose body is still to be read. Its reader must `close` it."""
 
-    def __init__(self, connection: Connection, head: h11.Response | h11.InformationalResponse) -> None:
-        self.status = head.status_code
-        self.reason = head.reason
-        self.headers = head.headers.raw_items()
-        self.trailers: Sequence[Header] = ()
+    def __init__(self, connection: Connection, head: Head) -> None:
+        assert not isinstance(head.event, h11.Request)
+        self.status, self.reason = head.event.status_code, head.event.reason
+        self.headers = without(head.headers, b"content-length") if head.chunked else head.headers
+        self.chunked = head.chunked
+        self.is_sized = not connection._reader.in_body or (head.length is not None and not head.chunked)
+        """Whether its headers say where it ends."""
+        self.trailers: Headers = []
         self.on_reusable: Callable[[Connection], None] | None = None
         self.on_close: Callable[[], None] | None = None
-        self._connection = connection
+        self._connection, self._keep_alive = connection, head.keep_alive
         self._peeked = b""
-        self._complete = self._closed = False
+        self._complete = not connection._reader.in_body
+        self._closed = False
 
     def read(self) -> bytes | None:
         """Return a part of the body that has arrived, `b""` at its end, or None."""
@@ -176,12 +178,15 @@ class Response:
             return b""
         if self._closed:
             raise Cut("the response was closed before its end")
-        event = self._connection._parse()
-        if type(event) is h11.Data:
-            return event.data
-        if type(event) is h11.EndOfMessage:
-            self._complete, self.trailers = True, event.headers.raw_items()
-        return None if event is h11.NEED_DATA else b""
+        reader = self._connection._reader
+        try:
+            part = reader.body()
+        except Malformed as error:
+            raise Cut(f"the response's body is malformed: {error}") from error
+        except Truncated:
+            raise Cut("the connection closed in the middle of the response") from None
+        self._complete, self.trailers = not reader.in_body, reader.trailers
+        return part
 
     async def receive(self) -> bytes:
         """Wait for a part of the body, or its end. Raises `Cut` if it breaks off."""
@@ -209,7 +214,7 @@ class Response:
     def detach(self) -> Stream:
         """After a 101: the stream, which the caller now owns."""
         self._closed = True
-        self._connection.stream.unread(self._connection._h11.trailing_data[0])
+        self._connection.stream.unread(self._connection._reader.pending)
         return self._connection.stream
 
     def close(self) -> None:
@@ -219,15 +224,14 @@ class Response:
         if self._closed:
             return
         self._closed = True
-        connection, parser = self._connection, self._connection._h11
-        if not self._complete or (connection._upload and not connection._upload.ended.is_set()):
+        connection, upload = self._connection, self._connection._upload
+        if not self._complete or (upload and not upload.is_whole):
             connection.abort()
-        elif (
-            self.on_reusable
-            and parser.our_state is parser.their_state is h11.DONE
-            and not parser.trailing_data[0]
-        ):
-            parser.start_next_cycle()
+        elif self.on_reusable and self._keep_alive and self.status != 101 and not connection._reader.pending:
             self.on_reusable(connection)
         else:
             connection.stream.close()
+
+
+def _not_http(error: Malformed) -> ConfigError:
+    return ConfigError(f"the request is not valid HTTP: {error}")

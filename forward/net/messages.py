@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-Header = tuple[bytes, bytes]
-Headers = list[Header]
+from forward.wire.http1 import Header as Header
+from forward.wire.http1 import Headers as Headers
 
 # How much of what was sent is kept, so that it can be sent to another endpoint after a refusal.
 REPLAY_LIMIT = 64 * 1024
@@ -59,6 +59,8 @@ class Request:
     body: Body | None = None
     on_interim: Callable[[int, bytes, Headers], Awaitable[None]] | None = None
     """Gets the status, reason and headers of each 1xx response but 101."""
+    edit_response: Callable[[Headers], Headers] | None = None
+    """For a router to set: changes the response's headers on their way to the client."""
 
     @property
     def replayable(self) -> bool:

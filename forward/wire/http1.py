@@ -1,0 +1,223 @@
+"""HTTP/1.1 messages to and from bytes.
+
+h11 parses and checks all that a peer sends, but for a body that merely has to be counted. A message that is
+passed on has been checked once, so it is written here: a proxy that drives two of h11's state machines spends
+over three times as long on a small exchange, and copies each body three times.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import h11
+
+Header = tuple[bytes, bytes]
+Headers = list[Header]
+
+_TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+"
+_NAMES = re.compile(rb"(?:%s)?" % _TOKEN)
+_FIELDS = rb"(?:%s: [^\0\r\n]*\r\n)*\r\n" % _TOKEN
+_REQUEST = re.compile(rb"%s [!-~]+ HTTP/1\.1\r\n%s" % (_TOKEN, _FIELDS))
+_RESPONSE = re.compile(rb"HTTP/1\.1 [0-9]{3} [^\0\r\n]*\r\n%s" % _FIELDS)
+_LAST_CHUNK = re.compile(rb"0\r\n%s" % _FIELDS)
+_STATUS_AT = len(b"HTTP/1.1 ")
+
+
+class Malformed(Exception):
+    """Not HTTP/1.1. The message quotes nothing, since any part of it may be a credential."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Truncated(Exception):
+    """The connection ended in the middle of a message."""
+
+
+@dataclass(slots=True)
+class Head:
+    event: h11.Request | h11.Response | h11.InformationalResponse
+    headers: Headers
+    length: int | None
+    chunked: bool
+    keep_alive: bool
+
+
+class Reader:
+    """One direction of a connection: `head`, then `body` until it gives `b""`, and so on."""
+
+    def __init__(self, *, of_requests: bool, max_head: int) -> None:
+        self.pending = b""
+        """Fed, and not yet taken by any message."""
+        self.ended = False
+        self.in_body = False
+        self.trailers: Headers = []
+        self._of_requests, self._max_head = of_requests, max_head
+        self._parser: h11.Connection | None = None  # of a head that has begun, or of a chunked body
+        self._head_size = 0
+        self._remaining: int | None = None  # None is until the connection ends
+
+    @property
+    def in_head(self) -> bool:
+        return not self.in_body and bool(self._parser or self.pending)
+
+    def feed(self, data: bytes) -> None:
+        """`b""` is the connection's end."""
+        self.pending += data
+        self.ended = not data
+
+    def head(self, *, answers_head: bool = False) -> Head | None:
+        """None until more is fed, and after a clean end. `answers_head` is for a response to HEAD."""
+        if self._parser is None and not self._begin():
+            return None
+        self._head_size += len(self.pending)
+        event = self._next_event()
+        if event is h11.NEED_DATA:
+            return None
+        assert self._parser and isinstance(event, h11.Request | h11.Response | h11.InformationalResponse)
+        rest = self._parser.trailing_data[0]
+        if self._head_size - len(rest) > self._max_head:
+            raise self._too_large()
+        head = _describe(event)
+        if isinstance(event, h11.Request):
+            if head.chunked and (head.length is not None or event.http_version < b"1.1"):
+                raise Malformed("Transfer-Encoding goes with neither Content-Length nor HTTP/1.0")
+            self._remaining = None if head.chunked else head.length or 0
+        elif answers_head or event.status_code < 200 or event.status_code in (204, 304):
+            self._remaining = 0
+        else:
+            self._remaining = None if head.chunked else head.length
+            head.keep_alive &= head.chunked == (head.length is None)  # it has exactly one framing
+        self.in_body, self.trailers = self._remaining != 0, []
+        if not (head.chunked and self.in_body):
+            self._parser, self.pending = None, rest
+        return head
+
+    def body(self) -> bytes | None:
+        """What has arrived of the body, `b""` at its end, or None until more is fed."""
+        if not self.in_body:
+            return b""
+        if self._parser:
+            return self._chunks(self._parser)
+        data, self.pending = self.pending, b""
+        if not data:
+            if self.ended and self._remaining:
+                raise Truncated
+            self.in_body = not self.ended
+            return None if self.in_body else b""
+        if self._remaining is not None:
+            if len(data) >= self._remaining:
+                data, self.pending, self.in_body = data[: self._remaining], data[self._remaining :], False
+            self._remaining -= len(data)
+        return data
+
+    def _begin(self) -> bool:
+        if self._of_requests:
+            self.pending = self.pending.lstrip(b"\r\n")  # some clients end a body with a spare one
+        if not self.pending:
+            return False
+        if not self._of_requests and len(self.pending) <= _STATUS_AT:
+            if self.ended:
+                raise Truncated
+            return False
+        role = h11.SERVER if self._of_requests else h11.CLIENT
+        self._parser, self._head_size = h11.Connection(role, self._max_head), 0
+        if not self._of_requests and self.pending[_STATUS_AT] == ord("1"):
+            # h11 takes any response out of the blue but a 1xx.
+            self._parser.send(
+                h11.Request(method="GET", target="/", headers=[("Host", "_"), ("Upgrade", "_")])
+            )
+        return True
+
+    def _chunks(self, parser: h11.Connection) -> bytes | None:
+        parts: list[bytes] = []
+        while isinstance(event := self._next_event(may_wait=bool(parts)), h11.Data):
+            parts.append(event.data)
+        if isinstance(event, h11.EndOfMessage):
+            self.trailers, self.in_body = event.headers.raw_items(), False
+            self._parser, self.pending = None, parser.trailing_data[0]
+        return b"".join(parts) if parts or not self.in_body else None
+
+    def _next_event(self, *, may_wait: bool = False) -> object:
+        assert self._parser
+        if self.pending:
+            self._parser.receive_data(self.pending)
+            self.pending = b""
+        try:
+            event = self._parser.next_event()
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == 431:
+                raise self._too_large() from None
+            what = re.split(r":|bytearray|b'", str(error))[0].strip()
+            raise Malformed(what, error.error_status_hint) from None
+        if event is h11.NEED_DATA and self.ended and not may_wait:
+            raise Truncated
+        return event
+
+    def _too_large(self) -> Malformed:
+        return Malformed(f"its head is over {self._max_head // 1024} KiB", 431)
+
+
+def _describe(event: h11.Request | h11.Response | h11.InformationalResponse) -> Head:
+    """h11 has seen to it that a length is one number, and that the only transfer coding is chunked."""
+    head = Head(event, event.headers.raw_items(), None, False, event.http_version == b"1.1")
+    for name, value in head.headers:
+        name = name.lower()
+        if name == b"content-length":
+            head.length = int(value)
+        elif name == b"transfer-encoding":
+            head.chunked = True
+        elif name == b"connection" and b"close" in value.lower():
+            head.keep_alive = False
+    return head
+
+
+class BodyWriter:
+    """Frames a body as the headers say that it is framed, and holds it to that."""
+
+    def __init__(self, headers: Sequence[Header]) -> None:
+        framings = [item for item in headers if item[0].lower() in (b"content-length", b"transfer-encoding")]
+        name, value = framings[0] if framings else (b"content-length", b"0")
+        self._chunked = name.lower() == b"transfer-encoding"
+        if len(framings) > 1 or not (value.lower() == b"chunked" if self._chunked else value.isdigit()):
+            raise Malformed("it needs one Content-Length, or Transfer-Encoding: chunked")
+        self._remaining = 0 if self._chunked else int(value)
+
+    def data(self, data: bytes) -> bytes:
+        if self._chunked:
+            return chunk(data)
+        self._remaining -= len(data)
+        if self._remaining < 0:
+            raise Malformed("its body is longer than its Content-Length")
+        return data
+
+    def end(self, trailers: Sequence[Header]) -> bytes:
+        if self._remaining:
+            raise Malformed("its body is shorter than its Content-Length")
+        return last_chunk(trailers) if self._chunked else b""
+
+
+def request_head(method: bytes, target: bytes, headers: Sequence[Header]) -> bytes:
+    return _lines(_REQUEST, b"%s %s HTTP/1.1" % (method, target), headers)
+
+
+def response_head(status: int, reason: bytes, headers: Sequence[Header]) -> bytes:
+    return _lines(_RESPONSE, b"HTTP/1.1 %d %s" % (status, reason), headers)
+
+
+def chunk(data: bytes) -> bytes:
+    return b"%x\r\n%s\r\n" % (len(data), data) if data else b""
+
+
+def last_chunk(trailers: Sequence[Header]) -> bytes:
+    return _lines(_LAST_CHUNK, b"0", trailers)
+
+
+def _lines(grammar: re.Pattern[bytes], first: bytes, headers: Sequence[Header]) -> bytes:
+    """Checked as a whole, in place of piece by piece: no piece may add a line, and no name a colon."""
+    text = b"\r\n".join([first, *map(b": ".join, headers), b"\r\n"])
+    names = b"".join([name for name, _ in headers])
+    if not (grammar.fullmatch(text) and text.count(b"\n") == len(headers) + 2 and _NAMES.fullmatch(names)):
+        raise Malformed("its method, path or headers hold a character that HTTP does not allow there")
+    return text
