@@ -1,0 +1,53 @@
+"""The plug-in of docs/plugins.md, found by its entry point."""
+
+import tomllib
+
+import pytest
+import yaml
+
+from tests.support.clients import connect, read_until
+from tests.support.running import Running, examples, save
+
+[GREETER] = yaml.safe_load(examples("plugins.md", "yaml")[0])["forwards"]
+BROKEN = """
+class Broken(Banner):
+    async def handle(self, client, context):
+        raise KeyError("oops")
+"""
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """The environment in which the package is installed, laid out as pip would."""
+    project = tomllib.loads(examples("plugins.md", "toml")[0])["project"]
+    info = tmp_path / "site" / f"{project['name'].replace('-', '_')}-{project['version']}.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(
+        "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".format_map(project)
+    )
+    [(group, points)] = project["entry-points"].items()
+    lines = [f"{name} = {value}" for name, value in (points | {"broken": "banner:Broken"}).items()]
+    (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *lines]))
+    (info.parent / "banner.py").write_text(examples("plugins.md", "python")[0] + BROKEN)
+    return {"PYTHONPATH": info.parent}
+
+
+def test_the_plug_in_serves_and_a_broken_one_harms_only_its_own_connection(forward, installed, tmp_path):
+    forwards = [GREETER | {"listen": 0}, GREETER | {"name": "broken", "listen": 0, "protocol": "broken"}]
+    running = Running(forward, tmp_path, {"forwards": forwards}, env=installed)
+    with connect(running.port("greeter")) as connection:
+        assert read_until(connection) == b"welcome\n"
+        with pytest.raises(ConnectionResetError), connect(running.port("broken")) as doomed:
+            doomed.recv(1)
+        connection.sendall(b"ping\n")
+        assert read_until(connection) == b"ping\n"
+    assert running.metric('forward_bytes_total{direction="sent",forward="greeter"}') == len("welcome\nping\n")
+    assert running.forward("broken")["lastError"] == "the broken forwarder failed: KeyError('oops')"
+
+
+def test_check_asks_the_plug_in_and_knows_it_only_when_installed(forward, installed, tmp_path):
+    file = save(tmp_path / "forward.yaml", examples("plugins.md", "yaml")[0].replace("welcome", "[1]"))
+    asked, unknown = (forward.start("run", "-f", file, "--check", env=env) for env in (installed, {}))
+    assert [asked.wait(), unknown.wait()] == [2, 2]
+    assert asked.stderr == f"error: {file}:2: forwards[0].options.text: the option text takes a string\n"
+    assert "no forwarder has the protocol 'banner'" in unknown.stderr
