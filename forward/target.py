@@ -82,6 +82,8 @@ class Target:
     """Narrows a Service to the pod of this hostname, as in `db-0.db.data.svc`."""
     host_network: bool = True
     """Whether pods that share their node's network count as endpoints."""
+    guess_port: bool = False
+    """Without a port, take a Service's usual one for the scheme, or a pod's first."""
 
     def __post_init__(self) -> None:
         if self.kind == "url":

@@ -1,4 +1,4 @@
-"""The number behind a port's name, which kubectl uses as the local port where none is given."""
+"""Lookups that are made once, and not kept current."""
 
 from typing import cast
 
@@ -6,19 +6,26 @@ import trio
 
 from forward.errors import again, ungrouped
 from forward.kube.client import ApiClient
+from forward.kube.endpoint import Endpoint
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
-from forward.resolve.rules import declared_endpoints
+from forward.resolve.rules import Rule, declared_endpoints
 from forward.target import Target
 
 
 async def declared_port(api: ApiClient, target: Target) -> int:
+    """The number behind a port's name, which kubectl uses as the local port where none is given."""
+    return cast(int, (await look_up(api, target, declared_endpoints))[0].port)
+
+
+async def look_up(api: ApiClient, target: Target, rule: Rule) -> tuple[Endpoint, ...]:
+    """At least one endpoint, or why there is none. The caller bounds the wait."""
     resolver = Resolver(target)
     with ungrouped():
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(resolver.run, Mirrors(api, nursery), declared_endpoints)
+            nursery.start_soon(resolver.run, Mirrors(api, nursery), rule)
             await resolver.changed.wait()
             nursery.cancel_scope.cancel()
     if resolver.problem:
         raise again(resolver.problem)
-    return cast(int, resolver.endpoints[0].port)
+    return resolver.endpoints

@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 
 from forward.errors import ForwardError, NotFound, printable
-from forward.kube.client import ApiClient
+from forward.kube.client import ApiClient, Object
 from forward.resolve.rules import collection
 from forward.target import Target
 
@@ -13,13 +13,17 @@ MAX_LISTED = 8
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 
+async def list_metadata(api: ApiClient, path: str) -> list[Object]:
+    """Of a collection's first page."""
+    page = await api.call("GET", path, {"limit": 500}, accept=_METADATA_ONLY, timeout=HINT_SECONDS)
+    return [item["metadata"] for item in page.get("items") or ()]
+
+
 async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
-    path = collection(target.kind, target.namespace)
     try:
-        page = await api.call("GET", path, {"limit": 500}, accept=_METADATA_ONLY, timeout=HINT_SECONDS)
+        metadata = await list_metadata(api, collection(target.kind, target.namespace))
     except ForwardError:
         return NotFound(str(error))
-    metadata = [item["metadata"] for item in page.get("items") or ()]
     if not metadata:
         return NotFound(f"{error}, which has no {target.kind}s at all; check the namespace and the context")
     if target.name:

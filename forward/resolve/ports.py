@@ -4,6 +4,12 @@ from collections.abc import Sequence
 
 from forward.errors import NotFound
 from forward.kube.client import Object
+from forward.target import Target
+
+_USUAL: dict[str, tuple[int | str, ...]] = {
+    "http": (80, "http", "web", "http-web", "www", "ui", 8080),
+    "https": (443, "https", 8443),
+}
 
 
 def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> Object:
@@ -18,6 +24,20 @@ def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> 
     targeted = next((port for port in tcp if port.get("targetPort") == wanted), None)
     hint = f"; {wanted} is the targetPort of {number_of(targeted)}, so use that" if targeted else ""
     raise NotFound(f"{owner} has no TCP port {wanted}: {has}{hint}")
+
+
+def service_port_wanted(target: Target, ports: Sequence[Object]) -> int | str | None:
+    if target.port is not None or not target.guess_port:
+        return target.port
+    tcp = [port for port in ports if port.get("protocol", "TCP") == "TCP"]
+    declared = {key for port in tcp for key in (port.get("name"), number_of(port))}
+    return next((usual for usual in _USUAL[target.scheme] if usual in declared), None)
+
+
+def first_port(target: Target, ports: Sequence[Object]) -> int:
+    """As the apiserver's /proxy picks a pod's."""
+    tcp = (number_of(port) for port in ports if port.get("protocol", "TCP") == "TCP")
+    return next(tcp, 443 if target.scheme == "https" else 80)
 
 
 def number_of(port: Object) -> int:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from forward.errors import ConfigError, Forbidden, NotFound
+from forward.errors import ConfigError, Forbidden, ForwardError, NotFound
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.watch import Query
 from forward.resolve.mirrors import View
-from forward.resolve.ports import find_port, number_of
+from forward.resolve.ports import find_port, first_port, number_of, service_port_wanted
 from forward.target import KINDS, Target
 
 Rule = Callable[[Target, View], list[Endpoint]]
@@ -19,6 +19,12 @@ _SERVICE_LABEL = "kubernetes.io/service-name"
 
 class Absent(NotFound):
     """Nothing has the target's name or labels."""
+
+
+class OnHostNetwork(ForwardError):
+    """The target rules out the only pods that it has. No right is missing, and no transport would help."""
+
+    reason = "rejected"
 
 
 def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
@@ -56,7 +62,7 @@ def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
     services = _matching(target, view)
     return [
         Endpoint("service", _name(service), number_of(port), str(target.namespace))
-        for service, port in _with_port(services, lambda service: _service_port(service, target.port))
+        for service, port in _with_port(services, lambda service: _service_port(target, service))
     ]
 
 
@@ -91,7 +97,7 @@ def _matching(target: Target, view: View) -> list[Object]:
 
 
 def _service_endpoints(target: Target, services: list[Object], view: View) -> list[Endpoint]:
-    ported = _with_port(services, lambda service: _service_port(service, target.port))
+    ported = _with_port(services, lambda service: _service_port(target, service))
     # A slice does not say whether a pod is on its node's network.
     if target.host_network:
         try:
@@ -112,8 +118,9 @@ def _service_endpoints(target: Target, services: list[Object], view: View) -> li
     ]
 
 
-def _service_port(service: Object, wanted: int | str | None) -> Object:
+def _service_port(target: Target, service: Object) -> Object:
     spec, owner = service["spec"], f"service/{_name(service)}"
+    wanted = service_port_wanted(target, spec.get("ports", ()))
     if spec.get("type") == "ExternalName":
         raise ConfigError(f"{owner} is only a DNS alias (ExternalName); forward to its URL instead")
     try:
@@ -168,6 +175,11 @@ def _ready_in_slice(target: Target, piece: Object, port: Object) -> Iterator[End
 
 
 def _selected_pods(target: Target, owner: Object, view: View) -> list[Object]:
+    return view.objects(Query(collection("pod", target.namespace), labels=pod_selector(target, owner)))
+
+
+def pod_selector(target: Target, owner: Object) -> str:
+    """The selector of a Service or a workload, in kubectl's syntax."""
     selector = owner["spec"].get("selector") or {}
     if target.kind in ("service", "replicationcontroller"):
         selector = {"matchLabels": selector}
@@ -179,7 +191,7 @@ def _selected_pods(target: Target, owner: Object, view: View) -> list[Object]:
         )
     if not terms:
         raise ConfigError(f"{target.kind}/{_name(owner)} has no selector, so its pods cannot be found")
-    return view.objects(Query(collection("pod", target.namespace), labels=",".join(terms)))
+    return ",".join(terms)
 
 
 def _pod_endpoints(
@@ -191,11 +203,15 @@ def _pod_endpoints(
     if not target.host_network and pods:
         pods = [pod for pod in pods if not pod["spec"].get("hostNetwork")]
         if not pods:
-            raise Forbidden(f"{target} runs on its node's network, which is not allowed here", 403)
+            raise OnHostNetwork(
+                f"{target} runs on its node's network; --allow-nodes or allowNodes lets a gateway reach it"
+            )
 
     def number(pod: Object) -> int:
         if isinstance(wanted, int):
             return wanted
+        if wanted is None and target.guess_port:
+            return first_port(target, pod["spec"].get("ports", ()))
         return number_of(find_port(f"pod/{_name(pod)}", pod["spec"].get("ports", ()), wanted))
 
     try:

@@ -68,6 +68,12 @@ def test_a_gateway_gets_rights_in_the_namespaces_that_it_allows():
     assert {right.namespace for right in rights} == {"a", "b"}
 
 
+def test_a_gateway_that_allows_nodes_may_leave_the_choice_of_pod_to_the_apiserver():
+    rights = forward_rights(ForwardSpec("f", protocol="gateway", options={"allowNodes": True}))
+    proxies = {right.resource for right in rights if right.resource.endswith("/proxy")}
+    assert proxies == {"pods/proxy", "services/proxy", "nodes/proxy"}
+
+
 def test_rules_pool_names_until_one_target_needs_every_object():
     def names(*targets):
         rules = role_rules(right for target in targets for right in target_rights(target, "tcp"))
