@@ -55,7 +55,7 @@ def _be_verbose(ctx: click.Context, param: click.Parameter, value: int) -> None:
         logging.getLogger("forward").setLevel(logging.DEBUG)
 
 
-def _complete_context(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+def complete_context(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     from forward.kube.credentials import context_names
 
     try:
@@ -64,6 +64,20 @@ def _complete_context(ctx: click.Context, param: click.Parameter, typed: str) ->
         return []
     return [name for name in names if name.startswith(typed)]
 
+
+def complete_namespace(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from forward.cli import completion
+
+    return completion.namespaces(ctx, typed)
+
+
+def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from forward.cli import completion
+
+    return completion.targets(ctx, typed)
+
+
+target_argument: Decorator = click.argument("target", shell_complete=_complete_target)
 
 verbose_option: Decorator = click.option(
     "-v",
@@ -93,8 +107,8 @@ def transport_option(*choices: str) -> Decorator:
 
 
 _CLUSTER_FLAGS = combine(
-    click.option("-n", "--namespace", help="Default: the context's."),
-    click.option("--context", shell_complete=_complete_context, help="The kubeconfig context."),
+    click.option("-n", "--namespace", shell_complete=complete_namespace, help="Default: the context's."),
+    click.option("--context", shell_complete=complete_context, help="The kubeconfig context."),
     click.option(
         "--kubeconfig", type=click.Path(), help="Default: $KUBECONFIG, ~/.kube/config, the pod's account."
     ),

@@ -25,7 +25,7 @@ log = logging.getLogger("forward")
 
 _DURATION = options.Duration()
 _COMMON = options.combine(
-    click.argument("target"),
+    options.target_argument,
     click.argument("ports", nargs=-1, metavar="[LOCAL:]REMOTE... [-- COMMAND...]"),
     options.selector_option,
     click.option(
@@ -177,7 +177,7 @@ async def _run(
                 )
             else:
                 patient = await anext(signals) == signal.SIGTERM
-            await _stop(engine, signals, drain, patient)
+            await stop(engine, signals, drain, patient)
     return status
 
 
@@ -209,7 +209,7 @@ async def _start(
     return lines
 
 
-async def _stop(engine: Engine, signals: Signals, drain: float, patient: bool) -> None:
+async def stop(engine: Engine, signals: Signals, drain: float, patient: bool) -> None:
     """A `patient` stop lets open connections finish. Any other delivers only what departed clients left."""
     engine.stop(drain)
     if not patient:

@@ -1,0 +1,64 @@
+"""What the shell offers for a target or a namespace: names from the cluster, if it answers at once."""
+
+import re
+from contextlib import suppress
+from dataclasses import fields
+
+import click
+import trio
+
+from forward.dial.dialers import open_dialers
+from forward.errors import ForwardError
+from forward.resolve.hints import list_metadata
+from forward.resolve.rules import collection
+from forward.spec import ClusterSpec
+from forward.target import KINDS, Target
+
+PATIENCE_SECONDS = 2
+
+
+def targets(ctx: click.Context, typed: str) -> list[str]:
+    kind, slash, _ = typed.partition("/")
+    if not slash:
+        kinds = [short for _, short in KINDS.values() if short.startswith(typed)]
+        kinds = [{"po": "pod", "no": "node"}.get(short, short) for short in kinds]
+        kinds = kinds or [long for long in KINDS if long.startswith(typed)]
+        if ctx.params.get("selector"):
+            return kinds
+        if not kinds:
+            return _starting_with(typed, _names(ctx, "pod"))
+        if len(kinds) > 1:
+            return [f"{each}/" for each in kinds]
+        # A shell puts a space after a lone candidate, so go straight on to the names.
+        kind = kinds[0]
+    names = _starting_with(typed, [f"{kind}/{name}" for name in _names(ctx, kind)])
+    return names if names or slash else [f"{kind}/"]
+
+
+def namespaces(ctx: click.Context, typed: str) -> list[str]:
+    return _starting_with(typed, _names(ctx, None))
+
+
+def _starting_with(typed: str, names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith(typed)]
+
+
+def _names(ctx: click.Context, kind: str | None) -> list[str]:
+    flags = {field.name: value for field in fields(ClusterSpec) if (value := ctx.params.get(field.name))}
+    with suppress(ForwardError):
+        # The shell puts these on a command line.
+        return [
+            name for name in trio.run(_list, ClusterSpec(**flags), kind) if re.fullmatch(r"[\w.-]+", name)
+        ]
+    return []
+
+
+async def _list(cluster: ClusterSpec, kind: str | None) -> list[str]:
+    with trio.move_on_after(PATIENCE_SECONDS):
+        async with open_dialers(cluster) as dialers:
+            path = "/api/v1/namespaces"
+            if kind is not None:
+                target = Target(kind, "any", namespace=await dialers.api.default_namespace())
+                path = collection(target.kind, target.namespace)
+            return [item["name"] for item in await list_metadata(dialers.api, path)]
+    return []

@@ -1,0 +1,83 @@
+"""The gateway as a forwarder: its settings, and which protocol a client speaks."""
+
+import os
+
+import trio
+
+from forward.errors import ConfigError, Cut
+from forward.forwarders.context import Context
+from forward.forwarders.gateway.policy import Policy
+from forward.forwarders.gateway.router import GatewayRouter
+from forward.forwarders.gateway.socks import serve_socks
+from forward.forwarders.gateway.token import Token
+from forward.forwarders.http import HttpServer
+from forward.forwarders.http_session import DRAINING_TICKS, FIRST_REQUEST_TICKS
+from forward.forwarders.registry import read_options
+from forward.net.pump import ClientCut
+from forward.net.stream import Stream
+from forward.spec import ForwardSpec
+from forward.wire import socks
+
+_DEFAULTS = {
+    "allowNamespaces": None,
+    "allowClusters": None,
+    "allowNodes": False,
+    "tokenFile": None,
+    "transport": None,
+    "accessLog": False,
+}
+
+
+class GatewayForwarder(HttpServer):
+    def __init__(self, spec: ForwardSpec) -> None:
+        options = read_options(spec, _DEFAULTS)
+        if spec.targets:
+            raise ConfigError("a gateway takes its target from each request; drop the target")
+        self._policy = Policy.from_options(options)
+        self._token = _load_token(spec, options["tokenFile"])
+        router = GatewayRouter(self._policy, self._token, spec.listen)
+        super().__init__(router, log_access=options["accessLog"])
+
+    async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
+        assert isinstance(client, Stream)
+        if not (start := await _peek(client, context)):
+            return
+        if self._token:
+            await self._token.refresh()
+        if start[0] == socks.VERSION:
+            await serve_socks(client, context, self._policy, self._token, log_access=self._log_access)
+        else:
+            await super().handle(client, context)
+
+    def tick(self) -> None:
+        super().tick()
+        if self._token:
+            self._token.refresh_soon()
+
+
+def _load_token(spec: ForwardSpec, path: object) -> Token | None:
+    if path is None:
+        if not spec.listen.is_local:
+            raise ConfigError(
+                f"a gateway on {spec.listen} would lend your credentials to anyone who can reach it;"
+                " give it --token-file or tokenFile, or listen on loopback"
+            )
+        return None
+    if not isinstance(path, str) or not path:
+        raise ConfigError(f"the token file is given by its path, not as {path!r}")
+    return Token(spec.folder / os.path.expanduser(path))
+
+
+async def _peek(client: Stream, context: Context) -> bytes:
+    """The client's first bytes, left in the stream. Nothing if it leaves or stays silent."""
+    for waited in range(FIRST_REQUEST_TICKS):
+        if context.draining and waited >= DRAINING_TICKS:
+            break
+        with trio.move_on_after(1):
+            try:
+                start = await client.receive()
+            except Cut as error:
+                raise ClientCut(f"the client broke off: {error}") from error
+            client.unread(start)
+            return start
+    return b""

@@ -1,0 +1,57 @@
+"""Which targets a gateway's clients may reach."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forward.errors import ConfigError, printable
+from forward.forwarders.failures import Rejection
+from forward.target import Target, Transport
+
+_TRANSPORTS: dict[str, Transport] = {"auto": "auto", "portforward": "portforward", "proxy": "proxy"}
+
+
+@dataclass(frozen=True)
+class Policy:
+    namespaces: tuple[str, ...] = ()
+    """Empty for all."""
+    clusters: tuple[str, ...] = ()
+    """Beside the default one."""
+    nodes: bool = False
+    transport: Transport = "auto"
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Policy":
+        namespaces = _names(options, "allowNamespaces")
+        for namespace in namespaces:
+            Target("service", "any", namespace=namespace)  # checks the name
+        transport = _TRANSPORTS.get(str(options["transport"] or "auto").lower())
+        if transport is None:
+            raise ConfigError(
+                f"a gateway's transport is one of {', '.join(_TRANSPORTS)}, not {options['transport']!r}"
+            )
+        return cls(namespaces, _names(options, "allowClusters"), options["allowNodes"], transport)
+
+    def admit(self, target: Target, cluster: str | None = None) -> Target:
+        """Return the target as it is to be dialed, or raise `Rejection`."""
+        if cluster is not None and cluster not in self.clusters:
+            raise _refusal(f"the cluster {printable(cluster, 100)!r}", "--allow-context or allowClusters")
+        if target.kind == "node":
+            if not self.nodes:
+                raise _refusal("nodes", "--allow-nodes or allowNodes")
+            if self.transport == "portforward":
+                raise Rejection("port-forward cannot reach a node; give the gateway the transport auto", 403)
+        elif self.namespaces and target.namespace not in self.namespaces:
+            raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
+        return replace(target, cluster=cluster, transport=self.transport, host_network=self.nodes)
+
+
+def _names(options: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    names = [] if options[key] is None else options[key]
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str | int) for name in names):
+        raise ConfigError(f"the option {key} is a list of names, like [a, b], not {names!r}")
+    return tuple(map(str, names))
+
+
+def _refusal(what: str, setting: str) -> Rejection:
+    return Rejection(f"the gateway may not reach {what}; {setting} allows that", 403)

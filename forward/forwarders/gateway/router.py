@@ -1,0 +1,110 @@
+"""From an HTTP request to its target, past every guard."""
+
+import re
+from functools import partial
+
+from forward.forwarders.failures import Rejection
+from forward.forwarders.gateway import addresses, browsers
+from forward.forwarders.gateway.policy import Policy
+from forward.forwarders.gateway.token import Token
+from forward.forwarders.http import to_origin_form
+from forward.net.messages import Header, Headers, Request, end_to_end, header, without
+from forward.net.stream import Stream
+from forward.spec import Listen, is_loopback
+from forward.target import Target
+
+_CLUSTER = b"x-cluster-id"
+_LOGINS = (b"proxy-authorization", b"authorization")
+_API_TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
+
+_AS_PROXY = (b"Proxy-Authenticate", b'Basic realm="forward"')
+_AS_APP = (b"WWW-Authenticate", b'Basic realm="forward"')
+# Not Basic, which a browser would go on sending to the one origin that all proxy paths share.
+_AS_API = (b"WWW-Authenticate", b'Bearer realm="forward"')
+
+
+class GatewayRouter:
+    def __init__(self, policy: Policy, token: Token | None, listen: Listen) -> None:
+        self._policy, self._token = policy, token
+        # No page reaches a Unix socket. Off loopback the gateway has names that it cannot know, and the
+        # token, which a page that rebinds its own name lacks, is the guard.
+        self._takes_any_host = listen.path is not None or not listen.is_local
+
+    def __call__(self, request: Request, client: Stream) -> Target:
+        clusters = {value.decode("latin-1") for name, value in request.headers if name.lower() == _CLUSTER}
+        if request.method == b"CONNECT":
+            target = self._by_connect(request)
+        elif not request.target.startswith(b"/"):
+            target = self._by_url(request)
+        else:
+            authority = header(request.headers, b"host") or b"localhost"
+            host = addresses.parse_authority(authority).host
+            by = self._by_browser_host if host.endswith(".localhost") else self._by_path
+            target = by(request, authority, host)
+        if len(clusters) > 1:
+            raise Rejection("the request has more than one X-Cluster-ID")
+        request.headers = without(end_to_end(request.headers, upgrade=True), _CLUSTER)
+        return self._policy.admit(target, clusters.pop() if clusters else None)
+
+    def _by_connect(self, request: Request) -> Target:
+        self._authenticate(request, 407, _AS_PROXY)
+        host, port = addresses.parse_authority(request.target)
+        if port is None:
+            raise Rejection("CONNECT needs a port, as in web.default.svc:80")
+        browsers.refuse_other_origins(request.headers, request.target)
+        return addresses.cluster_host(host, port)
+
+    def _by_url(self, request: Request) -> Target:
+        self._authenticate(request, 407, _AS_PROXY)
+        is_https = request.target.lower().startswith(b"https:")
+        to_origin_form(request)
+        authority = header(request.headers, b"host") or b""
+        host, port = addresses.parse_authority(authority)
+        browsers.refuse_other_origins(request.headers, authority)
+        if is_https:
+            return addresses.cluster_host(host, port or 443, "https")
+        return addresses.cluster_host(host, port or 80)
+
+    def _by_browser_host(self, request: Request, authority: bytes, host: str) -> Target:
+        """The whole path is the app's, so its pages cannot reach the proxy paths."""
+        browsers.refuse_other_origins(request.headers, authority)
+        self._authenticate(request, 401, _AS_APP)
+        return addresses.browser_host(host)
+
+    def _by_path(self, request: Request, authority: bytes, host: str) -> Target:
+        if not (self._takes_any_host or is_loopback(host)):
+            raise Rejection(
+                f"the gateway does not answer to the host {host[:260]}; call it localhost or 127.0.0.1", 403
+            )
+        browsers.refuse_other_origins(request.headers, authority)
+        browsers.refuse_pages(request.headers)
+        self._authenticate(request, 401, _AS_API)
+        target, prefix, request.target = addresses.proxy_path(request.target)
+        request.headers = [item for item in request.headers if not _is_api_credential(item)]
+        request.edit_response = partial(_redirect_under, prefix, authority)
+        return target
+
+    def _authenticate(self, request: Request, status: int, challenge: Header) -> None:
+        """Also drops every header that holds the token."""
+        if (token := self._token) is None:
+            return
+        shown = [item for item in request.headers if item[0].lower() in _LOGINS and token.is_in(item[1])]
+        if not shown:
+            where = "the proxy's password" if status == 407 else "a bearer token, or as the password"
+            raise Rejection(f"the gateway needs its token; send it as {where}", status, [challenge])
+        request.headers = [item for item in request.headers if item not in shown]
+
+
+def _is_api_credential(item: Header) -> bool:
+    """A client of the proxy paths takes the gateway for an apiserver, which would not pass these on."""
+    name = item[0].lower()
+    return name == b"authorization" or (name == b"sec-websocket-protocol" and _API_TOKEN_PROTOCOL in item[1])
+
+
+def _redirect_under(prefix: bytes, authority: bytes, headers: Headers) -> Headers:
+    """As the apiserver does, keep a redirect within the app's proxy path."""
+    root = re.compile(rb"^(?:https?://%s(?:/|$)|/(?!/))" % re.escape(authority), re.IGNORECASE)
+    return [
+        (name, root.sub(lambda _: prefix + b"/", value) if name.lower() == b"location" else value)
+        for name, value in headers
+    ]

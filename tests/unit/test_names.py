@@ -1,0 +1,44 @@
+"""Cluster DNS names as targets."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forward.names import target_for_host
+from forward.target import Target
+
+labels = st.from_regex(r"[a-z0-9]([-a-z0-9]{0,20}[a-z0-9])?", fullmatch=True)
+
+
+@given(
+    st.none() | labels,
+    labels,
+    labels,
+    st.sampled_from(["", ".", ".cluster.local", ".cluster.local."]),
+    st.sampled_from([str.lower, str.upper]),
+)
+def test_every_spelling_of_a_name_gives_its_target(hostname, service, namespace, suffix, case):
+    host = case(".".join(filter(None, [hostname, service, namespace, "svc"])) + suffix)
+    expected = Target("service", service, namespace=namespace, hostname=hostname, port=80, cluster="prod")
+    assert target_for_host(host, 80, cluster="prod") == expected
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        *(
+            "",
+            "web",
+            "web.default",
+            "default.svc",
+            "a.b.c.d.svc",
+            "web..svc",
+            "-web.default.svc",
+            "127.0.0.1",
+        ),
+        *("web.default.svc.test", "web.default.svc.cluster", "web.default.svc\n", "web.default.svc.."),
+        *("web/x.default.svc", "\N{KELVIN SIGN}.default.svc", f"{'a' * 64}.default.svc"),
+    ],
+)
+def test_any_other_host_is_no_target(host):
+    assert target_for_host(host, 80) is None
