@@ -1,0 +1,150 @@
+"""`forward explain`: why a target can or cannot be reached."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import click
+import trio
+
+from forward.cli import options
+from forward.cli.ports import parse_port_pair
+from forward.errors import printable
+from forward.explain import Report, explain
+from forward.spec import ClusterSpec
+from forward.target import Target
+
+MAX_PODS_SHOWN = 10
+
+# How a line begins, and its colour on a terminal.
+Line = tuple[str, str]
+_COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
+
+
+@click.command("explain", cls=options.KubectlCommand)
+@options.target_argument
+@click.argument("remote")
+@options.selector_option
+@click.option(
+    "--protocol",
+    type=click.Choice(["tcp", "http"], case_sensitive=False),
+    help="tcp connects; http sends GET /. Default: tcp, unless the rest calls for http.",
+)
+@options.transport_option("portforward", "proxy", "direct")
+@options.scheme_option
+@click.option("--timeout", type=options.Duration(), default="5s", show_default=True, help="For each step.")
+@click.option("-o", "--output", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
+@options.cluster_options
+def command(cluster: ClusterSpec, **flags: Any) -> None:
+    """Show why a target can or cannot be reached. Exits 1 if no transport works.
+
+    \b
+    Examples:
+      forward explain svc/postgres 5432
+      forward explain service -l role=frontend 80 --protocol http -o json
+    """
+    target = Target.parse(
+        flags["target"],
+        selector=flags["selector"],
+        namespace=cluster.namespace or None,
+        port=parse_port_pair(flags["remote"])[1],
+        scheme=flags["scheme"],
+        transport=flags["transport"],
+    )
+    by_proxy = target.transport == "proxy" or (target.kind == "node" and target.transport == "auto")
+    protocol = flags["protocol"] or ("http" if by_proxy or target.scheme == "https" else "tcp")
+    report = trio.run(explain, cluster, target, protocol, flags["timeout"] or math.inf)
+    click.echo(json.dumps(asdict(report), indent=2) if flags["output"] == "json" else render(report))
+    sys.exit(0 if report.choice else 1)
+
+
+def render(report: Report) -> str:
+    where = f" in namespace {report.namespace}" if report.namespace else ""
+    parts = [f"{report.target}, port {report.port}{where}, as {report.protocol}"]
+    verdict = ("ok", f"{report.choice}: {report.why}") if report.choice else ("FAIL", report.why)
+    for title, lines in {
+        "Apiserver": [*_apiserver(report)],
+        "Path": [*_path(report)],
+        "Rights": [*_rights(report)],
+        "Transports": [*_trials(report)],
+        "Choice" if report.choice else "Nothing works": [verdict],
+    }.items():
+        if lines:
+            parts.append("\n".join([click.style(title, bold=True), *map(_format, lines)]))
+    return "\n\n".join([*parts, "\n".join(_role(report.role))])
+
+
+def _format(line: Line) -> str:
+    mark, text = line
+    indent = " " * (len(text) - len(text.lstrip(" ")))
+    return f"  {click.style(mark.ljust(4), fg=_COLOURS.get(mark))}  {indent}{printable(text, 2000)}"
+
+
+def _apiserver(report: Report) -> Iterator[Line]:
+    server = report.apiserver
+    facts = [
+        server.url or "no credentials",
+        server.version,
+        server.context and f"context {server.context}",
+        server.user and f"user {server.user}",
+        server.seconds and _milliseconds(server.seconds),
+    ]
+    yield "FAIL" if server.error else "ok", ", ".join(str(fact) for fact in facts if fact)
+
+
+def _path(report: Report) -> Iterator[Line]:
+    for match in report.path.matches:
+        if match.kind != "pod":
+            selects = f" selects {match.selector}" if match.selector else ""
+            yield "ok", f"{match.kind}/{match.name}{selects}"
+        if match.ports:
+            yield "", f"  ports {', '.join(match.ports)}"
+        if match.error:
+            yield "?", f"  {match.error}"
+        elif not match.pods and match.kind != "node":
+            yield "no", "  no pod has those labels"
+        for pod in sorted(match.pods, key=lambda pod: pod.ready)[:MAX_PODS_SHOWN]:
+            at = f" at {pod.address}" if pod.address else ""
+            port = f"port {pod.port}" if pod.port else "no such port"
+            yield "ok" if pod.ready and pod.port else "no", f"  pod/{pod.name}{at}, {port}, {pod.state}"
+        if len(match.pods) > MAX_PODS_SHOWN:
+            yield "", f"  and {len(match.pods) - MAX_PODS_SHOWN} more pods"
+    if report.path.error:
+        yield "" if report.path.matches else "FAIL", report.path.error
+
+
+def _rights(report: Report) -> Iterator[Line]:
+    for right in report.rights:
+        name = f" named {right.name}" if right.name else ""
+        for mark, verbs in (("ok", right.held), ("no", right.missing), ("?", right.unknown)):
+            if verbs:
+                yield (
+                    mark,
+                    f"{', '.join(verbs)} on {right.resource}{name} (for {', '.join(right.transports)})",
+                )
+
+
+def _trials(report: Report) -> Iterator[Line]:
+    for trial in report.trials:
+        to = f" to {trial.endpoint}" if trial.endpoint else ""
+        outcome = f"{trial.transport}{to}, {_milliseconds(trial.seconds)}: {trial.detail}"
+        yield "ok" if trial.works else "FAIL", outcome
+
+
+def _role(role: dict[str, Any]) -> Iterator[str]:
+    """As YAML, to be pasted."""
+    yield click.style(f"# The smallest {role['kind']} that would do", bold=True)
+    yield f"apiVersion: {role['apiVersion']}\nkind: {role['kind']}"
+    yield f"metadata: {_flow(role['metadata'])}\nrules:"
+    yield from (f"  - {_flow(rule)}" for rule in role["rules"])
+
+
+def _flow(mapping: dict[str, Any]) -> str:
+    return "{" + ", ".join(f"{key}: {json.dumps(value)}" for key, value in mapping.items()) + "}"
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms"

@@ -1,0 +1,97 @@
+"""The steps of an explanation, in order."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from time import perf_counter
+
+import trio
+
+from forward.dial.dialers import Dialers, open_dialers
+from forward.errors import ConfigError, Forbidden, ForwardError, NotFound, Refused, Timeout, Unavailable
+from forward.explain.path import follow
+from forward.explain.report import Apiserver, Report
+from forward.explain.rights import review, smallest_role
+from forward.explain.trials import try_transport
+from forward.explain.verdict import decide
+from forward.kube.client import ApiClient
+from forward.spec import ClusterSpec
+from forward.target import Target, Transport, join_host_port
+
+_WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+
+
+async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: float) -> Report:
+    """`timeout` is for each step. Only a `ConfigError` is raised: every other fault is in the report."""
+    transports = _candidates(target, protocol)
+    report = Report(str(target), target.namespace, target.port, protocol)
+    choice = None
+    async with open_dialers(cluster) as dialers:
+        await _greet(dialers.api, report.apiserver, timeout)
+        if report.apiserver.url and target.kind != "node":
+            report.namespace = target.namespace or await dialers.api.default_namespace()
+            target = replace(target, namespace=report.namespace)
+        if report.apiserver.error:
+            report.why = report.apiserver.error
+        else:
+            choice = await _examine(dialers, target, transports, report, timeout)
+    report.choice = choice
+    report.role = smallest_role(target, protocol, choice or transports[0])
+    return report
+
+
+def _candidates(target: Target, protocol: str) -> list[Transport]:
+    """In the order of preference."""
+    by_proxy = target.transport == "proxy" or (target.kind == "node" and target.transport == "auto")
+    if by_proxy and protocol != "http":
+        raise ConfigError(f"{target} is reached by /proxy, which carries only HTTP; add --protocol http")
+    if by_proxy:
+        return ["proxy"]
+    if target.transport != "auto":
+        return [target.transport]
+    return ["portforward", "proxy"] if protocol == "http" else ["portforward"]
+
+
+async def _greet(api: ApiClient, found: Apiserver, timeout: float) -> None:
+    try:
+        access = await api.credentials.current()
+        scheme = "https" if access.tls else "http"
+        found.url = f"{scheme}://{join_host_port(access.host, access.port)}{access.prefix}"
+        found.context = access.context
+        started = perf_counter()
+        with suppress(Forbidden, NotFound):  # it has answered, which is the point
+            found.version = (await api.call("GET", "/version", timeout=timeout)).get("gitVersion")
+        found.seconds = round(perf_counter() - started, 4)
+    except ConfigError:
+        raise
+    except ForwardError as error:
+        is_away = isinstance(error, Unavailable | Timeout)
+        found.error = str(error) + "; check the context, and any VPN or proxy on the way" * is_away
+        return
+    question = json.dumps({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}).encode()
+    with suppress(ForwardError):
+        answer = await api.call("POST", _WHO_AM_I, body=question, timeout=timeout)
+        found.user = answer.get("status", {}).get("userInfo", {}).get("username")
+
+
+async def _examine(
+    dialers: Dialers, target: Target, transports: list[Transport], report: Report, timeout: float
+) -> Transport | None:
+    with trio.move_on_after(timeout) as limit:
+        await follow(dialers.api, target, report.path)
+    if limit.cancelled_caught:
+        report.path.error = f"the lookup did not end within {timeout:g} s"
+    report.rights = await review(dialers.api, target, report.protocol, transports)
+    outcomes = {
+        transport: await try_transport(
+            dialers, replace(target, transport=transport), report.protocol, timeout
+        )
+        for transport in transports
+    }
+    report.trials = [outcome.trial for tried in outcomes.values() for outcome in tried]
+    refused = all(type(outcome.error) is Refused for outcome in outcomes[transports[0]])
+    if refused and target.transport == "auto" and "proxy" not in outcomes:
+        # The apiserver dials the pod IP, which tells a closed port from one that is bound there alone.
+        outcomes["proxy"] = await try_transport(dialers, replace(target, transport="proxy"), "http", timeout)
+    choice, report.why = decide(target, report.protocol, report.path, outcomes)
+    return choice

@@ -1,0 +1,82 @@
+"""What was found. The fields are the keys of `forward explain -o json`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Apiserver:
+    url: str | None = None
+    context: str | None = None
+    version: str | None = None
+    user: str | None = None
+    seconds: float | None = None
+    error: str | None = None
+
+
+@dataclass
+class Pod:
+    name: str
+    ready: bool
+    state: str
+    address: str | None
+    port: int | None
+    """Where a connection would go."""
+
+
+@dataclass
+class Match:
+    """An object with the target's name or labels."""
+
+    kind: str
+    name: str
+    ports: list[str] = field(default_factory=list)
+    selector: str | None = None
+    pods: list[Pod] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass
+class Path:
+    matches: list[Match] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass
+class Permission:
+    resource: str
+    name: str | None
+    transports: list[str]
+    """Those that use it."""
+    held: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    """The verbs for which the apiserver would not say."""
+
+
+@dataclass
+class Trial:
+    transport: str
+    endpoint: str | None
+    """None if the lookup failed."""
+    works: bool
+    seconds: float
+    detail: str
+    reason: str | None = None
+    """Of a failure: `ForwardError.reason`."""
+
+
+@dataclass
+class Report:
+    target: str
+    namespace: str | None
+    port: int | str | None
+    protocol: str
+    apiserver: Apiserver = field(default_factory=Apiserver)
+    path: Path = field(default_factory=Path)
+    rights: list[Permission] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    choice: str | None = None
+    """The transport to use, or None if none works."""
+    why: str = ""
+    role: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,68 @@
+"""Which rights each transport uses, whether the user holds them, and a Role that grants them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import trio
+
+from forward.errors import ForwardError
+from forward.explain.report import Permission
+from forward.kube.client import ApiClient, Object
+from forward.manifests.rbac import EVERYWHERE, Right, role_rules, target_rights
+from forward.target import Target, Transport
+
+REVIEW_SECONDS = 5
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+async def review(
+    api: ApiClient, target: Target, protocol: str, transports: Sequence[Transport]
+) -> list[Permission]:
+    permissions: dict[Right, Permission] = {}
+    for transport in transports:
+        for right in target_rights(replace(target, transport=transport), protocol):
+            resource = f"{right.resource}.{right.group}" if right.group else right.resource
+            permissions.setdefault(right, Permission(resource, right.name, [])).transports.append(transport)
+    async with trio.open_nursery() as nursery:
+        for right, permission in permissions.items():
+            nursery.start_soon(_ask, api, right, permission)
+    return list(permissions.values())
+
+
+def smallest_role(target: Target, protocol: str, transport: Transport) -> Object:
+    is_node = target.kind == "node"
+    metadata = {"name": f"forward-{target.name or target.kind}"[:253].rstrip("-.")}
+    return {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole" if is_node else "Role",
+        "metadata": metadata
+        if is_node or not target.namespace
+        else {**metadata, "namespace": target.namespace},
+        "rules": role_rules(target_rights(replace(target, transport=transport), protocol)),
+    }
+
+
+async def _ask(api: ApiClient, right: Right, permission: Permission) -> None:
+    resource, _, subresource = right.resource.partition("/")
+    attributes = {
+        "group": right.group,
+        "resource": resource,
+        "subresource": subresource,
+        "name": right.name or "",
+        "namespace": "" if right.namespace == EVERYWHERE else right.namespace,
+    }
+    for index, verb in enumerate(right.verbs):
+        body = {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": {**attributes, "verb": verb}},
+        }
+        try:
+            answer = await api.call("POST", _REVIEWS, body=json.dumps(body).encode(), timeout=REVIEW_SECONDS)
+        except ForwardError:
+            permission.unknown += right.verbs[index:]
+            return
+        is_allowed = (answer.get("status") or {}).get("allowed")
+        (permission.held if is_allowed else permission.missing).append(verb)

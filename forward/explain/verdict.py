@@ -1,0 +1,75 @@
+"""From what was found to the transport to use, or to the one fault to mend first."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from forward.dial.fallback import calls_for_proxy
+from forward.errors import Cut, Forbidden, NoEndpoint, Refused, Timeout
+from forward.explain.report import Path
+from forward.explain.trials import Outcome
+from forward.target import Target, Transport
+
+Outcomes = Mapping[Transport, list[Outcome]]
+
+
+def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[Transport | None, str]:
+    """`outcomes` is in the order of preference. For `tcp` it may hold /proxy, as evidence only."""
+    first = next(iter(outcomes))
+    error = outcomes[first][0].error
+    if _works(outcomes[first]):
+        return first, _why_first(target) + _some_fail(outcomes[first])
+    assert error is not None
+    proxied = outcomes.get("proxy", []) if first != "proxy" else []
+    # A server that is not HTTP takes the apiserver's connection and then breaks it.
+    listens = _works(proxied) or any(isinstance(each.error, Cut) for each in proxied)
+    cause = str(error)
+    if type(error) is Refused and listens:
+        cause = "the app listens on its pod IP only, and port-forward connects to the pod's loopback"
+        if protocol == "tcp" or not _works(proxied):
+            return None, f"{cause}; bind it to 0.0.0.0, or use forward http if it speaks HTTP"
+    elif type(error) is Refused and first == "portforward":
+        is_closed = any(type(each.error) is Refused for each in proxied)
+        cause += ", nor on its IP" * is_closed + "; check the app's port and address, and that it is up"
+    if _works(proxied):
+        fallback = (
+            "" if calls_for_proxy(error) else "; auto does not fall back for that: use --transport proxy"
+        )
+        return "proxy", f"port-forward failed: {cause}{fallback}"
+    if isinstance(error, NoEndpoint):
+        cause += _why_no_pod(path)
+    elif isinstance(error, Forbidden):
+        cause = cause.removesuffix("; grant that in a Role") + "; the Role below would do"
+    elif isinstance(error, Cut | Timeout) and protocol == "http" and outcomes[first][0].trial.endpoint:
+        other = "http" if target.scheme == "https" else "https"
+        cause += f"; the port may not speak {target.scheme}: try --scheme {other} or --protocol tcp"
+    return None, cause
+
+
+def _works(outcomes: list[Outcome]) -> bool:
+    return any(outcome.trial.works for outcome in outcomes)
+
+
+def _why_first(target: Target) -> str:
+    if target.transport != "auto":
+        return "it was asked for"
+    if target.kind == "node":
+        return "port-forward cannot reach a node"
+    return "it is the fastest, and leaves messages intact"
+
+
+def _some_fail(outcomes: list[Outcome]) -> str:
+    failed = [str(outcome.trial.endpoint) for outcome in outcomes if outcome.error]
+    return f"; but it fails for {', '.join(failed)}" if failed else ""
+
+
+def _why_no_pod(path: Path) -> str:
+    if not path.matches or any(match.error for match in path.matches):
+        return ""
+    pods = [pod for match in path.matches for pod in match.pods]
+    if not pods:
+        selectors = " or ".join(str(match.selector) for match in path.matches)
+        return f": no pod has the labels {selectors}; check that selector, and the number of replicas"
+    if any(pod.ready and pod.port is None for pod in pods):
+        return ": the ready pods declare no port with the name that targetPort gives"
+    states = Counter(pod.state for pod in pods)
+    return "; its pods are: " + ", ".join(f"{state} ({count})" for state, count in states.most_common(3))
