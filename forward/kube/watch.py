@@ -7,15 +7,18 @@ from urllib.parse import quote
 
 import trio
 
-from forward.errors import ApiError, Cut, Forbidden, ForwardError, NotFound
+from forward.errors import ApiError, Cut, Forbidden, ForwardError, NotFound, Timeout
 from forward.kube.backoff import Backoff
-from forward.kube.client import ApiClient, Object, parse_object
+from forward.kube.client import CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.status import api_error, is_transient
 from forward.net.http_client import Response
 
 # Small enough that parsing a page does not hold up connections noticeably.
 PAGE_SIZE = 250
 LIST_ATTEMPTS = 3
+# A page that takes longer is most likely on a dead link. In case it is only slow, the next try gets double.
+PAGE_SECONDS = 10.0
+MAX_PAGE_SECONDS = 60
 MAX_EVENT = 16 * 1024 * 1024
 
 # HTTP/1.1 has no ping, so a watch asks to be ended soon, and one that does not end has hung. With many
@@ -51,7 +54,12 @@ def _whole(item: Object) -> Object:
 
 
 async def list_all(
-    api: ApiClient, query: Query, *, trim: Callable[[Object], Object] = _whole, page_size: int = PAGE_SIZE
+    api: ApiClient,
+    query: Query,
+    *,
+    trim: Callable[[Object], Object] = _whole,
+    page_size: int = PAGE_SIZE,
+    timeout: float = CALL_SECONDS,
 ) -> tuple[list[Object], str]:
     """Return every page's objects, and the version from which to watch them."""
     items: list[Object] = []
@@ -59,7 +67,10 @@ async def list_all(
     while True:
         try:
             page = await api.call(
-                "GET", query.path, {**query.parameters, "limit": page_size, "continue": token}
+                "GET",
+                query.path,
+                {**query.parameters, "limit": page_size, "continue": token},
+                timeout=timeout,
             )
         except ApiError as error:
             if error.status != 410 or attempts == LIST_ATTEMPTS:
@@ -89,6 +100,8 @@ class Watch:
         self._opened_at = self._hung_at = self._resume_at = float("-inf")
         self._polls_left = 0
         self._may_list = True
+        self._list_was_refused = self._watch_was_refused = False
+        self._page_seconds = PAGE_SECONDS
         self._backoff = Backoff(0.25, 2)
         self._refusal_backoff = Backoff(1, 30)
         api.watches += 1
@@ -105,6 +118,12 @@ class Watch:
             return await self._follow()
         except ForwardError as error:
             self._end_response()
+            if isinstance(error, Timeout):
+                self._page_seconds = min(self._page_seconds * 2, MAX_PAGE_SECONDS)
+            # Polling must not stop over a new try for a right that was missing.
+            if self._list_was_refused or self._watch_was_refused:
+                self._may_list = not self._list_was_refused
+                self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
             backoff = self._backoff if is_transient(error) else self._refusal_backoff
             asked = error.retry_after if isinstance(error, ApiError) else None
             self._resume_at = trio.current_time() + max(backoff.next(), asked or 0)
@@ -115,7 +134,10 @@ class Watch:
         self._api.watches -= 1
 
     async def _relist(self) -> list[Event]:
+        started = trio.current_time()
         items, version = await self._list()
+        if trio.current_time() < started + PAGE_SECONDS:
+            self._page_seconds = PAGE_SECONDS
         if self._polls_left:
             self._polls_left -= 1
             self._resume_at = trio.current_time() + max(POLL_SECONDS, self._api.watches / 10)
@@ -140,13 +162,17 @@ class Watch:
     async def _list(self) -> tuple[list[Object], str]:
         if self._may_list:
             try:
-                return await list_all(self._api, self._query, trim=self._trim)
+                listed = await list_all(self._api, self._query, trim=self._trim, timeout=self._page_seconds)
             except Forbidden:
                 if not self._query.name:
                     raise
-                self._may_list, self._polls_left = False, POLLS_BETWEEN_WATCHES
+                self._may_list, self._list_was_refused, self._polls_left = False, True, POLLS_BETWEEN_WATCHES
+            else:
+                self._list_was_refused = False
+                return listed
+        path = f"{self._query.path}/{quote(str(self._query.name), safe='')}"
         try:
-            item = await self._api.call("GET", f"{self._query.path}/{quote(str(self._query.name), safe='')}")
+            item = await self._api.call("GET", path, timeout=self._page_seconds)
         except NotFound:
             return [], ""
         return [self._trim(item)], ""
@@ -161,9 +187,10 @@ class Watch:
             with trio.move_on_at(self._hung_at):
                 if self._response is None:
                     self._response = await self._open(seconds)
+                    self._watch_was_refused = False
                 return self._parse(await self._response.receive())
         except Forbidden:
-            self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
+            self._version, self._watch_was_refused, self._polls_left = None, True, POLLS_BETWEEN_WATCHES
         except ApiError as error:
             if error.status != 410 and "too large resource version" not in str(error).lower():
                 raise

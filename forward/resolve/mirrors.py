@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import trio
 
-from forward.errors import ForwardError, again
+from forward.errors import Forbidden, ForwardError, again
 from forward.kube.client import ApiClient, Object
+from forward.kube.status import is_transient
 from forward.kube.watch import Query, Watch
 
 
@@ -35,8 +36,11 @@ class _Mirror:
         try:
             changes = await watch.changes()
         except ForwardError as error:
-            # Once there are objects they stand, however long the apiserver is away.
-            is_news, self.error = self.objects is None and str(error) != str(self.error), error
+            # The last answer stands while the apiserver is away: the objects, or the refusal that a rule
+            # has found a way round.
+            if isinstance(self.error, Forbidden) and is_transient(error):
+                return False
+            is_news, self.error = self.objects is None and repr(error) != repr(self.error), error
             return is_news
         if changes or self.objects is None:
             self.objects = list(watch.objects.values())

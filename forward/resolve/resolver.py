@@ -69,7 +69,7 @@ class Resolver:
         view.drop_unseen()
 
     def _publish(self, endpoints: tuple[Endpoint, ...], problem: ForwardError | None) -> None:
-        if endpoints == self.endpoints and str(problem) == str(self.problem):
+        if endpoints == self.endpoints and repr(problem) == repr(self.problem):
             return
         if self.has_worked:
             log.info("%s", problem or f"{self.target} has {len(endpoints)} ready endpoint(s)")
