@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from forward.errors import ForwardError, again
+from forward.errors import ForwardError, PodGone, again
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
@@ -29,6 +29,10 @@ MAX_WARM_PODS = 16
 IDLE_TICKS = 30
 RECEIPT_TICKS = 3
 REFUSAL_TICKS = 30
+# While a pod's tunnels fail to open, one try follows another by this much, and other borrowers fail at once.
+PROBE_SECONDS = 0.5
+# How long that is remembered of a pod that nobody asks for.
+OUTAGE_SECONDS = 5
 
 
 class PortForward:
@@ -115,15 +119,22 @@ class _Pool:
         self._borrowers = 0
         self._opening = 0
         self._resting_ticks = 0
+        self._outage: ForwardError | None = None
+        self._next_probe = 0.0
+        self._is_wary = False  # a tunnel broke or failed to open, so one goes ahead of the rest
 
     @property
     def is_unused(self) -> bool:
+        if self._outage and trio.current_time() < self._next_probe + OUTAGE_SECONDS:
+            return False
         return not (self.idle or self.channels or self.spares or self._borrowers or self._opening)
 
     async def borrow(self) -> Tunnel:
         if tunnel := self._take():
             self.top_up()
             return tunnel
+        if self._outage and (self._opening or trio.current_time() < self._next_probe):
+            raise again(self._outage)
         borrower = _Borrower()
         self._queue.append(borrower)
         self._borrowers += 1
@@ -145,6 +156,7 @@ class _Pool:
 
     def on_channel_closed(self, channel: Channel) -> None:
         self.channels.discard(channel)
+        self._is_wary |= channel.tunnel.is_lost
         self.give_back(channel.tunnel)
 
     def give_back(self, tunnel: Tunnel) -> None:
@@ -157,7 +169,8 @@ class _Pool:
 
     def top_up(self) -> None:
         spares = 0 if self._resting_ticks else max(self.spares - len(self.idle), 0)
-        while self._opening < min(len(self._queue) + spares, MAX_OPENING):
+        most = int(trio.current_time() >= self._next_probe) if self._is_wary else MAX_OPENING
+        while self._opening < min(len(self._queue) + spares, most):
             self._opening += 1
             self._nursery.start_soon(self._open)
 
@@ -202,12 +215,15 @@ class _Pool:
             link = await self._upgrader.open_link(self._pod)
         except ForwardError as error:
             self._resting_ticks = 1 if is_transient(error) else REFUSAL_TICKS
+            self._is_wary = is_transient(error) or isinstance(error, PodGone)
+            self._outage = again(error) if self._is_wary else None
+            self._next_probe = trio.current_time() + PROBE_SECONDS * self._is_wary
             while self._queue:
                 self._serve(error)
             return
         finally:
             self._opening -= 1
-        self._resting_ticks = 0
+        self._resting_ticks, self._outage, self._is_wary = 0, None, False
         self.give_back(Tunnel(link))
         while self._queue and (tunnel := self._take()):  # those whose receipts have come in since
             self._serve(tunnel)

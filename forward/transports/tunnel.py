@@ -58,6 +58,8 @@ class Tunnel:
     def __init__(self, link: Stream) -> None:
         self.pair: Pair | None = None
         self.failure: str | None = None
+        self.is_lost = False
+        """Whether it broke, rather than being closed."""
         self.is_awaited = False
         """Whether a task is waiting on the link, and so will read whatever arrives."""
         self.idle_ticks = 0
@@ -179,7 +181,7 @@ class Tunnel:
 
     def fail(self, why: str) -> None:
         if not self.failure:
-            self.failure = why
+            self.failure, self.is_lost = why, True
             self._link.abort()
 
     def close(self) -> None:
