@@ -35,6 +35,8 @@ async def reconcile_ingress(
         secret_name=secret_name,
         annotations=annotations or {},
     )
+    if not isinstance(cluster, Cluster):
+        raise ConfigError("reconcile_ingress runs under trio, and takes the cluster of forward.connect()")
     if not (name and service):
         raise ConfigError("an Ingress needs a name and a service")
     forwards = await trio.to_thread.run_sync(_as_forwards, urls, service)
