@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from tests.support import cluster
-from tests.support.clients import HttpClient, connect, fetch, free_port, read_until
+from tests.support.clients import HttpClient, connect, fetch, free_port, is_listening, read_until
 from tests.support.waiting import wait_until
 
 PREFIX = "/api/v1/namespaces/default"
@@ -212,6 +212,28 @@ def test_a_header_picks_among_the_allowed_contexts(forward, account, tmp_path):
         assert status == 200 and "cluster-id" not in body.lower()
     typo = forward.run("gateway", "--kubeconfig", tmp_path / "config", "--allow-context", "tset")
     assert typo.status == 2 and "did you mean test?" in typo.stderr
+
+
+def test_the_apiservers_own_service_is_no_way_to_the_api(port, proxying):
+    for gateway in (port, proxying):
+        response = fetch(gateway, f"{PREFIX}/services/https:kubernetes:443/proxy/version")
+        assert response.status == 502 and "has no selector" in response.text
+
+
+def test_a_config_file_runs_a_gateway_over_its_clusters(forward, tmp_path):
+    port = free_port()
+    (tmp_path / "token").write_text(SECRET)
+    options = {"allowNamespaces": ["default"], "allowClusters": ["prod"], "tokenFile": "token"}
+    config = {
+        "version": 1,
+        "clusters": {"prod": {}, "other": {}},
+        "forwards": [{"name": "any", "listen": port, "protocol": "gateway", "options": options}],
+    }
+    (tmp_path / "forward.yaml").write_text(json.dumps(config))
+    forward.start("run", "-f", tmp_path / "forward.yaml").wait_for(lambda: is_listening(port), "its port")
+    for name, status in {"prod": 200, "other": 403}.items():
+        assert curl(port, "proxy", "/", "-H", f"X-Cluster-ID: {name}", login=f"me:{SECRET}")[0] == status
+    assert curl(port, "proxy")[0] == 407
 
 
 @pytest.fixture

@@ -1,0 +1,120 @@
+"""The commands and flags, which scripts depend on, with their help, reference and completion."""
+
+import json
+import re
+import shlex
+import socket
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from forward.cli import completion
+from forward.cli.main import group
+from tests.support.apiserver import Apiserver
+
+DOCS = Path(__file__).parents[2] / "docs"
+SHOWN = "-n --namespace --context --kubeconfig -s --server --token --as -v --verbose"
+KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password --tls-server-name
+    --certificate-authority --client-certificate --client-key --insecure-skip-tls-verify --request-timeout
+    --cache-dir --disable-compression --match-server-version --warnings-as-errors"""
+TARGET = f"{KUBECTL} target -l --selector --transport"
+PORTS = f"""{TARGET} ports --address --pod-running-timeout --connect-timeout --idle-timeout
+    --half-close-timeout --drain-timeout --max-connections"""
+ADMIN = "--admin -v --verbose"
+SURFACE = {
+    "tcp": PORTS,
+    "http": f"{PORTS} --scheme --access-log --forwarded-headers",
+    "run": f"{KUBECTL} -f --file --check --log-format",
+    "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
+        --access-log --connect-timeout""",
+    "request": f"{TARGET} remote path -X --request -H --header -d --data -i --include --timeout --scheme",
+    "explain": f"{TARGET} remote --protocol --scheme --timeout -o --output",
+    "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac",
+    "status": f"{ADMIN} -o --output",
+    "wait": f"{ADMIN} --timeout",
+    "quit": ADMIN,
+}
+
+
+def command(name):
+    return group.get_command(click.Context(group), name)
+
+
+def test_the_commands_are_these():
+    assert group.list_commands(click.Context(group)) == list(SURFACE)
+
+
+@pytest.mark.parametrize("name", SURFACE)
+def test_a_commands_flags_are_these(name):
+    assert {flag for param in command(name).params for flag in param.opts} == set(SURFACE[name].split())
+
+
+@pytest.mark.parametrize("name", ["", *SURFACE])
+def test_help_has_examples_that_use_real_flags(name):
+    result = CliRunner().invoke(group, [*name.split(), "--help"])
+    examples = re.findall(rf"(?<= )forward ({name}[^|&;\n]*)", result.output.partition("Example")[2])
+    assert result.exit_code == 0 and examples
+    for example in examples:
+        used, *words = shlex.split(example.partition(" -- ")[0])
+        assert {word for word in words if re.match(r"--?\w", word)} <= set(SURFACE[used].split())
+
+
+@pytest.mark.parametrize("name", ["tcp", "http", "request", "explain", "gateway"])
+def test_every_flag_is_in_the_reference(name):
+    page = (DOCS / ("gateway.md" if name == "gateway" else "commands.md")).read_text()
+    flags = {word for word in set(SURFACE[name].split()) - set(KUBECTL.split()) if word.startswith("-")}
+    assert flags <= set(re.findall(r"`(--?[\w-]+)`", page))
+
+
+def complete(line, shell="bash", program="forward"):
+    words = line.split(" ")
+    variables = {
+        f"_{program.upper().replace('-', '_')}_COMPLETE": f"{shell}_complete",
+        "COMP_WORDS": f"{program} {line}",
+        "COMP_CWORD": words[-1] if shell == "fish" else str(len(words)),
+    }
+    result = CliRunner().invoke(group, prog_name=program, env=variables, catch_exceptions=False)
+    return re.findall(r"^plain[,\n](\S+)", result.output, re.M)
+
+
+@pytest.fixture
+def kubeconfig(tmp_path):
+    with Apiserver().in_thread() as api:
+        api.call(api.add_pod, "web-0", {})
+        api.call(api.add_service, "web", {"app": "web"}, {80: 80})
+        api.call(api.add_service, "$(x)", {"app": "web"}, {80: 80})
+        yield api.write_kubeconfig(tmp_path / "config")
+
+
+@pytest.mark.parametrize("program", ["forward", "kubectl-forward"])
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_every_shell_completes_commands_and_flags(shell, program):
+    assert complete("ga", shell, program) == ["gateway"]
+    assert complete("gateway --allow-no", shell, program) == ["--allow-nodes"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("d", ["deploy/", "ds/"]),
+        ("sv", ["svc/web"]),
+        ("services/", ["services/web"]),
+        ("we", ["web-0"]),
+        ("-l a=b ser", ["service"]),
+        ("nonsense/", []),
+        ("--context s", ["scripted"]),
+    ],
+)
+def test_targets_complete_to_kinds_then_to_names(kubeconfig, typed, offered):
+    assert complete(f"tcp --kubeconfig {kubeconfig} {typed}") == offered
+
+
+def test_completion_gives_up_on_a_silent_cluster(kubeconfig, monkeypatch):
+    monkeypatch.setattr(completion, "PATIENCE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        config = json.loads(kubeconfig.read_text())
+        config["clusters"][0]["cluster"]["server"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        kubeconfig.write_text(json.dumps(config))
+        assert complete(f"tcp --kubeconfig {kubeconfig} sv") == ["svc/"]
