@@ -21,8 +21,8 @@ from tests.support.image import (
     forward_status,
     image,
     kubeconfig_secret,
-    refresh_volumes,
     restrict,
+    wait_for_update,
 )
 from tests.support.waiting import wait_until
 
@@ -121,7 +121,7 @@ def test_the_derived_rights_serve_every_way_to_a_target_and_nothing_more(release
         exposed(8005, name="app", port=80, transport="direct"),
     ]
     greet = exposed(7001, "tcp", name="app", port="greet")
-    silent = exposed(7000, "tcp", name="app", port="echo") | {"timeouts": {"halfClose": "1s"}}
+    silent = exposed(7000, "tcp", name="app", port="echo") | {"timeouts": {"connect": "3s"}}
     node = exposed(8010, kind="node", name="node")
     release.apply({"forwards": [*forwards, greet, silent, node], "rbac": {"allowNodes": True}})
     release.wait_until_served(80)
@@ -151,6 +151,7 @@ def test_a_gateway_gets_the_rights_for_its_namespaces_and_helm_test_notices_a_de
                 {"name": "any", "listen": "0.0.0.0:8001", "protocol": "gateway", "options": options},
                 exposed(8002, "tcp", name="app", port="closed") | brief,
                 exposed(8003, name="app", port="closed") | brief,
+                exposed(8004, "tcp", name="missing") | brief,
             ],
             "extraVolumes": [{"name": "gateway", "secret": {"secretName": "gateway"}}],
             "extraVolumeMounts": [{"name": "gateway", "mountPath": "/etc/gateway"}],
@@ -165,7 +166,7 @@ def test_a_gateway_gets_the_rights_for_its_namespaces_and_helm_test_notices_a_de
     with pytest.raises(CommandFailed):
         release.helm("test")
     report = release.namespace("logs", "x-forward-test")
-    assert re.findall(r"^(\w+): FAILED", report, re.M) == ["f8002", "f8003"]
+    assert re.findall(r"^(\w+): FAILED", report, re.M) == ["f8002", "f8003", "f8004"]
 
 
 def test_a_remote_cluster_is_reached_by_a_secret_that_rotates_with_no_restart(release, kubectl):
@@ -180,13 +181,11 @@ def test_a_remote_cluster_is_reached_by_a_secret_that_rotates_with_no_restart(re
     assert release.get(8080)[0] >= 500
 
     namespace.apply(kubeconfig_secret("prod", "value", admin_user()))
-    refresh_volumes(namespace, name)
-    wait_until(lambda: release.get(8080)[1] in kubectl.endpoints("web"), 60, what="the new credentials")
+    wait_for_update(namespace, name, lambda: release.get(8080)[1] in kubectl.endpoints("web"))
 
     command = {"apiVersion": "client.authentication.k8s.io/v1", "command": "true", "interactiveMode": "Never"}
     namespace.apply(kubeconfig_secret("prod", "value", {"exec": command}))
-    refresh_volumes(namespace, name)
-    wait_until(lambda: release.get(8080) and "untrusted" in release.log, 60, what="the refusal of exec")
+    wait_for_update(namespace, name, lambda: release.get(8080) and "untrusted" in release.log)
     assert forward_status(namespace.get("pod", name))["restartCount"] == 0
 
 

@@ -14,8 +14,8 @@ from tests.support.image import (
     forward_status,
     image,
     kubeconfig_secret,
-    refresh_volumes,
     restrict,
+    wait_for_update,
 )
 from tests.support.waiting import wait_until
 
@@ -103,7 +103,7 @@ def test_a_missing_target_makes_the_pod_unready_only_when_asked_and_never_restar
     apply(app, config(required=False))
     namespace("wait", "pod/app", "--for=condition=Ready", "--timeout=60s")
     apply(app, config(required=True))
-    refresh_volumes(namespace, "app")
+    wait_for_update(namespace, "app", lambda: not forward_status(namespace.get("pod", "app"))["ready"])
     namespace("wait", "pod/app", "--for=condition=Ready=false", "--timeout=60s")
     status = forward_status(namespace.get("pod", "app"))
     assert (status["restartCount"], status["ready"], "running" in status["state"]) == (0, False, True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support import cluster
+from tests.support.waiting import wait_until
 
 
 class Image(NamedTuple):
@@ -60,9 +61,15 @@ def admin_user():
     return {"client-certificate-data": inline("admin.crt"), "client-key-data": inline("admin.key")}
 
 
-def refresh_volumes(namespace, pod):
-    """Any change to a pod makes the kubelet update its volumes now, rather than within a minute."""
-    namespace("annotate", "--overwrite", "pod", pod, f"refresh={cluster.unique('at')}")
+def wait_for_update(namespace, pod, condition):
+    """Wait for the effect of a changed ConfigMap or Secret."""
+
+    def has_taken_effect():
+        # Any change to a pod makes the kubelet update its volumes now, rather than within a minute.
+        namespace("annotate", "--overwrite", "pod", pod, f"refresh={cluster.unique('at')}")
+        return condition()
+
+    wait_until(has_taken_effect, 90)
 
 
 def forward_status(pod):

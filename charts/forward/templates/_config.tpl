@@ -4,15 +4,19 @@
 {{- dict "delay" $delay "drain" (toString .Values.shutdown.drain) | toYaml -}}
 {{- end }}
 
-{{- define "forward.gracePeriod" -}}
+{{/* Given durations with spaces between: their sum in whole seconds. */}}
+{{- define "forward.seconds" -}}
 {{- $units := dict "ms" 0.001 "s" 1 "" 1 "m" 60 "h" 3600 -}}
-{{- $seconds := 5.0 -}}
-{{- range include "forward.shutdown" . | fromYaml -}}
-  {{- range regexFindAll "[0-9.]+[a-z]*" . -1 -}}
-    {{- $seconds = addf $seconds (mulf (regexFind "[0-9.]+" .) (get $units (regexFind "[a-z]+" .))) -}}
-  {{- end -}}
+{{- $seconds := 0.0 -}}
+{{- range regexFindAll "[0-9.]+[a-z]*" (toString .) -1 -}}
+  {{- $seconds = addf $seconds (mulf (regexFind "[0-9.]+" .) (get $units (regexFind "[a-z]+" .))) -}}
 {{- end -}}
 {{- ceil $seconds | int -}}
+{{- end }}
+
+{{- define "forward.gracePeriod" -}}
+{{- $shutdown := include "forward.shutdown" . | fromYaml -}}
+{{- include "forward.seconds" (printf "%s %s 5s" $shutdown.delay $shutdown.drain) -}}
 {{- end }}
 
 {{/* The ConfigMap's data. It has no `ingress`: the chart owns that object, not the pod. */}}
@@ -46,6 +50,7 @@
   {{- with include "forward.exposedPort" $forward -}}
     {{- $name := ternary $forward.name (printf "port-%s" .) (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $forward.name) -}}
     {{- $entry := dict "name" $name "port" (atoi .) "protocol" ($forward.protocol | default "tcp" | lower) -}}
+    {{- $_ := set $entry "connect" (include "forward.seconds" ($forward.timeouts).connect | atoi | default 30) -}}
     {{- if and (not $forward.target) $forward.routes -}}
       {{- $_ := set $entry "route" (include "forward.route" (first $forward.routes) | fromJson) -}}
     {{- end -}}
