@@ -1,6 +1,8 @@
 """Local copies of the cluster's objects: one watch for each query, shared by all who look at it."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 
@@ -8,6 +10,11 @@ from forward.errors import Forbidden, ForwardError, again
 from forward.kube.client import ApiClient, Object
 from forward.kube.status import is_transient
 from forward.kube.watch import Query, Watch
+
+# Each watch is a TLS connection. Past this many on one collection, further queries share one of all of it.
+MAX_NARROW_WATCHES = 8
+
+_EQUALITIES = re.compile(r"[\w./-]+=[\w.-]*(,[\w./-]+=[\w.-]*)*")
 
 
 class Pending(Exception):
@@ -20,6 +27,18 @@ class _Mirror:
         self.error: ForwardError | None = None
         self.views: set[View] = set()
         self.scope = trio.CancelScope()
+        self._indexes: dict[str | None, dict[str | None, list[Object]]] = {}  # by label; None is the name
+
+    def select(self, query: Query) -> list[Object]:
+        """Answer a narrower query, for a name or for labels' values."""
+        terms = [term.split("=") for term in query.labels.split(",")] if query.labels else []
+        key, value = (None, query.name) if query.name else terms[0]
+        if key not in self._indexes:
+            index = self._indexes[key] = {}
+            for item in self.objects or ():
+                index.setdefault(_label(item, key) if key else item["metadata"]["name"], []).append(item)
+        found = self._indexes[key].get(value, ())
+        return [item for item in found if all(_label(item, key) == value for key, value in terms)]
 
     async def run(self, api: ApiClient, query: Query) -> None:
         watch = Watch(api, query, _trim)
@@ -43,7 +62,7 @@ class _Mirror:
             is_news, self.error = self.objects is None and repr(error) != repr(self.error), error
             return is_news
         if changes or self.objects is None:
-            self.objects = list(watch.objects.values())
+            self.objects, self._indexes = list(watch.objects.values()), {}
             return True
         return False
 
@@ -53,6 +72,14 @@ class Mirrors:
         self.api = api
         self._nursery = nursery
         self._mirrors: dict[Query, _Mirror] = {}
+
+    def should_share(self, query: Query) -> bool:
+        """Whether to answer `query` from a watch of its whole collection."""
+        if query in self._mirrors or not (query.name or _EQUALITIES.fullmatch(query.labels or "")):
+            return False
+        return Query(query.path) in self._mirrors or (
+            sum(other.path == query.path for other in self._mirrors) >= MAX_NARROW_WATCHES
+        )
 
     def join(self, query: Query, view: "View") -> _Mirror:
         if (mirror := self._mirrors.get(query)) is None:
@@ -80,14 +107,14 @@ class View:
 
     def expect(self, query: Query) -> None:
         """Start on objects that will be asked for, so that two lists run side by side."""
-        self._join(query)
+        self._join(Query(query.path) if self._mirrors.should_share(query) else query)
 
     def objects(self, query: Query) -> list[Object]:
         """Raises `Pending` until the objects are known, or the error that keeps them from being."""
-        mirror = self._join(query)
-        if mirror.objects is not None:
-            return mirror.objects
-        raise again(mirror.error) if mirror.error else Pending
+        if self._mirrors.should_share(query):
+            with suppress(Forbidden):  # a Role may name just some objects
+                return self._synced(Query(query.path)).select(query)
+        return self._synced(query).objects or []
 
     def drop_unseen(self) -> None:
         """Stop watching whatever was not looked at since the last call."""
@@ -99,10 +126,21 @@ class View:
         self._seen = set()
         self.drop_unseen()
 
+    def _synced(self, query: Query) -> _Mirror:
+        mirror = self._join(query)
+        if mirror.objects is None:
+            raise again(mirror.error) if mirror.error else Pending
+        return mirror
+
     def _join(self, query: Query) -> _Mirror:
         self._joined.add(query)
         self._seen.add(query)
         return self._mirrors.join(query, self)
+
+
+def _label(item: Object, key: str) -> str | None:
+    labels: dict[str, str] = item["metadata"].get("labels", {})
+    return labels.get(key)
 
 
 def _trim(item: Object) -> Object:

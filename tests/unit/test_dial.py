@@ -9,6 +9,7 @@ import trio
 
 import forward
 from forward import Target
+from forward.resolve.mirrors import MAX_NARROW_WATCHES
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import Peer, echo, greet
 from tests.support.streams import read_exactly
@@ -114,3 +115,26 @@ async def test_only_an_idempotent_request_is_repeated_after_an_unanswered_close(
     async with cluster_of(drop_the_second) as (_, cluster), cluster.forward_http(WEB) as local:
         assert [await ask(local.port), await ask(local.port)] == [b"200", status]
     assert len(heard) == seen
+
+
+@pytest.mark.parametrize("kind", ["service", "pod"])
+async def test_many_targets_share_a_few_watches_and_each_still_follows_its_own_pods(kind):
+    def target(name):
+        if kind == "service":
+            return Target.service(name, port=80)
+        return Target.pod(selector={"tier": "a", "app": name}, port=8080)
+
+    async def greeting(name):
+        async with await cluster.open_stream(target(name)) as stream:
+            return (await stream.receive_some()).decode().strip()
+
+    names = [f"app-{number}" for number in range(30)]
+    async with cluster_of() as (api, cluster):
+        for name in names:
+            api.add_pod(name, {8080: greet(name)}, labels={"app": name, "tier": "a"})
+            api.add_service(name, {"app": name}, {80: 8080})
+        assert [await greeting(name) for name in names] == names
+        assert len(api.seen("list", f"{kind}s")) == MAX_NARROW_WATCHES + 1
+        api.delete("pods", names[-1])
+        api.add_pod("heir", {8080: greet("heir")}, labels={"app": names[-1], "tier": "a"})
+        assert await greeting(names[-1]) == "heir"
