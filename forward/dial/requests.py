@@ -1,6 +1,7 @@
 """HTTP requests over pooled streams to a target's endpoints."""
 
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 
 import trio
 
@@ -31,7 +32,7 @@ class PooledRequests:
         attempts: Attempts,
         open_: Callable[[Endpoint], Awaitable[Stream]],
     ) -> Response:
-        may_reuse = True
+        may_reuse, started = True, perf_counter()
         while True:
             endpoint = await attempts.choose()
             if (pool := self._pools.get(endpoint)) is None:
@@ -39,6 +40,7 @@ class PooledRequests:
             reused = connection = self._take(pool, request) if may_reuse else None
             try:
                 connection = connection or Connection(await attempts.in_time(open_, endpoint))
+                connect_seconds = None if reused else perf_counter() - started
                 response = await connection.send(request, nursery)
             except ForwardError as error:
                 if connection is None or (isinstance(error, Refused) and request.replayable):
@@ -55,6 +57,7 @@ class PooledRequests:
             else:
                 self._app_keeps_alive |= reused is not None
                 response.on_reusable, response.on_close = pool.put, attempts.release
+                response.connect_seconds = connect_seconds
                 return response
 
     def keep_only(self, endpoints: tuple[Endpoint, ...]) -> None:

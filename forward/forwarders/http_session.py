@@ -98,6 +98,8 @@ class Session:
             response = await context._dialer(target).send(request, uploads, context.spec.timeouts)
             try:
                 status = self._count(request, response.status, started)
+                if response.connect_seconds is not None:
+                    context._stats.connect_seconds.observe(response.connect_seconds)
                 if status == 101:
                     headers = end_to_end(response.headers, upgrade=True)
                     return await self._switch(response.detach(), 101, response.reason, headers)

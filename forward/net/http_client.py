@@ -72,11 +72,13 @@ class Connection:
                 writer = BodyWriter(request.headers)
                 flight += writer.data(b"".join(body.chunks)) + writer.end(body.trailers)
             elif body:
-                self._upload = _Upload(self.stream, BodyWriter(request.headers), body)
+                self._upload = _Upload(self.stream, BodyWriter(request.headers), body, request.on_sent)
                 nursery.start_soon(self._upload.run)
         except Malformed as error:
             raise _not_http(error) from None
         self.stream.write(flight)
+        if request.on_sent:
+            request.on_sent(self._upload is None)
 
     def _parse_head(self, request: Request) -> Head | None:
         try:
@@ -103,8 +105,10 @@ class Connection:
 class _Upload:
     """Sends a body while the response is read, since a server may answer before it has all of it."""
 
-    def __init__(self, stream: Stream, writer: BodyWriter, body: Body) -> None:
-        self._stream, self._writer, self._body = stream, writer, body
+    def __init__(
+        self, stream: Stream, writer: BodyWriter, body: Body, on_sent: Callable[[bool], None] | None
+    ) -> None:
+        self._stream, self._writer, self._body, self._on_sent = stream, writer, body, on_sent
         self.scope = trio.CancelScope()
         self.ended = trio.Event()
         self.is_whole = False
@@ -139,11 +143,15 @@ class _Upload:
             self._stream.write(end)
             await self._stream.drain()
         self.is_whole = True
+        if self._on_sent:
+            self._on_sent(True)
 
     async def _send(self, chunk: bytes) -> None:
         for start in range(0, len(chunk), SLICE):
             self._stream.write(self._writer.data(chunk[start : start + SLICE]))
             await self._stream.drain()
+            if self._on_sent:
+                self._on_sent(False)
 
     def _give_up(self, error: Exception) -> None:
         self._body.forget()
@@ -162,6 +170,8 @@ class Response:
         self.is_sized = not connection._reader.in_body or (head.length is not None and not head.chunked)
         """Whether its headers say where it ends."""
         self.trailers: Headers = []
+        self.connect_seconds: float | None = None
+        """Set by a dialer that had to open a stream for the request."""
         self.on_reusable: Callable[[Connection], None] | None = None
         self.on_close: Callable[[], None] | None = None
         self._connection, self._keep_alive = connection, head.keep_alive

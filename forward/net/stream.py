@@ -92,7 +92,7 @@ class Stream(trio.abc.HalfCloseableStream):
         """After `send_eof`: the sender has most likely left, so spend nothing on waiting for more."""
 
     async def confirm(self) -> None:
-        """Wait until the endpoint is known to have taken the connection, or raise `Refused`."""
+        """Wait until the endpoint has taken what was written so far, or raise `Refused`."""
 
     async def deliver(self) -> None:
         """Before closing: wait until what was written has arrived, if closing would lose it. Drops input."""

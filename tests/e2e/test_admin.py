@@ -85,6 +85,7 @@ def test_the_metrics_count_what_happened(used):
     }
     assert {series: used.metric(series) for series in expected} == expected
     assert used.metric('forward_tunnels{cluster="",state="idle"}') > 0
+    assert used.metric('forward_connect_duration_seconds_count{forward="web"}') > 0
 
 
 def test_status_has_the_promised_keys_and_tells_the_truth(used, module_forward, kubectl):
