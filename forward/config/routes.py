@@ -21,7 +21,7 @@ def build_route(route: model.Route, target: Target, at: Place) -> spec.Route:
     url = None
     if route.external_url is not None:
         with (at / "externalUrl").blamed():
-            origin, url_host, url_path = _parse_external_url(route.external_url)
+            origin, url_host, url_path = parse_external_url(route.external_url)
         if host not in (None, url_host):
             raise (at / "host").error(f"this differs from the host of externalUrl, {url_host}; drop it")
         if url_path != "/" and path not in (None, url_path):
@@ -47,7 +47,7 @@ def _parse_path(text: str) -> str:
     return quote(path, safe="/%:@!$&'()+,;=") or "/"
 
 
-def _parse_external_url(text: str) -> tuple[str, str, str]:
+def parse_external_url(text: str) -> tuple[str, str, str]:
     try:
         parts = urlsplit(text)
         port = "" if parts.port is None else f":{parts.port}"

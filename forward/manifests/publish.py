@@ -44,13 +44,13 @@ async def reconcile_ingress(
 
 
 def _as_forwards(urls: Mapping[str, int], service: str) -> list[ForwardSpec]:
-    from forward.config.routes import _parse_external_url  # loads pydantic, hence the thread
+    from forward.config.routes import parse_external_url  # loads pydantic, hence the thread
 
     if not isinstance(urls, Mapping) or not all(type(p) is int and 0 < p < 65536 for p in urls.values()):
         raise ConfigError('urls maps each URL to a port of the Service: {"https://shop.example.com": 8080}')
     forwards = []
     for url, port in urls.items():
-        origin, host, path = _parse_external_url(url)
+        origin, host, path = parse_external_url(url)
         route = Route(target=Target.service(service), host=host, path=path, external_url=origin + path)
         forwards.append(ForwardSpec(url, listen=Listen(port), routes=(route,)))
     return forwards
