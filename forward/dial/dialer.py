@@ -18,6 +18,7 @@ from forward.net.http_client import Response
 from forward.net.messages import Request, header, without
 from forward.net.origin import Address, Origin
 from forward.net.stream import Stream
+from forward.net.threads import in_thread
 from forward.net.tls import client_context, start_tls
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
@@ -204,7 +205,7 @@ class Dialer:
             # A pod's certificate is seldom from a public authority, so it is verified only on request.
             tls = self.target.tls
             verify = tls is not None or self.target.kind == "url"
-            self._tls = self._tls or await trio.to_thread.run_sync(
+            self._tls = self._tls or await in_thread(
                 partial(client_context, tls.ca if tls else None, verify=verify)
             )
         return self._tls

@@ -12,6 +12,7 @@ from forward.forwarders.context import DialersFor, Forwarder
 from forward.forwarders.registry import make_forwarder
 from forward.forwarders.stats import Stats
 from forward.net.listen import Listener, resolve_hosts
+from forward.net.threads import in_thread
 from forward.spec import ForwardSpec, Listen, Shutdown
 
 _Prepared = tuple[ForwardSpec, Forwarder, Listen]
@@ -135,7 +136,7 @@ async def open_engine(dialers_for: DialersFor) -> AsyncIterator[Engine]:
 
 
 async def _prepare(specs: Sequence[ForwardSpec]) -> list[_Prepared]:
-    forwarders = await trio.to_thread.run_sync(lambda: [make_forwarder(spec) for spec in specs])
+    forwarders = await in_thread(lambda: [make_forwarder(spec) for spec in specs])
     listens = [await resolve_hosts(spec.listen) for spec in specs]
     return list(zip(specs, forwarders, listens, strict=True))
 

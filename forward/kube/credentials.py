@@ -1,8 +1,6 @@
 """Keeps a cluster's `Access` current: one renewal at a time, in a thread, for all who wait."""
 
 import math
-from contextlib import suppress
-from typing import Any
 
 import trio
 
@@ -11,6 +9,7 @@ from forward.kube.access import Access
 from forward.kube.command import Commands
 from forward.kube.kubeconfig import Kubeconfig
 from forward.kube.loader import Loader
+from forward.net.threads import start_thread
 from forward.spec import ClusterSpec
 
 RECHECK = 1.0
@@ -48,18 +47,18 @@ class Credentials:
             self._rejected = True
             self._good_until = min(self._good_until, self._next_forced)
 
+    async def wait_idle(self) -> None:
+        """Wait until no renewal's thread runs. One that all have given up on is ending already."""
+        if self._renewal:
+            await self._renewal.done.wait()
+
     def _start_renewal(self) -> "_Renewal":
         renewal = _Renewal()
         forced = self._rejected and trio.current_time() >= self._next_forced
-        token = trio.lowlevel.current_trio_token()
-
-        def deliver(outcome: Any) -> None:
-            result = outcome.error if hasattr(outcome, "error") else outcome.value
-            with suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._finish, renewal, result, forced)
-
-        trio.lowlevel.start_thread_soon(
-            lambda: self._loader.load(renewal.commands, forced), deliver, "forward credentials"
+        start_thread(
+            lambda: self._loader.load(renewal.commands, forced),
+            lambda result: self._finish(renewal, result, forced),
+            "forward credentials",
         )
         return renewal
 

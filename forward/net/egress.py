@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import lru_cache
 
 import h11
-import trio
 
 from forward.errors import ConfigError, Cut, Refused, TlsError, Unavailable
 from forward.net.proxy_env import Proxy, ascii_host, choose_proxy
 from forward.net.sockets import connect_tcp
 from forward.net.stream import Stream
+from forward.net.threads import in_thread
 from forward.net.tls import client_context, start_tls
 from forward.target import join_host_port
 from forward.wire.socks import Reply, SocksAuthError, SocksClient, SocksError
@@ -72,7 +72,7 @@ async def open_proxy(proxy: Proxy, tls: ssl.SSLContext | None = None) -> Stream:
             with suppress(TlsError):
                 return await start_tls(await connect_tcp(proxy.host, proxy.port), tls, proxy.host)
         places = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-        tls = await trio.to_thread.run_sync(_system_context, places)
+        tls = await in_thread(lambda: _system_context(places))
         return await start_tls(await connect_tcp(proxy.host, proxy.port), tls, proxy.host)
     except TlsError as error:
         raise TlsError(f"the proxy {proxy}: {error}; check its scheme, or set SSL_CERT_FILE") from error
