@@ -1,18 +1,31 @@
 """The library under trio: `connect()`, and what it yields."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Unpack
 
 import trio
 
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
+from forward.errors import ConfigError, ungrouped
+from forward.library import exchange
+from forward.library.call import Call, Options, prepare
+from forward.library.exchange import StreamResponse
+from forward.library.resource import Resource
+from forward.library.response import MAX_SIZE, Response
+from forward.library.session import DEFAULT_TIMEOUT, Session, check_target, seconds
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.target import Target, join_host_port
+
+Content = bytes | str | AsyncIterable[bytes] | None
+Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
+
+# On leaving: for a thread that loads credentials to notice that they are no longer needed.
+_THREAD_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -28,45 +41,113 @@ class LocalPort:
 
 
 class Cluster:
-    """One cluster, for as long as its `connect()` block lasts."""
+    """One cluster, for as long as its `connect()` block lasts. Any number of tasks may share it."""
 
-    def __init__(self, dialers: Dialers, engine: Engine) -> None:
-        self._dialers, self._engine = dialers, engine
+    def __init__(self, dialers: Dialers, engine: Engine, session: Session) -> None:
+        self._dialers, self._engine, self._session = dialers, engine, session
         self._numbers = count(1)
 
+    async def request(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        max_size: int = MAX_SIZE,
+        **options: Unpack[Options],
+    ) -> Response:
+        """Send a request and read all of the response, whatever its status.
+
+        `timeout`, by default 30 s, is for the whole exchange. A body of more than `max_size` bytes raises
+        `ResponseError`.
+        """
+        call = prepare(method, target, path, content, **options)
+        return await exchange.request(self._session, call, content, max_size)
+
+    def stream(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        **options: Unpack[Options],
+    ) -> AbstractAsyncContextManager[StreamResponse]:
+        """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
+        return self._stream(prepare(method, target, path, content, **options), content)
+
+    def _stream(self, call: Call, chunks: object) -> AbstractAsyncContextManager[StreamResponse]:
+        return exchange.stream(self._session, call, chunks)
+
+    def api(
+        self,
+        resource: str,
+        *,
+        namespace: str | None = None,
+        all_namespaces: bool = False,
+        api_version: str | Sequence[str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Resource:
+        """A resource by plural, kind, short name or `plural.group`, by default in the context's namespace.
+
+        Of several API versions, the first that the cluster has is used; by default, the one that it prefers.
+        `timeout` is for each call.
+        """
+        return Resource(self._session, resource, namespace, all_namespaces, api_version, timeout)
+
     async def open_stream(
-        self, target: Target, *, timeout: float = Timeouts.connect
+        self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> trio.abc.HalfCloseableStream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one.
 
         Port-forward does not announce a connection, so a closed port raises `Refused` on first use.
         """
-        await trio.lowlevel.checkpoint()
-        return await self._dialers.get(target).open_stream(Timeouts(connect=timeout))
+        check_target(target)
+        with self._session.scope():
+            await trio.lowlevel.checkpoint()
+            stream = await self._dialers.get(target).open_stream(Timeouts(connect=seconds(timeout)))
+        self._session.own(stream)
+        return stream
 
     def forward_tcp(
-        self, target: Target, *, port: int = 0, host: str = "127.0.0.1", timeout: float = Timeouts.connect
+        self,
+        target: Target,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        timeout: float | None = DEFAULT_TIMEOUT,
     ) -> AbstractAsyncContextManager[LocalPort]:
         """Listen on a local port, by default a free one. The block is entered once the port works."""
-        return self._forward("tcp", target, Listen(port, (host,)), timeout)
+        return self._forward("tcp", target, Listen(port, (host,)), seconds(timeout))
 
     def forward_http(
-        self, target: Target, *, port: int = 0, host: str = "127.0.0.1", timeout: float = Timeouts.connect
+        self,
+        target: Target,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        timeout: float | None = DEFAULT_TIMEOUT,
     ) -> AbstractAsyncContextManager[LocalPort]:
         """As `forward_tcp`, but it is requests that are spread over the pods."""
-        return self._forward("http", target, Listen(port, (host,)), timeout)
+        return self._forward("http", target, Listen(port, (host,)), seconds(timeout))
 
     @asynccontextmanager
     async def _forward(
         self, protocol: str, target: Target, listen: Listen, timeout: float
     ) -> AsyncIterator[LocalPort]:
+        check_target(target)
+        if type(listen.port) is not int or not 0 <= listen.port < 65536:
+            raise ConfigError(f"{listen.port!r} is not a local port: give a number up to 65535, or 0 for any")
         name = f"{target} #{next(self._numbers)}"
         spec = ForwardSpec(
             name, listen=listen, protocol=protocol, target=target, timeouts=Timeouts(connect=timeout)
         )
-        forward = await self._engine.add(spec)
+        with self._session.scope():
+            forward = await self._engine.add(spec)
         try:
-            await self._dialers.get(target).wait_ready(timeout, http=protocol == "http")
+            with self._session.scope():
+                await self._dialers.get(target).wait_ready(timeout, http=protocol == "http")
             yield LocalPort(forward.listener.hosts[0], forward.listener.port)
             self._engine.remove(name, Shutdown.drain).cut_connected()
             await forward.ended.wait()
@@ -78,7 +159,7 @@ class Cluster:
 
 def connect(
     *,
-    kubeconfig: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    kubeconfig: Kubeconfig = None,
     context: str | None = None,
     namespace: str | None = None,
     configuration: object | None = None,
@@ -90,14 +171,31 @@ def connect(
     `configuration` is the official client's `Configuration` or `ApiClient`. A parsed file may not run a
     command or read a local file unless it is `trusted`.
     """
-    parsed = isinstance(kubeconfig, Mapping)
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
-    trusted = not parsed if trusted is None else trusted
+    # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
+    if not isinstance(source, str | Mapping | None) or (isinstance(source, str) and _is_document(source)):
+        raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
+    trusted = not isinstance(source, Mapping) if trusted is None else trusted
     return open_cluster(ClusterSpec(source, context, configuration, trusted, namespace))
 
 
 @asynccontextmanager
 async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
-    async with open_dialers(spec) as dialers, open_engine(lambda _name: dialers) as engine:
-        await dialers.api.credentials.current()
-        yield Cluster(dialers, engine)
+    credentials = None
+    try:
+        async with open_dialers(spec) as dialers, open_engine(lambda _name: dialers) as engine:
+            credentials = dialers.api.credentials
+            await credentials.current()
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    with closing(Session(dialers, nursery)) as session:
+                        yield Cluster(dialers, engine, session)
+                    nursery.cancel_scope.cancel()
+    finally:
+        if credentials:
+            with trio.move_on_after(_THREAD_SECONDS, shield=True):
+                await credentials.wait_idle()
+
+
+def _is_document(text: str) -> bool:
+    return "\n" in text or text.startswith(("{", "YXBpVmVyc2lvbj"))  # the last is "apiVersion" in base64

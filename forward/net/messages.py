@@ -59,6 +59,8 @@ class Request:
     body: Body | None = None
     on_interim: Callable[[int, bytes, Headers], Awaitable[None]] | None = None
     """Gets the status, reason and headers of each 1xx response but 101."""
+    on_sent: Callable[[bool], None] | None = None
+    """Told whenever a part of the request has gone out, and whether that was the last."""
     edit_response: Callable[[Headers], Headers] | None = None
     """For a router to set: changes the response's headers on their way to the client."""
 
@@ -72,7 +74,7 @@ class Request:
         return self.method in _IDEMPOTENT and self.replayable
 
     def readdressed(self, target: bytes, headers: Headers) -> "Request":
-        return Request(self.method, target, headers, self.body, self.on_interim)
+        return Request(self.method, target, headers, self.body, self.on_interim, self.on_sent)
 
 
 def header(headers: Iterable[Header], name: bytes) -> bytes | None:

@@ -1,0 +1,20 @@
+"""A pytest fixture that reaches the Service `postgres` in the current context: pytest test_postgres.py"""
+
+from collections.abc import Iterator
+
+import psycopg
+import pytest
+
+import forward
+
+
+@pytest.fixture(scope="session")
+def database_url() -> Iterator[str]:
+    postgres = forward.Target.service("postgres", port=5432)
+    with forward.sync.connect() as cluster, cluster.forward_tcp(postgres, timeout=120) as local:
+        yield f"postgresql://postgres@{local.host}:{local.port}/postgres"  # PGPASSWORD gives a password
+
+
+def test_database_answers(database_url: str) -> None:
+    with psycopg.connect(database_url) as connection:
+        assert connection.execute("select 6 * 7").fetchone() == (42,)

@@ -1,0 +1,282 @@
+"""The library under asyncio. Its methods are those of `forward.Cluster`."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, Self, Unpack
+
+from forward import cluster
+from forward.cluster import Content, Kubeconfig, LocalPort
+from forward.kube.client import Object
+from forward.kube.watch import PAGE_SIZE, Event
+from forward.library import exchange, resource
+from forward.library.awaiting import enter, lend, open_portal, run
+from forward.library.call import Call, Options, prepare
+from forward.library.far_stream import FarStream
+from forward.library.portal import Portal
+from forward.library.resource import FIELD_MANAGER, Patch, Propagation
+from forward.library.response import MAX_SIZE, Head, Response
+from forward.library.session import DEFAULT_TIMEOUT
+from forward.target import Selector, Target
+
+__all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
+
+
+def connect(
+    *,
+    kubeconfig: Kubeconfig = None,
+    context: str | None = None,
+    namespace: str | None = None,
+    configuration: object | None = None,
+    trusted: bool | None = None,
+) -> AbstractAsyncContextManager[Cluster]:
+    """As `forward.connect`. The work is done in a thread, which ends with the block."""
+    return _open_cluster(
+        cluster.connect(
+            kubeconfig=kubeconfig,
+            context=context,
+            namespace=namespace,
+            configuration=configuration,
+            trusted=trusted,
+        )
+    )
+
+
+@asynccontextmanager
+async def _open_cluster(manager: AbstractAsyncContextManager[cluster.Cluster]) -> AsyncIterator[Cluster]:
+    async with open_portal() as portal, enter(portal, manager) as inner:
+        yield Cluster(portal, inner)
+
+
+class Cluster:
+    """One cluster, for as long as its `connect()` block lasts."""
+
+    def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
+        self._portal, self._inner = portal, inner
+
+    async def request(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        max_size: int = MAX_SIZE,
+        **options: Unpack[Options],
+    ) -> Response:
+        """Send a request and read all of the response. `timeout` is for the whole exchange."""
+        call = prepare(method, target, path, content, **options)
+        async with lend(self._portal, call, content) as chunks:
+            return await run(
+                self._portal, partial(exchange.request, self._inner._session, call, chunks, max_size)
+            )
+
+    def stream(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        **options: Unpack[Options],
+    ) -> AbstractAsyncContextManager[StreamResponse]:
+        """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
+        return self._stream(prepare(method, target, path, content, **options), content)
+
+    @asynccontextmanager
+    async def _stream(self, call: Call, content: object) -> AsyncIterator[StreamResponse]:
+        portal = self._portal
+        async with (
+            lend(portal, call, content) as chunks,
+            enter(portal, self._inner._stream(call, chunks)) as inner,
+        ):
+            yield StreamResponse(portal, inner)
+
+    def api(
+        self,
+        resource: str,
+        *,
+        namespace: str | None = None,
+        all_namespaces: bool = False,
+        api_version: str | Sequence[str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Resource:
+        """A resource by plural, kind, short name or `plural.group`."""
+        inner = self._inner.api(
+            resource,
+            namespace=namespace,
+            all_namespaces=all_namespaces,
+            api_version=api_version,
+            timeout=timeout,
+        )
+        return Resource(self._portal, inner)
+
+    async def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
+        """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
+        opening = partial(self._inner.open_stream, target, timeout=timeout)
+        far = await run(self._portal, partial(FarStream.open, self._inner._session, opening), FarStream.abort)
+        return Stream(self._portal, far)
+
+    def forward_tcp(
+        self,
+        target: Target,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> AbstractAsyncContextManager[LocalPort]:
+        """Listen on a local port, by default a free one. The block is entered once the port works."""
+        return enter(self._portal, self._inner.forward_tcp(target, port=port, host=host, timeout=timeout))
+
+    def forward_http(
+        self,
+        target: Target,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> AbstractAsyncContextManager[LocalPort]:
+        """As `forward_tcp`, but it is requests that are spread over the pods."""
+        return enter(self._portal, self._inner.forward_http(target, port=port, host=host, timeout=timeout))
+
+
+class StreamResponse(Head):
+    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+
+    def __init__(self, portal: Portal, inner: exchange.StreamResponse) -> None:
+        super().__init__(inner.status, inner.reason, inner.headers)
+        self._portal, self._inner = portal, inner
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk = await run(self._portal, self._inner._receive, self._inner._put_back)
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
+
+    async def read(self, max_size: int = MAX_SIZE) -> bytes:
+        """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
+        return await run(self._portal, partial(self._inner.read, max_size), self._inner._put_back)
+
+
+class Stream:
+    """Bytes to and from a pod, for one sender and one receiver at a time."""
+
+    def __init__(self, portal: Portal, far: FarStream) -> None:
+        self._portal, self._far = portal, far
+
+    async def send_all(self, data: bytes, *, timeout: float | None = None) -> None:
+        await run(self._portal, partial(self._far.send_all, data, timeout))
+
+    async def receive_some(self, max_bytes: int | None = None, *, timeout: float | None = None) -> bytes:
+        """Wait for bytes; `b""` is the end."""
+        return await run(
+            self._portal, partial(self._far.receive_some, max_bytes, timeout), self._far.put_back
+        )
+
+    async def send_eof(self) -> None:
+        """Say that nothing more will be sent. The pod can still answer."""
+        await run(self._portal, self._far.send_eof)
+
+    async def aclose(self) -> None:
+        """Close, once what was sent has been delivered."""
+        if not self._far.closed:
+            await run(self._portal, self._far.aclose)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if data := await self.receive_some():
+            return data
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            await self.aclose()
+        else:
+            self._portal.soon(self._far.abort)
+
+
+class Resource:
+    """One kind of object; see `forward.Resource`."""
+
+    def __init__(self, portal: Portal, inner: resource.Resource) -> None:
+        self._portal, self._inner = portal, inner
+
+    async def list(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        page_size: int = PAGE_SIZE,
+    ) -> builtins.list[Object]:
+        work = partial(
+            self._inner.list,
+            label_selector=label_selector,
+            field_selector=field_selector,
+            page_size=page_size,
+        )
+        return await run(self._portal, work)
+
+    async def get(self, name: str, *, subresource: str | None = None) -> Object:
+        return await run(self._portal, partial(self._inner.get, name, subresource=subresource))
+
+    async def create(self, body: Mapping[str, Any]) -> Object:
+        return await run(self._portal, partial(self._inner.create, body))
+
+    async def update(self, body: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+        return await run(self._portal, partial(self._inner.update, body, subresource=subresource))
+
+    async def patch(
+        self, name: str, patch: Patch, *, strategic: bool = False, subresource: str | None = None
+    ) -> Object:
+        work = partial(self._inner.patch, name, patch, strategic=strategic, subresource=subresource)
+        return await run(self._portal, work)
+
+    async def apply(
+        self,
+        body: Mapping[str, Any],
+        *,
+        field_manager: str = FIELD_MANAGER,
+        force: bool = False,
+        subresource: str | None = None,
+    ) -> Object:
+        work = partial(
+            self._inner.apply, body, field_manager=field_manager, force=force, subresource=subresource
+        )
+        return await run(self._portal, work)
+
+    async def delete(
+        self, name: str, *, propagation: Propagation = "Background", grace_period: int | None = None
+    ) -> None:
+        work = partial(self._inner.delete, name, propagation=propagation, grace_period=grace_period)
+        await run(self._portal, work)
+
+    @asynccontextmanager
+    async def watch(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        timeout: float | None = None,
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        manager = self._inner._watch(label_selector, field_selector, timeout)
+        async with enter(self._portal, manager) as inner:
+            yield _Events(self._portal, inner)
+
+
+class _Events(AsyncIterator[Event]):
+    def __init__(self, portal: Portal, inner: resource.Events) -> None:
+        self._portal, self._inner = portal, inner
+
+    async def __anext__(self) -> Event:
+        return await run(self._portal, self._inner.receive, self._inner.put_back)

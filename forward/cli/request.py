@@ -1,0 +1,140 @@
+"""`forward request`: one HTTP request, with no local port."""
+
+import codecs
+import os
+import signal
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from forward import sync
+from forward.cli import options
+from forward.cluster import open_cluster
+from forward.errors import ConfigError, printable
+from forward.library.call import prepare
+from forward.library.session import DEFAULT_TIMEOUT
+from forward.net.sockets import describe
+from forward.spec import ClusterSpec
+from forward.target import Target
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
+
+
+@click.command(cls=options.KubectlCommand)
+@options.target_argument
+@click.argument("remote")
+@click.argument("path")
+@click.option("-X", "--request", "method", metavar="METHOD", help="Default: GET, or POST with -d.")
+@click.option("-H", "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="May be repeated.")
+@click.option("-d", "--data", metavar="TEXT|@FILE|@-", help="The body; @- is standard input.")
+@click.option("-i", "--include", is_flag=True, help="Print the status and the headers too.")
+@click.option(
+    "--timeout",
+    type=options.Duration(),
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    help="The longest wait: for a ready pod, for the answer, for more of it. 0 is no limit.",
+)
+@options.selector_option
+@options.scheme_option
+@options.transport_option("portforward", "proxy", "direct")
+@options.cluster_options
+def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> None:
+    """Send one HTTP request and print the answer's body. A status of 400 or more exits 1.
+
+    \b
+    Examples:
+      forward request svc/web 80 /healthz
+      forward request service -l role=api http /orders -d '{"item": 7}'
+      forward request node/worker-1 10250 /metrics --scheme https
+    """
+    if click.get_current_context().meta["command"] is not None:
+        raise click.UsageError("request runs no command; drop the --")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with ExitStack() as stack:
+            headers = [_parse_header(text) for text in flags["headers"]]
+            content, implied = _open_body(data, stack)
+            given = {name.lower() for name, _ in headers}
+            headers += [(name, value) for name, value in implied.items() if name.lower() not in given]
+            method = flags["method"] or ("GET" if data is None else "POST")
+            target = _parse_target(cluster, flags)
+            call = prepare(method, target, path, content, headers=headers, timeout=flags["timeout"] or None)
+            connected = stack.enter_context(sync.open_cluster(open_cluster(cluster)))
+            response = stack.enter_context(connected._stream(call, content))
+            if flags["include"]:
+                _print([_format_head(response)])
+            _print(response)
+            response.raise_for_status()
+    except KeyboardInterrupt:
+        click.echo("interrupted", err=True)
+
+
+def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
+    if "://" in flags["target"]:
+        if not flags["remote"].isdigit():
+            raise ConfigError(f"a URL's port is a number, not {flags['remote']!r}")
+        return replace(Target.url(flags["target"]), port=flags["remote"], transport=flags["transport"])
+    return Target.parse(
+        flags["target"],
+        selector=flags["selector"],
+        namespace=cluster.namespace or None,
+        port=flags["remote"],
+        scheme=flags["scheme"],
+        transport=flags["transport"],
+    )
+
+
+def _parse_header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon:
+        raise ConfigError("write a header as 'Name: value'")
+    return name.strip(), value
+
+
+def _open_body(data: str | None, stack: ExitStack) -> tuple[sync.Content, dict[str, str]]:
+    """The body, and the headers that follow from it."""
+    if data is None:
+        return None, {}
+    is_json = data.lower().endswith(".json") if data.startswith("@") else data.lstrip().startswith(("{", "["))
+    implied = {"Content-Type": "application/json"} if is_json else {}
+    if not data.startswith("@"):
+        return data, implied
+    if data == "@-":
+        return sys.stdin.buffer, implied
+    try:
+        file = stack.enter_context(open(os.path.expanduser(data[1:]), "rb"))  # noqa: SIM115
+    except OSError as error:
+        raise ConfigError(f"cannot read {data[1:]!r}: {describe(error)}") from None
+    status = os.fstat(file.fileno())
+    if stat.S_ISREG(status.st_mode) and status.st_size:  # those under /proc claim to be empty
+        implied["Content-Length"] = str(status.st_size)
+    return file, implied
+
+
+def _format_head(response: sync.StreamResponse) -> bytes:
+    lines = [f"HTTP/1.1 {response.status} {printable(response.reason)}"]
+    lines += [f"{name.decode()}: {printable(value, len(value) * 4)}" for name, value in response.headers.raw]
+    return "\n".join([*lines, "", ""]).encode()
+
+
+def _print(chunks: Iterable[bytes]) -> None:
+    for chunk in _as_text(chunks) if sys.stdout.isatty() else chunks:
+        try:
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:
+            raise  # click ends quietly, as befits `| head`
+        except OSError as error:
+            raise click.ClickException(f"cannot write the answer: {describe(error)}") from None
+
+
+def _as_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """A terminal would obey the control characters in a body."""
+    for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):
+        yield text.translate(_CONTROLS).encode()

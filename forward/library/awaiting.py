@@ -1,0 +1,124 @@
+"""How an asyncio task waits for the portal's jobs. Cancelling the task cancels the job."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import TypeVar
+
+from forward.errors import ConfigError, Cut
+from forward.library.call import Call
+from forward.library.portal import BlockJob, CallJob, Portal, Relay
+
+T = TypeVar("T")
+
+
+class _Bell:
+    """Rung from the trio thread."""
+
+    def __init__(self) -> None:
+        self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # the loop was closed with the block still open
+            self._loop.call_soon_threadsafe(self._rung.set)
+
+    async def wait(self) -> None:
+        await self._rung.wait()
+        self._rung.clear()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.wait()
+
+    async def outlast(self, condition: Callable[[], bool]) -> None:
+        """For clean-up, which is brief: a cancellation takes effect afterwards."""
+        cancelled = None
+        while not condition():
+            try:
+                await self.wait()
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled
+
+
+@asynccontextmanager
+async def open_portal() -> AsyncIterator[Portal]:
+    bell = _Bell()
+    portal = Portal(bell.ring)
+    portal.thread.start()
+    try:
+        yield portal
+    finally:
+        portal.stop()
+        try:
+            await bell.outlast(lambda: portal.ended)
+        finally:
+            portal.thread.join()  # it has nothing left to do
+
+
+async def run(
+    portal: Portal, function: Callable[[], Awaitable[T]], salvage: Callable[[T], None] | None = None
+) -> T:
+    bell = _Bell()
+    job = CallJob(bell.ring, function, salvage)
+    portal.start(job)
+    try:
+        await bell.wait()
+    except BaseException as error:
+        portal.cancel(job)
+        if not isinstance(error, GeneratorExit):
+            await bell.outlast(lambda: job.ended)
+        raise
+    return job.result()
+
+
+@asynccontextmanager
+async def enter(portal: Portal, manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+    bell = _Bell()
+    job = BlockJob(bell.ring, manager)
+    portal.start(job)
+    try:
+        await bell.until(lambda: job.ready)
+        yield job.result()
+        portal.soon(job.leave)
+        await bell.until(lambda: job.ended)
+    except BaseException:
+        portal.cancel(job)
+        await bell.outlast(lambda: job.ended)
+        raise
+    job.check()
+
+
+@asynccontextmanager
+async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[Relay | None]:
+    """The caller's iterator runs in the caller's own loop, in a task that ends with the block."""
+    if call.content is not None:
+        yield None
+        return
+    if not isinstance(content, AsyncIterable):
+        raise ConfigError("content takes bytes, text or an async iterator of bytes")
+    wanted, finished = _Bell(), _Bell()
+    relay = Relay(portal, wanted.ring)
+
+    async def supply() -> None:
+        await wanted.wait()
+        try:
+            async for chunk in content:
+                relay.give(chunk)
+                await wanted.wait()
+        except Exception as error:
+            relay.give(error)
+        except BaseException:
+            relay.give(Cut("the request's body was interrupted"))
+            raise
+        else:
+            relay.give(StopAsyncIteration())
+
+    task = asyncio.create_task(supply(), name="forward upload")
+    task.add_done_callback(lambda _: finished.ring())
+    try:
+        yield relay
+    finally:
+        task.cancel()
+        await finished.outlast(task.done)

@@ -1,0 +1,110 @@
+"""How a thread waits for the portal's jobs. Ctrl-C cancels the job that it interrupts."""
+
+import io
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from forward.errors import ConfigError
+from forward.library.call import Call
+from forward.library.portal import BlockJob, CallJob, Job, Portal, Relay
+
+T = TypeVar("T")
+
+Inbox = SimpleQueue[Callable[[], None] | None]
+"""Wakes a waiting thread, or gives it something to do meanwhile."""
+
+_FILE_CHUNK = 256 * 1024
+
+
+@contextmanager
+def open_portal() -> Iterator[Portal]:
+    portal = Portal(lambda: None)
+    try:
+        portal.thread.start()
+        yield portal
+    finally:
+        portal.stop()
+        if portal.thread.is_alive():
+            portal.thread.join()
+
+
+def run(
+    portal: Portal,
+    function: Callable[[], Awaitable[T]],
+    salvage: Callable[[T], None] | None = None,
+    inbox: Inbox | None = None,
+) -> T:
+    inbox = inbox or Inbox()
+    job = CallJob(partial(inbox.put, None), function, salvage)
+    try:
+        portal.start(job)
+        _wait_ready(job, inbox)
+    except BaseException:
+        portal.cancel(job)
+        _wait_ended(job, inbox)
+        raise
+    return job.result()
+
+
+@contextmanager
+def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox | None = None) -> Iterator[T]:
+    inbox, ending = inbox or Inbox(), Inbox()
+
+    def notify() -> None:
+        inbox.put(None)
+        ending.put(None)  # another thread may be reading `inbox` by then
+
+    job = BlockJob(notify, manager)
+    try:
+        portal.start(job)
+        _wait_ready(job, inbox)
+        yield job.result()
+        portal.soon(job.leave)
+        _wait_ended(job, ending)
+    except GeneratorExit:
+        portal.cancel(job)  # the garbage collector may be running in the very thread that we would wait for
+        raise
+    except BaseException:
+        portal.cancel(job)
+        _wait_ended(job, ending)
+        raise
+    job.check()
+
+
+def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> Relay | None:
+    """The caller's iterator runs in the caller's own thread, while that waits on `inbox`."""
+    if call.content is not None:
+        return None
+    if isinstance(content, io.BufferedIOBase):
+        content = iter(partial(content.read1, _FILE_CHUNK), b"")  # it would iterate by lines
+    if not isinstance(content, Iterable):
+        raise ConfigError("content takes bytes, text, a binary file or an iterator of bytes")
+    chunks = iter(content)
+
+    def supply() -> None:
+        try:
+            relay.give(next(chunks, StopAsyncIteration()))
+        except BaseException as error:
+            relay.give(error)
+            if not isinstance(error, Exception):
+                raise
+
+    relay = Relay(portal, partial(inbox.put, supply))
+    return relay
+
+
+def _wait_ready(job: Job[T], inbox: Inbox) -> None:
+    while not job.ready:
+        if errand := inbox.get():
+            errand()
+
+
+def _wait_ended(job: Job[T], inbox: Inbox) -> None:
+    errands = []
+    while not job.ended:
+        errands.append(inbox.get())
+    for errand in filter(None, errands):
+        inbox.put(errand)

@@ -1,0 +1,143 @@
+"""From a caller's arguments to an HTTP request. No I/O, so bad input is refused before anything is sent."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from json import dumps
+from typing import Any, NamedTuple, TypedDict
+from urllib.parse import quote, urlencode
+
+from forward.errors import ConfigError
+from forward.library.session import DEFAULT_TIMEOUT, check_target, seconds
+from forward.net.messages import Headers, header, without
+from forward.target import Target
+
+_Value = str | int | float | bool | None
+
+_TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+
+
+class Options(TypedDict, total=False):
+    """What `request` and `stream` take in all three styles."""
+
+    params: Mapping[str, _Value | Sequence[_Value]] | Sequence[tuple[str, _Value]] | None
+    headers: Mapping[str, str] | Sequence[tuple[str, str]] | None
+    json: Any
+    timeout: float | None
+
+
+class Limits(NamedTuple):
+    """Seconds to reach an endpoint, for it to take more of the request, and for it to say more."""
+
+    connect: float
+    write: float
+    read: float
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    method: bytes
+    target: Target
+    path: bytes
+    headers: Headers
+    content: bytes | None
+    """None where the body is streamed."""
+    limits: Limits
+
+
+def prepare(
+    method: str,
+    target: Target,
+    path: str,
+    content: object,
+    *,
+    params: Any = None,
+    headers: Any = None,
+    json: Any = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Call:
+    """Whatever `content` is besides bytes or text counts as a stream."""
+    if not (isinstance(method, str) and _TOKEN.fullmatch(method)):
+        raise ConfigError(f"{method!r} is not an HTTP method")
+    check_target(target)
+    method, limit = method.upper(), seconds(timeout)
+    fields = [_encode_header(name, value) for name, value in _pairs(headers)]
+    defaults = {b"User-Agent": b"kube-forward"}
+    if json is not None:
+        if content is not None:
+            raise ConfigError("give either json or content, not both")
+        content, defaults[b"Content-Type"] = encode_json(json), b"application/json"
+    body = _whole_body(content)
+    if body is None:
+        fields = without(fields, b"transfer-encoding")
+        if header(fields, b"content-length") is None:
+            fields.append((b"Transfer-Encoding", b"chunked"))
+    else:
+        fields = without(fields, b"content-length", b"transfer-encoding")
+        if body or method in ("POST", "PUT", "PATCH"):
+            fields.append((b"Content-Length", b"%d" % len(body)))
+    fields += [(name, value) for name, value in defaults.items() if header(fields, name.lower()) is None]
+    return Call(
+        method.encode(), target, _encode_path(path, params), fields, body, Limits(limit, limit, limit)
+    )
+
+
+def encode_json(value: object) -> bytes:
+    try:
+        return dumps(value, separators=(",", ":"), allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"the body cannot be written as JSON: {error}") from None
+
+
+def _whole_body(content: object) -> bytes | None:
+    if content is None:
+        return b""
+    if isinstance(content, Mapping):
+        raise ConfigError("content takes bytes, text or an iterator of bytes; give a dict as json")
+    if isinstance(content, str):
+        return _encode(content, "content")
+    return bytes(content) if isinstance(content, bytes | bytearray | memoryview) else None
+
+
+def _pairs(items: Any) -> list[tuple[Any, Any]]:
+    try:
+        return [
+            (name, value) for name, value in (items.items() if isinstance(items, Mapping) else items or ())
+        ]
+    except (TypeError, ValueError):
+        raise ConfigError("headers and params each take a dict, or a list of pairs") from None
+
+
+def _encode_header(name: object, value: object) -> tuple[bytes, bytes]:
+    # Neither is quoted unless it is a good name: a whole header given as the name may be a credential.
+    if not (isinstance(name, str) and _TOKEN.fullmatch(name)):
+        raise ConfigError("a header's name must be one word, such as Content-Type")
+    if not isinstance(value, str) or _CONTROL.search(value := value.strip()):
+        raise ConfigError(f"the value of the header {name} must be one line of text")
+    return name.encode(), _encode(value, f"the header {name}")
+
+
+def _encode_path(path: str, params: Any) -> bytes:
+    """What is percent-encoded already stays as it is."""
+    if not isinstance(path, str) or re.match(r"https?://", path):
+        raise ConfigError("the path is text such as /healthz; a whole URL goes in forward.Target.url")
+    escaped = _encode(_LONE_PERCENT.sub("%25", "/" + path.removeprefix("/")), "the path")
+    path = quote(escaped, safe="/%?:@!$&'()*+,;=[]")
+    pairs = [
+        (name, _encode(str(value).lower() if isinstance(value, bool) else str(value), "params"))
+        for name, values in _pairs(params)
+        for value in (values if isinstance(values, list | tuple) else [values])
+        if value is not None
+    ]
+    if pairs:
+        path += ("&" if "?" in path else "?") + urlencode(pairs, quote_via=quote)
+    return path.encode()
+
+
+def _encode(text: str, what: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")  # a command line may hold any bytes
+    except UnicodeError:
+        raise ConfigError(f"{what} is not valid Unicode") from None

@@ -1,0 +1,220 @@
+"""One request and its response, with a limit on every wait."""
+
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Literal, Self
+
+import trio
+
+from forward.errors import ConfigError, Cut, ForwardError, Timeout
+from forward.library.call import Call
+from forward.library.response import MAX_SIZE, Head, Headers, Response, ResponseError
+from forward.library.session import Session
+from forward.net import http_client
+from forward.net.messages import Body, Request, header
+from forward.spec import Timeouts
+
+Phase = Literal["connect", "write", "read"]
+
+# The dialer knows why it reaches nothing, so it gets a moment longer than its own limit to say so.
+_GRACE = 0.1
+# For a cancelled body iterator to run its `finally`.
+_CLEANUP_SECONDS = 1
+
+_FAILED_TO = {"connect": "was not reached", "write": "took no more of the request", "read": "did not answer"}
+
+
+class Stalled(Timeout):
+    phase: Phase = "connect"
+
+
+class _Exchange:
+    """No cancel scope of its own spans two calls, so each may come from a different task."""
+
+    def __init__(self, session: Session, call: Call, total: float) -> None:
+        self.session, self.call = session, call
+        self.response: http_client.Response | None = None
+        self._deadline = trio.current_time() + total
+        self._phase: Phase = "connect"
+        self._scope: trio.CancelScope | None = None
+        self._starved = False
+        """Whether it is the caller's iterator that is being waited for, which is not the target's fault."""
+        self._feeding = trio.CancelScope()
+        self._fed: trio.Event | None = None
+        self._failure: BaseException | None = None
+        """What the caller's iterator raised."""
+
+    async def send(self, chunks: object) -> http_client.Response:
+        call = self.call
+        with self.waiting():
+            await trio.lowlevel.checkpoint_if_cancelled()
+            dialer = self.session.dialers.get(call.target)
+            body = self._streamed(chunks) if call.content is None else Body([call.content])
+            request = Request(call.method, call.path, call.headers, body, on_sent=self._on_sent)
+            self.response = await dialer.send(request, self.session.nursery, Timeouts(call.limits.connect))
+        self.session.own(self)
+        return self.response
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        try:
+            with self.session.scope() as self._scope:
+                self.renew()
+                yield
+        except ForwardError:
+            if self._failure is None:
+                raise
+        finally:
+            scope, self._scope = self._scope, None
+        if self._failure is not None:
+            raise self._failure
+        if scope and scope.cancelled_caught:
+            what = "was not given all of the body" if self._starved else _FAILED_TO[self._phase]
+            error = Stalled(f"{self.call.target} {what} within {getattr(self.call.limits, self._phase):g} s")
+            error.phase = self._phase
+            raise error
+
+    def abort(self) -> None:
+        self._feeding.cancel()
+        if self.response:
+            self.response.close()
+
+    async def aclose(self) -> None:
+        self.abort()
+        if self._fed is not None:
+            with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                await self._fed.wait()
+
+    def renew(self) -> None:
+        """Start the current wait's time anew."""
+        if self._scope:
+            seconds = math.inf if self._starved else getattr(self.call.limits, self._phase)
+            grace = _GRACE if self._phase == "connect" else 0
+            self._scope.deadline = min(trio.current_time() + seconds, self._deadline) + grace
+
+    def _on_sent(self, whole: bool) -> None:
+        self._phase = "read" if whole else "write"
+        self.renew()
+
+    def _streamed(self, chunks: object) -> Body:
+        """The iterator runs in a task of its own, since a retry cancels `source` and must lose nothing."""
+        if not isinstance(chunks, AsyncIterable):
+            raise ConfigError("content takes bytes, text or an async iterator of bytes")
+        sender, receiver = trio.open_memory_channel[bytes](0)
+        fed = self._fed = trio.Event()
+
+        async def feed() -> None:
+            with self._feeding, sender:
+                try:
+                    async for chunk in chunks:
+                        if not isinstance(chunk, bytes | bytearray | memoryview):
+                            raise ConfigError(f"content must yield bytes, not {type(chunk).__name__}")
+                        if chunk:
+                            await sender.send(bytes(chunk))
+                    await sender.send(b"")
+                except BaseException as error:
+                    if _is_cancellation(error):
+                        raise
+                    self._failure = error
+                finally:
+                    fed.set()
+
+        async def source() -> bytes:
+            self._starved = True
+            self.renew()
+            try:
+                return await receiver.receive()
+            except trio.EndOfChannel:
+                raise Cut("the request's body broke off") from None
+            finally:
+                self._starved = False
+                self.renew()
+
+        self.session.nursery.start_soon(feed)
+        return Body(source=source)
+
+
+class StreamResponse(Head):
+    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+
+    def __init__(self, exchange: _Exchange, response: http_client.Response) -> None:
+        super().__init__(response.status, response.reason.decode("latin-1"), Headers(response.headers))
+        self._exchange, self._response = exchange, response
+        self._returned = b""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if chunk := await self._receive():
+            return chunk
+        raise StopAsyncIteration
+
+    async def read(self, max_size: int = MAX_SIZE) -> bytes:
+        """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
+        await trio.lowlevel.checkpoint()
+        return await self._read(max_size)
+
+    async def _read(self, max_size: int) -> bytes:
+        parts, size = [], 0
+        try:
+            with self._exchange.waiting():
+                while part := await self._next():
+                    parts.append(part)
+                    if (size := size + len(part)) > max_size:
+                        raise self._too_large(max_size)
+                    self._exchange.renew()
+        except BaseException:
+            self._put_back(b"".join(parts))  # or a second try would pass the remainder for the whole
+            raise
+        return b"".join(parts)
+
+    async def _receive(self) -> bytes:
+        await trio.lowlevel.checkpoint()
+        with self._exchange.waiting():
+            return await self._next()
+        raise AssertionError("`waiting` raises for a wait that it ends")
+
+    async def _next(self) -> bytes:
+        chunk, self._returned = self._returned, b""
+        if not (chunk := chunk or await self._response.receive()) and self.status < 300:
+            await self._response.wait_uploaded()  # a target that has said yes early still wants the rest
+        return chunk
+
+    def _put_back(self, chunk: bytes) -> None:
+        self._returned = chunk + self._returned
+
+    def _too_large(self, max_size: int) -> ResponseError:
+        return ResponseError(
+            f"the answer of {self._exchange.call.target} is larger than {max_size} bytes; "
+            "raise max_size, or read it in parts with stream()",
+            self.status,
+        )
+
+
+@asynccontextmanager
+async def stream(
+    session: Session, call: Call, chunks: object, total: float = math.inf
+) -> AsyncIterator[StreamResponse]:
+    """`chunks` gives the body of a call that has no `content`."""
+    exchange = _Exchange(session, call, total)
+    try:
+        yield StreamResponse(exchange, await exchange.send(chunks))
+    finally:
+        await exchange.aclose()
+
+
+async def request(session: Session, call: Call, chunks: object, max_size: int) -> Response:
+    """Here the time limit is for the whole exchange."""
+    async with stream(session, call, chunks, max(call.limits)) as response:
+        length = header(response.headers.raw, b"content-length")
+        if length and int(length) > max_size and call.method != b"HEAD" and response.status != 304:
+            raise response._too_large(max_size)
+        return Response(response.status, response.reason, response.headers, await response._read(max_size))
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(trio.Cancelled)[1] is None
+    return isinstance(error, trio.Cancelled)

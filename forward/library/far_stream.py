@@ -1,0 +1,61 @@
+"""The trio end of a stream that is used through the portal."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+import trio
+
+from forward.errors import ConfigError
+from forward.library.session import Session
+from forward.net.stream import Stream
+
+
+class FarStream:
+    """Its user has no cancel scopes, and does not know trio's exceptions."""
+
+    def __init__(self, session: Session, stream: Stream) -> None:
+        self._session, self._stream = session, stream
+
+    @classmethod
+    async def open(cls, session: Session, opening: Callable[[], Awaitable[object]]) -> Self:
+        stream = await opening()
+        assert isinstance(stream, Stream)
+        return cls(session, stream)
+
+    @property
+    def closed(self) -> bool:
+        return self._stream.closed
+
+    async def send_all(self, data: bytes, timeout: float | None) -> None:
+        with self._using(timeout, "the target did not take the data"):
+            await self._stream.send_all(data)
+
+    async def receive_some(self, max_bytes: int | None, timeout: float | None) -> bytes:
+        with self._using(timeout, "the target sent nothing"):
+            return await self._stream.receive_some(max_bytes)
+
+    async def send_eof(self) -> None:
+        with self._using(None, ""):
+            await self._stream.send_eof()
+
+    async def aclose(self) -> None:
+        with suppress(trio.ClosedResourceError):
+            await self._stream.aclose()
+
+    def abort(self) -> None:
+        if not self.closed:
+            self._stream.abort()
+
+    def put_back(self, data: bytes) -> None:
+        self._stream.unread(data)
+
+    @contextmanager
+    def _using(self, timeout: float | None, what: str) -> Iterator[None]:
+        try:
+            with self._session.within(timeout, what):
+                yield
+        except trio.ClosedResourceError as error:
+            raise ConfigError(str(error) or "the stream is closed") from None
+        except trio.BusyResourceError:
+            raise ConfigError("a stream takes one sender and one receiver at a time") from None

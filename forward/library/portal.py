@@ -1,0 +1,224 @@
+"""A trio loop in a thread, and jobs for it from any other thread. `blocking` and `awaiting` wait for them."""
+
+import math
+import os
+import socket
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import trio
+
+from forward.errors import ConfigError
+from forward.library.session import ended
+from forward.net.threads import in_thread
+
+T = TypeVar("T")
+Notify = Callable[[], object]
+
+
+class Job(Generic[T]):
+    """Calls `notify`, from the trio thread, whenever `ready` or `ended` has changed."""
+
+    value: T
+
+    def __init__(self, notify: Notify) -> None:
+        self.ready = self.ended = False
+        self._error: BaseException | None = None
+        self._notify = notify
+        self._scope = trio.CancelScope()
+        self._started = False
+
+    def result(self) -> T:
+        self.check()
+        if not hasattr(self, "value"):
+            raise ended()
+        return self.value
+
+    def check(self) -> None:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # or the traceback keeps this job alive in a cycle
+
+    async def work(self) -> None:
+        raise NotImplementedError
+
+    def cancel(self) -> None:
+        """In the trio thread."""
+        self._scope.cancel()
+        if not self._started:
+            self._end()
+
+    async def _run(self) -> None:
+        error = None
+        try:
+            with self._scope:
+                await self.work()
+        except BaseException as failure:
+            error = failure
+        finally:
+            self._end(error)
+
+    def _end(self, error: BaseException | None = None) -> None:
+        self._error, self.ended, self.ready = error, True, True
+        self._notify()
+
+
+class CallJob(Job[T]):
+    """`salvage` gets a result that came too late for a caller who had given up."""
+
+    def __init__(
+        self, notify: Notify, function: Callable[[], Awaitable[T]], salvage: Callable[[T], None] | None
+    ) -> None:
+        super().__init__(notify)
+        self._function, self._salvage = function, salvage
+
+    async def work(self) -> None:
+        self.value = await self._function()
+        if self._scope.cancel_called:
+            self._hand_back()
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._hand_back()
+
+    def _hand_back(self) -> None:
+        if self._salvage and hasattr(self, "value"):
+            self._salvage(self.value)
+
+
+class BlockJob(Job[T]):
+    """Holds an `async with` block open. It is `ready` once inside."""
+
+    def __init__(self, notify: Notify, manager: AbstractAsyncContextManager[T]) -> None:
+        super().__init__(notify)
+        self._manager = manager
+        self._left = trio.Event()
+
+    async def work(self) -> None:
+        async with self._manager as self.value:
+            self.ready = True
+            self._notify()
+            await self._left.wait()
+
+    def leave(self) -> None:
+        """In the trio thread."""
+        self._left.set()
+
+
+class Portal:
+    def __init__(self, notify: Notify) -> None:
+        """`notify` is called once it has `ended`."""
+        self.ended = False
+        self.thread = threading.Thread(target=self._run, name="forward", daemon=True)
+        self._notify = notify
+        self._process = os.getpid()
+        self._lock = threading.RLock()  # a signal handler or a finalizer may call in
+        self._early: list[Callable[[], object]] = []
+        self._token: trio.lowlevel.TrioToken | None = None
+        self._nursery: trio.Nursery | None = None
+        self._jobs: set[Job[Any]] = set()
+        self._stopped = trio.Event()
+        self._crash: BaseException | None = None
+
+    def soon(self, function: Callable[[], object]) -> bool:
+        """Run it in the trio thread, after all that came before. False if that has ended."""
+        if os.getpid() != self._process:
+            raise ConfigError("a cluster cannot be used after a fork; connect again in the new process")
+        with self._lock:
+            if self._token is None:
+                self._early.append(function)
+                return not self.ended
+        try:
+            self._token.run_sync_soon(function)
+        except trio.RunFinishedError:
+            return False
+        return True
+
+    def start(self, job: Job[Any]) -> None:
+        if not self.soon(partial(self._spawn, job)):
+            job._end(self._crash)
+
+    def cancel(self, job: Job[Any]) -> None:
+        if not self.soon(job.cancel) and not job.ended:
+            job._end()
+
+    def stop(self) -> None:
+        """Cancel every job, and end the thread."""
+        self.soon(self._stop)
+
+    def _spawn(self, job: Job[Any]) -> None:
+        if self._nursery:
+            job._started = True
+            self._jobs.add(job)
+            self._nursery.start_soon(self._work_on, job)
+        else:
+            job._end(self._crash)
+
+    async def _work_on(self, job: Job[Any]) -> None:
+        await job._run()
+        self._jobs.remove(job)
+
+    def _stop(self) -> None:
+        self._nursery = None
+        for job in self._jobs:
+            job._scope.cancel()
+        self._stopped.set()
+
+    def _run(self) -> None:
+        try:
+            trio.run(self._serve)
+        except BaseException as error:  # out of descriptors, most likely
+            self._crash = error
+        with self._lock:
+            self.ended = True
+            for function in self._early:
+                function()
+        self._notify()
+
+    async def _serve(self) -> None:
+        trio.socket.set_custom_hostname_resolver(_Resolver())
+        async with trio.open_nursery() as self._nursery:
+            with self._lock:
+                self._token = trio.lowlevel.current_trio_token()
+                while self._early:
+                    self._token.run_sync_soon(self._early.pop(0))
+            await self._stopped.wait()
+
+
+class _Resolver(trio.abc.HostnameResolver):
+    """The system's, in threads that do not linger."""
+
+    async def getaddrinfo(
+        self, host: Any, port: Any, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
+    ) -> Any:
+        lookup = partial(socket.getaddrinfo, host, port, family, type, proto, flags)
+        return await in_thread(lookup, abandon_on_cancel=True)
+
+    async def getnameinfo(self, sockaddr: Any, flags: int) -> tuple[str, str]:
+        return await in_thread(partial(socket.getnameinfo, sockaddr, flags), abandon_on_cancel=True)
+
+
+class Relay:
+    """A body for trio to read, from an iterator that runs at the caller's: each `ask` gets one `give`."""
+
+    def __init__(self, portal: Portal, ask: Notify) -> None:
+        self._portal, self._ask = portal, ask
+        self._sender, self._receiver = trio.open_memory_channel[Any](math.inf)  # one for each ask
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        self._ask()
+        if isinstance(item := await self._receiver.receive(), BaseException):
+            raise item
+        return item
+
+    def give(self, item: object) -> None:
+        """A chunk, an exception to raise, or `StopAsyncIteration()` at the end."""
+        self._portal.soon(partial(self._sender.send_nowait, item))

@@ -1,0 +1,281 @@
+"""The verbs of the Kubernetes API, for any resource. Objects are dicts."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import logging
+import math
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from typing import Any, Literal, Self, TypeVar
+from urllib.parse import quote
+
+import trio
+
+from forward.errors import ApiError, ConfigError, ForwardError, NotFound, Timeout, again
+from forward.kube.client import Object
+from forward.kube.discovery import ResourceType, parse_api_version
+from forward.kube.status import is_transient
+from forward.kube.watch import PAGE_SIZE, Event, Query, Watch, list_all
+from forward.library.call import encode_json
+from forward.library.session import Session, seconds
+from forward.target import Selector, parse_selector
+
+log = logging.getLogger("forward")
+
+T = TypeVar("T")
+Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Propagation = Literal["Background", "Foreground", "Orphan"]
+
+FIELD_MANAGER = "kube-forward"
+# A request that was turned away with 429 and a time to wait has had no effect.
+THROTTLED_ATTEMPTS = 10
+
+
+class Resource:
+    """One kind of object, in a namespace or in all. Its API version is discovered on first use."""
+
+    def __init__(
+        self,
+        session: Session,
+        name: str,
+        namespace: str | None,
+        all_namespaces: bool,
+        api_version: str | Sequence[str] | None,
+        timeout: float | None,
+    ) -> None:
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][-A-Za-z0-9.]*", name)):
+            raise ConfigError(f"{name!r} is not a resource; write it like pods, Deployment or jobs.batch")
+        if namespace is not None:
+            _segment(namespace, "namespace")
+            if all_namespaces:
+                raise ConfigError("give either a namespace or all_namespaces, not both")
+        seconds(timeout)
+        versions = [api_version] if isinstance(api_version, str) else api_version or ()
+        self._versions = [parse_api_version(version) for version in versions]
+        self._session, self._name, self._timeout = session, name, timeout
+        self._namespace, self._all_namespaces = namespace, all_namespaces
+
+    async def list(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        page_size: int = PAGE_SIZE,
+    ) -> builtins.list[Object]:
+        """Every object that matches, fetched `page_size` at a time."""
+
+        async def fetch(found: ResourceType) -> builtins.list[Object]:
+            query = await self._query(found, label_selector, field_selector)
+            return (await list_all(self._session.api, query, page_size=page_size))[0]
+
+        return await self._run("list", fetch)
+
+    async def get(self, name: str, *, subresource: str | None = None) -> Object:
+        return await self._send("GET", _item(name, subresource))
+
+    async def create(self, body: Mapping[str, Any]) -> Object:
+        """Here and in `update` and `apply`, `apiVersion` and `kind` may be left out."""
+        return await self._send("POST", "", whole=body)
+
+    async def update(self, body: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+        """Replace an object. Raises `Conflict` if it has changed since its `resourceVersion`."""
+        return await self._send("PUT", _item(_metadata(body).get("name"), subresource), whole=body)
+
+    async def patch(
+        self, name: str, patch: Patch, *, strategic: bool = False, subresource: str | None = None
+    ) -> Object:
+        """A dict is a merge patch, or a `strategic` one; a list is a JSON patch."""
+        kind = "json" if not isinstance(patch, Mapping) else "strategic-merge" if strategic else "merge"
+        return await self._send(
+            "PATCH", _item(name, subresource), part=patch, content_type=f"application/{kind}-patch+json"
+        )
+
+    async def apply(
+        self,
+        body: Mapping[str, Any],
+        *,
+        field_manager: str = FIELD_MANAGER,
+        force: bool = False,
+        subresource: str | None = None,
+    ) -> Object:
+        """Server-side apply. Raises `Conflict` for a field that another manager owns, unless `force`."""
+        return await self._send(
+            "PATCH",
+            _item(_metadata(body).get("name"), subresource),
+            {"fieldManager": field_manager, "force": "true" if force else None},
+            whole=body,
+            content_type="application/apply-patch+yaml",
+        )
+
+    async def delete(
+        self, name: str, *, propagation: Propagation = "Background", grace_period: int | None = None
+    ) -> None:
+        """Begin an object's deletion, which finalizers and a grace period may hold up."""
+        query = {"propagationPolicy": propagation, "gracePeriodSeconds": grace_period}
+        await self._send("DELETE", _item(name, None), query)
+
+    def watch(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        timeout: float | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """An `ADDED` for each object that exists on entering the block, then every change.
+
+        `timeout` bounds the wait for each event.
+        """
+        return self._watch(label_selector, field_selector, timeout)
+
+    @asynccontextmanager
+    async def _watch(
+        self, labels: Selector | None, fields: str | None, timeout: float | None
+    ) -> AsyncIterator[Events]:
+        seconds(timeout)
+        query = await self._run("watch", lambda found: self._query(found, labels, fields))
+        with closing(Events(self._session, Watch(self._session.api, query), self._name, timeout)) as events:
+            await events.fill(self._timeout, "were not listed", at_least=0)
+            yield events
+
+    async def _send(
+        self,
+        method: str,
+        item: str,
+        query: Mapping[str, Any] | None = None,
+        *,
+        whole: Mapping[str, Any] | None = None,
+        part: Patch | None = None,
+        content_type: str = "application/json",
+    ) -> Object:
+        namespace = self._namespace or (_metadata(whole).get("namespace") if whole is not None else None)
+
+        async def send(found: ResourceType) -> Object:
+            body: object = part
+            if whole is not None:
+                found = found if self._versions else _in_version_of(whole, found)
+                body = {"apiVersion": found.api_version, "kind": found.kind, **whole}
+            if found.namespaced and not namespace and self._all_namespaces:
+                raise ConfigError(f"with all_namespaces, it is unclear which of the {found.plural} is meant")
+            scope = namespace or await self._session.api.default_namespace()
+            _segment(scope, "namespace")
+            return await self._session.api.call(
+                method,
+                found.path(scope) + item,
+                query,
+                body=None if body is None else encode_json(body),
+                content_type=content_type,
+                timeout=math.inf,
+            )
+
+        return await self._run(method, send)
+
+    async def _run(self, verb: str, work: Callable[[ResourceType], Awaitable[T]]) -> T:
+        session, attempts = self._session, 1
+        try:
+            with session.within(self._timeout, f"the apiserver did not answer {verb} {self._name}"):
+                await trio.lowlevel.checkpoint_if_cancelled()
+                while True:
+                    try:
+                        return await work(await session.discovery.find(self._name, self._versions))
+                    except ApiError as error:
+                        if isinstance(error, NotFound) and '" not found' not in str(error):
+                            session.discovery.forget()  # it is not the object that is missing
+                        if error.status != 429 or error.retry_after is None or attempts == THROTTLED_ATTEMPTS:
+                            raise
+                        attempts += 1
+                        await trio.sleep(error.retry_after)
+        except Timeout:
+            session.api.drop_idle()
+            raise
+
+    async def _query(self, found: ResourceType, labels: Selector | None, fields: str | None) -> Query:
+        api = self._session.api
+        namespace = None if self._all_namespaces else self._namespace or await api.default_namespace()
+        return Query(found.path(namespace), labels=parse_selector(labels) if labels else None, fields=fields)
+
+
+class Events:
+    """The events of a watch. It waits out what is transient, and can be read on after any error."""
+
+    def __init__(self, session: Session, watch: Watch, name: str, timeout: float | None) -> None:
+        self._session, self._name, self._timeout = session, name, timeout
+        self._watch: Watch | None = watch
+        self._pending: deque[Event] = deque()
+        session.own(self)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        return await self.receive()
+
+    async def receive(self) -> Event:
+        await trio.lowlevel.checkpoint()
+        if not self._pending:
+            await self.fill(self._timeout, "did not change", at_least=1)
+        event = self._pending.popleft()
+        return Event(event.type, copy.deepcopy(event.object))  # the watch keeps the original to compare
+
+    async def fill(self, timeout: float | None, failure: str, at_least: int) -> None:
+        trouble = None
+        try:
+            with self._session.within(timeout, f"the {self._name} {failure}"):
+                while self._watch:
+                    try:
+                        self._pending += await self._watch.changes()
+                    except ForwardError as error:
+                        if not is_transient(error):
+                            raise
+                        if trouble is None:
+                            log.info("the watch of %s will resume: %s", self._name, error)
+                        trouble = error
+                    else:
+                        trouble = None
+                        if len(self._pending) >= at_least:
+                            return
+                raise ConfigError("the watch was used after its block ended")
+        except Timeout as error:
+            raise again(error, f": {trouble}" if trouble else "") from trouble
+
+    def put_back(self, event: Event) -> None:
+        self._pending.appendleft(event)
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+        self._watch = None
+
+    abort = close
+
+
+def _metadata(body: object) -> Mapping[str, Any]:
+    if isinstance(body, Mapping) and isinstance(metadata := body.get("metadata"), Mapping):
+        return metadata
+    raise ConfigError("an object is a dict that has a metadata dict")
+
+
+def _in_version_of(body: Mapping[str, Any], found: ResourceType) -> ResourceType:
+    """An object that is written in another version of its group goes to that version."""
+    version = parse_api_version(body.get("apiVersion") or found.api_version)
+    same_group = version.rpartition("/")[0] == found.api_version.rpartition("/")[0]
+    return found._replace(api_version=version) if same_group else found
+
+
+def _item(name: object, subresource: str | None) -> str:
+    return _segment(name, "name") + ("" if subresource is None else _segment(subresource, "subresource"))
+
+
+def _segment(text: object, what: str) -> str:
+    """The apiserver decodes a path before it reads it, so escaping would not make these safe."""
+    if (
+        not isinstance(text, str)
+        or text in ("", ".", "..")
+        or re.search("[/%]", text)
+        or not text.isprintable()
+    ):
+        raise ConfigError(f"{text!r} is not a valid {what}")
+    return "/" + quote(text, safe=":@")

@@ -1,0 +1,83 @@
+"""What lasts as long as one `connect()` block, and makes sure that nothing lasts longer."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+from weakref import WeakSet
+
+import trio
+
+from forward.dial.dialers import Dialers
+from forward.errors import ConfigError, Timeout
+from forward.kube.discovery import Discovery
+from forward.target import Target
+
+DEFAULT_TIMEOUT = 30.0
+
+
+class Abortable(Protocol):
+    def abort(self) -> None: ...
+
+
+class Session:
+    def __init__(self, dialers: Dialers, nursery: trio.Nursery) -> None:
+        self.api = dialers.api
+        self.discovery = Discovery(dialers.api)
+        self.nursery = nursery
+        """Carries uploads."""
+        self.dialers = dialers
+        self._waits: set[trio.CancelScope] = set()
+        self._owned: WeakSet[Abortable] = WeakSet()
+        self._closed = False
+
+    def own(self, thing: Abortable) -> None:
+        """Abort it when the block ends."""
+        self._owned.add(thing)
+
+    @contextmanager
+    def scope(self) -> Iterator[trio.CancelScope]:
+        """Around every wait of a caller's, who may be in a task that outlives the block."""
+        if self._closed:
+            raise ended()
+        with trio.CancelScope() as scope:
+            self._waits.add(scope)
+            try:
+                yield scope
+            finally:
+                self._waits.remove(scope)
+        if scope.cancelled_caught and self._closed:
+            raise ended()
+
+    @contextmanager
+    def within(self, timeout: float | None, what: str) -> Iterator[None]:
+        """A `scope` that raises `Timeout`; `what` says what did not happen."""
+        with self.scope() as scope:
+            scope.deadline = trio.current_time() + seconds(timeout)
+            yield
+        if scope.cancelled_caught:
+            raise Timeout(f"{what} within {timeout:g} s")
+
+    def close(self) -> None:
+        self._closed = True
+        for scope in self._waits:
+            scope.cancel()
+        for thing in list(self._owned):
+            thing.abort()
+
+
+def ended() -> ConfigError:
+    return ConfigError("the cluster was used after its `connect()` block ended")
+
+
+def check_target(target: object) -> None:
+    if not isinstance(target, Target):
+        raise ConfigError(f"the target is a {type(target).__name__}; make one with forward.Target.parse")
+
+
+def seconds(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not (isinstance(timeout, int | float) and timeout > 0):
+        raise ConfigError(f"a timeout is a number of seconds above 0, or None for no limit, not {timeout!r}")
+    return timeout

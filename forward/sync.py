@@ -1,0 +1,283 @@
+"""The library for a program that blocks. Its methods are `forward.Cluster`'s, and safe in any thread."""
+
+from __future__ import annotations
+
+import builtins
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Self, Unpack
+
+from forward import cluster
+from forward.cluster import Kubeconfig, LocalPort
+from forward.kube.client import Object
+from forward.kube.watch import PAGE_SIZE, Event
+from forward.library import exchange, resource
+from forward.library.blocking import Inbox, enter, lend, open_portal, run
+from forward.library.call import Call, Options, prepare
+from forward.library.far_stream import FarStream
+from forward.library.portal import Portal
+from forward.library.resource import FIELD_MANAGER, Patch, Propagation
+from forward.library.response import MAX_SIZE, Head, Response
+from forward.library.session import DEFAULT_TIMEOUT
+from forward.target import Selector, Target
+
+__all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
+
+Content = bytes | str | Iterable[bytes] | None
+
+
+def connect(
+    *,
+    kubeconfig: Kubeconfig = None,
+    context: str | None = None,
+    namespace: str | None = None,
+    configuration: object | None = None,
+    trusted: bool | None = None,
+) -> AbstractContextManager[Cluster]:
+    """As `forward.connect`. The work is done in a thread, which ends with the block."""
+    return open_cluster(
+        cluster.connect(
+            kubeconfig=kubeconfig,
+            context=context,
+            namespace=namespace,
+            configuration=configuration,
+            trusted=trusted,
+        )
+    )
+
+
+@contextmanager
+def open_cluster(manager: AbstractAsyncContextManager[cluster.Cluster]) -> Iterator[Cluster]:
+    with open_portal() as portal, enter(portal, manager) as inner:
+        yield Cluster(portal, inner)
+
+
+class Cluster:
+    """One cluster, for as long as its `connect()` block lasts."""
+
+    def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
+        self._portal, self._inner = portal, inner
+
+    def request(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        max_size: int = MAX_SIZE,
+        **options: Unpack[Options],
+    ) -> Response:
+        """Send a request and read all of the response. `timeout` is for the whole exchange."""
+        call, inbox = prepare(method, target, path, content, **options), Inbox()
+        chunks = lend(self._portal, call, content, inbox)
+        return run(
+            self._portal, partial(exchange.request, self._inner._session, call, chunks, max_size), inbox=inbox
+        )
+
+    def stream(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        **options: Unpack[Options],
+    ) -> AbstractContextManager[StreamResponse]:
+        """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
+        return self._stream(prepare(method, target, path, content, **options), content)
+
+    @contextmanager
+    def _stream(self, call: Call, content: object) -> Iterator[StreamResponse]:
+        portal, inbox = self._portal, Inbox()
+        with enter(portal, self._inner._stream(call, lend(portal, call, content, inbox)), inbox) as inner:
+            yield StreamResponse(portal, inner, inbox)
+
+    def api(
+        self,
+        resource: str,
+        *,
+        namespace: str | None = None,
+        all_namespaces: bool = False,
+        api_version: str | Sequence[str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Resource:
+        """A resource by plural, kind, short name or `plural.group`."""
+        inner = self._inner.api(
+            resource,
+            namespace=namespace,
+            all_namespaces=all_namespaces,
+            api_version=api_version,
+            timeout=timeout,
+        )
+        return Resource(self._portal, inner)
+
+    def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
+        """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
+        opening = partial(self._inner.open_stream, target, timeout=timeout)
+        far = run(self._portal, partial(FarStream.open, self._inner._session, opening), FarStream.abort)
+        return Stream(self._portal, far)
+
+    def forward_tcp(
+        self,
+        target: Target,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> AbstractContextManager[LocalPort]:
+        """Listen on a local port, by default a free one. The block is entered once the port works."""
+        return enter(self._portal, self._inner.forward_tcp(target, port=port, host=host, timeout=timeout))
+
+    def forward_http(
+        self,
+        target: Target,
+        *,
+        port: int = 0,
+        host: str = "127.0.0.1",
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> AbstractContextManager[LocalPort]:
+        """As `forward_tcp`, but it is requests that are spread over the pods."""
+        return enter(self._portal, self._inner.forward_http(target, port=port, host=host, timeout=timeout))
+
+
+class StreamResponse(Head):
+    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+
+    def __init__(self, portal: Portal, inner: exchange.StreamResponse, inbox: Inbox) -> None:
+        super().__init__(inner.status, inner.reason, inner.headers)
+        self._portal, self._inner, self._inbox = portal, inner, inbox
+        self._reading = threading.Lock()  # two readers of one inbox would take each other's wake-ups
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        with self._reading:
+            chunk = run(self._portal, self._inner._receive, self._inner._put_back, self._inbox)
+        if not chunk:
+            raise StopIteration
+        return chunk
+
+    def read(self, max_size: int = MAX_SIZE) -> bytes:
+        """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
+        with self._reading:
+            return run(self._portal, partial(self._inner.read, max_size), self._inner._put_back, self._inbox)
+
+
+class Stream:
+    """Bytes to and from a pod, for one sender and one receiver at a time."""
+
+    def __init__(self, portal: Portal, far: FarStream) -> None:
+        self._portal, self._far = portal, far
+
+    def send_all(self, data: bytes, *, timeout: float | None = None) -> None:
+        run(self._portal, partial(self._far.send_all, data, timeout))
+
+    def receive_some(self, max_bytes: int | None = None, *, timeout: float | None = None) -> bytes:
+        """Wait for bytes; `b""` is the end."""
+        return run(self._portal, partial(self._far.receive_some, max_bytes, timeout), self._far.put_back)
+
+    def send_eof(self) -> None:
+        """Say that nothing more will be sent. The pod can still answer."""
+        run(self._portal, self._far.send_eof)
+
+    def close(self) -> None:
+        """Close, once what was sent has been delivered."""
+        if not self._far.closed:
+            run(self._portal, self._far.aclose)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        if data := self.receive_some():
+            return data
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._portal.soon(self._far.abort)
+
+
+class Resource:
+    """One kind of object; see `forward.Resource`."""
+
+    def __init__(self, portal: Portal, inner: resource.Resource) -> None:
+        self._portal, self._inner = portal, inner
+
+    def list(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        page_size: int = PAGE_SIZE,
+    ) -> builtins.list[Object]:
+        work = partial(
+            self._inner.list,
+            label_selector=label_selector,
+            field_selector=field_selector,
+            page_size=page_size,
+        )
+        return run(self._portal, work)
+
+    def get(self, name: str, *, subresource: str | None = None) -> Object:
+        return run(self._portal, partial(self._inner.get, name, subresource=subresource))
+
+    def create(self, body: Mapping[str, Any]) -> Object:
+        return run(self._portal, partial(self._inner.create, body))
+
+    def update(self, body: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+        return run(self._portal, partial(self._inner.update, body, subresource=subresource))
+
+    def patch(
+        self, name: str, patch: Patch, *, strategic: bool = False, subresource: str | None = None
+    ) -> Object:
+        work = partial(self._inner.patch, name, patch, strategic=strategic, subresource=subresource)
+        return run(self._portal, work)
+
+    def apply(
+        self,
+        body: Mapping[str, Any],
+        *,
+        field_manager: str = FIELD_MANAGER,
+        force: bool = False,
+        subresource: str | None = None,
+    ) -> Object:
+        work = partial(
+            self._inner.apply, body, field_manager=field_manager, force=force, subresource=subresource
+        )
+        return run(self._portal, work)
+
+    def delete(
+        self, name: str, *, propagation: Propagation = "Background", grace_period: int | None = None
+    ) -> None:
+        work = partial(self._inner.delete, name, propagation=propagation, grace_period=grace_period)
+        run(self._portal, work)
+
+    @contextmanager
+    def watch(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Iterator[Event]]:
+        manager = self._inner._watch(label_selector, field_selector, timeout)
+        with enter(self._portal, manager) as inner:
+            yield _Events(self._portal, inner)
+
+
+class _Events(Iterator[Event]):
+    def __init__(self, portal: Portal, inner: resource.Events) -> None:
+        self._portal, self._inner = portal, inner
+
+    def __next__(self) -> Event:
+        return run(self._portal, self._inner.receive, self._inner.put_back)
