@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import h11
 import trio
@@ -33,6 +34,9 @@ class Connection:
         self.answering, self._upload = False, None
         try:
             self._start(request, nursery)
+            if self._upload is None:  # then nothing else sends what the socket had no room for
+                with suppress(Cut, trio.ClosedResourceError):  # reading finds the cause, or an early answer
+                    await self.stream.drain()
             await self._fill()
             while True:
                 if (head := self._parse_head(request)) is None:

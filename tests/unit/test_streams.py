@@ -1,4 +1,5 @@
 import os
+import socket
 import ssl
 import sys
 
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 from websockets.protocol import Protocol, Side, State
 
 from forward import Cut, TlsError
+from forward.net.http_client import Connection
+from forward.net.messages import Body, Request
 from forward.net.tls import client_context, start_tls
 from forward.net.websocket import WebSocketStream
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
@@ -35,6 +38,21 @@ async def test_a_close_is_told_from_a_half_close_on_linux(pair):
     near.close()
     assert far.peer_has_left() is (True if sys.platform == "linux" else None)
     far.close()
+
+
+async def test_a_request_larger_than_the_send_buffer_goes_out_whole(nursery):
+    near, far = unix_pair()
+    near.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+
+    async def serve():
+        await read_exactly(far, 60_000)
+        await far.send_all(b"HTTP/1.1 204 \r\n\r\n")
+
+    nursery.start_soon(serve)
+    request = Request(b"POST", b"/", [(b"Content-Length", b"60000")], Body([bytes(60_000)]))
+    async with near, far:
+        with trio.fail_after(5):
+            assert (await Connection(near).send(request, nursery)).status == 204
 
 
 async def test_closing_with_bytes_unsent_resets_the_peer():
