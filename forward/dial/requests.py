@@ -72,7 +72,7 @@ class PooledRequests:
             self._app_keeps_alive |= bool(pool.idle) and pool.idle[0].idle_since < long_ago
 
     def _take(self, pool: ConnectionPool, request: Request) -> Connection | None:
-        if request.repeatable:
+        if request.stays_repeatable:
             return pool.take()
         if self._app_keeps_alive and (connection := pool.take(trio.current_time() - JUST_USED_SECONDS)):
             return connection

@@ -73,6 +73,11 @@ class Request:
         """Whether it can be sent again even though it may have arrived."""
         return self.method in _IDEMPOTENT and self.replayable
 
+    @property
+    def stays_repeatable(self) -> bool:
+        """Whether it will still be repeatable once sent: a long body is forgotten on the way."""
+        return self.repeatable and (self.body is None or self.body.is_small)
+
     def readdressed(self, target: bytes, headers: Headers) -> "Request":
         return Request(self.method, target, headers, self.body, self.on_interim, self.on_sent)
 

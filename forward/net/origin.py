@@ -57,7 +57,7 @@ class Origin:
             request = request.readdressed(
                 b"http://" + self.authority + request.target, request.headers + login
             )
-        fresh = float("-inf") if request.repeatable else trio.current_time() - FRESH_SECONDS
+        fresh = float("-inf") if request.stays_repeatable else trio.current_time() - FRESH_SECONDS
         # A proxy is chosen anew for each request, so connections to one are not kept.
         if not proxy and (connection := self.pool.take(fresh)):
             try:

@@ -216,6 +216,14 @@ def test_posts_never_fail_because_the_app_closed_an_idle_connection(app):
                 assert client.fetch("/", "POST", b"body").json()["size"] == 4
 
 
+def test_put_too_large_to_repeat_never_gets_a_connection_that_may_be_closed(app):
+    with HttpClient(app.brief) as client:
+        for _ in range(2):  # one for each pod
+            client.fetch()
+        time.sleep(0.4)  # the app has closed both, and the runtime has yet to show it
+        assert client.fetch("/", "PUT", bytes(MIB)).status == 200
+
+
 def test_request_with_two_framings_gets_400(app):
     with send(app.http, "POST /", "Content-Length: 5", "Transfer-Encoding: chunked", body=b"0\r\n\r\n") as c:
         head = read_head(c)
