@@ -55,15 +55,14 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
     """
     if cluster.namespace is not None:
         raise click.UsageError("each request names its namespace; to narrow them, use --allow-namespace")
+    namespaces = [name.strip() for names in flags["allow_namespace"] for name in names.split(",")]
     spec = ForwardSpec(
         "gateway",
         listen=Listen.parse(flags["listen"]),
         protocol="gateway",
         timeouts=Timeouts(connect=flags["connect_timeout"]),
         options={
-            "allowNamespaces": [
-                name.strip() for names in flags["allow_namespace"] for name in names.split(",")
-            ],
+            "allowNamespaces": namespaces or None,
             "allowClusters": flags["allow_context"],
             "allowNodes": flags["allow_nodes"],
             "tokenFile": flags["token_file"],

@@ -245,6 +245,7 @@ def test_a_redirect_stays_under_its_proxy_path(location, expected):
         ({"target": Target.service("web")}, "drop the target"),
         ({"options": {"allowNamespace": ["a"]}}, "did you mean allowNamespaces"),
         ({"options": {"allowNamespaces": "default"}}, "is a list"),
+        ({"options": {"allowNamespaces": []}}, "is empty"),
         ({"options": {"allowNamespaces": [""]}}, "not a valid namespace"),
         ({"options": {"transport": "direct"}}, "auto, portforward, proxy"),
         ({"options": {"tokenFile": "absent"}}, "cannot read"),

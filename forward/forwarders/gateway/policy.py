@@ -23,6 +23,8 @@ class Policy:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Policy":
         namespaces = _names(options, "allowNamespaces")
+        if options["allowNamespaces"] is not None and not namespaces:
+            raise ConfigError("the option allowNamespaces is empty; name some, or leave it out to allow all")
         for namespace in namespaces:
             Target("service", "any", namespace=namespace)  # checks the name
         transport = _TRANSPORTS.get(str(options["transport"] or "auto").lower())
