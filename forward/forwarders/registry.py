@@ -37,6 +37,8 @@ def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, An
             raise ConfigError(
                 f"the protocol {spec.protocol} has no option {key!r}; {_choices(key, set(defaults))}"
             )
+        if value is None:
+            continue
         if isinstance(defaults[key], bool):
             value = _BOOLEANS.get(str(value).lower())
             if value is None:

@@ -19,6 +19,7 @@ from forward.forwarders.gateway import token as token_module
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
 from forward.forwarders.gateway.token import Token
+from forward.forwarders.registry import read_options
 from forward.kube.endpoint import Endpoint
 from forward.net.messages import Request
 from forward.spec import ClusterSpec, ForwardSpec, Listen
@@ -256,6 +257,11 @@ def test_wrong_settings_are_refused_with_their_cure(fields, words, tmp_path):
     (tmp_path / "empty").write_text("\n")
     with pytest.raises(ConfigError, match=words):
         GatewayForwarder(replace(ForwardSpec("any", protocol="gateway", folder=tmp_path), **fields))
+
+
+def test_an_option_with_no_value_counts_as_left_out():
+    spec = ForwardSpec("any", options={"allowNodes": None})
+    assert read_options(spec, {"allowNodes": False}) == {"allowNodes": False}
 
 
 @contextlib.asynccontextmanager
