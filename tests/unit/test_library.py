@@ -202,7 +202,7 @@ def test_timeout_names_what_did_not_happen(api, connected):
 
     @connected
     async def _(cluster):
-        await cluster.request("GET", WEB)  # so that the short limits below are not spent on a first tunnel
+        await (await cluster.open_stream(SILENT)).aclose()  # so that the short limit is not spent on a lookup
         with pytest.raises(forward.Timeout, match=r"pod/web-0 did not answer within 0\.3 s"):
             await cluster.request("GET", SILENT, timeout=0.3)
         with pytest.raises(forward.NoEndpoint, match="service/empty has no ready pod"):
@@ -212,7 +212,7 @@ def test_timeout_names_what_did_not_happen(api, connected):
 def test_read_that_timed_out_loses_nothing(connected):
     @connected
     async def _(cluster):
-        await cluster.request("GET", WEB)
+        await (await cluster.open_stream(HALF)).aclose()  # so that the short limit is not spent on a lookup
         async with cluster.stream("GET", HALF, timeout=0.3) as response:
             with pytest.raises(forward.Timeout):
                 await response.read()

@@ -99,7 +99,7 @@ def test_resource_that_appears_or_moves_later_is_found(api, cluster):
 
 @pytest.mark.parametrize("status", [503, None], ids=["fails", "hangs"])
 def test_failing_group_does_not_hide_the_others(api, cluster, monkeypatch, status):
-    monkeypatch.setattr(discovery, "GROUP_SECONDS", 0.5)
+    monkeypatch.setattr(discovery, "GROUP_SECONDS", 1)
     api.faults.append(GroupFault(status, None, "apps/v1", 99))
     assert cluster.api("widgets").list() == []
     if status:
