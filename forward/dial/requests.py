@@ -9,7 +9,7 @@ from forward.dial.attempts import Attempts
 from forward.errors import Cut, ForwardError, Refused, TunnelLost
 from forward.kube.endpoint import Endpoint
 from forward.net.http_client import Connection, Response
-from forward.net.http_pool import ConnectionPool
+from forward.net.http_pool import IDLE_SECONDS, ConnectionPool
 from forward.net.messages import Request
 from forward.net.stream import Stream
 
@@ -18,11 +18,15 @@ from forward.net.stream import Stream
 # close after every response, or else a new one.
 JUST_USED_SECONDS = 0.02
 CLOSE_SHOWS_SECONDS = 1.5
+# An app that serves one connection at a time is held by an idle one. So while a new connection has gone
+# unanswered this long, the others to its endpoint may idle no longer than that.
+HELD_UP_SECONDS = 0.5
 
 
 class PooledRequests:
     def __init__(self) -> None:
         self._pools: dict[Endpoint, ConnectionPool] = {}
+        self._unanswered: dict[Connection, tuple[ConnectionPool, float]] = {}  # new ones, and since when
         self._app_keeps_alive = False
 
     async def send(
@@ -41,7 +45,11 @@ class PooledRequests:
             try:
                 connection = connection or Connection(await attempts.in_time(open_, endpoint))
                 connect_seconds = None if reused else perf_counter() - started
-                response = await connection.send(request, nursery)
+                response = await (
+                    connection.send(request, nursery)
+                    if reused
+                    else self._send_first(connection, pool, request, nursery)
+                )
             except ForwardError as error:
                 if connection is None or (isinstance(error, Refused) and request.replayable):
                     attempts.failed(error)
@@ -66,10 +74,21 @@ class PooledRequests:
             self._app_keeps_alive = False  # the next version of the app may differ
 
     def tick(self) -> None:
-        long_ago = trio.current_time() - CLOSE_SHOWS_SECONDS
+        now = trio.current_time()
+        long_ago = now - CLOSE_SHOWS_SECONDS
+        held_up = {pool for pool, since in self._unanswered.values() if since < now - HELD_UP_SECONDS}
         for pool in self._pools.values():
-            pool.sweep()
+            pool.sweep(HELD_UP_SECONDS if pool in held_up else IDLE_SECONDS)
             self._app_keeps_alive |= bool(pool.idle) and pool.idle[0].idle_since < long_ago
+
+    async def _send_first(
+        self, connection: Connection, pool: ConnectionPool, request: Request, nursery: trio.Nursery
+    ) -> Response:
+        self._unanswered[connection] = pool, trio.current_time()
+        try:
+            return await connection.send(request, nursery)
+        finally:
+            del self._unanswered[connection]
 
     def _take(self, pool: ConnectionPool, request: Request) -> Connection | None:
         if request.stays_repeatable:

@@ -31,9 +31,9 @@ class ConnectionPool:
             connection.idle_since = trio.current_time()
             self.idle.append(connection)
 
-    def sweep(self) -> None:
+    def sweep(self, idle_seconds: float = IDLE_SECONDS) -> None:
         """Close the connections that have expired, or that the server has closed."""
-        oldest = trio.current_time() - IDLE_SECONDS
+        oldest = trio.current_time() - idle_seconds
         idle, self.idle = self.idle, []
         for connection in idle:
             if connection.idle_since > oldest and connection.is_usable():

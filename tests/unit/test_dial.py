@@ -11,7 +11,7 @@ import forward
 from forward import Target
 from forward.resolve.mirrors import MAX_NARROW_WATCHES
 from tests.support.apiserver import Apiserver
-from tests.support.exchange import Peer, echo, greet
+from tests.support.exchange import Peer, echo, greet, web
 from tests.support.streams import read_exactly
 
 WEB = Target.service("web", port=80)
@@ -115,6 +115,19 @@ async def test_only_an_idempotent_request_is_repeated_after_an_unanswered_close(
     async with cluster_of(drop_the_second) as (_, cluster), cluster.forward_http(WEB) as local:
         assert [await ask(local.port), await ask(local.port)] == [b"200", status]
     assert len(heard) == seen
+
+
+async def test_an_idle_connection_is_given_up_for_an_app_that_serves_one_at_a_time():
+    turn = trio.Lock()
+
+    async def one_at_a_time(stream):
+        async with turn:
+            await web(b"")(stream)
+
+    async with cluster_of(one_at_a_time) as (_, cluster):
+        with trio.fail_after(10):  # the pool alone would keep it for longer
+            for method in ("GET", "POST"):
+                assert (await cluster.request(method, WEB, "/")).status == 200
 
 
 @pytest.mark.parametrize("kind", ["service", "pod"])
