@@ -1,6 +1,7 @@
 """One client's HTTP connection, from request to request."""
 
 import logging
+import re
 from collections.abc import Callable
 from time import perf_counter
 
@@ -27,6 +28,8 @@ KEEP_ALIVE_TICKS = 600
 # While draining: a busy client is told with its next response, so only one that stays idle is closed on.
 DRAINING_TICKS = 2
 
+# An absolute URL, or the authority of a CONNECT, can hold a password.
+_LOGIN = re.compile(rb"^(\w+://)?[^/]*@")
 _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT".split()}  # noqa: SIM905
 
 
@@ -178,9 +181,7 @@ class Session:
         return status
 
     def _log(self, method: bytes, asked: bytes, status: int, target: Target | None, started: float) -> None:
-        path = asked.partition(b"?")[0]
-        if not path.startswith(b"/"):
-            path = path.rpartition(b"@")[2]  # an absolute URL can hold a password
+        path = _LOGIN.sub(rb"\1", asked).partition(b"?")[0]
         fields = {
             "forward": self._context.spec.name,
             "method": printable(method, 20),

@@ -19,6 +19,7 @@ from forward.forwarders.gateway import token as token_module
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
 from forward.forwarders.gateway.token import Token
+from forward.forwarders.http_session import access_log
 from forward.forwarders.registry import read_options
 from forward.kube.endpoint import Endpoint
 from forward.net.messages import Request
@@ -265,7 +266,7 @@ def test_an_option_with_no_value_counts_as_left_out():
 
 
 @contextlib.asynccontextmanager
-async def running():
+async def running(**options):
     async with Apiserver().running() as api:
         api.add_pod("web-0", {8080: web(b"hello"), 7: echo}, labels={"app": "web"})
         api.add_service("web", {"app": "web"}, {7: 7, 80: 8080})
@@ -273,7 +274,7 @@ async def running():
             open_dialers(ClusterSpec(api.kubeconfig())) as dialers,
             open_engine(lambda _name: dialers) as engine,
         ):
-            forward = await engine.add(ForwardSpec("any", protocol="gateway"))
+            forward = await engine.add(ForwardSpec("any", protocol="gateway", options=options))
             yield api, forward.listener.port
 
 
@@ -285,6 +286,23 @@ async def talk(port, data, until=None):
             while not (until and answer.endswith(until)) and (more := await stream.receive_some()):
                 answer += more
     return answer
+
+
+@pytest.mark.parametrize(
+    ("asked", "logged"),
+    [
+        ("GET http://web.default.svc/@vite/client?a=b", "http://web.default.svc/@vite/client"),
+        ("GET http://me:hunter2@web.default.svc/a@b", "http://web.default.svc/a@b"),
+        ("GET http://me:hunter2?@web.default.svc/", "http://web.default.svc/"),
+        ("CONNECT me:hunter2@web.default.svc:7", "web.default.svc:7"),
+    ],
+)
+async def test_the_access_log_has_the_whole_path_and_no_password(asked, logged, monkeypatch):
+    paths = []
+    monkeypatch.setattr(access_log, "info", lambda *_, extra: paths.append(extra["path"]))
+    async with running(accessLog=True) as (_, port):
+        await talk(port, f"{asked} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n".encode())
+    assert paths == [logged]
 
 
 def socks_request(host, port):
