@@ -53,7 +53,7 @@ def forward_rights(forward: ForwardSpec) -> list[Right]:
 
 def ingress_rights(ingress: IngressSpec) -> list[Right]:
     """What it takes to keep the Ingress. A new object has no name yet for RBAC to check."""
-    kept = ("get", "list", "watch", "update", "patch", "delete")
+    kept = ("get", "list", "watch", "update", "delete")
     return [
         Right("networking.k8s.io", "ingresses", ("create",), None, ingress.namespace),
         Right("networking.k8s.io", "ingresses", kept, ingress.name, ingress.namespace),
@@ -112,17 +112,18 @@ def _proxy_id(target: Target) -> str | None:
 def _gateway_rights(forward: ForwardSpec) -> list[Right]:
     needs: dict[str, tuple[str, ...]] = {"services": LOOKUP, "pods": LOOKUP}
     transport = str(forward.options.get("transport")).lower()
+    allows_nodes = str(forward.options.get("allowNodes")).lower() in ("true", "yes", "on")
     if transport != "proxy":
         needs["pods/portforward"] = ("create",)
     if transport != "portforward":
         needs["pods/proxy"] = PROXY
-        if forward.options.get("allowNodes"):  # with no pod to rule out, the apiserver picks one
+        if allows_nodes:  # with no pod to rule out, the apiserver picks one
             needs["services/proxy"] = PROXY
     rights = [
         Right("", resource, verbs, None, str(namespace))
         for namespace in forward.options.get("allowNamespaces") or [EVERYWHERE]
         for resource, verbs in needs.items()
     ]
-    if str(forward.options.get("allowNodes")).lower() in ("true", "yes", "on"):
+    if allows_nodes:
         rights.append(Right("", "nodes/proxy", PROXY, None, EVERYWHERE))
     return rights

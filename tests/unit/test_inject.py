@@ -299,9 +299,9 @@ def test_a_token_file_and_a_plug_in_need_exist_only_in_the_pod(inject):
 def test_an_ingress_block_brings_the_rights_to_keep_that_ingress(inject):
     output = inject(pod(), config="forwards: []\ningress: {name: shop, service: shop}")
     rules = only(load_objects(output), "Role")["rules"]
-    assert [(rule["verbs"][0], rule.get("resourceNames")) for rule in rules] == [
+    assert [(" ".join(rule["verbs"]), rule.get("resourceNames")) for rule in rules] == [
         ("create", None),
-        ("get", ["shop"]),
+        ("get list watch update delete", ["shop"]),
     ]
 
 

@@ -74,6 +74,12 @@ def test_a_gateway_that_allows_nodes_may_leave_the_choice_of_pod_to_the_apiserve
     assert proxies == {"pods/proxy", "services/proxy", "nodes/proxy"}
 
 
+@pytest.mark.parametrize("no", [False, "false", "no", "Off"])
+def test_a_gateway_gets_no_more_for_the_way_that_no_is_written(no):
+    rights = forward_rights(ForwardSpec("f", protocol="gateway", options={"allowNodes": no}))
+    assert {right.resource for right in rights if right.resource.endswith("/proxy")} == {"pods/proxy"}
+
+
 def test_rules_pool_names_until_one_target_needs_every_object():
     def names(*targets):
         rules = role_rules(right for target in targets for right in target_rights(target, "tcp"))
