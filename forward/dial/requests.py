@@ -27,7 +27,7 @@ class PooledRequests:
     def __init__(self) -> None:
         self._pools: dict[Endpoint, ConnectionPool] = {}
         self._unanswered: dict[Connection, tuple[ConnectionPool, float]] = {}  # new ones, and since when
-        self._app_keeps_alive = False
+        self._app_keeps_alive = self._met_stale = False
 
     async def send(
         self,
@@ -59,6 +59,7 @@ class PooledRequests:
                 if not (stale and may_reuse and request.repeatable) or connection.answering:
                     raise
                 may_reuse = False
+                self._met_stale |= not isinstance(error, TunnelLost)
             except BaseException:
                 attempts.release()
                 raise
@@ -71,7 +72,7 @@ class PooledRequests:
     def keep_only(self, endpoints: tuple[Endpoint, ...]) -> None:
         for endpoint in self._pools.keys() - endpoints:
             self._pools.pop(endpoint).close()
-            self._app_keeps_alive = False  # the next version of the app may differ
+            self._app_keeps_alive = self._met_stale = False  # the next version of the app may differ
 
     def tick(self) -> None:
         now = trio.current_time()
@@ -91,7 +92,8 @@ class PooledRequests:
             del self._unanswered[connection]
 
     def _take(self, pool: ConnectionPool, request: Request) -> Connection | None:
-        if request.stays_repeatable:
+        # A try on a closed connection costs a second, so after one the app must show that it keeps them.
+        if request.stays_repeatable and (self._app_keeps_alive or not self._met_stale):
             return pool.take()
         if self._app_keeps_alive and (connection := pool.take(trio.current_time() - JUST_USED_SECONDS)):
             return connection

@@ -130,6 +130,22 @@ async def test_an_idle_connection_is_given_up_for_an_app_that_serves_one_at_a_ti
                 assert (await cluster.request(method, WEB, "/")).status == 200
 
 
+async def test_an_app_that_closes_after_each_response_unannounced_is_soon_given_new_connections():
+    unanswered = []
+
+    async def answer_once(stream):
+        peer = Peer(stream)
+        await peer.next_request()
+        await peer.respond(200, b"")
+        if request := await peer.next_request():  # the runtime shows a close only later
+            unanswered.append(request)
+
+    async with cluster_of(answer_once) as (_, cluster):
+        for _ in range(5):
+            assert (await cluster.request("GET", WEB, "/")).status == 200
+    assert len(unanswered) == 1
+
+
 @pytest.mark.parametrize("kind", ["service", "pod"])
 async def test_many_targets_share_a_few_watches_and_each_still_follows_its_own_pods(kind):
     def target(name):
