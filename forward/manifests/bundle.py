@@ -54,6 +54,11 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
             )
         outside.append(Path(cluster.kubeconfig))
     for forward in config.forwards:
+        if config.ingress and forward.listen.is_local and any(each.external_url for each in forward.routes):
+            raise ConfigError(
+                f"{source}: an Ingress cannot reach the forward {forward.name} on the pod's loopback; "
+                f'listen on "0.0.0.0:{forward.listen.port}"'
+            )
         token_file = forward.options.get("tokenFile") if forward.protocol == "gateway" else None
         outside += [forward.folder / str(each) for each in (forward.listen.path, token_file) if each]
     for file in outside:

@@ -306,6 +306,10 @@ def test_an_ingress_block_brings_the_rights_to_keep_that_ingress(inject):
 
 
 TAKEN = "kind: ConfigMap\nmetadata: {name: app-pod-forward}\n---\n" + yaml.safe_dump(pod())
+PUBLISHED_ON_LOOPBACK = """
+ingress: {name: a, service: a}
+forwards: [{name: a, listen: 5000, protocol: http, routes: [{externalUrl: "http://a", target: {name: a}}]}]
+"""
 
 
 @pytest.mark.parametrize(
@@ -329,6 +333,7 @@ TAKEN = "kind: ConfigMap\nmetadata: {name: app-pod-forward}\n---\n" + yaml.safe_
         (APP, with_config("listen: 5000"), r"forward.yaml:1: forwards\[0\]: .*target"),
         (APP, with_config("listen: 5000, target: {name: a}, options: {a: 1}"), "options.a: .*no option"),
         (APP, with_config("listen: '0.0.0.0:5000', protocol: gateway"), "token"),
+        (APP, PUBLISHED_ON_LOOPBACK, 'listen on "0.0.0.0:5000"'),
         (APP, REMOTE, "pass --secret NAME:/etc/prod"),
         (APP, NODE, "pass --allow-nodes"),
         (APP, GATEWAY, "set allowNamespaces"),
