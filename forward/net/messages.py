@@ -109,7 +109,9 @@ def end_to_end(headers: Sequence[Header], *, upgrade: bool) -> Headers:
     kept = without(kept, *(named - _FRAMING))
     if b"trailers" in _tokens(hop, b"te"):
         kept.append((b"TE", b"trailers"))
-    if upgrade and b"upgrade" in named and (protocol := header(hop, b"upgrade")):
+    protocol = header(hop, b"upgrade") if upgrade and b"upgrade" in named else None
+    # Java offers h2c with every request. It is void without its hop's settings, and /proxy fails it.
+    if protocol and protocol.lower() != b"h2c":
         kept += [(b"Connection", b"Upgrade"), (b"Upgrade", protocol)]
     return kept
 

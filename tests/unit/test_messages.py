@@ -48,6 +48,11 @@ def test_hop_headers_go_and_the_rest_keep_their_case_and_order():
     assert end_to_end(hop + kept, upgrade=True) == kept
 
 
+def test_an_offer_of_h2c_does_not_cross_the_hop():
+    offer = [(b"Connection", b"Upgrade, HTTP2-Settings"), (b"Upgrade", b"h2c"), (b"HTTP2-Settings", b"AAEA")]
+    assert end_to_end([(b"Host", b"h"), *offer], upgrade=True) == [(b"Host", b"h")]
+
+
 def test_an_upgrade_and_the_wish_for_trailers_cross_the_hop():
     headers = [
         (b"connection", b"keep-alive, Upgrade"),
