@@ -44,6 +44,10 @@ class Builder:
         listen = self._listen(forward.listen, at / "listen")
         if forward.routes and forward.protocol in ("tcp", "gateway"):
             raise (at / "routes").error("routes need `protocol: http`")
+        if forward.protocol == "tcp" and forward.target and forward.target.tls:
+            raise (at / "target" / "tls").error(
+                "a tcp forward passes bytes as they are, and verifies nothing; use `protocol: http`"
+            )
         allowed = forward.options.get("allowClusters") if forward.protocol == "gateway" else None
         for index, name in enumerate(allowed if isinstance(allowed, list) else ()):
             self._check_cluster(str(name), at / "options" / "allowClusters" / index)
@@ -73,6 +77,8 @@ class Builder:
         return route
 
     def _target(self, target: model.Target, at: Place) -> Target:
+        if target.tls and target.transport == "proxy":
+            raise (at / "tls").error("the apiserver's /proxy verifies no backend; drop this or the transport")
         tls = self._tls(target.tls, at / "tls") if target.tls else None
         if target.url is not None:
             for key in sorted(target.model_fields_set - {"url", "tls", "transport"}):

@@ -165,6 +165,8 @@ def test_rights_are_those_that_inject_and_explain_derive():
     forwards = []
     for kind, identity, detail, (protocol, transport) in itertools.product(kinds, identities, details, ways):
         is_possible = "name" in identity and transport != "portforward" and detail.get("port") != "www"
+        if "tls" in detail and (protocol == "tcp" or transport == "proxy"):
+            continue
         if (kind not in ("node", "no") or is_possible) and (kind in ("service", "pod", "node") or not detail):
             place = {"namespace": f"n{len(forwards)}"}
             target = {"kind": kind, "transport": transport, **identity, **detail, **place}

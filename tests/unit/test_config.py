@@ -234,6 +234,11 @@ def routes(*keys):
             "5: forwards[1].name: the name a is taken by forwards[0].name on line 2",
         ),
         (one("routes: [{target: {name: a}}]"), "4: forwards[0].routes: routes need `protocol: http`"),
+        (one("target: {name: a, scheme: https, tls: {}}"), "4: forwards[0].target.tls: a tcp forward passes"),
+        (
+            one("protocol: http\n    target: {name: a, scheme: https, tls: {}, transport: proxy}"),
+            "5: forwards[0].target.tls: the apiserver's /proxy verifies no backend",
+        ),
         (routes("path: api"), "6: forwards[0].routes[0].path: write a plain prefix"),
         (routes("path: /api/*"), "6: forwards[0].routes[0].path: write a plain prefix"),
         (routes("host: 'a:80'"), "6: forwards[0].routes[0].host: 'a:80' is not a host"),
@@ -272,8 +277,9 @@ def test_an_error_does_not_repeat_what_may_be_a_secret(keys):
 def test_a_missing_or_broken_ca_file_is_an_error_at_its_key(tmp_path, content):
     if content is not None:
         (tmp_path / "ca.crt").write_text(content)
+    text = one("target: {name: a, scheme: https, tls: {caFile: ca.crt}}\n    protocol: http")
     with pytest.raises(ConfigError, match=r"f.yaml:4: forwards\[0\].target.tls.caFile: .*ca.crt"):
-        parse_config(one("target: {name: a, scheme: https, tls: {caFile: ca.crt}}"), "f.yaml", tmp_path)
+        parse_config(text, "f.yaml", tmp_path)
 
 
 @pytest.mark.parametrize(
