@@ -27,6 +27,8 @@ class Peer:
         self.has_answered = False
         """Whether the current request's response has begun."""
         self.body_bytes = 0
+        self.moved = 0
+        """Grows with the bytes that come from the client."""
         self._reader = Reader(of_requests=True, max_head=MAX_HEAD)
         self._body: Body | None = None
         self._keep_alive = self._is_modern = True
@@ -124,7 +126,8 @@ class Peer:
 
     async def _fill(self) -> None:
         try:
-            self._reader.feed(await self.stream.receive())
+            self._reader.feed(data := await self.stream.receive())
+            self.moved += len(data)
         except Cut as error:
             raise ClientCut(f"the client broke off: {error}") from error
 

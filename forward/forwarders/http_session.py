@@ -42,8 +42,8 @@ class Session:
         self._interruption: ForwardError | None = None
         self._request: Request | None = None
         self._patience = FIRST_REQUEST_TICKS
-        self._ticks = self._head_ticks = 0
-        self._switched = False
+        self._ticks = self._head_ticks = self._moved = 0
+        self._switched = self._delivering = False
 
     async def run(self) -> None:
         try:
@@ -66,7 +66,14 @@ class Session:
         if self._switched:
             return
         if self._request:
-            if not self._peer.is_uploading:
+            moved, self._moved = self._moved, self._peer.moved
+            if moved != self._moved:
+                self._ticks = 0
+            if self._delivering:
+                self._ticks += 1
+                if self._ticks >= KEEP_ALIVE_TICKS:
+                    self._interrupt(Cut(f"an accepted upload stood still for {KEEP_ALIVE_TICKS} s"))
+            elif not self._peer.is_uploading:
                 self._check_on_client()
         elif self._peer.in_head:
             self._head_ticks += 1
@@ -111,8 +118,9 @@ class Session:
                 await peer.relay(response, last=context.draining or (status >= 300 and peer.is_uploading))
                 if request.body and status < 300:
                     # An app may accept a request before it has read the body.
-                    self._request, self._patience = None, KEEP_ALIVE_TICKS
-                    await response.wait_uploaded()
+                    self._delivering = True
+                    await response.deliver_upload()
+                    self._delivering = False
             finally:
                 response.close()
         except ForwardError as error:

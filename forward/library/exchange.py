@@ -179,7 +179,7 @@ class StreamResponse(Head):
     async def _next(self) -> bytes:
         chunk, self._returned = self._returned, b""
         if not (chunk := chunk or await self._response.receive()) and self.status < 300:
-            await self._response.wait_uploaded()  # a target that has said yes early still wants the rest
+            await self._response.deliver_upload()  # a target that has said yes early still wants the rest
         return chunk
 
     def _put_back(self, chunk: bytes) -> None:

@@ -112,7 +112,7 @@ class _Upload:
     def __init__(
         self, stream: Stream, writer: BodyWriter, body: Body, on_sent: Callable[[bool], None] | None
     ) -> None:
-        self._stream, self._writer, self._body, self._on_sent = stream, writer, body, on_sent
+        self._stream, self._writer, self.body, self._on_sent = stream, writer, body, on_sent
         self.scope = trio.CancelScope()
         self.ended = trio.Event()
         self.is_whole = False
@@ -130,7 +130,7 @@ class _Upload:
             self.ended.set()
 
     async def _send_body(self) -> None:
-        body = self._body
+        body = self.body
         for chunk in body.chunks:
             await self._send(chunk)
         while body.source:
@@ -158,7 +158,7 @@ class _Upload:
                 self._on_sent(False)
 
     def _give_up(self, error: Exception) -> None:
-        self._body.forget()
+        self.body.forget()
         self.source_error = error
         self._stream.abort()
 
@@ -224,6 +224,15 @@ class Response:
         """Wait until the request's body has gone out, or can no longer."""
         if upload := self._connection._upload:
             await upload.ended.wait()
+
+    async def deliver_upload(self) -> None:
+        """After the response's end: see the rest of the request's body to a server that said yes early."""
+        if not (upload := self._connection._upload):
+            return
+        self._keep_alive &= upload.is_whole  # the pool may close a connection at any time
+        await upload.ended.wait()
+        if upload.is_whole and not (self._keep_alive or upload.body.replayable or self._closed):
+            await self._connection.stream.deliver()
 
     def detach(self) -> Stream:
         """After a 101: the stream, which the caller now owns."""

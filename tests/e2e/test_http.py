@@ -98,6 +98,16 @@ def test_post_that_may_have_been_delivered_is_not_sent_again(app, kubectl):
     assert kubectl("logs", "-l", "app=app", "--tail=-1").count(key) == 1
 
 
+def test_upload_that_was_accepted_early_reaches_a_slow_app_whole(forward, namespace):
+    namespace.deploy("app", replicas=1)
+    port = forward("http", "-n", namespace.name, "svc/app", ":http").port
+    sizes = [3 * MIB, 4 * MIB, 5 * MIB]  # around what the pod's socket and the tunnel hold between them
+    with ThreadPoolExecutor() as pool:
+        statuses = pool.map(lambda size: fetch(port, "/accept/it/5", "POST", bytes(size)).status, sizes)
+        assert set(statuses) == {202}
+    wait_until(lambda: sorted(fetch(port, "/records/it").json()) == sizes, deadline=15, what="whole bodies")
+
+
 def test_chunked_request_keeps_its_trailers(app):
     body = b"3\r\none\r\n3\r\ntwo\r\n0\r\nX-Sum: 6\r\n\r\n"
     headers = {"Transfer-Encoding": "chunked", "Trailer": "X-Sum"}

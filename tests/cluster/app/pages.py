@@ -54,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         self.options = dict(parse_qsl(query))
         self.trailers = []
         if page := getattr(self, f"page_{name}", None):
-            if name != "mirror":
+            if name not in ("mirror", "accept"):
                 self.digest_body()
             page(*arguments)
         else:
@@ -145,6 +145,12 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         else:
             self.reply(POD.encode())
+
+    def page_accept(self, key, seconds):
+        """Say yes at once, then read the body after a pause, and note its size."""
+        self.reply(b"", 202, {"Connection": "close"})
+        time.sleep(float(seconds))
+        record(key, self.digest_body()["size"])
 
     def page_records(self, key):
         self.reply_json(records.get(key, []))
