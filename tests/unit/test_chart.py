@@ -32,6 +32,15 @@ def forward(**keys):
     return {"forwards": [{"name": "a", "listen": "0.0.0.0:8080", "target": {"name": "a"}, **keys}]}
 
 
+def routes(*matches):
+    return forward(protocol="http", routes=[{"target": {"name": "a"}, **each} for each in matches])
+
+
+def gateway(**options):
+    entry = {"name": "a", "listen": 8001, "protocol": "gateway", "options": options}
+    return {"forwards": [entry], "sidecar": {"enabled": True}, "rbac": {"create": False}}
+
+
 def config_of(objects):
     text = only(objects, "ConfigMap")["data"]["forward.yaml"]
     return parse_config(text, "forward.yaml", Path("/etc/forward"), read_ca=lambda _: "ca")
@@ -167,6 +176,7 @@ def test_rights_are_those_that_inject_and_explain_derive():
         is_possible = "name" in identity and transport != "portforward" and detail.get("port") != "www"
         if "tls" in detail and (protocol == "tcp" or transport == "proxy"):
             continue
+        is_possible &= (protocol, transport) != ("tcp", "auto")
         if (kind not in ("node", "no") or is_possible) and (kind in ("service", "pod", "node") or not detail):
             place = {"namespace": f"n{len(forwards)}"}
             target = {"kind": kind, "transport": transport, **identity, **detail, **place}
@@ -292,12 +302,25 @@ WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/
         (forward(target={"port": 80}), "one of name, selector and url"),
         (forward(target={"kind": "servce", "name": "a"}), "cannot forward to the kind"),
         (forward(target={"name": "a", "cluster": "c"}), "there is no cluster c"),
-        (forward(target={"kind": "node", "name": "a"}), "set rbac.allowNodes"),
-        (forward(target={"kind": "node", "selector": "a"}) | {"rbac": {"allowNodes": True}}, "name its node"),
+        (forward(protocol="http", target={"kind": "node", "name": "a"}), "set rbac.allowNodes"),
+        (
+            forward(protocol="http", target={"kind": "node", "selector": "a"})
+            | {"rbac": {"allowNodes": True}},
+            "name its node",
+        ),
         (GATEWAY | {"rbac": {"create": False}}, "needs options.tokenFile"),
         (WITH_TOKEN, "set allowNamespaces"),
         (forward(routes=[{"target": {"name": "a"}}]), "routes need protocol: http"),
         (forward(target={"name": "a", "scheme": "https", "tls": {"caFile": "ca.crt"}}), "add it under files"),
+        (forward(target={"name": "a", "transport": "proxy"}), "carries only HTTP"),
+        (forward(protocol="http", target={"name": "a", "tls": {}}), "tls needs"),
+        (forward(target={"url": "http://a", "port": 80}), "goes with tls alone"),
+        (routes({"path": "/api/*"}), "not a plain prefix"),
+        (routes({"host": "a:80"}), "is not a host"),
+        (routes({"externalUrl": "a.example"}), "write externalUrl like"),
+        (routes({"path": "/a"}, {"path": "/a/"}), "two routes take /a"),
+        (gateway(allowNamespaces=[]), "allowNamespaces is empty"),
+        (gateway(allowClusters=["c"]), "there is no cluster c"),
         (forward() | {"serviceAccount": {"create": False}}, "the account default"),
         (forward(**PUBLISHED) | {"sidecar": {"enabled": True}}, "set ingress.service"),
         (forward(listen=8080, **PUBLISHED) | {"sidecar": {"enabled": True}}, "so it needs listen"),

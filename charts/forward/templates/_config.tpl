@@ -92,6 +92,8 @@
   {{- if and (not $targets) (has $protocol (list "tcp" "http")) -}}
     {{- fail (printf "forward %s: give it a target" .name) -}}
   {{- end -}}
+  {{- if eq $protocol "gateway" }}{{ include "forward.validateGateway" (dict "forward" . "clusters" $.Values.clusters) }}{{ end -}}
+  {{- include "forward.validateRoutes" . -}}
   {{- range $targets -}}
     {{- if ne (len (compact (list .name .selector .url))) 1 -}}
       {{- fail (printf "forward %s: a target takes one of name, selector and url" $forward.name) -}}
@@ -100,6 +102,18 @@
     {{- if not (or (isAbs $ca) (hasKey $.Values.files $ca)) -}}
       {{- fail (printf "forward %s: there is no file %s; add it under files" $forward.name $ca) -}}
     {{- end -}}
+    {{- $kind := (include "forward.kind" (.kind | default "service") | fromJson).kind -}}
+    {{- $transport := .transport | default "auto" -}}
+    {{- if and (eq $protocol "tcp") (or (eq $transport "proxy") (and (eq $kind "node") (ne $transport "direct"))) -}}
+      {{- fail (printf "forward %s: its target is reached by /proxy, which carries only HTTP; set protocol: http" $forward.name) -}}
+    {{- end -}}
+    {{- $isHttps := or (eq (.scheme | default "") "https") (hasPrefix "https:" (.url | default "" | lower)) -}}
+    {{- if and (hasKey . "tls") (or (not $isHttps) (eq $protocol "tcp") (eq $transport "proxy")) -}}
+      {{- fail (printf "forward %s: tls needs protocol: http, scheme: https, and a transport other than proxy" $forward.name) -}}
+    {{- end -}}
+    {{- if and .url (omit . "url" "tls" "transport") -}}
+      {{- fail (printf "forward %s: a url is reached directly, and goes with tls alone" $forward.name) -}}
+    {{- end -}}
     {{- if and .cluster (not (hasKey $.Values.clusters (toString .cluster))) -}}
       {{- fail (printf "forward %s: there is no cluster %s; add it under clusters" $forward.name .cluster) -}}
     {{- end -}}
@@ -107,6 +121,39 @@
 {{- end -}}
 {{- if and (not .Values.sidecar.enabled) (not (include "forward.exposed" . | fromJsonArray)) -}}
   {{- fail "every forward listens on loopback, where no other pod can reach it; write listen: \"0.0.0.0:PORT\" for those that the Service is to offer, or set sidecar.enabled" -}}
+{{- end -}}
+{{- end }}
+
+{{- define "forward.validateGateway" -}}
+{{- $options := .forward.options | default dict -}}
+{{- if .forward.target -}}
+  {{- fail (printf "forward %s: a gateway takes its target from each request; drop the target" .forward.name) -}}
+{{- end -}}
+{{- if and (hasKey $options "allowNamespaces") (not $options.allowNamespaces) -}}
+  {{- fail (printf "forward %s: allowNamespaces is empty; name some, or leave it out to allow all" .forward.name) -}}
+{{- end -}}
+{{- range $options.allowClusters -}}
+  {{- if not (hasKey $.clusters .) }}{{ fail (printf "forward %s: there is no cluster %s; add it under clusters" $.forward.name .) }}{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Given a forward. */}}
+{{- define "forward.validateRoutes" -}}
+{{- $taken := dict -}}
+{{- range .routes -}}
+  {{- if and .externalUrl (not (regexMatch "^(?i:https?)://[^@?#/]+(/[^?#]*)?$" .externalUrl)) -}}
+    {{- fail (printf "forward %s: write externalUrl like https://shop.example.com/path" $.name) -}}
+  {{- end -}}
+  {{- $route := include "forward.route" . | fromJson -}}
+  {{- if not (regexMatch "^((\\*\\.)?[a-z0-9_-]+(\\.[a-z0-9_-]+)*)?$" $route.host) -}}
+    {{- fail (printf "forward %s: %q is not a host; write it with no scheme, port or path" $.name $route.host) -}}
+  {{- end -}}
+  {{- if regexMatch "^[^/]|[?#*]|//|/\\.\\.?(/|$)" $route.path -}}
+    {{- fail (printf "forward %s: %q is not a plain prefix such as /api" $.name $route.path) -}}
+  {{- end -}}
+  {{- $key := print $route.host $route.path -}}
+  {{- if hasKey $taken $key }}{{ fail (printf "forward %s: two routes take %s; change one" $.name $key) }}{{ end -}}
+  {{- $_ := set $taken $key true -}}
 {{- end -}}
 {{- end }}
 
