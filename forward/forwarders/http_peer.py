@@ -28,7 +28,7 @@ class Peer:
         """Whether the current request's response has begun."""
         self.body_bytes = 0
         self.moved = 0
-        """Grows with the bytes that come from the client."""
+        """Grows with the bytes to and from the client."""
         self._reader = Reader(of_requests=True, max_head=MAX_HEAD)
         self._body: Body | None = None
         self._keep_alive = self._is_modern = True
@@ -133,6 +133,7 @@ class Peer:
 
     async def _write(self, data: bytes) -> None:
         self.has_answered = True
+        self.moved += len(data)
         try:
             if data:
                 self.stream.write(data)

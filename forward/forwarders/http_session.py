@@ -168,7 +168,7 @@ class Session:
         if data:
             client.unread(data)
         elif data is not None:
-            self._ticks += 1
+            self._ticks += not client.unsent()  # a slow reader's pause is not the app's silence
             left = client.peer_has_left()
             # A request with a body is given time to arrive, even if nobody waits for the answer.
             patient = left is None or (self._request and self._request.body and not self._peer.has_answered)

@@ -17,10 +17,10 @@ from tests.support.streams import read_all, read_exactly
 
 
 @contextlib.asynccontextmanager
-async def running():
+async def running(**handlers):
     async with Apiserver().running() as api:
-        for name in "ab":
-            api.add_pod(name, {7: greet(name)})
+        for name, handler in {"a": greet("a"), "b": greet("b"), **handlers}.items():
+            api.add_pod(name, {7: handler})
         async with (
             open_dialers(ClusterSpec(api.kubeconfig())) as dialers,
             open_engine(lambda _: dialers) as engine,
@@ -94,6 +94,25 @@ async def test_an_idle_connection_is_reset_after_its_timeout():
             with pytest.raises(trio.BrokenResourceError), trio.fail_after(20):
                 await read_all(client)
         assert forward.stats.errors == {"timeout": 1}
+
+
+async def test_a_response_that_moves_outlasts_a_remote_clients_half_close(monkeypatch):
+    monkeypatch.setattr("forward.net.sockets.peer_has_closed", lambda _: None)  # as for another machine's
+
+    async def drip(stream):
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\n")
+        for _ in range(10):
+            await trio.sleep(0.25)
+            await stream.send_all(b".")
+
+    async with running(c=drip) as engine:
+        one = spec("one", "c", protocol="http", timeouts=Timeouts(half_close=1))
+        await engine.add(one)
+        async with await trio.open_tcp_stream("127.0.0.1", one.listen.port) as client:
+            await client.send_all(b"GET / HTTP/1.0\r\n\r\n")
+            await client.send_eof()
+            assert (await read_all(client)).endswith(b"." * 10)
 
 
 async def test_a_unix_socket_is_private_replaces_a_stale_one_and_is_removed(tmp_path, monkeypatch):
