@@ -39,8 +39,8 @@ class KubectlCommand(click.Command):
                 plain[-1:] in (["-v"], ["--v"]) and re.fullmatch(r"\d", arg)
             ):
                 plain = [*(word for word in plain if word != "--v"), "-v"]
-            elif name in switches and value.lower() in ("true", "false"):
-                plain += [name] * (value.lower() == "true")
+            elif name in switches and value.lower() in ("true", "t", "1", "false", "f", "0"):
+                plain += [name] * (value.lower() in ("true", "t", "1"))
             else:
                 plain += [name, value] if re.fullmatch(r"-[nlsfo]=.*", arg) else [arg]
         return super().parse_args(ctx, plain)

@@ -118,3 +118,12 @@ def test_completion_gives_up_on_a_silent_cluster(kubeconfig, monkeypatch):
         config["clusters"][0]["cluster"]["server"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
         kubeconfig.write_text(json.dumps(config))
         assert complete(f"tcp --kubeconfig {kubeconfig} sv") == ["svc/"]
+
+
+@pytest.mark.parametrize(
+    ("value", "on"), [("true", True), ("1", True), ("T", True), ("False", False), ("0", False), ("f", False)]
+)
+def test_a_switch_takes_every_value_that_go_does(value, on):
+    tcp = group.get_command(click.Context(group), "tcp")
+    context = tcp.make_context("tcp", ["svc/web", "80", f"--insecure-skip-tls-verify={value}"])
+    assert context.params["insecure_skip_tls_verify"] is on
