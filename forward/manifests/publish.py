@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-import trio
-
 from forward.cluster import Cluster
 from forward.errors import ConfigError
 from forward.manifests import reconcile
+from forward.net.threads import in_thread
 from forward.spec import ForwardSpec, IngressSpec, Listen, Route
 from forward.target import Target
 
@@ -39,7 +38,7 @@ async def reconcile_ingress(
         raise ConfigError("reconcile_ingress runs under trio, and takes the cluster of forward.connect()")
     if not (name and service):
         raise ConfigError("an Ingress needs a name and a service")
-    forwards = await trio.to_thread.run_sync(_as_forwards, urls, service)
+    forwards = await in_thread(lambda: _as_forwards(urls, service))
     return await reconcile.reconcile_ingress(cluster._dialers.api, spec, forwards)
 
 
