@@ -28,7 +28,7 @@ class Image(NamedTuple):
 def image():
     """Build it, unless its sources are unchanged, and load it into the node."""
     env = {**os.environ, "PYTHON": sys.executable}
-    archive, name = cluster.outside(cluster.ROOT / "tests/image/build", env=env, timeout=280).split()
+    archive, name = cluster.outside(cluster.ROOT / "tests/image/build", env=env, timeout=290).split()
     with cluster.state("images").open("a+") as loaded:  # shared by test processes that run side by side
         fcntl.flock(loaded, fcntl.LOCK_EX)
         loaded.seek(0)
