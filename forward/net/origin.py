@@ -42,6 +42,7 @@ class Origin:
         self.recovered_at = float("-inf")
         """When a connect last worked after one had failed."""
         self._session: ssl.SSLSession | None = None
+        self._next_session, self._session_pause = float("-inf"), 1
         self._outage: str | None = None
         self._next_probe = 0.0
 
@@ -79,12 +80,20 @@ class Origin:
         limit_ack_wait(connection.stream, ACK_SECONDS if small else 0)
         response = await connection.send(request, nursery)
         if connection.responses == 1 and isinstance(connection.stream, TlsStream):
-            self._session = connection.stream.session
+            self._keep_session(connection.stream)
         if response.status == 101:
             limit_ack_wait(connection.stream, 0)
         elif pooled:
             response.on_reusable = self.pool.put
         return response
+
+    def _keep_session(self, stream: TlsStream) -> None:
+        """Older Pythons leak a copy whenever a session is read, so do that seldom, even if none resumes."""
+        if stream.is_resumed:
+            self._session_pause = 1
+        elif (now := trio.current_time()) >= self._next_session:
+            self._session, self._next_session = stream.session, now + self._session_pause
+            self._session_pause = min(self._session_pause * 2, 3600)
 
     async def _connect(self, proxy: egress.Proxy | None) -> Connection:
         if self._outage:

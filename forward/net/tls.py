@@ -27,6 +27,10 @@ class TlsStream(Layer):
         """With which a later connection skips most of the handshake. Complete once something was read."""
         return self._tls.session
 
+    @property
+    def is_resumed(self) -> bool:
+        return bool(self._tls.session_reused)
+
     async def _handshake(self) -> None:
         while True:
             try:

@@ -14,6 +14,7 @@ from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
 from forward.transports.channel import Channel
+from forward.transports.heap import Heap
 from forward.transports.tunnel import Tunnel
 from forward.transports.upgrade import Upgrader
 
@@ -43,6 +44,7 @@ class PortForward:
         self._nursery = nursery
         self._pools: dict[str, _Pool] = {}
         self._warm: dict[str, set[object]] = {}  # by pod UID: on whose behalf
+        self._heap = Heap()
 
     @property
     def idle(self) -> int:
@@ -84,6 +86,7 @@ class PortForward:
             pool.close_idle()
 
     def tick(self) -> None:
+        self._heap.note(self.idle + self.lent)
         for uid, pool in list(self._pools.items()):
             pool.tick()
             if pool.is_unused:

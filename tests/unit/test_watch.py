@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import ssl
 
 import pytest
 import trio
@@ -229,6 +230,17 @@ async def test_polling_goes_on_when_a_new_try_for_a_missing_right_fails_otherwis
     await until(lambda: follower.errors)
     api.set_ready("a", False)
     await follower.hears("ADDED a", "MODIFIED a")
+
+
+async def test_reconnections_resume_one_tls_session_since_reading_one_can_leak(nursery, monkeypatch):
+    reads, session = [], ssl.SSLObject.session
+    monkeypatch.setattr(ssl.SSLObject, "session", property(lambda tls: reads.append(1) or session.fget(tls)))
+    async with Apiserver(tls=True).running() as api:
+        client = ApiClient(Credentials(ClusterSpec(api.kubeconfig())), nursery)
+        for _ in range(5):
+            await list_all(client, PODS)
+            client.drop_idle()
+    assert len(reads) == 1
 
 
 async def test_missing_right_to_list_is_named(api, follow):
