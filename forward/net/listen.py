@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import resource
 import socket
 import stat
 from collections.abc import Callable
@@ -21,6 +22,8 @@ BACKLOG = 4096
 ACCEPT_BATCH = 64
 FREE_PORT_ATTEMPTS = 10
 OUT_OF_DESCRIPTORS_PAUSE = 0.1
+# Left for tunnels: a crowd that took every descriptor could be given none, and would only time out.
+RESERVED_DESCRIPTORS = 64
 
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 _CURES = {
@@ -43,7 +46,7 @@ class Listener:
         self.port: int = 0 if listen.path else self._sockets[0].getsockname()[1]
         self.hosts = () if listen.path else tuple(sock.getsockname()[0] for sock in self._sockets)
         self.addresses = tuple(join_host_port(host, self.port) for host in self.hosts) or (str(listen),)
-        self._starved = False
+        self._starved = self._crowded = False
         for sock in self._sockets:
             nursery.start_soon(self._serve, sock)
 
@@ -68,8 +71,11 @@ class Listener:
 
     def _accept(self, sock: socket.socket, limit: int) -> bool:
         """Return False if the system is out of what a connection needs."""
+        ceiling = _descriptor_ceiling()
         for _ in range(limit):
             try:
+                if self._crowded and _next_descriptor(sock) >= ceiling:
+                    raise OSError(errno.EMFILE, "only the reserve is left")
                 client, _address = sock.accept()
             except BlockingIOError:
                 self._starved = False
@@ -83,8 +89,19 @@ class Listener:
                     )
                 self._starved = True
                 return False
+            self._crowded = client.fileno() >= ceiling - 1 or self._starved  # the lowest free one is given
             self.on_accept(SocketStream(client))
         return True
+
+
+def _descriptor_ceiling() -> int:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 31 if most == resource.RLIM_INFINITY else most - min(RESERVED_DESCRIPTORS, most // 4)
+
+
+def _next_descriptor(sock: socket.socket) -> int:
+    os.close(descriptor := os.dup(sock.fileno()))
+    return descriptor
 
 
 async def resolve_hosts(listen: Listen) -> Listen:
