@@ -1,0 +1,69 @@
+"""The process under soak: the product's engine, which on SIGUSR1 says what it holds.
+
+python -m tests.soak.subject IDLE_SECONDS PROTOCOL:NAMESPACE:PORT...
+"""
+
+import ctypes
+import gc
+import json
+import signal
+import sys
+
+import trio
+
+from forward.cli import logs
+from forward.cli.process import prepare_to_serve
+from forward.dial.dialers import open_dialers
+from forward.engine import open_engine
+from forward.net import http_pool
+from forward.spec import ClusterSpec, ForwardSpec
+from forward.target import Target
+from forward.transports import portforward
+from forward.transports.tunnel import Tunnel
+
+
+def tasks_under(task):
+    return 1 + sum(tasks_under(child) for nursery in task.child_nurseries for child in nursery.child_tasks)
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
+
+
+def malloc_in_use():
+    """With TLS and zlib, which Python's own counts leave out."""
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Mallinfo
+    info = mallinfo()
+    return info.field4 + info.field7  # hblkhd and uordblks
+
+
+def census():
+    """Counted from the heap and from trio, not from the product's own books."""
+    gc.collect()
+    return {
+        "tasks": tasks_under(trio.lowlevel.current_root_task()),
+        "tunnels": sum(type(each) is Tunnel for each in gc.get_objects()),
+        "heap blocks": sys.getallocatedblocks(),
+        "malloc KiB": malloc_in_use() // 1024,
+    }
+
+
+async def serve(forwards):
+    with trio.open_signal_receiver(signal.SIGUSR1) as signals:
+        async with open_dialers(ClusterSpec()) as dialers, open_engine(lambda _: dialers) as engine:
+            for name in forwards:
+                protocol, namespace, port = name.split(":")
+                target = Target.service("app", namespace=namespace, port=port)
+                forward = await engine.add(ForwardSpec(name, protocol=protocol, target=target))
+                await dialers.get(target).wait_ready(60, http=protocol == "http")
+                print(f"Forwarding from 127.0.0.1:{forward.listener.port} -> {name}", flush=True)
+            async for _ in signals:
+                print(json.dumps(census()), flush=True)
+
+
+if __name__ == "__main__":
+    if idle := int(sys.argv[1]):
+        portforward.IDLE_TICKS = http_pool.IDLE_SECONDS = idle
+    logs.start()
+    prepare_to_serve()
+    trio.run(serve, sys.argv[2:])
