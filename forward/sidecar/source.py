@@ -1,16 +1,21 @@
 """The config file and the files that it names, and whether they have changed."""
 
 import os
+import pickle
+import subprocess
+import sys
+from hashlib import sha256
 from pathlib import Path
 
-from forward.config.load import parse_config, read_ca
 from forward.config.text import read_text
-from forward.errors import ConfigError
-from forward.forwarders.registry import make_forwarder
+from forward.errors import ConfigError, ForwardError, printable
+from forward.net.sockets import describe
 from forward.spec import Config
 
-Contents = dict[Path, int | None]
+Contents = dict[Path, bytes | None]
 """A hash of each file's text, or None for one that cannot be read."""
+
+PARSE_SECONDS = 60
 
 
 class Source:
@@ -30,20 +35,36 @@ class Source:
         if self.loaded and self._file.exists() and not self._file.is_file():
             raise ConfigError(f"{self.path} is not a regular file, so it is read only once")
         # Each is noted before it is read, so a write in between is found by the next look.
-        self.loaded = {self._file: _digest(self._file)}
-        text = read_text(self.path)
-        return parse_config(text, self.path, self._file.parent, make_forwarder, read_ca=self._read_ca)
+        self.loaded = {self._file: digest(self._file)}
+        result, named = self._parse(read_text(self.path))
+        self.loaded = named | self.loaded
+        if isinstance(result, ConfigError):
+            raise result
+        return result
 
     def look(self) -> Contents:
-        return {path: _digest(path) for path in self.loaded}
+        return {path: digest(path) for path in self.loaded}
 
-    def _read_ca(self, path: Path) -> str:
-        self.loaded.setdefault(path, _digest(path))
-        return read_ca(path)
+    def _parse(self, text: str) -> tuple[Config | ConfigError, Contents]:
+        """In a child process, or the libraries that check a file would stay: a quarter of our memory."""
+        command = [sys.executable, "-P", "-m", "forward.sidecar.parser"]
+        question = pickle.dumps((text, self.path, self._file.parent))
+        try:
+            child = subprocess.run(
+                command, input=question, capture_output=True, timeout=PARSE_SECONDS, start_new_session=True
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ForwardError(f"cannot parse {self.path}: {describe(error)}") from error
+        if child.returncode:
+            last_words = printable(child.stderr.strip().rpartition(b"\n")[2])
+            raise ForwardError(f"cannot parse {self.path}: {last_words or f'status {child.returncode}'}")
+        answer: tuple[Config | ConfigError, Contents] = pickle.loads(child.stdout)
+        return answer
 
 
-def _digest(path: Path) -> int | None:
+def digest(path: Path) -> bytes | None:
     try:
-        return hash(read_text(path)) if os.path.isfile(path) else None  # looking would empty a pipe
+        # Looking would empty a pipe.
+        return sha256(read_text(path).encode()).digest() if os.path.isfile(path) else None
     except ConfigError:
         return None
