@@ -8,6 +8,7 @@ from forward.dial.attempts import Attempts
 from forward.errors import ForwardError, Refused, TunnelLost, again
 from forward.kube.endpoint import Endpoint
 from forward.net.messages import REPLAY_LIMIT
+from forward.net.poller import Poller, Step
 from forward.net.stream import Data, Layer, Stream
 
 
@@ -61,6 +62,13 @@ class ReplayStream(Layer):
             await self.inner.drain()
         else:
             await self._persist(lambda stream: stream.drain())
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        if self._kept is None:
+            await super().watch(poller, step)
+
+    def is_drained(self) -> bool:
+        return self._kept is None and self.inner.is_drained()
 
     async def confirm(self) -> None:
         await self._persist(lambda stream: stream.confirm())

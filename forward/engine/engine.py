@@ -1,5 +1,6 @@
 """The set of running forwards, and changes to it."""
 
+import sys
 from collections.abc import AsyncIterator, Container, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from forward.forwarders.context import DialersFor, Forwarder
 from forward.forwarders.registry import make_forwarder
 from forward.forwarders.stats import Stats
 from forward.net.listen import Listener, resolve_hosts
+from forward.net.poller import Poller
 from forward.net.threads import in_thread
 from forward.spec import ForwardSpec, Listen, Shutdown
 
@@ -24,6 +26,9 @@ class Engine:
         self.draining: list[Forward] = []
         """Those that were removed or replaced, and may still have connections."""
         self._dialers_for, self._nursery = dialers_for, nursery
+        self._poller = Poller() if sys.platform == "linux" else None
+        if self._poller:
+            nursery.start_soon(self._poller.run)
 
     async def add(self, spec: ForwardSpec) -> Forward:
         """Return once it is listening."""
@@ -69,7 +74,14 @@ class Engine:
         """Takes no checkpoint, so no client can come between the old and the new."""
         stats = {forward.spec.name: forward.stats for forward in old}
         new = [
-            Forward(spec, forwarder, self._dialers_for, stats.get(spec.name) or Stats(), self._nursery)
+            Forward(
+                spec,
+                forwarder,
+                self._dialers_for,
+                stats.get(spec.name) or Stats(),
+                self._nursery,
+                self._poller,
+            )
             for spec, forwarder, _ in prepared
         ]
         heirs = {forward: heir for forward in old for heir in new if _inherits(heir.spec, forward.spec)}

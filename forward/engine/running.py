@@ -11,6 +11,7 @@ from forward.forwarders.context import Context, DialersFor, Forwarder
 from forward.forwarders.stats import Stats
 from forward.net.listen import Listener
 from forward.net.peer import is_reset
+from forward.net.poller import Poller
 from forward.net.sockets import SocketStream
 from forward.spec import ForwardSpec
 from forward.target import Target
@@ -40,12 +41,13 @@ class Forward:
         dialers_for: DialersFor,
         stats: Stats,
         nursery: trio.Nursery,
+        poller: Poller | None,
     ) -> None:
         self.spec, self.stats = spec, stats
         self.context = Context(spec, dialers_for, stats)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
-        self._forwarder, self._nursery = forwarder, nursery
+        self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _Connection] = {}
         self._refusing = 0
 
@@ -57,12 +59,11 @@ class Forward:
     def accept(self, client: SocketStream) -> None:
         if self.stats.active < self.spec.max_connections:
             connection = self._connections[client] = _Connection()
+            client.poller = self._poller
             self.stats.opened(client)
             self._nursery.start_soon(self._serve, client, connection.scope)
             return
-        error = Overloaded(
-            f"the limit of {self.spec.max_connections} connections is reached"
-        )
+        error = Overloaded(f"the limit of {self.spec.max_connections} connections is reached")
         self.context.report(error)
         if hasattr(self._forwarder, "refuse") and self._refusing < MAX_REFUSING:
             self._refusing += 1
@@ -79,7 +80,7 @@ class Forward:
         self._end_if_done()
 
     def cut_connected(self) -> None:
-        """Reset the clients that are still there. What the others sent before they left is still delivered."""
+        """Reset the clients that are still there. What the others sent before leaving is delivered."""
         for client, connection in self._connections.items():
             left = client.closed or client.peer_has_left()
             if not left:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-import h11
 import trio
 
 from forward.errors import Cut, ForwardError
@@ -57,11 +56,9 @@ class Peer:
                 await self._fill()
         except (Malformed, Truncated) as error:
             raise _translate(error) from error
-        event = head.event
-        assert isinstance(event, h11.Request)
-        self._keep_alive, self._is_modern = head.keep_alive, event.http_version == b"1.1"
-        if not self._is_modern and event.http_version != b"1.0":
-            is_preface = (event.method, event.target, event.http_version) == (b"PRI", b"*", b"2.0")
+        self._keep_alive, self._is_modern = head.keep_alive, head.version == b"1.1"
+        if not self._is_modern and head.version != b"1.0":
+            is_preface = (head.method, head.target, head.version) == (b"PRI", b"*", b"2.0")
             if not is_preface or head.headers:
                 raise Rejection("only HTTP/1.0 and HTTP/1.1 are spoken here", 505)
         if reader.in_body:
@@ -69,7 +66,7 @@ class Peer:
             if start := self._arrived_body():
                 body.chunks, body.size = [start], len(start)
             body.source = self._pull_body if reader.in_body else None
-        return Request(event.method, event.target, head.headers, self._body, self._relay_interim)
+        return Request(head.method, head.target, head.headers, self._body, self._relay_interim)
 
     async def relay(self, response: Response, *, last: bool) -> None:
         """Pass a response on as it arrives. If `last`, the connection closes after it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 
-import h11
 import trio
 
 from forward.errors import ConfigError, Cut, ForwardError
@@ -34,7 +33,8 @@ class Connection:
         self.answering, self._upload = False, None
         try:
             self._start(request, nursery)
-            if self._upload is None:  # then nothing else sends what the socket had no room for
+            # Without an upload, nothing else sends what the socket had no room for.
+            if self._upload is None and not self.stream.is_drained():
                 with suppress(Cut, trio.ClosedResourceError):  # reading finds the cause, or an early answer
                     await self.stream.drain()
             await self._fill()
@@ -167,8 +167,7 @@ class Response:
     """A response whose body is still to be read. Its reader must `close` it."""
 
     def __init__(self, connection: Connection, head: Head) -> None:
-        assert not isinstance(head.event, h11.Request)
-        self.status, self.reason = head.event.status_code, head.event.reason
+        self.status, self.reason = head.status, head.reason
         self.headers = without(head.headers, b"content-length") if head.chunked else head.headers
         self.chunked = head.chunked
         self.is_sized = not connection._reader.in_body or (head.length is not None and not head.chunked)

@@ -7,6 +7,8 @@ from forward.net.http_client import Connection
 MAX_IDLE = 64
 # Under the 20 s after which the most impatient load balancers drop a connection.
 IDLE_SECONDS = 15
+# A connection that was read this recently is not looked at again, which under load saves a system call.
+UNCHECKED_SECONDS = 0.002
 
 
 class ConnectionPool:
@@ -19,7 +21,7 @@ class ConnectionPool:
         """The connection that was used last, unless that was before `used_since`."""
         while self.idle and self.idle[-1].idle_since >= used_since:
             connection = self.idle.pop()
-            if connection.is_usable():
+            if trio.current_time() < connection.idle_since + UNCHECKED_SECONDS or connection.is_usable():
                 return connection
             connection.stream.close()
         return None

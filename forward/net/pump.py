@@ -4,11 +4,15 @@ import trio
 
 from forward.errors import Cut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
+from forward.net.poller import Poller
 from forward.net.stream import Stream
 
 # After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
 FIRST_LOOK = 0.05
 SLOWEST_LOOK = 1.0
+# This many small messages in a row are a dialogue, which the poller takes over.
+DIALOGUE = 8
+SMALL = 16 * 1024
 
 
 class ClientCut(Cut):
@@ -73,17 +77,24 @@ class _Relay:
 
     async def _copy(self, source: Stream, sink: Stream) -> bool:
         """Return True at the source's end, False if the sink broke. The source's errors are raised."""
-        data = source.read()
+        data, small = source.read(), 0
+        errors: list[Exception] = []
         if data is None:
             data = await source.receive()
         while data:
+            small = small + 1 if len(data) < SMALL else 0
             try:
                 sink.write(data)
                 await sink.drain()
+                del data  # an idle connection holds no buffer
+                if small == DIALOGUE and self._client.poller:
+                    small, errors = 0, await _converse(source, sink, self._client.poller)
+                    await sink.drain()
             except ForwardError as error:
                 self._fail(sink, error)
                 return False
-            del data  # an idle connection holds no buffer
+            if errors:
+                raise errors[0]
             data = await source.receive()
         return True
 
@@ -108,3 +119,28 @@ class _Relay:
     def _fail(self, stream: Stream, error: ForwardError) -> None:
         if self._failure is None:
             self._failure = ClientCut(f"the client broke off: {error}") if stream is self._client else error
+
+
+async def _converse(source: Stream, sink: Stream, poller: Poller) -> list[Exception]:
+    """Copy small messages from within the poller, until anything else comes. Returns a read's error."""
+    errors: list[Exception] = []
+
+    def step() -> bool:
+        try:
+            data = source.read()
+        except Exception as error:
+            errors.append(error)
+            return False
+        if not data:
+            return data is None  # the end can be read again
+        if len(data) < SMALL:
+            try:
+                sink.write(data)
+                return sink.is_drained()
+            except Exception:
+                pass  # the caller's own write will meet it too
+        source.unread(data)
+        return False
+
+    await source.watch(poller, step)
+    return errors

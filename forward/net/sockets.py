@@ -12,13 +12,15 @@ import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
 from forward.errors import Cut, Refused, Unavailable
+from forward.net.heap import expect_large_blocks
 from forward.net.peer import peer_has_closed
+from forward.net.poller import Poller, Step
 from forward.net.stream import Data, Layer, Stream
 from forward.target import join_host_port
 
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
-LARGEST_READ = 256 * 1024
+LARGEST_READ = 512 * 1024
 
 
 class SocketStream(Stream):
@@ -44,6 +46,7 @@ class SocketStream(Stream):
         self.bytes_received += size
         if size == self._read_size:
             self._read_size = min(size * 4, LARGEST_READ)
+            expect_large_blocks()
         elif size < 1024:
             self._read_size = SMALLEST_READ
         return data
@@ -66,6 +69,14 @@ class SocketStream(Stream):
                 raise trio.ClosedResourceError("the stream is closed")
             await wait_writable(self._fd)
             self._flush()
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        if not (self._unread or self.closed):
+            self.poller = poller
+            await poller.watch(self._fd, step)
+
+    def is_drained(self) -> bool:
+        return not self._queue
 
     def _flush(self) -> None:
         while self._queue:
@@ -105,6 +116,8 @@ class SocketStream(Stream):
         if not self.closed:
             self.closed = True
             notify_closing(self._fd)
+            if self.poller:
+                self.poller.forget(self._fd)
             self.socket.close()
 
     def peer_has_left(self) -> bool | None:
@@ -135,7 +148,7 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
     with suppress(OSError):  # a socket that is reset already says so when it is used
         keep_alive(sock, idle=5, interval=2)  # often enough to keep a NAT's entry fresh, too
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # trio's low mark would wake an upload every 16 KiB
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 4 * LARGEST_READ)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * LARGEST_READ)
     return SocketStream(sock)
 
 

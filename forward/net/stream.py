@@ -12,6 +12,8 @@ from contextlib import contextmanager
 
 import trio
 
+from forward.net.poller import Poller, Step
+
 Data = bytes | bytearray | memoryview
 
 # How much `send_all` hands to `write` at a time, and so how much can be queued behind a slow peer.
@@ -27,6 +29,8 @@ class Stream(trio.abc.HalfCloseableStream):
 
     closed = False
     can_half_close = True
+    poller: Poller | None = None
+    """Set on a client's stream by the engine, for the pump."""
     _sent_eof = False
     _unread = b""
     _sending = _receiving = False
@@ -79,6 +83,13 @@ class Stream(trio.abc.HalfCloseableStream):
                 return data
         await trio.lowlevel.checkpoint()
         return self.read() or b""
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        """Have `step` called whenever `read` may have something. May return at any time, even at once."""
+
+    def is_drained(self) -> bool:
+        """True only if `drain` has nothing to wait for and nothing to raise."""
+        return False
 
     def unread(self, data: bytes) -> None:
         """Put back bytes that were read too early."""
@@ -173,6 +184,13 @@ class Layer(Stream):
 
     async def drain(self) -> None:
         await self.inner.drain()
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        if not self._unread:
+            await self.inner.watch(poller, step)
+
+    def is_drained(self) -> bool:
+        return self.inner.is_drained()
 
     def _write_eof(self) -> None:
         self.inner._write_eof()

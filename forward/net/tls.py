@@ -6,9 +6,12 @@ from contextlib import suppress
 import trio
 
 from forward.errors import Cut, TlsError
+from forward.net.poller import Poller, Step
 from forward.net.stream import Data, Layer, Stream
 
 _RECORD = 16 * 1024
+# OpenSSL's input buffer never shrinks, so it is given this much at a time.
+_FEED = 64 * 1024
 
 
 class TlsStream(Layer):
@@ -44,18 +47,23 @@ class TlsStream(Layer):
             self._incoming.write(data)
         if self._outgoing.pending:
             self.inner.write(self._outgoing.read())
-        self.unread(self._decrypt() or b"")
+        early: list[bytes] = []
+        self._decrypt(early)
+        self.unread(b"".join(early))
 
     def _read(self) -> bytes | None:
         if self._ended:
             return b""
         if not (data := self.inner.read()):
             return data
-        self._incoming.write(data)
-        return self._decrypt()
+        records: list[bytes] = []
+        view = memoryview(data)
+        for start in range(0, len(data), _FEED):
+            self._incoming.write(view[start : start + _FEED])
+            self._decrypt(records)
+        return b"".join(records) if records or self._ended else None
 
-    def _decrypt(self) -> bytes | None:
-        records = []
+    def _decrypt(self, records: list[bytes]) -> None:
         incoming, read = self._incoming, self._tls.read
         try:
             while incoming.pending:
@@ -69,13 +77,16 @@ class TlsStream(Layer):
             self._ended = True
         except ssl.SSLError as error:
             raise Cut(f"TLS failed: {_describe(error)}") from error
-        return b"".join(records) if records or self._ended else None
 
     async def _readable(self) -> None:
         if self._ended:
             await trio.lowlevel.checkpoint()
         else:
             await self.inner.readable()
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        if not self._ended:
+            await super().watch(poller, lambda: step() and not self._ended)
 
     def write(self, data: Data) -> None:
         try:

@@ -7,6 +7,8 @@ import trio
 
 from forward.errors import Cut, ForwardError, PodGone, Refused, TunnelLost, printable
 from forward.kube.endpoint import Endpoint
+from forward.net.poller import Poller, Step
+from forward.net.sockets import LARGEST_READ
 from forward.net.stream import Data, Stream
 from forward.transports.tunnel import INBOX_LIMIT, MAX_RECEIPTS, Tunnel
 from forward.wire import spdy
@@ -23,6 +25,12 @@ DELIVERY_SECONDS = 60
 MAX_DISCARDED = 64 * 1024 * 1024
 # An upload this large may still be in the pod's socket, where a reset would destroy it.
 BULK = 256 * 1024
+
+# A download comes in frames of 32 KiB, and waking for each costs more than its bytes do. So once the pod has
+# sent this much unprompted, a read of middling size is followed by a pause in which more can gather.
+GATHER_AFTER = 1024 * 1024
+GATHER_SIZES = range(16 * 1024, LARGEST_READ // 2)
+GATHER_SECONDS = 0.001
 
 _PREAMBLE = re.compile(
     r"^error forwarding port \d+ to pod [^:]*: |failed to execute portforward in network namespace \S+ "
@@ -48,7 +56,8 @@ class Channel(Stream):
         self._eof_received: int | None = None  # how much had arrived at `send_eof`
         self._last_received = self._quiet_ticks = 0
         self._fin: tuple[float, int] | None = None  # when ours left, and how much had arrived by then
-        self._reported = self._closing = False
+        self._download_from = GATHER_AFTER
+        self._reported = self._closing = self._lets_gather = False
 
     def _read(self) -> bytes | None:
         if self._closing:
@@ -62,6 +71,7 @@ class Channel(Stream):
             data = b"".join(pair.inbox)
             pair.inbox.clear()
             pair.inbox_size = 0
+            self._lets_gather = len(data) in GATHER_SIZES and pair.received > self._download_from
             return data
         if not (pair.ended or self.tunnel.failure):
             return None
@@ -74,6 +84,9 @@ class Channel(Stream):
             self._send()  # the server may be the one to speak first
         if self._pair.inbox or self._pair.ended or self._closing:
             await trio.lowlevel.checkpoint()
+        elif self._lets_gather:
+            self._lets_gather = False
+            await trio.sleep(GATHER_SECONDS)
         else:
             await self.tunnel.wait()
 
@@ -85,6 +98,7 @@ class Channel(Stream):
             return  # nothing would read the frame; `drain` says why
         self._unanswered_frames = 1 if pair.spoke_last else self._unanswered_frames + 1
         pair.spoke_last = False
+        self._download_from = pair.received + GATHER_AFTER
         self._frames += 1
         self._bytes += len(data)
         # A pod that answers is reading, so a dialogue of small frames is spared the PINGs.
@@ -106,6 +120,13 @@ class Channel(Stream):
             if self._closing:
                 raise trio.ClosedResourceError("the stream is closed")
             raise self._verdict() or Cut(f"{self._endpoint} has closed the connection")
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        if self._is_live() and not (self._unread or self._opening or self._pair.inbox):
+            await self.tunnel.watch(poller, lambda: step() and self._is_live())
+
+    def is_drained(self) -> bool:
+        return self._is_live() and self.tunnel.is_drained()
 
     async def confirm(self) -> None:
         if self._pair.received:

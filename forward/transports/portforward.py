@@ -13,15 +13,18 @@ from forward.errors import ForwardError, PodGone, again
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
+from forward.net.heap import Heap
 from forward.transports.channel import Channel
-from forward.transports.heap import Heap
 from forward.transports.tunnel import Tunnel
 from forward.transports.upgrade import Upgrader
 
 # For each pod. An idle tunnel costs the control plane about 300 KB and five descriptors.
 MAX_IDLE = 64
-MAX_OPENING = 32
 SPARES = 2
+# How many are opened at once. One takes as long as ten short connections, so the number grows only while new
+# tunnels are all that a queue gets, and falls back when one that was lent returns to serve it.
+MIN_OPENING = 4
+MAX_OPENING = 32
 # For each cluster: how many pods have spares kept open.
 MAX_WARM_PODS = 16
 
@@ -121,6 +124,7 @@ class _Pool:
         self._queue: deque[_Borrower] = deque()
         self._borrowers = 0
         self._opening = 0
+        self._pace = MIN_OPENING
         self._resting_ticks = 0
         self._outage: ForwardError | None = None
         self._next_probe = 0.0
@@ -160,6 +164,8 @@ class _Pool:
     def on_channel_closed(self, channel: Channel) -> None:
         self.channels.discard(channel)
         self._is_wary |= channel.tunnel.is_lost
+        if channel.tunnel.is_ready:
+            self._pace = MIN_OPENING
         self.give_back(channel.tunnel)
 
     def give_back(self, tunnel: Tunnel) -> None:
@@ -172,7 +178,7 @@ class _Pool:
 
     def top_up(self) -> None:
         spares = 0 if self._resting_ticks else max(self.spares - len(self.idle), 0)
-        most = int(trio.current_time() >= self._next_probe) if self._is_wary else MAX_OPENING
+        most = int(trio.current_time() >= self._next_probe) if self._is_wary else self._pace
         while self._opening < min(len(self._queue) + spares, most):
             self._opening += 1
             self._nursery.start_soon(self._open)
@@ -227,6 +233,7 @@ class _Pool:
         finally:
             self._opening -= 1
         self._resting_ticks, self._outage, self._is_wary = 0, None, False
+        self._pace = min(self._pace + 2, MAX_OPENING) if self._queue else MIN_OPENING
         self.give_back(Tunnel(link))
         while self._queue and (tunnel := self._take()):  # those whose receipts have come in since
             self._serve(tunnel)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.errors import Cut
+from forward.net.poller import Poller, Step
 from forward.net.stream import Data, Stream
 from forward.wire import spdy
 
@@ -139,6 +140,28 @@ class Tunnel:
                 self.is_awaited = False
                 if self._followers:
                     self._followers.unpark_all()
+
+    async def watch(self, poller: Poller, step: Step) -> None:
+        """As `wait` in a loop, with `step` doing the polling."""
+
+        def as_leader() -> bool:
+            self.is_awaited = False
+            go_on = step()
+            self.is_awaited = True
+            if self._followers:
+                self._followers.unpark_all()
+            return go_on
+
+        if not self.is_awaited:
+            self.is_awaited = True
+            try:
+                await self._link.watch(poller, as_leader)
+            finally:
+                self.is_awaited = False
+                self._followers.unpark_all()
+
+    def is_drained(self) -> bool:
+        return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()
 
     def poll(self) -> None:
         """Take in what has arrived, unless that would leave a waiting task with nothing to wake it."""

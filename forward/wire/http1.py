@@ -1,8 +1,8 @@
 """HTTP/1.1 messages to and from bytes.
 
-h11 parses and checks all that a peer sends, but for a body that merely has to be counted. A message that is
-passed on has been checked once, so it is written here: a proxy that drives two of h11's state machines spends
-over three times as long on a small exchange, and copies each body three times.
+h11 is the judge of what is valid, and reads chunked bodies. But a proxy that drives two of its state machines
+spends most of its time in them, and copies each body three times. So a head that is plainly valid is split
+here, a body of known length is only counted, and what is passed on is written directly.
 """
 
 import re
@@ -15,11 +15,11 @@ Header = tuple[bytes, bytes]
 Headers = list[Header]
 
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+"
-_NAMES = re.compile(rb"(?:%s)?" % _TOKEN)
-_FIELDS = rb"(?:%s: [^\0\r\n]*\r\n)*\r\n" % _TOKEN
-_REQUEST = re.compile(rb"%s [!-~]+ HTTP/1\.1\r\n%s" % (_TOKEN, _FIELDS))
-_RESPONSE = re.compile(rb"HTTP/1\.1 [0-9]{3} [^\0\r\n]*\r\n%s" % _FIELDS)
-_LAST_CHUNK = re.compile(rb"0\r\n%s" % _FIELDS)
+_TOKEN_BYTES = bytes(byte for byte in range(128) if re.fullmatch(_TOKEN, bytes([byte])))
+_REQUEST_LINE = re.compile(rb"%s [!-~]+ HTTP/1\.1" % _TOKEN)
+_PLAIN_FIELDS = rb"((?:%s: [!-~][ -~]*+(?<! )\r\n)*+)\r\n" % _TOKEN
+_PLAIN_REQUEST = re.compile(rb"(%s) ([!-~]+) HTTP/1\.1\r\n%s" % (_TOKEN, _PLAIN_FIELDS))
+_PLAIN_RESPONSE = re.compile(rb"HTTP/1\.1 ([2-5][0-9][0-9]) ([ -~]*)\r\n%s" % _PLAIN_FIELDS)
 _STATUS_AT = len(b"HTTP/1.1 ")
 
 
@@ -37,11 +37,15 @@ class Truncated(Exception):
 
 @dataclass(slots=True)
 class Head:
-    event: h11.Request | h11.Response | h11.InformationalResponse
     headers: Headers
-    length: int | None
-    chunked: bool
-    keep_alive: bool
+    method: bytes = b""
+    target: bytes = b""
+    status: int = 0
+    reason: bytes = b""
+    version: bytes = b"1.1"
+    length: int | None = None
+    chunked: bool = False
+    keep_alive: bool = True
 
 
 class Reader:
@@ -69,29 +73,21 @@ class Reader:
 
     def head(self, *, answers_head: bool = False) -> Head | None:
         """None until more is fed, and after a clean end. `answers_head` is for a response to HEAD."""
-        if self._parser is None and not self._begin():
+        if not self.in_head or not (head := self._plain_head() or self._any_head()):
             return None
-        self._head_size += len(self.pending)
-        event = self._next_event()
-        if event is h11.NEED_DATA:
-            return None
-        assert self._parser and isinstance(event, h11.Request | h11.Response | h11.InformationalResponse)
-        rest = self._parser.trailing_data[0]
-        if self._head_size - len(rest) > self._max_head:
-            raise self._too_large()
-        head = _describe(event)
-        if isinstance(event, h11.Request):
-            if head.chunked and (head.length is not None or event.http_version < b"1.1"):
+        if self._of_requests:
+            if head.chunked and (head.length is not None or head.version < b"1.1"):
                 raise Malformed("Transfer-Encoding goes with neither Content-Length nor HTTP/1.0")
             self._remaining = None if head.chunked else head.length or 0
-        elif answers_head or event.status_code < 200 or event.status_code in (204, 304):
+        elif answers_head or head.status < 200 or head.status in (204, 304):
             self._remaining = 0
         else:
             self._remaining = None if head.chunked else head.length
             head.keep_alive &= head.chunked == (head.length is None)  # it has exactly one framing
         self.in_body, self.trailers = self._remaining != 0, []
-        if not (head.chunked and self.in_body):
-            self._parser, self.pending = None, rest
+        if self._parser and not (head.chunked and self.in_body):
+            self.pending = self._parser.trailing_data[0]
+            self._parser = None
         return head
 
     def body(self) -> bytes | None:
@@ -111,6 +107,45 @@ class Reader:
                 data, self.pending, self.in_body = data[: self._remaining], data[self._remaining :], False
             self._remaining -= len(data)
         return data
+
+    def _plain_head(self) -> Head | None:
+        """A whole HTTP/1.1 head in ASCII, with no odd spacing and no doubt about its body. Else None."""
+        grammar = _PLAIN_REQUEST if self._of_requests else _PLAIN_RESPONSE
+        if self._parser or not (match := grammar.match(self.pending, 0, self._max_head)):
+            return None
+        first, second, fields = match.groups()
+        headers = [line.partition(b": ")[::2] for line in fields.splitlines()]
+        head = (
+            Head(headers, first, second) if self._of_requests else Head(headers, b"", b"", int(first), second)
+        )
+        hosts = 0
+        for name, value in headers:
+            name = name.lower()
+            if name == b"content-length":
+                if head.length is not None or not value.isdigit() or len(value) > 18:
+                    return None
+                head.length = int(value)
+            elif name == b"host":
+                hosts += 1
+            elif name == b"connection":
+                head.keep_alive &= b"close" not in value.lower()
+            elif name == b"transfer-encoding":
+                return None
+        if self._of_requests and hosts != 1:
+            return None
+        self.pending = self.pending[match.end() :]
+        return head
+
+    def _any_head(self) -> Head | None:
+        if self._parser is None and not self._begin():
+            return None
+        self._head_size += len(self.pending)
+        if (event := self._next_event()) is h11.NEED_DATA:
+            return None
+        assert self._parser and isinstance(event, h11.Request | h11.Response | h11.InformationalResponse)
+        if self._head_size - len(self._parser.trailing_data[0]) > self._max_head:
+            raise self._too_large()
+        return _describe(event)
 
     def _begin(self) -> bool:
         if self._of_requests:
@@ -161,7 +196,13 @@ class Reader:
 
 def _describe(event: h11.Request | h11.Response | h11.InformationalResponse) -> Head:
     """h11 has seen to it that a length is one number, and that the only transfer coding is chunked."""
-    head = Head(event, event.headers.raw_items(), None, False, event.http_version == b"1.1")
+    head = Head(
+        event.headers.raw_items(), version=event.http_version, keep_alive=event.http_version == b"1.1"
+    )
+    if isinstance(event, h11.Request):
+        head.method, head.target = event.method, event.target
+    else:
+        head.status, head.reason = event.status_code, event.reason
     for name, value in head.headers:
         name = name.lower()
         if name == b"content-length":
@@ -199,11 +240,13 @@ class BodyWriter:
 
 
 def request_head(method: bytes, target: bytes, headers: Sequence[Header]) -> bytes:
-    return _lines(_REQUEST, b"%s %s HTTP/1.1" % (method, target), headers)
+    if not _REQUEST_LINE.fullmatch(line := b"%s %s HTTP/1.1" % (method, target)):
+        raise Malformed("its method or path holds a character that HTTP does not allow there")
+    return _lines(line, headers)
 
 
 def response_head(status: int, reason: bytes, headers: Sequence[Header]) -> bytes:
-    return _lines(_RESPONSE, b"HTTP/1.1 %d %s" % (status, reason), headers)
+    return _lines(b"HTTP/1.1 %d %s" % (status, reason), headers)
 
 
 def chunk(data: bytes) -> bytes:
@@ -211,13 +254,14 @@ def chunk(data: bytes) -> bytes:
 
 
 def last_chunk(trailers: Sequence[Header]) -> bytes:
-    return _lines(_LAST_CHUNK, b"0", trailers)
+    return _lines(b"0", trailers)
 
 
-def _lines(grammar: re.Pattern[bytes], first: bytes, headers: Sequence[Header]) -> bytes:
-    """Checked as a whole, in place of piece by piece: no piece may add a line, and no name a colon."""
+def _lines(first: bytes, headers: Sequence[Header]) -> bytes:
+    """Checked as a whole, in place of piece by piece: no piece may add a line, and a name is a token."""
     text = b"\r\n".join([first, *map(b": ".join, headers), b"\r\n"])
-    names = b"".join([name for name, _ in headers])
-    if not (grammar.fullmatch(text) and text.count(b"\n") == len(headers) + 2 and _NAMES.fullmatch(names)):
-        raise Malformed("its method, path or headers hold a character that HTTP does not allow there")
+    names = [name for name, _ in headers]
+    has_stray_byte = len(text) - len(text.translate(None, b"\r\n\0")) != 2 * len(headers) + 4
+    if has_stray_byte or not all(names) or b"".join(names).translate(None, _TOKEN_BYTES):
+        raise Malformed("its headers hold a character that HTTP does not allow there")
     return text

@@ -9,6 +9,7 @@ import trio
 
 import forward
 from forward import Target
+from forward.net.pump import DIALOGUE
 from forward.resolve.mirrors import MAX_NARROW_WATCHES
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import Peer, echo, greet, web
@@ -167,3 +168,33 @@ async def test_many_targets_share_a_few_watches_and_each_still_follows_its_own_p
         api.delete("pods", names[-1])
         api.add_pod("heir", {8080: greet("heir")}, labels={"app": names[-1], "tier": "a"})
         assert await greeting(names[-1]) == "heir"
+
+
+@pytest.mark.parametrize("ending", ["close", "reset", "link", "bulk"])
+async def test_a_long_dialogue_through_a_local_port_meets_every_ending(ending):
+    async def pod(stream):
+        while (data := await stream.receive_some()) not in (b"close", b"reset"):
+            await stream.send_all(data)
+        await stream.send_all(b"last")
+        if data == b"reset":
+            raise ConnectionResetError
+
+    async with cluster_of(pod) as (api, cluster), cluster.forward_tcp(WEB) as local:
+        client = await trio.open_tcp_stream("127.0.0.1", local.port)
+        for _ in range(3 * DIALOGUE):
+            await client.send_all(b"?")
+            assert await client.receive_some() == b"?"
+        async with client:
+            if ending == "bulk":
+                data = os.urandom(6_000_000)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(client.send_all, data)
+                    assert await read_exactly(client, len(data)) == data
+                return
+            if ending == "link":
+                api.cut_connections()
+            else:
+                await client.send_all(ending.encode())
+                assert await read_exactly(client, 4) == b"last"
+            with contextlib.nullcontext() if ending == "close" else pytest.raises(trio.BrokenResourceError):
+                assert await client.receive_some() == b""

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import h11
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forward.wire.http1 import BodyWriter, Malformed, Reader, Truncated, request_head, response_head
@@ -89,7 +89,7 @@ def test_some_responses_have_no_body_and_one_with_no_length_ends_with_its_connec
     statuses = (100, 103, 204, 304)
     wire = b"".join(b"HTTP/1.1 %d X\r\nContent-Length: 5\r\n\r\n" % status for status in statuses)
     *empty, (last, body, _) = read([wire, first_line(False) + b"\r\nto the", b" end"], False)
-    assert [(head.event.status_code, body) for head, body, _ in empty] == [(s, b"") for s in statuses]
+    assert [(head.status, body) for head, body, _ in empty] == [(s, b"") for s in statuses]
     assert (body, last.keep_alive) == (b"to the end", False)
     [(head, body, _)] = read([first_line(False) + b"Content-Length: 5\r\n\r\n"], False, answers_head=True)
     assert (head.length, body, head.keep_alive) == (5, b"", True)
@@ -124,6 +124,33 @@ def test_no_piece_of_a_head_can_pass_for_another(texts, which):
         request = parser.next_event()
         assert (request.method, request.target) == (method, target)
         assert request.headers.raw_items() == [(b"Host", b"x"), (name, value.strip())]
+
+
+names = st.sampled_from([b"Host", b"content-length", b"Connection", b"Transfer-Encoding", b"X", b"X ", b""])
+values = st.sampled_from(
+    [b"0", b"1", b"1, 1", b"a: b", b"Close", b"chunked", b"", b" 1", b"1\t", b"\xe9", b"a\n b"]
+)
+colons = st.sampled_from([b": "] * 5 + [b":"])
+
+
+@settings(max_examples=1000)
+@given(st.booleans(), st.lists(st.tuples(names, colons, values), max_size=3), st.booleans())
+def test_a_plain_head_reads_exactly_as_h11_reads_it(of_requests, fields, with_host):
+    start = first_line(of_requests) if with_host else first_line(of_requests).partition(b"\n")[0] + b"\n"
+    wire = start + b"".join(b"".join(field) + b"\r\n" for field in fields) + b"\r\nx"
+
+    def outcome(*pieces):
+        reader = Reader(of_requests=of_requests, max_head=1024)
+        try:
+            return (
+                [(reader.feed(piece), reader.head())[1] for piece in pieces][-1],
+                reader.in_body,
+                reader.pending,
+            )
+        except Malformed as error:
+            return str(error)
+
+    assert outcome(wire) == outcome(wire[:10], wire[10:])  # a head that comes in pieces goes to h11
 
 
 def test_a_body_must_have_its_stated_length_and_a_reason_one_line():

@@ -1,5 +1,6 @@
 import contextlib
 import random
+import sys
 
 import pytest
 import trio
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 from forward import Cut, pump
 from forward.errors import ungrouped
+from forward.net.poller import Poller
+from forward.net.pump import DIALOGUE
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
 
 sizes = st.lists(st.sampled_from([1, 100, 16384, 70_000, 600_000]), max_size=5)
@@ -103,3 +106,41 @@ async def test_trios_own_sockets_are_reset_too():
         server.abort()
         with pytest.raises(Cut):
             await read_all(client)
+
+
+@given(sizes=st.lists(st.sampled_from([1, 1, 1, 500, 20_000, 900_000]), max_size=8), ending=st.integers(0, 3))
+async def test_a_dialogue_survives_any_turn_once_the_poller_has_it(sizes, ending):
+    """The endings: the client or the server, closing or breaking."""
+
+    async def say(speaker, listener, size):
+        data = random.Random(size).randbytes(size)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(speaker.send_all, data)
+            assert await read_exactly(listener, size) == data
+
+    def polled_pair():
+        client, near = tcp_pair()
+        near.poller = poller
+        return client, near
+
+    poller = Poller() if sys.platform == "linux" else None
+    async with trio.open_nursery() as background:
+        if poller:
+            background.start_soon(poller.run)
+        async with pumped(polled_pair) as (*ends, errors):
+            for size in [1] * DIALOGUE + sizes + [1] * DIALOGUE:
+                await say(*ends, size)
+                await say(*reversed(ends), size)
+            assert not poller or len(poller._watchers) == 2
+            leaver, other = ends[ending % 2], ends[1 - ending % 2]
+            if ending < 2:
+                await leaver.send_all(b"bye")
+                leaver.close()
+                assert await read_all(other) == b"bye"
+            else:
+                leaver.abort()
+                with pytest.raises(Cut):
+                    await read_all(other)
+        assert len(errors) == (ending >= 2)
+        assert not poller or not poller._watchers
+        background.cancel_scope.cancel()

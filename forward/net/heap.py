@@ -1,12 +1,24 @@
-"""Gives memory back to the system after a burst of tunnels, which glibc would keep for good."""
+"""Two nudges to glibc's allocator, which neither harm nor help with another."""
 
 from contextlib import suppress
+from functools import cache
 
 # A busy tunnel's buffers take up to a megabyte.
 BURST = 16
 
 
+@cache
+def expect_large_blocks() -> None:
+    """glibc maps and unmaps each large block afresh, until it has seen a larger one freed.
+
+    The page faults were a third of our time in a bulk transfer.
+    """
+    bytes(4 * 1024 * 1024)
+
+
 class Heap:
+    """Gives memory back to the system after a burst of tunnels, which glibc would keep for good."""
+
     def __init__(self) -> None:
         self._peak = 0
 
