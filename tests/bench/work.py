@@ -184,7 +184,7 @@ def _upload(peer, data, times, crc):
 
 
 def _connect(peer):
-    return socket.create_connection(("127.0.0.1", peer.port), timeout=10)
+    return socket.create_connection(("127.0.0.1", peer.port), timeout=5)
 
 
 def _request(peer, path, close=False):
