@@ -46,7 +46,7 @@ def in_words(rights):
         (Target.node("a", port=22, transport="direct"), "tcp", {f"{LOOK} nodes a"}),
         (Target.url("http://a"), "http", set()),
     ],
-    ids=str,
+    ids=lambda value: "" if isinstance(value, set) else str(value),
 )
 def test_a_target_gets_just_what_its_transport_needs(target, protocol, expected):
     assert in_words(target_rights(target, protocol)) == expected
