@@ -1,6 +1,7 @@
 """Everything that can go wrong, as types. A message names the cause and the cure, and holds no credential."""
 
 import copy
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, TypeVar
@@ -143,6 +144,14 @@ def again(error: E, suffix: str = "") -> E:
     fresh = copy.copy(error)
     fresh.args = (f"{error}{suffix}",)
     return fresh
+
+
+def contained(error: Exception) -> ForwardError:
+    """For a task that all connections share, and that must outlive anything, such as an import that fails."""
+    if isinstance(error, ForwardError):
+        return error
+    logging.getLogger("forward").debug("it failed here", exc_info=error)
+    return Unavailable(f"unexpected {printable(repr(error))}")
 
 
 def printable(text: str | bytes, limit: int = 1000) -> str:

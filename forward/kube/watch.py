@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import trio
 
-from forward.errors import ApiError, Cut, Forbidden, ForwardError, NotFound, Timeout
+from forward.errors import ApiError, Cut, Forbidden, NotFound, Timeout, contained
 from forward.kube.backoff import Backoff
 from forward.kube.client import CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.status import api_error, is_transient
@@ -116,7 +116,8 @@ class Watch:
             if self._version is None:
                 return await self._relist()
             return await self._follow()
-        except ForwardError as error:
+        except Exception as failure:
+            error = contained(failure)
             self._end_response()
             if isinstance(error, Timeout):
                 self._page_seconds = min(self._page_seconds * 2, MAX_PAGE_SECONDS)
@@ -127,7 +128,7 @@ class Watch:
             backoff = self._backoff if is_transient(error) else self._refusal_backoff
             asked = error.retry_after if isinstance(error, ApiError) else None
             self._resume_at = trio.current_time() + max(backoff.next(), asked or 0)
-            raise
+            raise error from error.__cause__
 
     def close(self) -> None:
         self._end_response()

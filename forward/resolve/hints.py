@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from forward.errors import ForwardError, NotFound, printable
+from forward.errors import NotFound, printable
 from forward.kube.client import ApiClient, Object
 from forward.resolve.rules import collection
 from forward.target import Target
@@ -22,7 +22,7 @@ async def list_metadata(api: ApiClient, path: str) -> list[Object]:
 async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
     try:
         metadata = await list_metadata(api, collection(target.kind, target.namespace))
-    except ForwardError:
+    except Exception:  # a hint is not worth any failure
         return NotFound(str(error))
     if not metadata:
         return NotFound(f"{error}, which has no {target.kind}s at all; check the namespace and the context")

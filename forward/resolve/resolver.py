@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import trio
 
-from forward.errors import ForwardError, NoEndpoint
+from forward.errors import ForwardError, NoEndpoint, contained
 from forward.kube.endpoint import Endpoint
 from forward.resolve.hints import with_hint
 from forward.resolve.mirrors import Mirrors, Pending, View
@@ -49,8 +49,8 @@ class Resolver:
         while not self.target.namespace:
             try:
                 return replace(self.target, namespace=await mirrors.api.default_namespace())
-            except ForwardError as error:
-                self._publish((), error)
+            except Exception as error:
+                self._publish((), contained(error))
                 await trio.sleep(CREDENTIALS_RETRY_SECONDS)
         return self.target
 
@@ -61,8 +61,8 @@ class Resolver:
             return  # the last endpoints stand for the moment that a new list takes
         except Absent as error:
             self._publish((), error if self.has_worked else await with_hint(mirrors.api, target, error))
-        except ForwardError as error:
-            self._publish((), error)
+        except Exception as error:
+            self._publish((), contained(error))
         else:
             none_ready = NoEndpoint(f"{target} has no ready pod in namespace {target.namespace}")
             self._publish(endpoints, None if endpoints else none_ready)

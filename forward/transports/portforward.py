@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from forward.errors import ForwardError, PodGone, again
+from forward.errors import ForwardError, PodGone, again, contained
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
@@ -222,7 +222,8 @@ class _Pool:
     async def _open(self) -> None:
         try:
             link = await self._upgrader.open_link(self._pod)
-        except ForwardError as error:
+        except Exception as failure:
+            error = contained(failure)
             self._resting_ticks = 1 if is_transient(error) else REFUSAL_TICKS
             self._is_wary = is_transient(error) or isinstance(error, PodGone)
             self._outage = again(error) if self._is_wary else None

@@ -198,3 +198,24 @@ async def test_a_long_dialogue_through_a_local_port_meets_every_ending(ending):
                 assert await read_exactly(client, 4) == b"last"
             with contextlib.nullcontext() if ending == "close" else pytest.raises(trio.BrokenResourceError):
                 assert await client.receive_some() == b""
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["transports.upgrade.Upgrader._spdy", "kube.watch.list_all", "resolve.rules._sliced_endpoints"],
+)
+async def test_a_surprise_in_a_shared_task_fails_a_connection_and_nothing_more(monkeypatch, place):
+    def fail(*_, **__):
+        raise OSError("a surprise")
+
+    async with cluster_of(greet("a")) as (api, cluster):
+        with monkeypatch.context() as patch, pytest.raises(forward.Unavailable, match="a surprise"):
+            patch.setattr(f"forward.{place}", fail)
+            await cluster.open_stream(WEB, timeout=1)
+        api.add_pod("more", {8080: greet("a")}, labels={"app": "web"})
+        with trio.fail_after(20):
+            while True:
+                with contextlib.suppress(forward.Unavailable):
+                    assert await read_exactly(await cluster.open_stream(WEB), 2) == b"a\n"
+                    break
+                await trio.sleep(0.05)
