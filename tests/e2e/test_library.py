@@ -141,6 +141,8 @@ def test_custom_resource_goes_through_every_verb(cluster, module_namespace, requ
     spec = {"group": group, "scope": "Namespaced", "names": names, "versions": versions}
     cluster.api("crd").create({"metadata": {"name": f"widgets.{group}"}, "spec": spec})
     request.addfinalizer(lambda: module_namespace("delete", "crd", f"widgets.{group}", "--wait=false"))
+    # The apiserver announces a new group's versions one by one, and prefers the best of those so far.
+    wait_until(lambda: f"{group}/v1" in module_namespace("api-versions").split(), what="the CRD's v1")
     widgets = cluster.api(short, namespace=module_namespace.name)
     wait_until(lambda: widgets.list() == [], ignore=forward.NotFound, what="the CRD")
 

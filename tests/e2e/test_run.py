@@ -159,7 +159,7 @@ def test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards(spawn, tmp_
         "forwards": [WEB | {"listen": port, "options": {"accessLog": True}}, odd],
     }
     command = shlex.join([str(FORWARD), "run", "-f", str(save(tmp_path / "forward.yaml", config))])
-    spawn("tmux", "-S", tmp_path / "tmux", "-f", "/dev/null", "-D")
+    spawn("tmux", "-S", tmp_path / "tmux", "-f", "/dev/null", "-D", env={"COLUMNS": None, "LINES": None})
     wait_until((tmp_path / "tmux").exists)
 
     def tmux(*arguments):
