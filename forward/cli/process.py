@@ -29,6 +29,7 @@ def prepare_to_serve() -> None:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     gc.freeze()  # the modules are here to stay, so no collection need walk them
+    gc.set_threshold(10_000)  # by default, a few dozen connections in flight set off one after another
 
 
 async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -> T | None:

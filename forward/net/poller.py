@@ -12,6 +12,9 @@ import trio
 Step = Callable[[], bool]
 """Runs when a socket is readable. It must not raise, and returns whether to go on."""
 
+# A local client often has its next message in by the time that a step returns.
+ROUNDS = 2
+
 
 class Poller:
     def __init__(self) -> None:
@@ -22,9 +25,12 @@ class Poller:
         with self._epoll:
             while True:
                 await trio.lowlevel.wait_readable(self._epoll)
-                for descriptor, _ in self._epoll.poll(0):
-                    if (watcher := self._watchers.get(descriptor)) and not watcher[0]():
-                        self.forget(descriptor)
+                for _ in range(ROUNDS):
+                    if not (events := self._epoll.poll(0)):
+                        break
+                    for descriptor, _ in events:
+                        if (watcher := self._watchers.get(descriptor)) and not watcher[0]():
+                            self.forget(descriptor)
 
     async def watch(self, descriptor: int, step: Step) -> None:
         """Return once `step` says so or on `forget`, at the latest."""

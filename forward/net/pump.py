@@ -53,8 +53,12 @@ class _Relay:
                 # Inline, so that a client's first bytes leave in the flight that opens the upstream.
                 await self._direction(self._client, self._upstream, nursery.cancel_scope)
         if self._failure is None:
-            await self._upstream.aclose()
-            await self._client.aclose()
+            for stream in (self._upstream, self._client):
+                if isinstance(stream, ForeignStream):
+                    await stream.aclose()
+                elif not stream.closed:  # `aclose` would add a pass of the event loop
+                    await stream.deliver()
+                    stream.close()
             return
         if isinstance(self._failure, ClientCut):
             await self._upstream.deliver()

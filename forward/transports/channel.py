@@ -260,16 +260,20 @@ class Channel(Stream):
         self._unanswered_frames = 0
         return self.tunnel.ask_receipt()
 
-    def _send_fin(self, *then: bytes) -> None:
+    def _send_fin(self, *then: bytes, may_wait: bool = False) -> None:
         fin = b"" if self._fin or self._pair.ended else spdy.data_header(self._pair.data_id, 0, fin=True)
         self._fin = self._fin or (trio.current_time(), self._pair.received)
-        self._send(fin, *then)
+        if may_wait:  # for the next connection's first flight, which saves every hop a packet each way
+            self.tunnel.deferred += fin
+        else:
+            self._send(fin, *then)
 
     def _finish(self, *, force_receipt: bool = False) -> None:
         if force_receipt:
             self._send_fin(self._ask_receipt() or self.tunnel.ask_receipt())
         elif self._frames == 1 and self._pair.spoke_last:
-            self._send_fin()  # one late frame does no harm, and this one was answered
+            # One late frame does no harm, and this one was answered.
+            self._send_fin(may_wait=self.tunnel.is_in_demand)
         else:
             self._send_fin(self._ask_receipt())
 

@@ -25,6 +25,8 @@ SPARES = 2
 # tunnels are all that a queue gets, and falls back when one that was lent returns to serve it.
 MIN_OPENING = 4
 MAX_OPENING = 32
+# Connections that come closer together than this are a stream of them.
+DEMAND_SECONDS = 0.01
 # For each cluster: how many pods have spares kept open.
 MAX_WARM_PODS = 16
 
@@ -60,7 +62,9 @@ class PortForward:
     async def open(self, pod: Endpoint, half_close: float) -> Channel:
         """Nothing is sent yet, so a refusal comes later, from the stream. The caller bounds the wait."""
         pool = self._pool(pod)
-        channel = Channel(await pool.borrow(), pod, half_close, pool.on_channel_closed)
+        tunnel, now = await pool.borrow(), trio.current_time()
+        tunnel.is_in_demand, pool.lent_at = now < pool.lent_at + DEMAND_SECONDS, now
+        channel = Channel(tunnel, pod, half_close, pool.on_channel_closed)
         pool.channels.add(channel)
         return channel
 
@@ -120,6 +124,7 @@ class _Pool:
         self.idle: list[Tunnel] = []
         self.channels: set[Channel] = set()
         self.spares = 0
+        self.lent_at = float("-inf")
         self._pod, self._upgrader, self._nursery = pod, upgrader, nursery
         self._queue: deque[_Borrower] = deque()
         self._borrowers = 0

@@ -64,6 +64,10 @@ class Tunnel:
         self.is_awaited = False
         """Whether a task is waiting on the link, and so will read whatever arrives."""
         self.idle_ticks = 0
+        self.is_in_demand = False
+        """Whether another connection is likely to follow the present one at once."""
+        self.deferred = b""
+        """Frames that go with the next write, or at the next tick."""
         self._link = link
         self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
         self._followers = trio.lowlevel.ParkingLot()
@@ -112,6 +116,8 @@ class Tunnel:
         return pings
 
     def write(self, frames: Data) -> None:
+        if self.deferred:
+            frames, self.deferred = self.deferred + frames, b""
         if not self.failure:
             try:
                 self._link.write(frames)
@@ -183,6 +189,8 @@ class Tunnel:
 
     def tick(self) -> None:
         """Once a second: keep the link alive, and find out if it is not."""
+        if self.deferred:
+            self.write(b"")
         stalled = self.pair is not None and self.pair.inbox_size >= INBOX_LIMIT
         if not stalled:
             self.poll()

@@ -76,6 +76,21 @@ async def test_first_bytes_leave_with_the_streams_and_one_answered_frame_needs_n
     assert runtime.tunnel.is_ready
 
 
+@pytest.mark.parametrize("follows", [True, False])
+async def test_under_demand_a_fin_goes_with_the_next_connection_or_the_next_tick(runtime, follows):
+    runtime.tunnel.is_in_demand = True
+    async with runtime.connect() as channel:
+        await channel.send_all(b"GET")
+        runtime.say(b"200")
+        await channel.receive_some()
+    assert runtime.heard() == ["SYN", "SYN", b"GET"]
+    if follows:
+        await runtime.connect().send_all(b"PUT")
+    else:
+        runtime.tunnel.tick()
+    assert runtime.heard() == ["FIN", *["SYN", "SYN", b"PUT"] * follows]
+
+
 async def test_a_tunnel_is_reused_only_after_all_five_pings_are_back(runtime):
     channel = runtime.connect()
     await channel.send_all(b"one")
