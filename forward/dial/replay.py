@@ -8,7 +8,7 @@ from forward.dial.attempts import Attempts
 from forward.errors import ForwardError, Refused, TunnelLost, again
 from forward.kube.endpoint import Endpoint
 from forward.net.messages import REPLAY_LIMIT
-from forward.net.poller import Poller, Step
+from forward.net.poller import Step, Watch
 from forward.net.stream import Data, Layer, Stream
 
 
@@ -63,12 +63,16 @@ class ReplayStream(Layer):
         else:
             await self._persist(lambda stream: stream.drain())
 
-    async def watch(self, poller: Poller, step: Step) -> None:
-        if self._kept is None:
-            await super().watch(poller, step)
+    def join(self, watch: Watch, step: Step) -> None:
+        if self._refusal:
+            watch.end()
+        else:
+            super().join(watch, step)
 
     def is_drained(self) -> bool:
-        return self._kept is None and self.inner.is_drained()
+        if self._kept is not None and (self._refusal or self._kept_size > REPLAY_LIMIT):
+            return False
+        return self.inner.is_drained()
 
     async def confirm(self) -> None:
         await self._persist(lambda stream: stream.confirm())

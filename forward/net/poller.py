@@ -1,7 +1,7 @@
 """Serves a dialogue of small messages without waking a task for each.
 
-With many such connections, re-arming trio's one-shot poll and resuming a task through every layer costs as
-much as the relaying itself. So a task can leave a step here, and sleep until that meets something unusual.
+Re-arming trio's one-shot poll and resuming a task through every layer costs as much as the relaying itself.
+So a task can leave steps here, and sleep until one of them meets something unusual.
 """
 
 import select
@@ -19,36 +19,75 @@ ROUNDS = 2
 class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        self._watchers: dict[int, tuple[Step, trio.Event]] = {}
+        self._steps: dict[int, tuple[Step, Watch]] = {}
 
     async def run(self) -> None:
         with self._epoll:
+            descriptor, poll, steps = self._epoll.fileno(), self._epoll.poll, self._steps
             while True:
-                await trio.lowlevel.wait_readable(self._epoll)
+                await trio.lowlevel.wait_readable(descriptor)
                 for _ in range(ROUNDS):
-                    if not (events := self._epoll.poll(0)):
+                    if not (events := poll(0)):
                         break
-                    for descriptor, _ in events:
-                        if (watcher := self._watchers.get(descriptor)) and not watcher[0]():
-                            self.forget(descriptor)
+                    for ready, _ in events:
+                        if (entry := steps.get(ready)) and not entry[0]():
+                            entry[1].end()
 
-    async def watch(self, descriptor: int, step: Step) -> None:
-        """Return once `step` says so or on `forget`, at the latest."""
+    def _add(self, descriptor: int, step: Step, watch: "Watch") -> None:
+        self._epoll.register(descriptor, select.EPOLLIN)
+        self._steps[descriptor] = step, watch
+
+    def _remove(self, descriptor: int) -> None:
+        del self._steps[descriptor]
+        if not self._epoll.closed:
+            self._epoll.unregister(descriptor)
+
+
+class Watch:
+    """One task's sleep while the poller runs its steps. Whatever ends one step ends them all."""
+
+    def __init__(self, poller: Poller) -> None:
+        self.has_ended = False
+        self._poller = poller
+        self._descriptors: list[int] = []
+        self._on_end: list[Callable[[], None]] = []
+        self._sleeper: trio.lowlevel.Task | None = None
+
+    def add(self, descriptor: int, step: Step) -> None:
+        """The watch must `end` before the socket is closed."""
+        if self.has_ended:
+            return
         try:
-            self._epoll.register(descriptor, select.EPOLLIN)
+            self._poller._add(descriptor, step, self)
         except (OSError, ValueError):
-            return  # out of kernel memory, or `run` has ended: the task can wait in the usual way
-        done = trio.Event()
-        self._watchers[descriptor] = step, done
-        try:
-            await done.wait()
-        finally:
-            if not done.is_set():
-                self.forget(descriptor)
+            self.end()  # out of kernel memory, or the poller has ended: the task can wait in the usual way
+        else:
+            self._descriptors.append(descriptor)
 
-    def forget(self, descriptor: int) -> None:
-        """Call before closing a socket that may be watched."""
-        if watcher := self._watchers.pop(descriptor, None):
-            watcher[1].set()
-            if not self._epoll.closed:
-                self._epoll.unregister(descriptor)
+    def on_end(self, callback: Callable[[], None]) -> None:
+        if self.has_ended:
+            callback()
+        else:
+            self._on_end.append(callback)
+
+    def end(self) -> None:
+        if self.has_ended:
+            return
+        self.has_ended = True
+        for descriptor in self._descriptors:
+            self._poller._remove(descriptor)
+        while self._on_end:
+            self._on_end.pop()()
+        if sleeper := self._sleeper:
+            self._sleeper = None
+            trio.lowlevel.reschedule(sleeper)
+
+    async def wait(self) -> None:
+        if not self.has_ended:
+            self._sleeper = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._on_cancel)
+
+    def _on_cancel(self, _raise_cancel: object) -> trio.lowlevel.Abort:
+        self._sleeper = None
+        self.end()
+        return trio.lowlevel.Abort.SUCCEEDED

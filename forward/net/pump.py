@@ -4,7 +4,7 @@ import trio
 
 from forward.errors import Cut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
-from forward.net.poller import Poller
+from forward.net.poller import Watch
 from forward.net.stream import Stream
 
 # After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
@@ -39,19 +39,58 @@ async def pump(client: trio.abc.Stream, upstream: trio.abc.Stream) -> None:
         raise
 
 
+class _Direction:
+    """From one stream to the other."""
+
+    def __init__(self, source: Stream, sink: Stream) -> None:
+        self.source, self.sink = source, sink
+        self.has_ended = False
+        self.must_drain = False
+        self.read_error: Exception | None = None
+        """Met by `step`, and kept for the task to raise."""
+
+    def step(self) -> bool:
+        """Copy a small message without waiting. Anything else is left for a task, by returning False."""
+        try:
+            data = self.source.read()
+        except Exception as error:
+            self.read_error = error
+            return False
+        if not data:
+            self.has_ended = data is not None  # and the end can be read again
+            return data is None
+        if len(data) < SMALL:
+            try:
+                self.sink.write(data)
+                self.must_drain = not self.sink.is_drained()
+                return not self.must_drain
+            except Exception:
+                pass  # the task's own write will meet it too
+        self.source.unread(data)
+        return False
+
+    def is_all_over(self) -> bool:
+        """Whether the source has ended, and the other direction has no point any more."""
+        return self.has_ended and (not self.sink.can_half_close or bool(self.source.peer_has_left()))
+
+
 class _Relay:
     def __init__(self, client: Stream, upstream: Stream) -> None:
-        self._client = client
-        self._upstream = upstream
+        self._client, self._upstream = client, upstream
         self._failure: ForwardError | None = None
-        self._directions = 2
+        self._open_directions = 2
 
     async def run(self) -> None:
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._direction, self._upstream, self._client, nursery.cancel_scope)
-                # Inline, so that a client's first bytes leave in the flight that opens the upstream.
-                await self._direction(self._client, self._upstream, nursery.cancel_scope)
+        up, down = _Direction(self._client, self._upstream), _Direction(self._upstream, self._client)
+        # Most connections are small messages from start to end, and so never need a second task. The
+        # client's first bytes go first, so that they leave in the flight that opens the upstream.
+        if self._client.poller and up.step():
+            await self._converse(up, down)
+        if not up.is_all_over():
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._carry, down, nursery.cancel_scope)
+                    await self._carry(up, nursery.cancel_scope)
         if self._failure is None:
             for stream in (self._upstream, self._client):
                 if isinstance(stream, ForeignStream):
@@ -64,42 +103,52 @@ class _Relay:
             await self._upstream.deliver()
         raise self._failure
 
-    async def _direction(self, source: Stream, sink: Stream, both: trio.CancelScope) -> None:
+    async def _converse(self, *directions: _Direction) -> None:
+        """Sleep while the poller copies small messages."""
+        if poller := self._client.poller:
+            watch = Watch(poller)
+            for direction in directions:
+                direction.source.join(watch, direction.step)
+            await watch.wait()
+
+    async def _carry(self, direction: _Direction, both: trio.CancelScope) -> None:
+        source, sink = direction.source, direction.sink
         try:
-            delivered = await self._copy(source, sink)
+            delivered = await self._copy(direction)
         except ForwardError as error:
             self._fail(source, error)
             both.cancel()
             return
-        self._directions -= 1
+        self._open_directions -= 1
         # A sink that broke may still have bytes to be read, so the other direction is left to find that out.
-        if self._directions and not delivered:
+        if self._open_directions and not delivered:
             return
-        if self._directions and sink.can_half_close:
+        if self._open_directions and sink.can_half_close:
             await self._half_close(source, sink)
         both.cancel()
 
-    async def _copy(self, source: Stream, sink: Stream) -> bool:
+    async def _copy(self, direction: _Direction) -> bool:
         """Return True at the source's end, False if the sink broke. The source's errors are raised."""
-        data, small = source.read(), 0
-        errors: list[Exception] = []
-        if data is None:
-            data = await source.receive()
-        while data:
-            small = small + 1 if len(data) < SMALL else 0
+        source, sink, small = direction.source, direction.sink, 0
+        data = None if direction.must_drain or direction.read_error else source.read()
+        while data != b"":
             try:
-                sink.write(data)
-                await sink.drain()
-                del data  # an idle connection holds no buffer
-                if small == DIALOGUE and self._client.poller:
-                    small, errors = 0, await _converse(source, sink, self._client.poller)
+                if data:
+                    small = small + 1 if len(data) < SMALL else 0
+                    sink.write(data)
+                if data or direction.must_drain:
+                    data, direction.must_drain = None, False  # an idle connection holds no buffer
                     await sink.drain()
             except ForwardError as error:
                 self._fail(sink, error)
                 return False
-            if errors:
-                raise errors[0]
-            data = await source.receive()
+            if direction.read_error:
+                raise direction.read_error
+            if small == DIALOGUE:
+                small = 0
+                await self._converse(direction)
+            else:
+                data = await source.receive()
         return True
 
     async def _half_close(self, source: Stream, sink: Stream) -> None:
@@ -123,28 +172,3 @@ class _Relay:
     def _fail(self, stream: Stream, error: ForwardError) -> None:
         if self._failure is None:
             self._failure = ClientCut(f"the client broke off: {error}") if stream is self._client else error
-
-
-async def _converse(source: Stream, sink: Stream, poller: Poller) -> list[Exception]:
-    """Copy small messages from within the poller, until anything else comes. Returns a read's error."""
-    errors: list[Exception] = []
-
-    def step() -> bool:
-        try:
-            data = source.read()
-        except Exception as error:
-            errors.append(error)
-            return False
-        if not data:
-            return data is None  # the end can be read again
-        if len(data) < SMALL:
-            try:
-                sink.write(data)
-                return sink.is_drained()
-            except Exception:
-                pass  # the caller's own write will meet it too
-        source.unread(data)
-        return False
-
-    await source.watch(poller, step)
-    return errors

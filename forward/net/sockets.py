@@ -14,7 +14,7 @@ from trio.lowlevel import notify_closing, wait_readable, wait_writable
 from forward.errors import Cut, Refused, Unavailable
 from forward.net.heap import expect_large_blocks
 from forward.net.peer import peer_has_closed
-from forward.net.poller import Poller, Step
+from forward.net.poller import Step, Watch
 from forward.net.stream import Data, Layer, Stream
 from forward.target import join_host_port
 
@@ -34,6 +34,7 @@ class SocketStream(Stream):
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
         self._read_size = SMALLEST_READ
+        self._watch: Watch | None = None
 
     def _read(self) -> bytes | None:
         try:
@@ -70,10 +71,12 @@ class SocketStream(Stream):
             await wait_writable(self._fd)
             self._flush()
 
-    async def watch(self, poller: Poller, step: Step) -> None:
-        if not (self._unread or self.closed):
-            self.poller = poller
-            await poller.watch(self._fd, step)
+    def join(self, watch: Watch, step: Step) -> None:
+        if self._unread or self.closed:
+            watch.end()
+        else:
+            self._watch = watch
+            watch.add(self._fd, step)
 
     def is_drained(self) -> bool:
         return not self._queue
@@ -116,8 +119,8 @@ class SocketStream(Stream):
         if not self.closed:
             self.closed = True
             notify_closing(self._fd)
-            if self.poller:
-                self.poller.forget(self._fd)
+            if self._watch:
+                self._watch.end()
             self.socket.close()
 
     def peer_has_left(self) -> bool | None:

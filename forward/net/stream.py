@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import trio
 
-from forward.net.poller import Poller, Step
+from forward.net.poller import Poller, Step, Watch
 
 Data = bytes | bytearray | memoryview
 
@@ -84,8 +84,9 @@ class Stream(trio.abc.HalfCloseableStream):
         await trio.lowlevel.checkpoint()
         return self.read() or b""
 
-    async def watch(self, poller: Poller, step: Step) -> None:
-        """Have `step` called whenever `read` may have something. May return at any time, even at once."""
+    def join(self, watch: Watch, step: Step) -> None:
+        """Have `step` called whenever `read` may have something, or else end the watch."""
+        watch.end()
 
     def is_drained(self) -> bool:
         """True only if `drain` has nothing to wait for and nothing to raise."""
@@ -185,9 +186,11 @@ class Layer(Stream):
     async def drain(self) -> None:
         await self.inner.drain()
 
-    async def watch(self, poller: Poller, step: Step) -> None:
-        if not self._unread:
-            await self.inner.watch(poller, step)
+    def join(self, watch: Watch, step: Step) -> None:
+        if self._unread:
+            watch.end()
+        else:
+            self.inner.join(watch, step)
 
     def is_drained(self) -> bool:
         return self.inner.is_drained()

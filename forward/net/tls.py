@@ -6,7 +6,7 @@ from contextlib import suppress
 import trio
 
 from forward.errors import Cut, TlsError
-from forward.net.poller import Poller, Step
+from forward.net.poller import Step, Watch
 from forward.net.stream import Data, Layer, Stream
 
 _RECORD = 16 * 1024
@@ -84,9 +84,11 @@ class TlsStream(Layer):
         else:
             await self.inner.readable()
 
-    async def watch(self, poller: Poller, step: Step) -> None:
-        if not self._ended:
-            await super().watch(poller, lambda: step() and not self._ended)
+    def join(self, watch: Watch, step: Step) -> None:
+        if self._ended:
+            watch.end()
+        else:
+            super().join(watch, lambda: step() and not self._ended)
 
     def write(self, data: Data) -> None:
         try:

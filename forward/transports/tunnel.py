@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.errors import Cut
-from forward.net.poller import Poller, Step
+from forward.net.poller import Step, Watch
 from forward.net.stream import Data, Stream
 from forward.wire import spdy
 
@@ -143,28 +143,25 @@ class Tunnel:
             except trio.ClosedResourceError:
                 pass  # by `fail`
             finally:
-                self.is_awaited = False
-                if self._followers:
-                    self._followers.unpark_all()
+                self._stop_leading()
 
-    async def watch(self, poller: Poller, step: Step) -> None:
+    def join(self, watch: Watch, step: Step) -> None:
         """As `wait` in a loop, with `step` doing the polling."""
 
         def as_leader() -> bool:
             self.is_awaited = False
             go_on = step()
-            self.is_awaited = True
+            self.is_awaited = not watch.has_ended
             if self._followers:
                 self._followers.unpark_all()
             return go_on
 
-        if not self.is_awaited:
+        if self.is_awaited:
+            watch.end()
+        else:
             self.is_awaited = True
-            try:
-                await self._link.watch(poller, as_leader)
-            finally:
-                self.is_awaited = False
-                self._followers.unpark_all()
+            watch.on_end(self._stop_leading)
+            self._link.join(watch, as_leader)
 
     def is_drained(self) -> bool:
         return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()
@@ -219,6 +216,11 @@ class Tunnel:
         if not self.failure:
             self.failure = "it was closed"
             self._link.close()
+
+    def _stop_leading(self) -> None:
+        self.is_awaited = False
+        if self._followers:
+            self._followers.unpark_all()
 
     def _ping(self) -> bytes:
         self._unanswered.add(self._next_ping)

@@ -17,8 +17,17 @@ from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
 sizes = st.lists(st.sampled_from([1, 100, 16384, 70_000, 600_000]), max_size=5)
 
 
+def new_poller():
+    return Poller() if sys.platform == "linux" else None
+
+
+@pytest.fixture(params=["tasks", "poller"])
+def poller(request):
+    return new_poller() if request.param == "poller" else None
+
+
 @contextlib.asynccontextmanager
-async def pumped(near_pair=tcp_pair, far_pair=tcp_pair):
+async def pumped(near_pair=tcp_pair, far_pair=tcp_pair, poller=None):
     """Yields the client's end, the server's, and a list that gets the pump's error."""
     (client, near), (far, server), errors = near_pair(), far_pair(), []
 
@@ -29,13 +38,24 @@ async def pumped(near_pair=tcp_pair, far_pair=tcp_pair):
             errors.append(error)
 
     with ungrouped():
-        async with trio.open_nursery() as nursery, client, server:
-            nursery.start_soon(run)
-            yield client, server, errors
+        async with trio.open_nursery() as background:
+            if poller:
+                near.poller = poller
+                background.start_soon(poller.run)
+            async with trio.open_nursery() as nursery, client, server:
+                nursery.start_soon(run)
+                yield client, server, errors
+            assert not (poller and poller._steps)
+            background.cancel_scope.cancel()
 
 
-@given(up=sizes, down=sizes, pair=st.sampled_from([tcp_pair, unix_pair, trio.testing.lockstep_stream_pair]))
-async def test_any_traffic_arrives_whole_both_ways_at_once(up, down, pair):
+@given(
+    up=sizes,
+    down=sizes,
+    pair=st.sampled_from([tcp_pair, unix_pair, trio.testing.lockstep_stream_pair]),
+    polled=st.booleans(),
+)
+async def test_any_traffic_arrives_whole_both_ways_at_once(up, down, pair, polled):
     async def talk(stream, sizes, heard):
         async with trio.open_nursery() as both:
 
@@ -48,7 +68,8 @@ async def test_any_traffic_arrives_whole_both_ways_at_once(up, down, pair):
             await stream.send_eof()
 
     by_client, by_server = [], []
-    async with pumped(pair) as (client, server, errors), trio.open_nursery() as nursery:
+    running = pumped(tcp_pair, pair, new_poller()) if polled else pumped(pair)
+    async with running as (client, server, errors), trio.open_nursery() as nursery:
         nursery.start_soon(talk, client, up, by_client)
         nursery.start_soon(talk, server, down, by_server)
     assert by_server == [b"".join(random.Random(size).randbytes(size) for size in up)]
@@ -56,8 +77,8 @@ async def test_any_traffic_arrives_whole_both_ways_at_once(up, down, pair):
     assert errors == []
 
 
-async def test_an_answer_follows_a_half_close():
-    async with pumped() as (client, server, _):
+async def test_an_answer_follows_a_half_close(poller):
+    async with pumped(poller=poller) as (client, server, _):
         await client.send_all(b"question")
         await client.send_eof()
         assert await read_all(server) == b"question"
@@ -67,8 +88,8 @@ async def test_an_answer_follows_a_half_close():
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-async def test_a_reset_on_one_side_is_a_reset_on_the_other(victim):
-    async with pumped() as (*ends, errors):
+async def test_a_reset_on_one_side_is_a_reset_on_the_other(victim, poller):
+    async with pumped(poller=poller) as (*ends, errors):
         await ends[victim].send_all(b"part")
         assert await read_exactly(ends[1 - victim], 4) == b"part"
         ends[victim].abort()
@@ -77,8 +98,8 @@ async def test_a_reset_on_one_side_is_a_reset_on_the_other(victim):
     assert len(errors) == 1
 
 
-async def test_a_reader_that_stops_holds_the_writer_back():
-    async with pumped() as (client, server, _):
+async def test_a_reader_that_stops_holds_the_writer_back(poller):
+    async with pumped(poller=poller) as (client, server, _):
         with trio.move_on_after(0.5):
             while True:
                 await server.send_all(bytes(1 << 20))
@@ -87,8 +108,9 @@ async def test_a_reader_that_stops_holds_the_writer_back():
         assert await read_exactly(server, 13) == b"the other way"
 
 
-async def test_cancelling_resets_both_sides():
+async def test_cancelling_resets_both_sides(poller):
     (client, near), (far, server) = tcp_pair(), tcp_pair()
+    near.poller = poller
     with trio.move_on_after(0):
         await pump(near, far)
     for end in (client, server):
@@ -108,39 +130,61 @@ async def test_trios_own_sockets_are_reset_too():
             await read_all(client)
 
 
-@given(sizes=st.lists(st.sampled_from([1, 1, 1, 500, 20_000, 900_000]), max_size=8), ending=st.integers(0, 3))
-async def test_a_dialogue_survives_any_turn_once_the_poller_has_it(sizes, ending):
+async def say(speaker, listener, size):
+    data = random.Random(size).randbytes(size)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(speaker.send_all, data)
+        assert await read_exactly(listener, size) == data
+
+
+@given(
+    sizes=st.lists(st.sampled_from([1, 1, 1, 500, 20_000, 900_000]), max_size=8),
+    settles=st.booleans(),
+    ending=st.integers(0, 3),
+)
+async def test_a_dialogue_survives_any_turn_and_any_ending(sizes, settles, ending):
     """The endings: the client or the server, closing or breaking."""
+    poller = new_poller()
+    async with pumped(poller=poller) as (*ends, errors):
+        for size in sizes + [1] * DIALOGUE * settles:
+            await say(*ends, size)
+            await say(*reversed(ends), size)
+        if poller and settles:
+            await trio.testing.wait_all_tasks_blocked()
+            assert len(poller._steps) == 2
+        leaver, other = ends[ending % 2], ends[1 - ending % 2]
+        if ending < 2:
+            await leaver.send_all(b"bye")
+            leaver.close()
+            assert await read_all(other) == b"bye"
+        else:
+            leaver.abort()
+            with pytest.raises(Cut):
+                await read_all(other)
+    assert len(errors) == (ending >= 2)
 
-    async def say(speaker, listener, size):
-        data = random.Random(size).randbytes(size)
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the poller needs epoll")
+async def test_small_messages_need_one_task():
+    async with pumped(poller=Poller()) as (client, server, _):
+        await say(client, server, 10)
+        await say(server, client, 10)
+        [pumping] = trio.lowlevel.current_task().child_nurseries[-1].child_tasks
+        assert not pumping.child_nurseries
+        await say(server, client, 100_000)
+        assert pumping.child_nurseries
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+async def test_small_messages_to_a_reader_that_stops_are_held_back_and_arrive_whole(slow, poller):
+    async with pumped(unix_pair, unix_pair, poller) as (*ends, _):
+        writer, reader, count = ends[1 - slow], ends[slow], 0
+        while writer.is_drained():
+            writer.write(b"%1000d" % count)
+            count += 1
+            await trio.testing.wait_all_tasks_blocked()
+            assert count < 10_000
+        await say(reader, writer, 10)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(speaker.send_all, data)
-            assert await read_exactly(listener, size) == data
-
-    def polled_pair():
-        client, near = tcp_pair()
-        near.poller = poller
-        return client, near
-
-    poller = Poller() if sys.platform == "linux" else None
-    async with trio.open_nursery() as background:
-        if poller:
-            background.start_soon(poller.run)
-        async with pumped(polled_pair) as (*ends, errors):
-            for size in [1] * DIALOGUE + sizes + [1] * DIALOGUE:
-                await say(*ends, size)
-                await say(*reversed(ends), size)
-            assert not poller or len(poller._watchers) == 2
-            leaver, other = ends[ending % 2], ends[1 - ending % 2]
-            if ending < 2:
-                await leaver.send_all(b"bye")
-                leaver.close()
-                assert await read_all(other) == b"bye"
-            else:
-                leaver.abort()
-                with pytest.raises(Cut):
-                    await read_all(other)
-        assert len(errors) == (ending >= 2)
-        assert not poller or not poller._watchers
-        background.cancel_scope.cancel()
+            nursery.start_soon(writer.send_eof)
+            assert await read_all(reader) == b"".join(b"%1000d" % number for number in range(count))
