@@ -78,12 +78,19 @@ class Attempts:
         self.endpoint = endpoint
         return endpoint
 
-    async def connect(self, open_: Callable[[Endpoint], Awaitable[T]]) -> T:
-        """Try `open_` on endpoint after endpoint. On success the caller must `release`."""
+    async def connect(
+        self,
+        open_: Callable[[Endpoint], Awaitable[T]],
+        at_once: Callable[[Endpoint], T | None] = lambda _: None,
+    ) -> T:
+        """Try `open_` on endpoint after endpoint. On success the caller must `release`.
+
+        `at_once` is asked first: what needs no wait is spared the cost of a deadline.
+        """
         while True:
             endpoint = await self.choose()
             try:
-                return await self.in_time(open_, endpoint)
+                return at_once(endpoint) or await self.in_time(open_, endpoint)
             except ForwardError as error:
                 self.failed(error)
             except BaseException:

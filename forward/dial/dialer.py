@@ -80,9 +80,10 @@ class Dialer:
             )
         attempts = Attempts(self._stream_balancer(), timeouts.connect)
         open_ = partial(self._open, timeouts.half_close)
+        open_warm = partial(self._open_warm, timeouts.half_close)
         self._calls += 1
         try:
-            return ReplayStream(await attempts.connect(open_), attempts, open_)
+            return ReplayStream(await attempts.connect(open_, open_warm), attempts, open_)
         finally:
             self._calls -= 1
 
@@ -175,6 +176,9 @@ class Dialer:
                 endpoint, url_scheme=self.target.scheme if self.target.kind == "url" else None
             )
         return await self._tunnels.open(endpoint, half_close)
+
+    def _open_warm(self, half_close: float, endpoint: Endpoint) -> Stream | None:
+        return None if self._is_direct else self._tunnels.open_warm(endpoint, half_close)
 
     async def _send_pooled(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> Response:
         attempts = Attempts(self._stream_balancer(), timeouts.connect)

@@ -25,7 +25,7 @@ class ReplayStream(Layer):
         self._refusal: ForwardError | None = None
         self._fatal: ForwardError | None = None
         self._moving: trio.Lock | None = None
-        self._scope = trio.CancelScope()
+        self._move_scope: trio.CancelScope | None = None
 
     def _read(self) -> bytes | None:
         if self._kept is None:
@@ -94,7 +94,8 @@ class ReplayStream(Layer):
             super()._write_eof()
 
     def close(self) -> None:
-        self._scope.cancel()
+        if self._move_scope:
+            self._move_scope.cancel()
         self._attempts.release()
         super().close()
 
@@ -127,8 +128,7 @@ class ReplayStream(Layer):
         self._moving = self._moving or trio.Lock()
         async with self._moving:  # the sender and the receiver both find out
             if self._refusal and not self._fatal and not self.closed:
-                self._scope = trio.CancelScope()
-                with self._scope:
+                with trio.CancelScope() as self._move_scope:
                     await self._reopen(self._refusal)
             if self.closed:
                 raise trio.ClosedResourceError("the stream is closed")

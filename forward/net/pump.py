@@ -93,7 +93,7 @@ class _Relay:
                     await self._carry(up, nursery.cancel_scope)
         if self._failure is None:
             for stream in (self._upstream, self._client):
-                if isinstance(stream, ForeignStream):
+                if type(stream) is ForeignStream:
                     await stream.aclose()
                 elif not stream.closed:  # `aclose` would add a pass of the event loop
                     await stream.deliver()

@@ -35,6 +35,7 @@ class SocketStream(Stream):
         self._queue: deque[memoryview] = deque()
         self._read_size = SMALLEST_READ
         self._watch: Watch | None = None
+        self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
     def _read(self) -> bytes | None:
         try:
@@ -55,6 +56,7 @@ class SocketStream(Stream):
     async def _readable(self) -> None:
         if self.closed:
             raise trio.ClosedResourceError("the stream is closed")
+        self._is_known_to_trio = True
         await wait_readable(self._fd)
 
     def write(self, data: Data) -> None:
@@ -68,6 +70,7 @@ class SocketStream(Stream):
         while self._queue:
             if self.closed:
                 raise trio.ClosedResourceError("the stream is closed")
+            self._is_known_to_trio = True
             await wait_writable(self._fd)
             self._flush()
 
@@ -118,7 +121,8 @@ class SocketStream(Stream):
     def _release(self) -> None:
         if not self.closed:
             self.closed = True
-            notify_closing(self._fd)
+            if self._is_known_to_trio:
+                notify_closing(self._fd)
             if self._watch:
                 self._watch.end()
             self.socket.close()

@@ -62,11 +62,13 @@ class PortForward:
     async def open(self, pod: Endpoint, half_close: float) -> Channel:
         """Nothing is sent yet, so a refusal comes later, from the stream. The caller bounds the wait."""
         pool = self._pool(pod)
-        tunnel, now = await pool.borrow(), trio.current_time()
-        tunnel.is_in_demand, pool.lent_at = now < pool.lent_at + DEMAND_SECONDS, now
-        channel = Channel(tunnel, pod, half_close, pool.on_channel_closed)
-        pool.channels.add(channel)
-        return channel
+        return pool.lend(await pool.borrow(), pod, half_close)
+
+    def open_warm(self, pod: Endpoint, half_close: float) -> Channel | None:
+        """As `open`, if a tunnel is at hand."""
+        pool = self._pool(pod)
+        tunnel = pool.borrow_idle()
+        return pool.lend(tunnel, pod, half_close) if tunnel else None
 
     async def check(self, pod: Endpoint) -> None:
         """Have a tunnel open, without connecting to anything in the pod."""
@@ -124,7 +126,7 @@ class _Pool:
         self.idle: list[Tunnel] = []
         self.channels: set[Channel] = set()
         self.spares = 0
-        self.lent_at = float("-inf")
+        self._lent_at = float("-inf")
         self._pod, self._upgrader, self._nursery = pod, upgrader, nursery
         self._queue: deque[_Borrower] = deque()
         self._borrowers = 0
@@ -141,9 +143,13 @@ class _Pool:
             return False
         return not (self.idle or self.channels or self.spares or self._borrowers or self._opening)
 
-    async def borrow(self) -> Tunnel:
-        if tunnel := self._take():
+    def borrow_idle(self) -> Tunnel | None:
+        if (tunnel := self._take()) and (self._queue or len(self.idle) < self.spares):
             self.top_up()
+        return tunnel
+
+    async def borrow(self) -> Tunnel:
+        if tunnel := self.borrow_idle():
             return tunnel
         if self._outage and (self._opening or trio.current_time() < self._next_probe):
             raise again(self._outage)
@@ -166,7 +172,14 @@ class _Pool:
         assert borrower.result is not None
         raise again(borrower.result)
 
-    def on_channel_closed(self, channel: Channel) -> None:
+    def lend(self, tunnel: Tunnel, pod: Endpoint, half_close: float) -> Channel:
+        now = trio.current_time()
+        tunnel.is_in_demand, self._lent_at = now < self._lent_at + DEMAND_SECONDS, now
+        channel = Channel(tunnel, pod, half_close, self._on_channel_closed)
+        self.channels.add(channel)
+        return channel
+
+    def _on_channel_closed(self, channel: Channel) -> None:
         self.channels.discard(channel)
         self._is_wary |= channel.tunnel.is_lost
         if channel.tunnel.is_ready:
