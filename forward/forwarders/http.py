@@ -9,11 +9,12 @@ import trio
 from forward.errors import ConfigError, ForwardError
 from forward.forwarders.context import Context
 from forward.forwarders.failures import Rejection, failure_response
-from forward.forwarders.http_peer import say_last
+from forward.forwarders.http_peer import Peer, say_last
 from forward.forwarders.http_session import Router, Session
 from forward.forwarders.registry import read_options
 from forward.forwarders.routes import Routes, host_name
 from forward.net.messages import Request, end_to_end, header, without
+from forward.net.outbox import Outbox
 from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
 from forward.spec import ForwardSpec
@@ -28,10 +29,11 @@ class HttpServer:
     def __init__(self, route: Router, *, log_access: bool) -> None:
         self._router, self._log_access = route, log_access
         self._sessions: set[Session] = set()
+        self._outbox = Outbox()
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
         assert isinstance(client, Stream)
-        session = Session(client, context, self._router, log_access=self._log_access)
+        session = Session(Peer(client, self._outbox), context, self._router, log_access=self._log_access)
         self._sessions.add(session)
         try:
             await session.run()

@@ -9,6 +9,7 @@ from forward.errors import Cut, ForwardError
 from forward.forwarders.failures import Rejection
 from forward.net.http_client import Response
 from forward.net.messages import Body, Header, Headers, Request, end_to_end, without
+from forward.net.outbox import Outbox
 from forward.net.pump import ClientCut
 from forward.net.stream import Stream
 from forward.wire.http1 import Malformed, Reader, Truncated, chunk, last_chunk, response_head
@@ -21,13 +22,14 @@ HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\n"
 
 
 class Peer:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, outbox: Outbox) -> None:
         self.stream = stream
         self.has_answered = False
         """Whether the current request's response has begun."""
         self.body_bytes = 0
         self.moved = 0
         """Grows with the bytes to and from the client."""
+        self._outbox = outbox
         self._reader = Reader(of_requests=True, max_head=MAX_HEAD)
         self._body: Body | None = None
         self._keep_alive = self._is_modern = True
@@ -50,6 +52,8 @@ class Peer:
         reader = self._reader
         self.has_answered, self.body_bytes, self._body = False, 0, None
         try:
+            if not (reader.in_head or reader.ended):
+                await self._fill(look_first=True)  # a busy client has asked already, which saves a wait
             while (head := reader.head()) is None:
                 if reader.ended:
                     return None
@@ -89,7 +93,7 @@ class Peer:
                 break
             self.body_bytes += len(data)
             unsent += chunk(data) if chunked else data
-        await self._write(unsent + last_chunk(response.trailers) if chunked else unsent)
+        await self._write(unsent + last_chunk(response.trailers) if chunked else unsent, via_outbox=True)
 
     async def switch(self, status: int, reason: bytes, headers: Sequence[Header]) -> None:
         """Accept an upgrade or a CONNECT. From here on `stream` carries whatever they agreed."""
@@ -121,20 +125,25 @@ class Peer:
             await self._fill()
         return data
 
-    async def _fill(self) -> None:
+    async def _fill(self, *, look_first: bool = False) -> None:
         try:
-            self._reader.feed(data := await self.stream.receive())
+            data = (look_first and self.stream.read()) or await self.stream.receive()
+            self._reader.feed(data)
             self.moved += len(data)
         except Cut as error:
             raise ClientCut(f"the client broke off: {error}") from error
 
-    async def _write(self, data: bytes) -> None:
+    async def _write(self, data: bytes, *, via_outbox: bool = False) -> None:
         self.has_answered = True
+        if not data:
+            return
         self.moved += len(data)
         try:
-            if data:
+            if via_outbox:
+                await self._outbox.write(self.stream, data)
+            else:
                 self.stream.write(data)
-                await self.stream.drain()
+            await self.stream.drain()
         except Cut as error:
             raise ClientCut(f"the client broke off: {error}") from error
 

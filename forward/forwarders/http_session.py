@@ -36,8 +36,8 @@ _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTI
 class Session:
     """Its timeouts are counted by `tick`, which costs a request nothing."""
 
-    def __init__(self, client: Stream, context: Context, route: Router, *, log_access: bool) -> None:
-        self._peer, self._context, self._route, self._log_access = Peer(client), context, route, log_access
+    def __init__(self, peer: Peer, context: Context, route: Router, *, log_access: bool) -> None:
+        self._peer, self._context, self._route, self._log_access = peer, context, route, log_access
         self._scope = trio.CancelScope()
         self._interruption: ForwardError | None = None
         self._request: Request | None = None

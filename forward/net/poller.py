@@ -12,26 +12,34 @@ import trio
 Step = Callable[[], bool]
 """Runs when a socket is readable. It must not raise, and returns whether to go on."""
 
-# A local client often has its next message in by the time that a step returns.
-ROUNDS = 2
+# Under load more has arrived by the time that the steps return. Other tasks get their turn after this many.
+STEPS_PER_TURN = 64
 
 
 class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._steps: dict[int, tuple[Step, Watch]] = {}
+        self._deferred: list[tuple[Step, Watch]] | None = None  # a list while several sockets are being read
 
     async def run(self) -> None:
         with self._epoll:
-            descriptor, poll, steps = self._epoll.fileno(), self._epoll.poll, self._steps
             while True:
-                await trio.lowlevel.wait_readable(descriptor)
-                for _ in range(ROUNDS):
-                    if not (events := poll(0)):
-                        break
-                    for ready, _ in events:
-                        if (entry := steps.get(ready)) and not entry[0]():
-                            entry[1].end()
+                await trio.lowlevel.wait_readable(self._epoll.fileno())
+                taken = 0
+                while taken < STEPS_PER_TURN and (events := self._epoll.poll(0)):
+                    taken += len(events)
+                    self._serve(events)
+
+    def _serve(self, events: list[tuple[int, int]]) -> None:
+        self._deferred = [] if len(events) > 1 else None
+        for descriptor, _ in events:
+            if (entry := self._steps.get(descriptor)) and not entry[0]():
+                entry[1].end()
+        deferred, self._deferred = self._deferred, None
+        for step, watch in deferred or ():
+            if not step():
+                watch.end()
 
     def _add(self, descriptor: int, step: Step, watch: "Watch") -> None:
         self._epoll.register(descriptor, select.EPOLLIN)
@@ -63,6 +71,13 @@ class Watch:
             self.end()  # out of kernel memory, or the poller has ended: the task can wait in the usual way
         else:
             self._descriptors.append(descriptor)
+
+    def after_reads(self, step: Step) -> bool:
+        """From within a step: finish it once all ready sockets are read, for the reason in `outbox`."""
+        if (deferred := self._poller._deferred) is None:
+            return step()
+        deferred.append((step, self))
+        return True
 
     def on_end(self, callback: Callable[[], None]) -> None:
         if self.has_ended:

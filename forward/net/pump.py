@@ -1,5 +1,7 @@
 """Copies bytes both ways between two streams."""
 
+from functools import partial
+
 import trio
 
 from forward.errors import Cut, ForwardError, ungrouped
@@ -44,6 +46,7 @@ class _Direction:
 
     def __init__(self, source: Stream, sink: Stream) -> None:
         self.source, self.sink = source, sink
+        self.watch: Watch | None = None
         self.has_ended = False
         self.must_drain = False
         self.read_error: Exception | None = None
@@ -59,15 +62,21 @@ class _Direction:
         if not data:
             self.has_ended = data is not None  # and the end can be read again
             return data is None
-        if len(data) < SMALL:
-            try:
-                self.sink.write(data)
-                self.must_drain = not self.sink.is_drained()
-                return not self.must_drain
-            except Exception:
-                pass  # the task's own write will meet it too
-        self.source.unread(data)
-        return False
+        if len(data) >= SMALL:
+            self.source.unread(data)
+            return False
+        if self.watch and self.sink.poller:
+            return self.watch.after_reads(partial(self._pass_on, data))
+        return self._pass_on(data)
+
+    def _pass_on(self, data: bytes) -> bool:
+        try:
+            self.sink.write(data)
+        except Exception:
+            self.source.unread(data)  # the task's own write will meet the error too
+            return False
+        self.must_drain = not self.sink.is_drained()
+        return not self.must_drain
 
     def is_all_over(self) -> bool:
         """Whether the source has ended, and the other direction has no point any more."""
@@ -108,6 +117,7 @@ class _Relay:
         if poller := self._client.poller:
             watch = Watch(poller)
             for direction in directions:
+                direction.watch = watch
                 direction.source.join(watch, direction.step)
             await watch.wait()
 

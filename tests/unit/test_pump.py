@@ -1,5 +1,6 @@
 import contextlib
 import random
+import socket
 import sys
 
 import pytest
@@ -188,3 +189,43 @@ async def test_small_messages_to_a_reader_that_stops_are_held_back_and_arrive_wh
         async with trio.open_nursery() as nursery:
             nursery.start_soon(writer.send_eof)
             assert await read_all(reader) == b"".join(b"%1000d" % number for number in range(count))
+
+
+@given(
+    rounds=st.lists(st.lists(st.sampled_from([1, 500, 15_000, 70_000]), min_size=4, max_size=4), max_size=4)
+)
+async def test_connections_that_are_ready_together_get_their_own_bytes_and_one_that_breaks_harms_none(rounds):
+    poller = new_poller()
+    connections = [(*unix_pair(), *unix_pair()) for _ in range(4)]
+    cut = []
+
+    async def run(near, far):
+        near.poller = poller
+        try:
+            await pump(near, far)
+        except Cut:
+            cut.append(near)
+
+    async with trio.open_nursery() as background:
+        if poller:
+            background.start_soon(poller.run)
+        async with trio.open_nursery() as pumps:
+            for _, near, far, _ in connections:
+                pumps.start_soon(run, near, far)
+            for sizes in rounds:
+                await trio.testing.wait_all_tasks_blocked()
+                for number, (*_, server) in enumerate(connections):
+                    server.write(bytes([number]) * sizes[number])
+                for number, (client, *_) in enumerate(connections):
+                    assert await read_exactly(client, sizes[number]) == bytes([number]) * sizes[number]
+            await trio.testing.wait_all_tasks_blocked()
+            connections[0][0].socket.shutdown(socket.SHUT_RD)
+            for *_, server in connections:
+                server.write(b"last")
+                server.close()
+            for client, *_ in connections[1:]:
+                assert await read_all(client) == b"last"
+            for client, *_ in connections:
+                client.close()
+        background.cancel_scope.cancel()
+    assert cut == [connections[0][1]]
