@@ -1,11 +1,13 @@
 """Run the benchmark. The contenders take turns at each work, so that all meet the same noise."""
 
 import argparse
+import compileall
 import resource
 import sys
 from collections import defaultdict
 from pathlib import Path
 
+import forward
 from tests.bench import ceiling, endpoints, report, work
 from tests.bench.contenders import HTTP, TCP
 from tests.bench.stage import set_stage
@@ -35,6 +37,8 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # An installed package has its bytecode. This one is editable, and Python may be told to write none.
+    compileall.compile_dir(Path(forward.__file__).parent, quiet=1)
 
     figures, errors = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
     with set_stage() as stage:
