@@ -37,13 +37,15 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
       forward run -f forward.yaml --check
     """
     # Not at the top, since `forward --help` imports this module.
-    from forward.sidecar.serve import serve
     from forward.sidecar.source import Source
 
     source = Source(file)
     if check:
         click.echo(f"{printable(file)} is valid: {len(source.load().forwards)} forward(s)")
         return
+    source.prepare()
+    from forward.sidecar.serve import serve
+
     if log_format == "json":
         logs.handler.setFormatter(logs.JsonFormatter())
     with _live_table() if log_format is None and _has_terminal() else nullcontext() as display:

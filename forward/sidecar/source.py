@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -30,6 +31,12 @@ class Source:
         """What the last `load` read, whether or not it succeeded."""
         # Not resolved: the folder behind a ConfigMap's symlinks changes with every update.
         self._file = Path(path).absolute()
+        self._parser: subprocess.Popen[bytes] | None = None
+
+    def prepare(self) -> None:
+        """Start the next `load`'s child now, so that its imports run beside ours. It ends when we do."""
+        with suppress(OSError):  # `load` will say it
+            self._parser = _start_parser()
 
     def load(self) -> Config:
         if self.loaded and self._file.exists() and not self._file.is_file():
@@ -47,19 +54,26 @@ class Source:
 
     def _parse(self, text: str) -> tuple[Config | ConfigError, Contents]:
         """In a child process, or the libraries that check a file would stay: a quarter of our memory."""
-        command = [sys.executable, "-P", "-m", "forward.sidecar.parser"]
         question = pickle.dumps((text, self.path, self._file.parent))
+        prepared, self._parser = self._parser, None
         try:
-            child = subprocess.run(
-                command, input=question, capture_output=True, timeout=PARSE_SECONDS, start_new_session=True
-            )
+            with prepared or _start_parser() as child:
+                try:
+                    output, errors = child.communicate(question, PARSE_SECONDS)
+                finally:
+                    child.kill()
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ForwardError(f"cannot parse {self.path}: {describe(error)}") from error
         if child.returncode:
-            last_words = printable(child.stderr.strip().rpartition(b"\n")[2])
+            last_words = printable(errors.strip().rpartition(b"\n")[2])
             raise ForwardError(f"cannot parse {self.path}: {last_words or f'status {child.returncode}'}")
-        answer: tuple[Config | ConfigError, Contents] = pickle.loads(child.stdout)
+        answer: tuple[Config | ConfigError, Contents] = pickle.loads(output)
         return answer
+
+
+def _start_parser() -> subprocess.Popen[bytes]:
+    command, pipe = [sys.executable, "-P", "-m", "forward.sidecar.parser"], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
 
 
 def digest(path: Path) -> bytes | None:
