@@ -1,6 +1,5 @@
 """A config file to a `Config`. Every error names the file, the line and the key."""
 
-import os
 import re
 import ssl
 from collections.abc import Callable
@@ -28,15 +27,6 @@ _PROBLEMS = {
 }
 
 
-def load_config(path: str | os.PathLike[str], check: Check | None = None) -> Config:
-    """Read a config file and the CA files that it names. Blocks.
-
-    `check` is called for each forward, and a `ConfigError` from it is placed at that forward.
-    """
-    # Not resolved: the folder behind a ConfigMap's symlinks changes with every update.
-    return parse_config(read_text(path), os.fspath(path), Path(path).absolute().parent, check)
-
-
 def read_ca(path: Path) -> str:
     """The certificates in a PEM file, without the comments around them."""
     blocks = re.findall(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----", read_text(path))
@@ -56,7 +46,10 @@ def parse_config(
     *,
     read_ca: Callable[[Path], str] = read_ca,
 ) -> Config:
-    """Like `load_config`, for text that errors call `source` and whose relative paths start at `folder`."""
+    """Read a config, which errors call `source`, and the CA files that it names from `folder`. Blocks.
+
+    `check` is called for each forward, and a `ConfigError` from it is placed at that forward.
+    """
     document = load_yaml(text, source)
     top = Place(source, document)
     if isinstance(document, dict):

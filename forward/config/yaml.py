@@ -41,11 +41,6 @@ def load_yaml(text: str, source: str, *, lenient: bool = False) -> Any:
     return first
 
 
-def load_yaml_documents(text: str, source: str) -> list[Any]:
-    """Return every document that is not empty. The limits hold for all of them together."""
-    return list(_Builder(text, source, lenient=False).documents())
-
-
 class _TabReader(Reader):
     """Lets a tab separate tokens, as the standard does. Values are not read by `peek`, so keep theirs."""
 

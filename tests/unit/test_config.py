@@ -8,8 +8,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.config.load import load_config, parse_config
+from forward.config.load import parse_config
 from forward.errors import ConfigError
+from forward.sidecar.source import Source
 from forward.spec import ClusterSpec, Config, ForwardSpec, IngressSpec, Listen, Route, Shutdown, Timeouts
 from forward.target import Target, Tls
 
@@ -26,6 +27,10 @@ def error_of(text, check=None):
     with pytest.raises(ConfigError) as caught:
         parse(text, check)
     return str(caught.value)
+
+
+def load_config(path):
+    return Source(str(path)).load()
 
 
 def one(keys):

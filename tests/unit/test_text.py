@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forward.config.text import MAX_BYTES, decode_text, read_text
-from forward.config.yaml import load_yaml, load_yaml_documents
+from forward.config.yaml import load_yaml
 from forward.errors import ConfigError
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
@@ -139,4 +139,4 @@ def test_lenient_reading_is_kubectls():
 def test_empty_documents_do_not_count():
     assert load_yaml("# nothing\n", "f") is None
     assert load_yaml("---\na: 1\n---\n", "f") == {"a": 1}
-    assert load_yaml_documents("---\n---\na: 1\n---\nb: 2\n", "f") == [{"a": 1}, {"b": 2}]
+    assert load_yaml("---\n---\na: 1\n", "f") == {"a": 1}
