@@ -161,7 +161,7 @@ class Target:
         if port is None:
             port = 443 if parts.scheme == "https" else 80
         scheme = cast(Scheme, parts.scheme)
-        return cls("url", parts.hostname, port=port, scheme=scheme, tls=tls, path=_encode_path(parts.path))
+        return cls("url", parts.hostname, port=port, scheme=scheme, tls=tls, path=encode_path(parts.path))
 
     @classmethod
     def parse(cls, text: str, *, selector: Selector | None = None, **options: Unpack[_Options]) -> Target:
@@ -194,7 +194,7 @@ class Target:
             scheme="https",
             transport=transport,
             tls=tls,
-            path=_encode_path("/" + path.lstrip("/")) if path else "",
+            path=encode_path("/" + path.lstrip("/")) if path else "",
         )
 
 
@@ -248,7 +248,8 @@ def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
         raise ConfigError(f"the {what} is one of {', '.join(choices)}, not {value!r}")
 
 
-def _encode_path(path: str) -> str:
+def encode_path(path: str) -> str:
+    """Escape what a URL's path cannot hold, and leave what is escaped already."""
     return quote(path, safe="/%:@!$&'()*+,;=")
 
 

@@ -1,13 +1,13 @@
 """From a route as it is written to the host and path that it matches."""
 
 import re
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from forward import spec
 from forward.config import model
 from forward.config.place import Place
 from forward.errors import ConfigError
-from forward.target import Target
+from forward.target import Target, encode_path
 
 _HOST = re.compile(r"(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _PUBLIC_HOST = re.compile(r"(\*\.)?([a-z0-9]([-a-z0-9]*[a-z0-9])?\.)*[a-z]([-a-z0-9]*[a-z0-9])?")
@@ -44,7 +44,7 @@ def _parse_path(text: str) -> str:
     path = text.rstrip("/")
     if not text.startswith("/") or re.search(r"[?#*]|//|/\.\.?(/|$)", path):
         raise ConfigError("write a plain prefix such as /api, with no *, query, dot segment or //")
-    return quote(path, safe="/%:@!$&'()+,;=") or "/"
+    return encode_path(path) or "/"
 
 
 def parse_external_url(text: str) -> tuple[str, str, str]:

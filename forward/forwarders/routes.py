@@ -1,16 +1,16 @@
 """Which route takes a request: the host first, then the longest path, on whole segments."""
 
 from collections.abc import Iterable
-from urllib.parse import quote
 
 from forward.spec import Route
+from forward.target import encode_path
 
 
 class Routes:
     def __init__(self, routes: Iterable[Route]) -> None:
         self._by_host: dict[str | None, list[tuple[bytes, Route]]] = {}
         for route in sorted(routes, key=lambda route: -len(route.path.rstrip("/"))):
-            prefix = quote(route.path.rstrip("/"), safe="/%:@!$&'()*+,;=").encode()
+            prefix = encode_path(route.path.rstrip("/")).encode()
             self._by_host.setdefault(route.host, []).append((prefix, route))
 
     def match(self, host: str, target: bytes) -> tuple[Route, bytes] | None:

@@ -14,6 +14,7 @@ from forward.kube.certificates import Certificates
 from forward.kube.entry import Entry, Files, Selection
 from forward.kube.exec_plugin import ExecPlugin
 from forward.net.proxy_env import Proxy, ascii_host
+from forward.target import encode_path
 
 _CA = ("certificate-authority", "certificate-authority-data")
 _CERTIFICATE = ("client-certificate", "client-certificate-data")
@@ -73,7 +74,7 @@ def _parse_server(cluster: Entry, user: Entry) -> tuple[bool, str, int, str]:
         host = ascii_host(parts.hostname or "")
         if parts.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host, re.ASCII):
             secure = parts.scheme == "https"
-            prefix = quote(parts.path, safe="/%:@!$&'()*+,;=").rstrip("/")
+            prefix = encode_path(parts.path).rstrip("/")
             return secure, host, parts.port or (443 if secure else 80), prefix
     raise cluster.error("the server is not a URL like https://HOST:6443")
 
