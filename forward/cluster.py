@@ -11,13 +11,14 @@ import trio
 
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
-from forward.errors import ConfigError, ungrouped
+from forward.errors import ConfigError
 from forward.library import exchange
 from forward.library.call import Call, Options, prepare
 from forward.library.exchange import StreamResponse
 from forward.library.resource import Resource
 from forward.library.response import MAX_SIZE, Response
 from forward.library.session import DEFAULT_TIMEOUT, Session, check_target, seconds
+from forward.net.tasks import open_background
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.target import Target, join_host_port
 
@@ -186,11 +187,9 @@ async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
         async with open_dialers(spec) as dialers, open_engine(lambda _name: dialers) as engine:
             credentials = dialers.api.credentials
             await credentials.current()
-            with ungrouped():
-                async with trio.open_nursery() as nursery:
-                    with closing(Session(dialers, nursery)) as session:
-                        yield Cluster(dialers, engine, session)
-                    nursery.cancel_scope.cancel()
+            async with open_background() as nursery:
+                with closing(Session(dialers, nursery)) as session:
+                    yield Cluster(dialers, engine, session)
     finally:
         if credentials:
             with trio.move_on_after(_THREAD_SECONDS, shield=True):

@@ -9,7 +9,6 @@ import click
 import trio
 
 from forward.cli import options
-from forward.cli.ports import stop
 from forward.cli.process import prepare_to_serve, unless_signalled
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
@@ -99,4 +98,5 @@ async def _serve(spec: ForwardSpec, clusters: dict[str | None, ClusterSpec]) -> 
                 return
             with suppress(BrokenPipeError):
                 click.echo("\n".join(f"Starting to serve on {at}" for at in forward.listener.addresses))
-            await stop(engine, signals, Shutdown.drain, await anext(signals) == signal.SIGTERM)
+            engine.stop(Shutdown.drain, patient=await anext(signals) == signal.SIGTERM)
+            await unless_signalled(signals, engine.wait_drained)

@@ -13,7 +13,7 @@ import click
 import trio
 
 from forward.cli import options
-from forward.cli.process import Signals, prepare_to_serve, run_child, unless_signalled
+from forward.cli.process import prepare_to_serve, run_child, unless_signalled
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
 from forward.errors import ConfigError
@@ -177,7 +177,8 @@ async def _run(
                 )
             else:
                 patient = await anext(signals) == signal.SIGTERM
-            await stop(engine, signals, drain, patient)
+            engine.stop(drain, patient=patient)
+            await unless_signalled(signals, engine.wait_drained)
     return status
 
 
@@ -207,14 +208,3 @@ async def _start(
         endpoint = await wait_ready()
         lines += [f"Forwarding from {address} -> {endpoint.port}" for address in forward.listener.addresses]
     return lines
-
-
-async def stop(engine: Engine, signals: Signals, drain: float, patient: bool) -> None:
-    """A `patient` stop lets open connections finish. Any other delivers only what departed clients left."""
-    engine.stop(drain)
-    if not patient:
-        for forward in engine.draining:
-            forward.cut_connected()
-    elif active := sum(forward.stats.active for forward in engine.draining):
-        log.info("draining %d connection(s) for up to %g s; a second signal ends them", active, drain)
-    await unless_signalled(signals, engine.wait_drained)

@@ -11,8 +11,8 @@ from typing import TypeVar
 import click
 import trio
 
-from forward.errors import ungrouped
 from forward.net.sockets import describe
+from forward.net.tasks import open_background
 
 T = TypeVar("T")
 Signals = AsyncIterator[int]
@@ -39,13 +39,10 @@ async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -
         await anext(signals)
         nursery.cancel_scope.cancel()
 
-    result = None
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(cancel_on_signal)
-            result = await work()
-            nursery.cancel_scope.cancel()
-    return result
+    async with open_background() as nursery:
+        nursery.start_soon(cancel_on_signal)
+        return await work()
+    return None
 
 
 async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -63,10 +60,9 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
         except OSError as error:
             click.echo(f"error: cannot run {command[0]!r}: {describe(error)}", err=True)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        async with trio.open_nursery() as nursery:
+        async with open_background() as nursery:
             nursery.start_soon(pass_on, signals)
             status = await child.wait()
-            nursery.cancel_scope.cancel()
     return 128 - status if status < 0 else status
 
 

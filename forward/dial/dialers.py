@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 import trio
 
 from forward.dial.dialer import Dialer
-from forward.errors import ConfigError, Overloaded, ungrouped
+from forward.errors import ConfigError, Overloaded
 from forward.kube.client import ApiClient
 from forward.kube.credentials import Credentials
+from forward.net.tasks import open_background
 from forward.resolve.mirrors import Mirrors
 from forward.spec import ClusterSpec
 from forward.target import Target
@@ -76,12 +77,10 @@ async def open_dialers(spec: ClusterSpec) -> AsyncIterator[Dialers]:
     """Never fails and never waits: credentials load on first use. Leaving closes every watch and tunnel."""
     dialers = None
     try:
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                dialers = Dialers(spec, nursery)
-                nursery.start_soon(dialers._keep_house)
-                yield dialers
-                nursery.cancel_scope.cancel()
+        async with open_background() as nursery:
+            dialers = Dialers(spec, nursery)
+            nursery.start_soon(dialers._keep_house)
+            yield dialers
     finally:
         if dialers is not None:
             dialers._close()

@@ -1,5 +1,6 @@
 """The set of running forwards, and changes to it."""
 
+import logging
 import sys
 from collections.abc import AsyncIterator, Container, Sequence
 from contextlib import asynccontextmanager
@@ -8,14 +9,17 @@ from dataclasses import replace
 import trio
 
 from forward.engine.running import Forward
-from forward.errors import ConfigError, ListenError, ungrouped
+from forward.errors import ConfigError, ListenError
 from forward.forwarders.context import DialersFor, Forwarder
 from forward.forwarders.registry import make_forwarder
 from forward.forwarders.stats import Stats
 from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
+from forward.net.tasks import open_background
 from forward.net.threads import in_thread
 from forward.spec import ForwardSpec, Listen, Shutdown
+
+log = logging.getLogger("forward")
 
 _Prepared = tuple[ForwardSpec, Forwarder, Listen]
 
@@ -60,11 +64,16 @@ class Engine:
         self._swap([forward for name, forward in self.forwards.items() if name not in kept], prepared, drain)
         self.forwards = {spec.name: self.forwards[spec.name] for spec in specs}
 
-    def stop(self, drain: float) -> None:
-        """Remove every forward. A second call can shorten the drain."""
+    def stop(self, drain: float, *, patient: bool) -> None:
+        """Remove every forward. Unless `patient`, only what departed clients left is still delivered."""
         self._swap(list(self.forwards.values()), [], drain)
         for forward in self.draining:
             forward.stop(drain)
+        if not patient:
+            for forward in self.draining:
+                forward.cut_connected()
+        elif active := sum(stats.active for stats in {forward.stats for forward in self.draining}):
+            log.info("draining %d connection(s) for up to %g s; a second signal ends them", active, drain)
 
     async def wait_drained(self) -> None:
         for forward in list(self.draining):
@@ -139,12 +148,10 @@ class Engine:
 @asynccontextmanager
 async def open_engine(dialers_for: DialersFor) -> AsyncIterator[Engine]:
     """Leaving the block closes every listener and resets every connection."""
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            engine = Engine(dialers_for, nursery)
-            nursery.start_soon(engine._keep_house)
-            yield engine
-            nursery.cancel_scope.cancel()
+    async with open_background() as nursery:
+        engine = Engine(dialers_for, nursery)
+        nursery.start_soon(engine._keep_house)
+        yield engine
 
 
 async def _prepare(specs: Sequence[ForwardSpec]) -> list[_Prepared]:

@@ -2,11 +2,10 @@
 
 from typing import cast
 
-import trio
-
-from forward.errors import again, ungrouped
+from forward.errors import again
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
+from forward.net.tasks import open_background
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, declared_endpoints
@@ -21,11 +20,9 @@ async def declared_port(api: ApiClient, target: Target) -> int:
 async def look_up(api: ApiClient, target: Target, rule: Rule) -> tuple[Endpoint, ...]:
     """At least one endpoint, or why there is none. The caller bounds the wait."""
     resolver = Resolver(target)
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(resolver.run, Mirrors(api, nursery), rule)
-            await resolver.changed.wait()
-            nursery.cancel_scope.cancel()
+    async with open_background() as nursery:
+        nursery.start_soon(resolver.run, Mirrors(api, nursery), rule)
+        await resolver.changed.wait()
     if resolver.problem:
         raise again(resolver.problem)
     return resolver.endpoints

@@ -10,6 +10,7 @@ from forward.errors import ForwardError
 from forward.kube.backoff import Backoff
 from forward.kube.watch import Query, Watch
 from forward.manifests.reconcile import collection_of, reconcile_ingress
+from forward.net.tasks import open_background
 from forward.sidecar.state import State
 from forward.spec import ForwardSpec, IngressSpec
 
@@ -31,10 +32,9 @@ class IngressKeeper:
         state = self._state
         while True:
             config, changed = state.config, state.changed
-            async with trio.open_nursery() as nursery:
+            async with open_background() as nursery:
                 nursery.start_soon(self._keep, config.ingress, config.forwards)
                 await changed.wait()
-                nursery.cancel_scope.cancel()
             if _identity(config.ingress) != _identity(state.config.ingress):
                 state.ingress_result = None
             self._retired = [

@@ -10,7 +10,7 @@ import trio
 
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
-from forward.errors import ungrouped
+from forward.net.tasks import open_background
 from forward.sidecar.admin import Admin
 from forward.sidecar.clusters import Clusters
 from forward.sidecar.ingress import IngressKeeper
@@ -37,21 +37,14 @@ class Sidecar:
 
     async def run(self) -> None:
         """Serve until told to stop, and return once drained."""
-        async with _background() as nursery:
+        async with open_background() as nursery:
             nursery.start_soon(self._serve, nursery)
             await self.state.stopping.wait()
         engine, shutdown = self.state.engine, self.state.config.shutdown
         if self._signal == signal.SIGTERM and shutdown.delay:
             log.info("stopping; new connections are accepted for another %g s", shutdown.delay)
             await trio.sleep(shutdown.delay)
-        engine.stop(shutdown.drain)
-        if self._signal in (signal.SIGINT, signal.SIGHUP):
-            for forward in engine.draining:
-                forward.cut_connected()
-        elif active := sum(stats.active for stats in {forward.stats for forward in engine.draining}):
-            log.info(
-                "draining %d connection(s) for up to %g s; a second signal ends them", active, shutdown.drain
-            )
+        engine.stop(shutdown.drain, patient=self._signal not in (signal.SIGINT, signal.SIGHUP))
         await engine.wait_drained()
 
     async def obey(self, signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
@@ -76,26 +69,17 @@ class Sidecar:
 @asynccontextmanager
 async def open_sidecar(source: Source, default: ClusterSpec) -> AsyncIterator[Sidecar]:
     """Leaving the block closes the admin server, then the forwards, then the clusters."""
-    async with open_dialers(default) as dialers, _background() as cluster_tasks:
+    async with open_dialers(default) as dialers, open_background() as cluster_tasks:
         clusters = Clusters(default, dialers, cluster_tasks)
-        async with open_engine(clusters.dialers) as engine, _background() as admin_tasks:
+        async with open_engine(clusters.dialers) as engine, open_background() as admin_tasks:
             yield Sidecar(source, State(source.path, engine, clusters), admin_tasks)
 
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
     """Be the process. Only a config that is wrong at the start raises."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with open_sidecar(source, default) as sidecar, _background() as nursery:
+        async with open_sidecar(source, default) as sidecar, open_background() as nursery:
             nursery.start_soon(sidecar.obey, signals, nursery.cancel_scope)
             if display:
                 nursery.start_soon(display, sidecar.state)
             await sidecar.run()
-
-
-@asynccontextmanager
-async def _background() -> AsyncIterator[trio.Nursery]:
-    """A nursery whose tasks end with its block."""
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            yield nursery
-            nursery.cancel_scope.cancel()
