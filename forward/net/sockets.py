@@ -1,5 +1,6 @@
 """A connected socket as a stream, and how to get one."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -34,6 +35,7 @@ class SocketStream(Stream):
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
         self._read_size = SMALLEST_READ
+        self._failure: str | None = None
         self._watch: Watch | None = None
         self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
@@ -49,6 +51,8 @@ class SocketStream(Stream):
         if size == self._read_size:
             self._read_size = min(size * 4, LARGEST_READ)
             expect_large_blocks()
+        elif not size and self._failure:
+            raise Cut(self._failure)
         elif size < 1024:
             self._read_size = SMALLEST_READ
         return data
@@ -138,6 +142,10 @@ class SocketStream(Stream):
     def _translate(self, error: OSError) -> Exception:
         if self.closed:
             return trio.ClosedResourceError("the stream is closed")
+        # The kernel tells of a reset once, to whichever call comes first, and reads then find a clean end.
+        # A broken pipe is not one: there the peer did end in good order.
+        if error.errno not in (errno.EPIPE, errno.ENOTCONN):
+            self._failure = self._failure or describe(error)
         return Cut(describe(error))
 
 

@@ -229,3 +229,18 @@ async def test_connections_that_are_ready_together_get_their_own_bytes_and_one_t
                 client.close()
         background.cancel_scope.cancel()
     assert cut == [connections[0][1]]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+async def test_a_reset_that_a_write_finds_first_is_passed_on(victim):
+    for _ in range(20):  # the order in which the two tasks wake is trio's to choose
+        async with pumped(poller=new_poller()) as (*ends, errors):
+            await say(*ends, 40_000)
+            for _ in range(DIALOGUE + 1):
+                await say(ends[1 - victim], ends[victim], 1)
+            await trio.testing.wait_all_tasks_blocked()
+            ends[1 - victim].write(b"hello")
+            ends[victim].abort()
+            with pytest.raises(Cut):
+                await read_all(ends[1 - victim])
+        assert len(errors) == 1

@@ -40,6 +40,28 @@ async def test_a_close_is_told_from_a_half_close_on_linux(pair):
     far.close()
 
 
+@pytest.mark.parametrize("first", ["read", "write"])
+async def test_a_reset_never_reads_as_an_end_whichever_call_met_it_first(first):
+    near, far = tcp_pair()
+    far.abort()
+    await near.readable()
+    with pytest.raises(Cut, match="reset"):
+        near.read() if first == "read" else near.write(b"x")
+    with pytest.raises(Cut, match="reset"):
+        near.read()
+    near.close()
+
+
+async def test_an_end_in_good_order_stays_one_though_a_later_write_fails():
+    near, far = tcp_pair()
+    far.write(b"whole")
+    far.close()
+    with pytest.raises(Cut, match="broken pipe"):
+        await near.send_all(bytes(64 << 20))
+    assert await read_all(near) == b"whole"
+    near.close()
+
+
 async def test_a_request_larger_than_the_send_buffer_goes_out_whole(nursery):
     near, far = unix_pair()
     near.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
