@@ -3,13 +3,39 @@
 import json
 from pathlib import Path
 
-from forward.config.model import json_schema
+from pydantic.json_schema import GenerateJsonSchema
+
+from forward.config.model import File
 
 ROOT = Path(__file__).parents[1]
 
 TEXT, FLAG, MAP = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
 COUNT = {"type": "integer", "minimum": 0}
 TEXTS, MAPS = {"type": "array", "items": TEXT}, {"type": "array", "items": MAP}
+
+
+class TerseSchema(GenerateJsonSchema):
+    """With no titles and no unions with null, an editor's or Helm's complaint is one line."""
+
+    def field_title_should_be_set(self, schema):
+        return False
+
+    def nullable_schema(self, schema):
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema):
+        return {key: value for key, value in super().default_schema(schema).items() if value is not None}
+
+
+def json_schema():
+    return {
+        "$schema": TerseSchema.schema_dialect,
+        **File.model_json_schema(schema_generator=TerseSchema),
+        "title": "forward's config file",
+        "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
+    }
+
+
 LABELS = {"type": "object", "additionalProperties": TEXT}
 
 

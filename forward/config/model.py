@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
 from forward import spec
@@ -123,25 +122,3 @@ class File(Section):
     admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")
     shutdown: Shutdown = _section("What follows SIGTERM.")
     ingress: Ingress | None = _key("Keeps an Ingress for the routes that have an externalUrl.")
-
-
-class _TerseSchema(GenerateJsonSchema):
-    """With no titles and no unions with null, an editor's or Helm's complaint is one line."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
-        return self.generate_inner(schema["schema"])
-
-    def default_schema(self, schema: Any) -> JsonSchemaValue:
-        return {key: value for key, value in super().default_schema(schema).items() if value is not None}
-
-
-def json_schema() -> dict[str, Any]:
-    return {
-        "$schema": _TerseSchema.schema_dialect,
-        **File.model_json_schema(schema_generator=_TerseSchema),
-        "title": "forward's config file",
-        "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
-    }
