@@ -38,7 +38,7 @@ from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 @click.option(
     "--connect-timeout",
     type=options.Duration(),
-    default=Timeouts.connect,
+    default=f"{Timeouts.connect:g}s",
     show_default=True,
     help="Each request's wait for a ready pod.",
 )

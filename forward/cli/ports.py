@@ -41,7 +41,7 @@ _COMMON = options.combine(
     click.option(
         "--connect-timeout",
         type=_DURATION,
-        default=Timeouts.connect,
+        default=f"{Timeouts.connect:g}s",
         show_default=True,
         help="Each connection's wait for a ready pod.",
     ),
@@ -54,14 +54,14 @@ _COMMON = options.combine(
     click.option(
         "--half-close-timeout",
         type=_DURATION,
-        default=Timeouts.half_close,
+        default=f"{Timeouts.half_close:g}s",
         show_default=True,
         help="The wait for a silent pod after a client's half-close.",
     ),
     click.option(
         "--drain-timeout",
         type=_DURATION,
-        default=Shutdown.drain,
+        default=f"{Shutdown.drain:g}s",
         show_default=True,
         help="The time that open connections get after SIGTERM.",
     ),

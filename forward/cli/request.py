@@ -36,7 +36,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 @click.option(
     "--timeout",
     type=options.Duration(),
-    default=DEFAULT_TIMEOUT,
+    default=f"{DEFAULT_TIMEOUT:g}s",
     show_default=True,
     help="The longest wait: for a ready pod, for the answer, for more of it. 0 is no limit.",
 )

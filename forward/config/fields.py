@@ -87,7 +87,11 @@ _LOWER_CASE_ONLY = "use lower-case letters, digits and -"
 
 Text = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": "string"})]
 Scalar = Annotated[str, PlainValidator(_text), WithJsonSchema(_SCALAR)]
-Name = Annotated[str, _matching(_NAME, "use up to 63 letters, digits, -, _ and ."), _string(_NAME)]
+Name = Annotated[
+    str,
+    _matching(_NAME, "use up to 63 letters, digits, -, _ and ., starting with a letter or digit"),
+    _string(_NAME),
+]
 ObjectName = Annotated[str, _matching(_OBJECT_NAME, _LOWER_CASE_ONLY), _string(_OBJECT_NAME)]
 Namespace = Annotated[str, _matching(_DNS_LABEL, _LOWER_CASE_ONLY), _string(_DNS_LABEL)]
 Flag = Annotated[bool, PlainValidator(_flag), WithJsonSchema({"type": "boolean"})]
