@@ -36,7 +36,7 @@ def test_an_example_of_a_command_reaches_the_app(line, shell):
 def test_the_examples_of_the_gateway_reach_the_app(spawn, shell, kubectl):
     port = str(free_port())
     start, *clients = examples("gateway.md")
-    gateway = spawn("bash", "-c", start.replace("&", f"--listen 127.0.0.1:{port}"), env=ENVIRONMENT)
+    gateway = spawn("bash", "-c", f"{start} --listen 127.0.0.1:{port}", env=ENVIRONMENT)
     gateway.wait_for(lambda: gateway.stdout == f"Starting to serve on 127.0.0.1:{port}\n", "its first line")
     assert {shell(line.replace("8001", port)).strip() for line in clients} <= kubectl.pods("app=web")
 
