@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 import trio
 
-from forward.errors import ConfigError, ForwardError, NotFound, ungrouped
+from forward.errors import ConfigError, ForwardError, NotFound
 from forward.kube.client import CALL_SECONDS, ApiClient, Object
+from forward.net.tasks import open_background
 
 # An aggregated API whose server is down may hang, and must not hide the others.
 GROUP_SECONDS = 5
@@ -82,16 +83,14 @@ class Discovery:
                     failures[version] = error
                 asked[version].set()
 
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                for version in versions:
-                    if version in asked:
-                        for _ in range(0 if nursery.child_tasks else min(AT_ONCE, len(asked))):
-                            nursery.start_soon(ask)
-                        await asked[version].wait()
-                    if found := _match(word, version, answers.get(version, [])):
-                        break
-                nursery.cancel_scope.cancel()
+        async with open_background() as nursery:
+            for version in versions:
+                if version in asked:
+                    for _ in range(0 if nursery.child_tasks else min(AT_ONCE, len(asked))):
+                        nursery.start_soon(ask)
+                    await asked[version].wait()
+                if found := _match(word, version, answers.get(version, [])):
+                    break
         return found, failures
 
     async def _group_versions(self) -> list[str]:

@@ -98,6 +98,7 @@ class Watch:
             trio.lowlevel.reschedule(sleeper)
 
     async def wait(self) -> None:
+        """Unlike with a `trio.Event`, no step can run between a cancellation and the task's waking."""
         if not self.has_ended:
             self._sleeper = trio.lowlevel.current_task()
             await trio.lowlevel.wait_task_rescheduled(self._on_cancel)

@@ -102,7 +102,7 @@ class _Relay:
                     await self._carry(up, nursery.cancel_scope)
         if self._failure is None:
             for stream in (self._upstream, self._client):
-                if type(stream) is ForeignStream:
+                if isinstance(stream, ForeignStream):
                     await stream.aclose()
                 elif not stream.closed:  # `aclose` would add a pass of the event loop
                     await stream.deliver()

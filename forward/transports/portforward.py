@@ -144,7 +144,7 @@ class _Pool:
         return not (self.idle or self.channels or self.spares or self._borrowers or self._opening)
 
     def borrow_idle(self) -> Tunnel | None:
-        if (tunnel := self._take()) and (self._queue or len(self.idle) < self.spares):
+        if tunnel := self._take():
             self.top_up()
         return tunnel
 
