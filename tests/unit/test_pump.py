@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from forward import Cut, pump
 from forward.errors import ungrouped
 from forward.net.poller import Poller
-from forward.net.pump import DIALOGUE
+from forward.net.pump import DIALOGUE, SMALL
+from forward.net.tasks import open_background
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
 
 sizes = st.lists(st.sampled_from([1, 100, 16384, 70_000, 600_000]), max_size=5)
@@ -38,16 +39,15 @@ async def pumped(near_pair=tcp_pair, far_pair=tcp_pair, poller=None):
         except Cut as error:
             errors.append(error)
 
-    with ungrouped():
-        async with trio.open_nursery() as background:
-            if poller:
-                near.poller = poller
-                background.start_soon(poller.run)
+    async with open_background() as background:
+        if poller:
+            near.poller = poller
+            background.start_soon(poller.run)
+        with ungrouped():
             async with trio.open_nursery() as nursery, client, server:
                 nursery.start_soon(run)
                 yield client, server, errors
-            assert not (poller and poller._steps)
-            background.cancel_scope.cancel()
+        assert not (poller and poller._steps)
 
 
 @given(
@@ -139,15 +139,16 @@ async def say(speaker, listener, size):
 
 
 @given(
+    opening=st.sampled_from([[], [SMALL] + [1] * DIALOGUE]),
     sizes=st.lists(st.sampled_from([1, 1, 1, 500, 20_000, 900_000]), max_size=8),
     settles=st.booleans(),
     ending=st.integers(0, 3),
 )
-async def test_a_dialogue_survives_any_turn_and_any_ending(sizes, settles, ending):
-    """The endings: the client or the server, closing or breaking."""
+async def test_a_dialogue_survives_any_turn_and_any_ending(opening, sizes, settles, ending):
+    """The openings leave one task or two in the poller. The endings: either side, closing or breaking."""
     poller = new_poller()
     async with pumped(poller=poller) as (*ends, errors):
-        for size in sizes + [1] * DIALOGUE * settles:
+        for size in opening + sizes + [1] * DIALOGUE * settles:
             await say(*ends, size)
             await say(*reversed(ends), size)
         if poller and settles:
@@ -206,7 +207,7 @@ async def test_connections_that_are_ready_together_get_their_own_bytes_and_one_t
         except Cut:
             cut.append(near)
 
-    async with trio.open_nursery() as background:
+    async with open_background() as background:
         if poller:
             background.start_soon(poller.run)
         async with trio.open_nursery() as pumps:
@@ -227,7 +228,6 @@ async def test_connections_that_are_ready_together_get_their_own_bytes_and_one_t
                 assert await read_all(client) == b"last"
             for client, *_ in connections:
                 client.close()
-        background.cancel_scope.cancel()
     assert cut == [connections[0][1]]
 
 
