@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 TEXT, FLAG, MAP = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
 COUNT = {"type": "integer", "minimum": 0}
 TEXTS, MAPS = {"type": "array", "items": TEXT}, {"type": "array", "items": MAP}
+LABELS = {"type": "object", "additionalProperties": TEXT}
 
 
 class TerseSchema(GenerateJsonSchema):
@@ -34,9 +35,6 @@ def json_schema():
         "title": "forward's config file",
         "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
     }
-
-
-LABELS = {"type": "object", "additionalProperties": TEXT}
 
 
 def section(required=(), **properties):

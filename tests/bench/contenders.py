@@ -16,6 +16,8 @@ from tests.support.process import FORWARD, Process
 
 TCP = ("forward", "kubectl", "portforward", "kr8s")
 HTTP = ("forward http", "kubectl proxy")
+# A start is timed by looking this often.
+START_RESOLUTION = 0.002
 
 
 @dataclass
@@ -68,9 +70,9 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
         ]
     started = time.perf_counter()
     with Process(*argv, env={"KUBECONFIG": kubeconfig or os.environ["KUBECONFIG"]}) as process:
-        while not _is_bound(admin or port) or not _is_bound(port):
-            assert process.status is None and time.perf_counter() < started + 30, str(process)
-            time.sleep(0.002)
+        process.wait_for(
+            lambda: _is_bound(admin or port) and _is_bound(port), "its ports", longest_pause=START_RESOLUTION
+        )
         if admin:
             urllib.request.urlopen(f"http://127.0.0.1:{admin}/metrics").close()
         yield Running(process, port, prefix, started)

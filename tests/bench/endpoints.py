@@ -2,6 +2,7 @@
 
 import time
 
+from tests.bench.contenders import START_RESOLUTION
 from tests.support.apiserver import Apiserver
 from tests.support.clients import fetch
 from tests.support.exchange import web
@@ -19,10 +20,8 @@ def many_endpoints(_name, stage):
             kubeconfig = api.write_kubeconfig(stage.folder / "scripted")
             began = time.perf_counter()
             with Process(FORWARD, "tcp", "--kubeconfig", kubeconfig, "svc/web", ":80") as process:
-                # `wait_for_ports` alone looks too seldom to time a start.
-                while not process.stdout and process.status is None and time.perf_counter() < began + 30:
-                    time.sleep(0.002)
-                assert fetch(process.wait_for_ports().port).body == b"hello"
+                process.wait_for(lambda: process.ports, "its port", longest_pause=START_RESOLUTION)
+                assert fetch(process.port).body == b"hello"
                 figures[f"{count} endpoints, time"] = time.perf_counter() - began
                 figures[f"{count} endpoints, memory"] = process.memory() / 1e6
     return figures

@@ -72,7 +72,7 @@ class Process:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
-    def wait_for(self, condition, what, deadline=30):
+    def wait_for(self, condition, what, deadline=30, **options):
         """Like `wait_until`, but fail at once if the program ends first."""
 
         def check():
@@ -81,7 +81,7 @@ class Process:
             assert result or not ended, f"ended before {what}:\n{self}"
             return result
 
-        return wait_until(check, deadline, what=what)
+        return wait_until(check, deadline, what=what, **options)
 
     def wait_for_ports(self, count=1, deadline=30):
         self.wait_for(lambda: len(self.ports) >= count, f"{count} forwarded port(s)", deadline)

@@ -3,12 +3,12 @@
 import time
 
 
-def wait_until(condition, deadline=30, *, what=None, ignore=()):
+def wait_until(condition, deadline=30, *, what=None, ignore=(), longest_pause=0.25):
     """Return the first true result of `condition()`; fail after `deadline` seconds.
 
     Exceptions of the types in `ignore` count as "not yet".
     """
-    end, pause = time.monotonic() + deadline, 0.01
+    end, pause = time.monotonic() + deadline, min(0.01, longest_pause)
     while True:
         try:
             if last := condition():
@@ -18,4 +18,4 @@ def wait_until(condition, deadline=30, *, what=None, ignore=()):
         if time.monotonic() > end:
             raise AssertionError(f"waited {deadline} s for {what or condition.__name__}; last saw {last!r}")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
+        pause = min(pause * 1.5, longest_pause)
