@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import trio
 
+from forward.concurrency.nurseries import open_background
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
 from forward.errors import ConfigError
@@ -18,7 +19,6 @@ from forward.library.exchange import StreamResponse
 from forward.library.resource import Resource
 from forward.library.response import MAX_SIZE, Response
 from forward.library.session import DEFAULT_TIMEOUT, Session, check_target, seconds
-from forward.net.tasks import open_background
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.target import Target, join_host_port
 

@@ -10,9 +10,9 @@ from http.client import HTTPConnection, HTTPException
 import click
 
 from forward.cli import options
+from forward.daemon.rows import HEADINGS, cells, notes, size
 from forward.errors import ForwardError, Timeout, Unavailable, printable
 from forward.net.sockets import describe
-from forward.sidecar.rows import HEADINGS, cells, notes, size
 from forward.spec import Listen
 
 ANSWER_SECONDS = 5

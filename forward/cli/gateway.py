@@ -10,10 +10,10 @@ import trio
 
 from forward.cli import options
 from forward.cli.process import prepare_to_serve, unless_signalled
+from forward.credentials.cache import context_names
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.errors import ConfigError, printable
-from forward.kube.credentials import context_names
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 
 

@@ -82,7 +82,7 @@ def inject(
 
 
 def _current_namespace() -> str:
-    from forward.kube.kubeconfig import Kubeconfig
+    from forward.credentials.kubeconfig import Kubeconfig
 
     try:
         return Kubeconfig(ClusterSpec()).select().namespace

@@ -56,7 +56,7 @@ def _be_verbose(ctx: click.Context, param: click.Parameter, value: int) -> None:
 
 
 def complete_context(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from forward.kube.credentials import context_names
+    from forward.credentials.cache import context_names
 
     try:
         names = context_names(ClusterSpec(ctx.params.get("kubeconfig")))

@@ -11,8 +11,8 @@ from typing import TypeVar
 import click
 import trio
 
+from forward.concurrency.nurseries import open_background
 from forward.net.sockets import describe
-from forward.net.tasks import open_background
 
 T = TypeVar("T")
 Signals = AsyncIterator[int]

@@ -16,7 +16,7 @@ from forward.errors import printable
 from forward.spec import ClusterSpec
 
 if TYPE_CHECKING:
-    from forward.sidecar.serve import Display
+    from forward.daemon.serve import Display
 
 
 @click.command(cls=options.KubectlCommand)
@@ -37,14 +37,14 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
       forward run -f forward.yaml --check
     """
     # Not at the top, since `forward --help` imports this module.
-    from forward.sidecar.source import Source
+    from forward.daemon.source import Source
 
     source = Source(file)
     if check:
         click.echo(f"{printable(file)} is valid: {len(source.load().forwards)} forward(s)")
         return
     source.prepare()
-    from forward.sidecar.serve import serve
+    from forward.daemon.serve import serve
 
     if log_format == "json":
         logs.handler.setFormatter(logs.JsonFormatter())
@@ -62,7 +62,7 @@ def _has_terminal() -> bool:
 
 @contextmanager
 def _live_table() -> Iterator["Display"]:
-    from forward.sidecar.table import Table
+    from forward.daemon.table import Table
 
     logger, table = logging.getLogger("forward"), Table(sys.stderr.fileno())
     table.setFormatter(logs.handler.formatter)

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import trio
 
+from forward.concurrency.backoff import Backoff
 from forward.errors import ConfigError, ForwardError, NoEndpoint, NotFound, PodGone, Refused, Timeout, again
-from forward.kube.backoff import Backoff
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
 from forward.resolve.resolver import Resolver

@@ -6,12 +6,12 @@ from functools import partial
 
 import trio
 
+from forward.concurrency.threads import in_thread
+from forward.http.client import Response
+from forward.http.messages import Request, header, without
+from forward.http.origin import Address, Origin
 from forward.kube.endpoint import Endpoint
-from forward.net.http_client import Response
-from forward.net.messages import Request, header, without
-from forward.net.origin import Address, Origin
 from forward.net.stream import Stream
-from forward.net.threads import in_thread
 from forward.net.tls import client_context, start_tls
 from forward.target import Target, Tls, join_host_port
 

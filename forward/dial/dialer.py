@@ -13,10 +13,10 @@ from forward.dial.proxied import send_by_proxy
 from forward.dial.replay import ReplayStream
 from forward.dial.requests import PooledRequests
 from forward.errors import ForwardError, Unsupported
+from forward.http.client import Response
+from forward.http.messages import Request
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
-from forward.net.http_client import Response
-from forward.net.messages import Request
 from forward.net.stream import Stream
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
@@ -24,7 +24,7 @@ from forward.resolve.rules import Rule, proxy_endpoints, stream_endpoints
 from forward.spec import Timeouts
 from forward.target import Target
 from forward.transports.direct import open_direct
-from forward.transports.portforward import PortForward
+from forward.transports.portforward.pool import PortForward
 
 log = logging.getLogger("forward")
 

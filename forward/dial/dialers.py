@@ -5,15 +5,15 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from forward.concurrency.nurseries import open_background
+from forward.credentials.cache import Credentials
 from forward.dial.dialer import Dialer
 from forward.errors import ConfigError, Overloaded
 from forward.kube.client import ApiClient
-from forward.kube.credentials import Credentials
-from forward.net.tasks import open_background
 from forward.resolve.mirrors import Mirrors
 from forward.spec import ClusterSpec
 from forward.target import Target
-from forward.transports.portforward import PortForward
+from forward.transports.portforward.pool import PortForward
 
 # Of the targets that no listener names: how many are kept, and for how many ticks of a second once idle.
 MAX_TARGETS = 256

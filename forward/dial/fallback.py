@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from forward.concurrency.backoff import Backoff
 from forward.errors import Forbidden, ForwardError, NoEndpoint, PodGone, Refused, Unsupported, again
-from forward.kube.backoff import Backoff
-from forward.net.http_client import Response
-from forward.net.messages import Request, header
+from forward.http.client import Response
+from forward.http.messages import Request, header
 from forward.target import Target
 
 log = logging.getLogger("forward")

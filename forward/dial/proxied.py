@@ -4,9 +4,9 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.errors import NoEndpoint, Refused, Unavailable
+from forward.http.client import Response
+from forward.http.messages import Request
 from forward.kube.client import ApiClient
-from forward.net.http_client import Response
-from forward.net.messages import Request
 from forward.transports.apiproxy import send_proxied
 
 

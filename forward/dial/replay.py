@@ -6,8 +6,8 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.errors import ForwardError, Refused, TunnelLost, again
+from forward.http.messages import REPLAY_LIMIT
 from forward.kube.endpoint import Endpoint
-from forward.net.messages import REPLAY_LIMIT
 from forward.net.poller import Step, Watch
 from forward.net.stream import Data, Layer, Stream
 

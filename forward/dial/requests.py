@@ -7,10 +7,10 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.errors import Cut, ForwardError, Refused, TunnelLost
+from forward.http.client import Connection, Response
+from forward.http.messages import Request
+from forward.http.pool import IDLE_SECONDS, ConnectionPool
 from forward.kube.endpoint import Endpoint
-from forward.net.http_client import Connection, Response
-from forward.net.http_pool import IDLE_SECONDS, ConnectionPool
-from forward.net.messages import Request
 from forward.net.stream import Stream
 
 # Over port-forward a pod's close shows a second late, so an idle connection may be dead unseen. A request

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import trio
 
+from forward.concurrency.nurseries import open_background
+from forward.concurrency.threads import in_thread
 from forward.engine.running import Forward
 from forward.errors import ConfigError, ListenError
 from forward.forwarders.context import DialersFor, Forwarder
@@ -15,8 +17,6 @@ from forward.forwarders.registry import make_forwarder
 from forward.forwarders.stats import Stats
 from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
-from forward.net.tasks import open_background
-from forward.net.threads import in_thread
 from forward.spec import ForwardSpec, Listen, Shutdown
 
 log = logging.getLogger("forward")

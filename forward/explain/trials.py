@@ -12,9 +12,9 @@ import trio
 from forward.dial.dialers import Dialers
 from forward.errors import ForwardError, Timeout, printable, ungrouped
 from forward.explain.report import Trial
+from forward.http.client import Connection, Response
+from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
-from forward.net.http_client import Connection, Response
-from forward.net.messages import Request
 from forward.net.stream import Stream
 from forward.net.tls import client_context, start_tls
 from forward.resolve.declared import look_up

@@ -1,1 +1,1 @@
-"""The apiserver: credentials, requests, list and watch. The only place that imports `kubernetes`."""
+"""Requests to the apiserver: calls, discovery, list and watch."""

@@ -7,13 +7,13 @@ from urllib.parse import urlencode
 
 import trio
 
+from forward.credentials.access import Access
+from forward.credentials.cache import Credentials
 from forward.errors import ApiError, Timeout, Unavailable
-from forward.kube.access import Access
-from forward.kube.credentials import Credentials
+from forward.http.client import Response
+from forward.http.messages import Body, Request, header
+from forward.http.origin import Address, Origin
 from forward.kube.status import MAX_STATUS, parse_status, read_error
-from forward.net.http_client import Response
-from forward.net.messages import Body, Request, header
-from forward.net.origin import Address, Origin
 
 Object = dict[str, Any]
 

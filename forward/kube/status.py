@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from forward.errors import ApiError, Conflict, Forbidden, Invalid, NotFound, Unauthorized, printable
-from forward.net.http_client import Response
-from forward.net.messages import header
+from forward.http.client import Response
+from forward.http.messages import header
 
 MAX_STATUS = 64 * 1024
 

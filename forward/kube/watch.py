@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 import trio
 
+from forward.concurrency.backoff import Backoff
 from forward.errors import ApiError, Cut, Forbidden, NotFound, Timeout, contained
-from forward.kube.backoff import Backoff
+from forward.http.client import Response
 from forward.kube.client import CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.status import api_error, is_transient
-from forward.net.http_client import Response
 
 # Small enough that parsing a page does not hold up connections noticeably.
 PAGE_SIZE = 250

@@ -8,11 +8,11 @@ from typing import Literal, Self
 import trio
 
 from forward.errors import ConfigError, Cut, ForwardError, Timeout
+from forward.http import client as http_client
+from forward.http.messages import Body, Request, header
 from forward.library.call import Call
 from forward.library.response import MAX_SIZE, Head, Headers, Response, ResponseError
 from forward.library.session import Session
-from forward.net import http_client
-from forward.net.messages import Body, Request, header
 from forward.spec import Timeouts
 
 Phase = Literal["connect", "write", "read"]

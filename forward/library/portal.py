@@ -11,9 +11,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
+from forward.concurrency.threads import in_thread
 from forward.errors import ConfigError
 from forward.library.session import ended
-from forward.net.threads import in_thread
 
 T = TypeVar("T")
 Notify = Callable[[], object]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from forward.errors import ForwardError, printable
-from forward.net.messages import Header
+from forward.http.messages import Header
 
 # Of a body that is read whole.
 MAX_SIZE = 64 * 1024 * 1024

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from forward.cluster import Cluster
+from forward.concurrency.threads import in_thread
 from forward.errors import ConfigError
 from forward.manifests import reconcile
-from forward.net.threads import in_thread
 from forward.spec import ForwardSpec, IngressSpec, Listen, Route
 from forward.target import Target
 

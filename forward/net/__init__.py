@@ -1,1 +1,1 @@
-"""trio streams with no Kubernetes in them: sockets, TLS, WebSocket, HTTP/1.1, egress proxies and the pump."""
+"""Streams with no Kubernetes in them: sockets, TLS, WebSocket, egress proxies and the pump."""

@@ -2,10 +2,10 @@
 
 from typing import cast
 
+from forward.concurrency.nurseries import open_background
 from forward.errors import again
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
-from forward.net.tasks import open_background
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, declared_endpoints

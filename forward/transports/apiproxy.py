@@ -6,11 +6,11 @@ from urllib.parse import quote, unquote_to_bytes
 import trio
 
 from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
+from forward.http.client import Response
+from forward.http.messages import Request
 from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import api_error
-from forward.net.http_client import Response
-from forward.net.messages import Request
 
 _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
 # The apiserver would take these for our own, and obey them with our rights.

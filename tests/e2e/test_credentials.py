@@ -11,8 +11,8 @@ import trustme
 from kubernetes.config import new_client_from_config
 
 from forward import Target, connect
+from forward.credentials.cache import Credentials
 from forward.kube.client import ApiClient
-from forward.kube.credentials import Credentials
 from forward.spec import ClusterSpec
 from tests.support import cluster
 from tests.support.clients import fetch

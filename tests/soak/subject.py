@@ -18,8 +18,8 @@ from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.spec import ClusterSpec, ForwardSpec
 from forward.target import Target
-from forward.transports import portforward
-from forward.transports.tunnel import Tunnel
+from forward.transports.portforward import pool as portforward
+from forward.transports.portforward.tunnel import Tunnel
 
 
 def tasks_under(task):

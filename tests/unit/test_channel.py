@@ -8,9 +8,9 @@ import trio.testing
 
 from forward.errors import Cut, PodGone, Refused, TunnelLost
 from forward.kube.endpoint import Endpoint
-from forward.transports import tunnel as tunnels
-from forward.transports.channel import WINDOW_FRAMES, Channel
-from forward.transports.tunnel import Tunnel
+from forward.transports.portforward import tunnel as tunnels
+from forward.transports.portforward.channel import WINDOW_FRAMES, Channel
+from forward.transports.portforward.tunnel import Tunnel
 from tests.support.streams import unix_pair
 
 POD = Endpoint("pod", "web-0", 80, "default", "uid")

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forward.config.load import parse_config
+from forward.daemon.source import Source
 from forward.errors import ConfigError
-from forward.sidecar.source import Source
 from forward.spec import ClusterSpec, Config, ForwardSpec, IngressSpec, Listen, Route, Shutdown, Timeouts
 from forward.target import Target, Tls
 

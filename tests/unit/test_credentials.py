@@ -13,10 +13,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forward.credentials import kubeconfig
+from forward.credentials.cache import Credentials, context_names
+from forward.credentials.profile import read_profile
 from forward.errors import ConfigError
-from forward.kube import kubeconfig
-from forward.kube.credentials import Credentials, context_names
-from forward.kube.profile import read_profile
 from forward.spec import ClusterSpec
 from tests.support.credentials import Authority, authorization, document, inline, replace_file
 from tests.support.environment import set_environment
@@ -366,7 +366,7 @@ async def test_switching_context_or_namespace_elsewhere_does_not_move_the_traffi
 
 def test_a_kubeconfig_is_read_without_the_official_client(tmp_path):
     program = (
-        "import sys, trio; from forward.kube.credentials import *\n"
+        "import sys, trio; from forward.credentials.cache import *\n"
         "print(trio.run(Credentials(ClusterSpec(sys.argv[1])).current).host, 'kubernetes' in sys.modules)"
     )
     argv = [sys.executable, "-c", program, write(tmp_path / "config", document(TOKEN, **CA))]

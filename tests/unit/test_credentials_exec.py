@@ -13,10 +13,10 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forward.credentials import command
+from forward.credentials.cache import Credentials
+from forward.credentials.exec_plugin import ExecPlugin
 from forward.errors import CredentialsError
-from forward.kube import command
-from forward.kube.credentials import Credentials
-from forward.kube.exec_plugin import ExecPlugin
 from forward.spec import ClusterSpec
 from tests.support.credentials import V1, Authority, Plugin, authorization, document, inline, replace_file
 from tests.support.waiting import wait_until
@@ -234,7 +234,7 @@ def test_the_terminal_is_lent_as_the_mode_says(plugin, tmp_path, mode, typed):
     plugin.answers(token="one", first=f'read code; printf %s "$code" > {tmp_path}/typed')
     path = replace_file(tmp_path / "config", document(plugin.user(interactiveMode=mode), **CA))
     program = (
-        "import fcntl, sys, termios, trio; from forward.kube.credentials import *\n"
+        "import fcntl, sys, termios, trio; from forward.credentials.cache import *\n"
         "fcntl.ioctl(0, termios.TIOCSCTTY, 0); trio.run(Credentials(ClusterSpec(sys.argv[1])).current)"
     )
     keyboard, terminal = pty.openpty()

@@ -13,16 +13,16 @@ from forward.dial import dialers as dialers_module
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.errors import ConfigError
-from forward.forwarders.failures import Rejection
 from forward.forwarders.gateway import GatewayForwarder, addresses, socks
 from forward.forwarders.gateway import token as token_module
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http_session import access_log
+from forward.forwarders.http.failures import Rejection
+from forward.forwarders.http.handler import access_log
 from forward.forwarders.registry import read_options
+from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
-from forward.net.messages import Request
 from forward.spec import ClusterSpec, ForwardSpec, Listen
 from forward.target import Target
 from forward.transports.apiproxy import proxy_prefix

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forward import Refused, Target
-from forward.forwarders.failures import failure_response
-from forward.forwarders.routes import Routes, host_name
-from forward.net.messages import end_to_end
+from forward.forwarders.http.failures import failure_response
+from forward.forwarders.http.routes import Routes, host_name
+from forward.http.messages import end_to_end
 from forward.spec import Route
 from forward.transports.apiproxy import confine
 

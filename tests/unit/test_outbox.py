@@ -3,7 +3,7 @@ import trio
 import trio.testing
 
 from forward import Cut
-from forward.net.outbox import Outbox
+from forward.forwarders.http.outbox import Outbox
 from tests.support.streams import read_exactly, unix_pair
 
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forward import Cut, pump
+from forward.concurrency.nurseries import open_background
 from forward.errors import ungrouped
 from forward.net.poller import Poller
 from forward.net.pump import DIALOGUE, SMALL
-from forward.net.tasks import open_background
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
 
 sizes = st.lists(st.sampled_from([1, 100, 16384, 70_000, 600_000]), max_size=5)

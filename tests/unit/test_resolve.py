@@ -6,13 +6,13 @@ import math
 import pytest
 import trio
 
+from forward.credentials import cache as credentials
 from forward.dial.dialers import open_dialers
 from forward.errors import ConfigError, NoEndpoint, NotFound, Refused, Unavailable
-from forward.kube import credentials
 from forward.kube import watch as watch_module
 from forward.spec import ClusterSpec, Timeouts
 from forward.target import Target
-from forward.transports.upgrade import UPGRADE_SECONDS
+from forward.transports.portforward.upgrade import UPGRADE_SECONDS
 from tests.support.apiserver import Apiserver, Fault
 from tests.support.exchange import greet
 

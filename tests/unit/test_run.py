@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forward
-from forward.sidecar import admin, ingress, reload
-from forward.sidecar.rows import HEADINGS, cells, size
-from forward.sidecar.serve import open_sidecar
-from forward.sidecar.source import Source
-from forward.sidecar.status import describe
-from forward.sidecar.table import _Frame, _layout
+from forward.daemon import admin, ingress, reload
+from forward.daemon.rows import HEADINGS, cells, size
+from forward.daemon.serve import open_sidecar
+from forward.daemon.source import Source
+from forward.daemon.status import describe
+from forward.daemon.table import _Frame, _layout
 from forward.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 from tests.support.clients import free_port, is_listening
@@ -353,7 +353,7 @@ def test_sizes_are_short():
     ("module", "spared"),
     [
         ("forward.cli.admin, forward.cli.run", "pydantic ruamel rich prometheus_client kubernetes"),
-        ("forward.sidecar.serve", "rich prometheus_client kubernetes"),
+        ("forward.daemon.serve", "rich prometheus_client kubernetes"),
     ],
 )
 def test_heavy_libraries_are_not_loaded_before_they_are_needed(module, spared):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from websockets.protocol import Protocol, Side, State
 
 from forward import Cut, TlsError
-from forward.net.http_client import Connection
-from forward.net.messages import Body, Request
+from forward.http.client import Connection
+from forward.http.messages import Body, Request
 from forward.net.tls import client_context, start_tls
 from forward.net.websocket import WebSocketStream
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair

@@ -5,7 +5,7 @@ import threading
 import pytest
 import trio
 
-from forward.net.threads import in_thread
+from forward.concurrency.threads import in_thread
 
 
 async def test_thread_is_gone_once_its_result_is_in():

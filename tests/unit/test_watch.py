@@ -8,10 +8,10 @@ import ssl
 import pytest
 import trio
 
+from forward.credentials.cache import Credentials
 from forward.errors import Forbidden, ForwardError
 from forward.kube import watch as watch_module
 from forward.kube.client import ApiClient
-from forward.kube.credentials import Credentials
 from forward.kube.watch import Query, Watch, list_all
 from forward.spec import ClusterSpec
 from tests.support.apiserver import Apiserver

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from forward.errors import ConfigError, printable
-from forward.forwarders.failures import Rejection
+from forward.forwarders.http.failures import Rejection
 from forward.names import target_for_host
 from forward.target import Scheme, Target
 

@@ -6,8 +6,8 @@ and not on every WebSocket handshake, so the others are read too.
 
 import re
 
-from forward.forwarders.failures import Rejection
-from forward.net.messages import Headers, header
+from forward.forwarders.http.failures import Rejection
+from forward.http.messages import Headers, header
 
 _URL = re.compile(rb"(https?)://([^/?#]*).*", re.IGNORECASE)
 _DEFAULT_PORTS = {b"http": b":80", b"https": b":443"}

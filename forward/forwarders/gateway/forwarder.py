@@ -10,8 +10,8 @@ from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
 from forward.forwarders.gateway.socks import serve_socks
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http import HttpServer
-from forward.forwarders.http_session import DRAINING_TICKS, FIRST_REQUEST_TICKS
+from forward.forwarders.http.forwarder import HttpServer
+from forward.forwarders.http.handler import DRAINING_TICKS, FIRST_REQUEST_TICKS
 from forward.forwarders.registry import read_options
 from forward.net.pump import ClientCut
 from forward.net.stream import Stream

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forward.errors import ConfigError, printable
-from forward.forwarders.failures import Rejection
+from forward.forwarders.http.failures import Rejection
 from forward.target import Target, Transport
 
 _TRANSPORTS: dict[str, Transport] = {"auto": "auto", "portforward": "portforward", "proxy": "proxy"}

@@ -3,12 +3,12 @@
 import re
 from functools import partial
 
-from forward.forwarders.failures import Rejection
 from forward.forwarders.gateway import addresses, browsers
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http import to_origin_form
-from forward.net.messages import Header, Headers, Request, end_to_end, header, without
+from forward.forwarders.http.failures import Rejection
+from forward.forwarders.http.forwarder import to_origin_form
+from forward.http.messages import Header, Headers, Request, end_to_end, header, without
 from forward.net.stream import Stream
 from forward.spec import Listen, is_loopback
 from forward.target import Target

@@ -4,12 +4,12 @@ import trio
 
 from forward.errors import Cut, ForwardError, printable
 from forward.forwarders.context import Context
-from forward.forwarders.failures import Rejection
 from forward.forwarders.gateway.addresses import cluster_host
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http_peer import say_last
-from forward.forwarders.http_session import access_log
+from forward.forwarders.http.downstream import say_last
+from forward.forwarders.http.failures import Rejection
+from forward.forwarders.http.handler import access_log
 from forward.net.pump import ClientCut, pump
 from forward.net.stream import Stream
 from forward.target import Target, join_host_port

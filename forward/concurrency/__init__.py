@@ -1,0 +1,1 @@
+"""Threads, nurseries and retries: what any trio program needs, with no networking in it."""

@@ -1,0 +1,184 @@
+"""Finds and merges kubeconfig files, and picks a cluster and a user from them, as kubectl does."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+from forward.credentials.entry import Entry, Files, Selection
+from forward.credentials.flags import apply_flags
+from forward.errors import ConfigError
+from forward.spec import ClusterSpec
+from forward.target import join_host_port
+
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+_NEEDS_TRUST = {
+    "exec": "run a command",
+    "auth-provider": "use an auth-provider",
+    **dict.fromkeys(
+        ("tokenFile", "client-certificate", "client-key", "certificate-authority"), "read a file"
+    ),
+}
+
+
+class Kubeconfig:
+    def __init__(self, spec: ClusterSpec) -> None:
+        self.files = Files()
+        self._spec = spec
+        self._paths: list[str] | None = None
+        self._parsed: dict[str, tuple[str, Entry]] = {}
+        self._latest: Selection | None = None
+        self._pinned: Selection | None = None
+        self._in_pod = False
+
+    def context_names(self) -> list[str]:
+        return sorted(_merge(self._documents(), "context"))
+
+    def select(self, rejected: bool = False) -> Selection:
+        selection = apply_flags(self._select(), self._spec)
+        if self._pinned:
+            selection = replace(selection, namespace=self._pinned.namespace)
+        self._latest = selection
+        return selection
+
+    def pin(self) -> None:
+        """Stay with the latest context and namespace.
+
+        Otherwise `kubectl config use-context` in another terminal would send traffic to another cluster.
+        """
+        self._pinned = self._latest
+
+    def _select(self) -> Selection:
+        spec, pinned = self._spec, self._pinned
+        if pinned and self._in_pod:
+            return self._service_account()
+        documents = self._documents()
+        contexts, clusters, users = (_merge(documents, kind) for kind in ("context", "cluster", "user"))
+        current = next(filter(None, (document.text("current-context") for document in documents)), None)
+        name = spec.context or (pinned.context if pinned else current)
+        if pinned and name and name not in contexts and current in contexts and not spec.context:
+            renamed = clusters.get(contexts[current].text("cluster"))
+            if renamed and renamed.text("server") == pinned.cluster.text("server"):
+                name = current
+        context = self._find(contexts, "context", name)
+        cluster = self._find(clusters, "cluster", spec.cluster or context.text("cluster"), not spec.server)
+        has_login = spec.token or spec.username or spec.client_certificate
+        needs_user = not has_login and not (spec.server or cluster.text("server")).startswith("http://")
+        user = self._find(users, "user", spec.user or context.text("user"), needs_user or bool(spec.user))
+        if not spec.trusted:
+            _refuse_local_access(cluster)
+            _refuse_local_access(user)
+        self._in_pod = False
+        if cluster.has("server") or spec.server:
+            return Selection(cluster, user, context.text("namespace") or "default", name)
+        if cluster.values:
+            raise cluster.error("it has no server; add its URL")
+        if name:
+            raise context.error("it names no cluster; add one, or pass --cluster")
+        if contexts:
+            raise ConfigError(f"{self._name} sets no current-context; choose one of {_listed(contexts)}")
+        if not pinned and spec.trusted and not isinstance(spec.kubeconfig, Mapping) and _in_a_pod():
+            self._in_pod = True
+            return self._service_account()
+        problem = f"{self._name} defines no context" if documents else f"found no {self._name}"
+        raise ConfigError(f"{problem}; name a kubeconfig with --kubeconfig or KUBECONFIG, or pass --server")
+
+    def _service_account(self) -> Selection:
+        where = "the pod's service account"
+        token, ca, namespace = (f"{SERVICE_ACCOUNT}/{name}" for name in ("token", "ca.crt", "namespace"))
+        if not self._spec.token and not os.path.exists(token):
+            raise ConfigError(
+                f"found no kubeconfig, and {where} has no token at {token}; "
+                "set automountServiceAccountToken to true, or name a kubeconfig"
+            )
+        address = join_host_port(os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"])
+        cluster = {
+            "server": f"https://{address}",
+            "certificate-authority": ca if os.path.exists(ca) else None,
+        }
+        own = self.files.read(namespace).strip() if os.path.exists(namespace) else None
+        return Selection(
+            Entry(cluster, where),
+            Entry({"tokenFile": token}, where),
+            os.environ.get("POD_NAMESPACE") or own or "default",
+        )
+
+    def _find(self, entries: dict[str, Entry], kind: str, name: str | None, required: bool = True) -> Entry:
+        if name in entries:
+            return entries[name]
+        if not name or not required:
+            return Entry({}, f"the {kind}'s flags")
+        if not entries:
+            raise ConfigError(f"no {kind} {name!r} in {self._name}, which is missing or has no {kind}s")
+        near = get_close_matches(name, entries, n=1)
+        hint = f"did you mean {near[0]!r}? It" if near else "it"
+        raise ConfigError(f"no {kind} {name!r} in {self._name}; {hint} has {_listed(entries)}")
+
+    @property
+    def _name(self) -> str:
+        return f"kubeconfig {os.pathsep.join(self._paths)}" if self._paths else "the kubeconfig"
+
+    def _documents(self) -> list[Entry]:
+        given = self._spec.kubeconfig
+        if isinstance(given, Mapping):
+            return [Entry(given, "the kubeconfig")]
+        if self._paths is None:
+            self._paths = _locate(self._spec)
+        return [self._parse(path) for path in self._paths if given or os.path.exists(path)]
+
+    def _parse(self, path: str) -> Entry:
+        from forward.config.yaml import load_yaml  # a pod with only its service account never needs it
+
+        text = self.files.read(path)
+        if path not in self._parsed or self._parsed[path][0] != text:
+            document = load_yaml(text, path, lenient=True)
+            if not isinstance(document, Mapping | None):
+                raise ConfigError(f"{path} is not a kubeconfig, which has clusters, users and contexts")
+            self._parsed[path] = text, Entry(document or {}, path, path)
+        return self._parsed[path][1]
+
+
+def _locate(spec: ClusterSpec) -> list[str]:
+    given: Any = spec.kubeconfig
+    if given:
+        if not isinstance(given, str | os.PathLike) or "\n" in str(given) or str(given).startswith("{"):
+            raise ConfigError("kubeconfig takes a file's path or a parsed dict; parse its text first")
+        paths = [os.fspath(given)]
+    elif spec.trusted:
+        paths = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    elif spec.server:
+        paths = []
+    else:
+        raise ConfigError("an untrusted cluster needs a kubeconfig of its own; name one, or set trusted")
+    return list(dict.fromkeys(os.path.abspath(os.path.expanduser(path)) for path in paths if path))
+
+
+def _merge(documents: list[Entry], kind: str) -> dict[str, Entry]:
+    """The first file to define a name wins it whole."""
+    merged: dict[str, Entry] = {}
+    for document in reversed(documents):
+        for item in document.children(f"{kind}s"):
+            name = item.text("name")
+            merged[name] = replace(item, where=f"{kind} {name!r} in {document.where}").child(kind)
+    merged.pop("", None)
+    return merged
+
+
+def _refuse_local_access(entry: Entry) -> None:
+    for key, action in _NEEDS_TRUST.items():
+        if entry.has(key):
+            raise entry.error(
+                f"an untrusted kubeconfig may not {action} ({key}); put a token or certificates inline, "
+                "or set trusted to true if you trust whoever wrote it"
+            )
+
+
+def _in_a_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT"))
+
+
+def _listed(entries: Mapping[str, Entry]) -> str:
+    names = sorted(entries)
+    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

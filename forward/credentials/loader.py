@@ -1,0 +1,94 @@
+"""From a `ClusterSpec` to an `Access`, redoing only what has changed. Blocks; for one thread at a time."""
+
+import logging
+import math
+import ssl
+import time
+from dataclasses import replace
+
+from forward.credentials.access import Access
+from forward.credentials.auth_provider import AuthProvider
+from forward.credentials.certificates import Certificates
+from forward.credentials.command import Commands
+from forward.credentials.exec_plugin import ExecPlugin, Issued
+from forward.credentials.kubeconfig import Kubeconfig
+from forward.credentials.official import OfficialClient
+from forward.credentials.profile import Profile, bearer, read_profile
+from forward.errors import CredentialsError, ForwardError
+from forward.spec import ClusterSpec
+
+log = logging.getLogger(__name__)
+
+# Longer than the time for which an `Access` is reused, so that nothing expired is sent.
+_EXPIRY_MARGIN = 2
+# What arrives expired most likely meets a wrong clock here; asking again at once would not help.
+_EXPIRED_ON_ARRIVAL = 10
+
+
+class Loader:
+    def __init__(self, spec: ClusterSpec) -> None:
+        self._source = Kubeconfig(spec) if spec.configuration is None else OfficialClient(spec)
+        self._profile: Profile | None = None
+        self._problem: str | None = None
+        self._issued = Issued()
+        self._renew_at = -math.inf
+        self._contexts: dict[Certificates, ssl.SSLContext] = {}
+
+    def load(self, commands: Commands, rejected: bool) -> Access:
+        if rejected:
+            self._renew_at = -math.inf
+        profile = self._read(rejected)
+        access, certificates = profile.access, profile.certificates
+        if certificates is None:
+            return replace(access)
+        if profile.issuer:
+            issued = self._issue(profile.issuer, commands)
+            if issued.token:
+                access = replace(access, headers=(bearer(issued.token), *access.headers))
+            if issued.certificate:
+                certificates = replace(certificates, certificate=issued.certificate, key=issued.key)
+        try:
+            tls = self._tls(certificates)
+        except ForwardError as error:
+            self._renew_at = -math.inf
+            raise CredentialsError(f"{profile.issuer}: {error}") from None
+        self._contexts = {key: self._contexts[key] for key in (profile.certificates, certificates) if key}
+        return replace(access, tls=tls)
+
+    def _read(self, rejected: bool) -> Profile:
+        """The files as they are now or, since they may be caught mid-change, as they last made sense."""
+        try:
+            profile = read_profile(self._source.select(rejected), self._source.files)
+            if profile.certificates:
+                self._tls(profile.certificates)
+        except ForwardError as error:
+            if self._profile is None:
+                raise
+            if str(error) != self._problem:
+                self._problem = str(error)
+                log.warning("keeping the last good credentials: %s", error)
+            return self._profile
+        old = self._profile
+        if old and (old.issuer, old.access.host, old.access.port) != (
+            profile.issuer,
+            profile.access.host,
+            profile.access.port,
+        ):
+            self._renew_at = -math.inf
+        elif old:
+            profile = replace(profile, issuer=old.issuer)  # it may hold a newer refresh token than the file
+        self._source.pin()
+        self._profile, self._problem = profile, None
+        return profile
+
+    def _issue(self, issuer: ExecPlugin | AuthProvider, commands: Commands) -> Issued:
+        if time.time() >= self._renew_at:
+            self._issued = issuer.issue(commands)
+            now, expiry = time.time(), self._issued.expiry
+            self._renew_at = expiry - _EXPIRY_MARGIN if expiry > now else now + _EXPIRED_ON_ARRIVAL
+        return self._issued
+
+    def _tls(self, certificates: Certificates) -> ssl.SSLContext:
+        if certificates not in self._contexts:
+            self._contexts[certificates] = certificates.context()
+        return self._contexts[certificates]

@@ -1,0 +1,60 @@
+"""The process in which the official client renews a token. Nothing else imports that client."""
+
+import base64
+import json
+import os
+import ssl
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import certifi
+
+from forward.credentials.auth_provider import REQUEST_VARIABLE
+from forward.credentials.certificates import memory_file
+
+# The client renews only what has expired, and crashes if there is no token at all.
+_EXPIRED = "e30." + base64.urlsafe_b64encode(b'{"exp":1}').decode() + "."
+
+
+def renew(name: str, config: dict[str, str]) -> dict[str, str]:
+    """Return the keys of `config` that a renewal changes."""
+    from kubernetes.config.kube_config import KubeConfigLoader
+
+    with ExitStack() as stack:
+        if name == "oidc":
+            config |= {"id-token": _EXPIRED, "client-secret": config.get("client-secret", "")}
+            config["idp-certificate-authority"] = _issuer_ca(config, stack)
+        else:
+            config.pop("access-token", None)
+        document: dict[str, Any] = {
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": {}}],
+            "users": [{"name": "it", "user": {"auth-provider": {"name": name, "config": config}}}],
+        }
+        KubeConfigLoader(document, "it")._load_auth_provider_token()
+    if config.get("id-token") == _EXPIRED:
+        raise ValueError("the issuer gave no new token; log in again")
+    keys = ("id-token", "refresh-token") if name == "oidc" else ("access-token", "expiry")
+    return {key: config[key] for key in keys}
+
+
+def _issuer_ca(config: dict[str, str], stack: ExitStack) -> str:
+    """A path, always: without one, the client does not verify the issuer's certificate."""
+    if data := config.pop("idp-certificate-authority-data", None):
+        return stack.enter_context(memory_file(base64.b64decode(data).decode()))
+    return config.get("idp-certificate-authority") or ssl.get_default_verify_paths().cafile or certifi.where()
+
+
+def main() -> None:
+    request = json.loads(os.environ.pop(REQUEST_VARIABLE))
+    try:
+        print(json.dumps(renew(request["name"], request["config"])))
+    except Exception as error:
+        if isinstance(error, AttributeError) and request["name"] == "gcp":
+            sys.exit("it needs cmd-path or the package google-auth; better, use gke-gcloud-auth-plugin")
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Keeps the config's Ingress: through reloads, against drift, and whatever the apiserver says."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+import trio
+
+from forward.concurrency.backoff import Backoff
+from forward.concurrency.nurseries import open_background
+from forward.daemon.state import State
+from forward.errors import ForwardError
+from forward.kube.watch import Query, Watch
+from forward.manifests.reconcile import collection_of, reconcile_ingress
+from forward.spec import ForwardSpec, IngressSpec
+
+log = logging.getLogger("forward")
+
+RETRY_SECONDS = 5
+
+_WRITES = ("created", "updated", "deleted")
+
+
+class IngressKeeper:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._api = state.clusters.dialers(None).api
+        self._retired: list[IngressSpec] = []  # of earlier configs, and still to be deleted
+
+    async def run(self) -> None:
+        """The Ingress outlives this, since other replicas, or the next process, serve it too."""
+        state = self._state
+        while True:
+            config, changed = state.config, state.changed
+            async with open_background() as nursery:
+                nursery.start_soon(self._keep, config.ingress, config.forwards)
+                await changed.wait()
+            if _identity(config.ingress) != _identity(state.config.ingress):
+                state.ingress_result = None
+            self._retired = [
+                spec
+                for spec in (*self._retired, config.ingress)
+                if spec and _identity(spec) != _identity(state.config.ingress)
+            ]
+
+    async def _keep(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> None:
+        await self._settle(spec, forwards)
+        while spec:
+            with suppress(ForwardError):  # if the cause lasts, settling meets it too, and reports it
+                query = Query(await collection_of(self._api, spec), spec.name)
+                with closing(Watch(self._api, query)) as watch:
+                    await watch.changes()
+                    await self._settle(spec, forwards)
+                    while True:
+                        if await watch.changes():
+                            await self._settle(spec, forwards)
+            await trio.sleep(RETRY_SECONDS)
+            await self._settle(spec, forwards)
+
+    async def _settle(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> None:
+        # It pauses after a write too: in a rollout, replicas with different configs undo each other's.
+        pause = Backoff(0.25, 10)
+        while True:
+            if await self._is_settled(spec, forwards):
+                return
+            await trio.sleep(pause.next())
+
+    async def _is_settled(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> bool:
+        """Reconcile once, and return whether there was nothing to do."""
+        state, errors, wrote = self._state, [], False
+        for each, published in [*((old, ()) for old in self._retired), *([(spec, forwards)] if spec else [])]:
+            try:
+                result = await reconcile_ingress(self._api, each, published)
+            except Exception as error:  # not even an answer that makes no sense may end the forwards
+                errors.append(str(error) if isinstance(error, ForwardError) else repr(error))
+                continue
+            if result in _WRITES:
+                wrote = True
+                log.info("%s the Ingress %s", result, each.name)
+            if each is not spec:
+                self._retired.remove(each)
+            elif result in _WRITES or state.ingress_result is None:
+                state.ingress_result = result
+        problem = "; ".join(dict.fromkeys(errors)) or None
+        if problem and problem != state.ingress_error:
+            log.error("the Ingress is not as configured: %s", problem)
+        state.ingress_error = problem
+        return not (problem or wrote)
+
+
+def _identity(spec: IngressSpec | None) -> tuple[str | None, ...]:
+    return (spec.namespace, spec.name, spec.service) if spec else ()

@@ -1,0 +1,99 @@
+"""The state as Prometheus metrics. Every label's values are names from the config, or from a fixed set."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import trio
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from forward.daemon.state import State
+from forward.daemon.status import objections, visible_forwards
+from forward.engine import Forward
+from forward.forwarders.stats import BUCKETS, Histogram
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_BOUNDS = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
+_PROCESS = ProcessCollector(registry=None)
+
+
+@dataclass
+class _Snapshot(Collector):
+    metrics: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self.metrics, *_PROCESS.collect()]
+
+
+async def render(state: State) -> str:
+    """The counters are read in one step of the event loop, and put into words in a thread."""
+    snapshot = _Snapshot([*_of_forwards(visible_forwards(state)), *_of_process(state)])
+    return (await trio.to_thread.run_sync(generate_latest, snapshot)).decode()
+
+
+def _of_forwards(forwards: Iterable[Forward]) -> list[Metric]:
+    def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"forward_{name}", text, labels=["forward", *labels])
+
+    def gauge(name: str, text: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"forward_{name}", text, labels=["forward"])
+
+    def histogram(name: str, text: str) -> HistogramMetricFamily:
+        return HistogramMetricFamily(f"forward_{name}_duration_seconds", text, labels=["forward"])
+
+    metrics: list[Metric] = [
+        connections := counter("connections", "Connections accepted."),
+        active := gauge("connections_active", "Connections open now."),
+        moved := counter("bytes", "Bytes received from clients, and sent to them.", "direction"),
+        errors := counter("errors", "Failed connections and requests.", "reason"),
+        connect := histogram("connect", "Time to get a stream to an endpoint."),
+        requests := counter("http_requests", "HTTP requests answered.", "method", "code"),
+        latency := histogram("http_request", "Time from a request's head to its response's."),
+        endpoints := gauge("endpoints_ready", "Ready endpoints of the forward's targets."),
+    ]
+    for forward in forwards:
+        name, stats = forward.spec.name, forward.stats
+        connections.add_metric([name], stats.connections)
+        active.add_metric([name], stats.active)
+        moved.add_metric([name, "received"], stats.bytes_received)
+        moved.add_metric([name, "sent"], stats.bytes_sent)
+        for reason, count in stats.errors.items():
+            errors.add_metric([name, reason], count)
+        for (method, code), count in stats.requests.items():
+            requests.add_metric([name, method, str(code)], count)
+        _observe(connect, name, stats.connect_seconds)
+        _observe(latency, name, stats.request_seconds)
+        if targets := forward.targets().values():
+            endpoints.add_metric([name], len({each for target in targets for each in target.endpoints}))
+    return metrics
+
+
+def _observe(family: HistogramMetricFamily, name: str, histogram: Histogram) -> None:
+    if any(histogram.counts):  # an idle forward would cost 34 series of zeros
+        family.add_metric(
+            [name], list(zip(_BOUNDS, accumulate(histogram.counts), strict=True)), histogram.sum
+        )
+
+
+def _of_process(state: State) -> Iterator[Metric]:
+    tunnels = GaugeMetricFamily("forward_tunnels", "Open port-forward tunnels.", labels=["cluster", "state"])
+    for name, dialers in state.clusters.all().items():
+        tunnels.add_metric([name or "", "idle"], dialers.tunnels.idle)
+        tunnels.add_metric([name or "", "in_use"], dialers.tunnels.lent)
+    yield tunnels
+    reloads = CounterMetricFamily("forward_config_reloads", "Reloads of the config file.", labels=["result"])
+    for result, count in state.reloads.items():
+        reloads.add_metric([result], count)
+    yield reloads
+    yield GaugeMetricFamily(
+        "forward_config_last_reload_successful",
+        "Whether the config in force is the one in the file.",
+        state.reload_error is None,
+    )
+    yield GaugeMetricFamily("forward_ready", "Whether /readyz answers 200.", not objections(state))
+    if state.config.ingress:
+        in_sync = state.ingress_result is not None and state.ingress_error is None
+        yield GaugeMetricFamily("forward_ingress_in_sync", "Whether the Ingress is as configured.", in_sync)

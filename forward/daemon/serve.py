@@ -1,0 +1,85 @@
+"""The process's life: its start, its background tasks, its signals and its end."""
+
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+from forward.concurrency.nurseries import open_background
+from forward.daemon.admin import Admin
+from forward.daemon.clusters import Clusters
+from forward.daemon.ingress import IngressKeeper
+from forward.daemon.missing import report_missing_targets
+from forward.daemon.reload import Reloader
+from forward.daemon.source import Source
+from forward.daemon.state import State
+from forward.dial.dialers import open_dialers
+from forward.engine import open_engine
+from forward.spec import ClusterSpec
+
+log = logging.getLogger("forward")
+
+Display = Callable[[State], Awaitable[None]]
+
+_STDERR = 2
+
+
+class Sidecar:
+    def __init__(self, source: Source, state: State, nursery: trio.Nursery) -> None:
+        self.state = state
+        self.admin = Admin(state, nursery)
+        self.reloader = Reloader(source, state, self.admin)
+        self._source = source
+        self._signal: int | None = None
+
+    async def run(self) -> None:
+        """Serve until told to stop, and return once drained."""
+        async with open_background() as nursery:
+            nursery.start_soon(self._serve, nursery)
+            await self.state.stopping.wait()
+        engine, shutdown = self.state.engine, self.state.config.shutdown
+        if self._signal == signal.SIGTERM and shutdown.delay:
+            log.info("stopping; new connections are accepted for another %g s", shutdown.delay)
+            await trio.sleep(shutdown.delay)
+        engine.stop(shutdown.drain, patient=self._signal not in (signal.SIGINT, signal.SIGHUP))
+        await engine.wait_drained()
+
+    async def obey(self, signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
+        had_terminal = os.isatty(_STDERR)
+        async for number in signals:
+            # SIGHUP also says that the terminal has closed, and then nobody is left to stop the process.
+            if number == signal.SIGHUP and not (had_terminal and not os.isatty(_STDERR)):
+                self.reloader.ask()
+            elif self._signal is None:
+                self._signal = number
+                self.state.stopping.set()
+            else:
+                everything.cancel()
+
+    async def _serve(self, nursery: trio.Nursery) -> None:
+        await self.reloader.apply(await trio.to_thread.run_sync(self._source.load, abandon_on_cancel=True))
+        nursery.start_soon(self.reloader.follow)
+        nursery.start_soon(report_missing_targets, self.state)
+        nursery.start_soon(IngressKeeper(self.state).run)
+
+
+@asynccontextmanager
+async def open_sidecar(source: Source, default: ClusterSpec) -> AsyncIterator[Sidecar]:
+    """Leaving the block closes the admin server, then the forwards, then the clusters."""
+    async with open_dialers(default) as dialers, open_background() as cluster_tasks:
+        clusters = Clusters(default, dialers, cluster_tasks)
+        async with open_engine(clusters.dialers) as engine, open_background() as admin_tasks:
+            yield Sidecar(source, State(source.path, engine, clusters), admin_tasks)
+
+
+async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
+    """Be the process. Only a config that is wrong at the start raises."""
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        async with open_sidecar(source, default) as sidecar, open_background() as nursery:
+            nursery.start_soon(sidecar.obey, signals, nursery.cancel_scope)
+            if display:
+                nursery.start_soon(display, sidecar.state)
+            await sidecar.run()

@@ -1,0 +1,29 @@
+"""What a running process knows about itself. The admin server, the metrics and the table all read this."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import trio
+
+from forward.daemon.clusters import Clusters
+from forward.engine import Engine
+from forward.spec import Config
+
+
+@dataclass
+class State:
+    file: str
+    engine: Engine
+    clusters: Clusters
+    config: Config = field(default_factory=Config)
+    """The one in force."""
+    loaded_at: float | None = None
+    """When it came into force. None until the first listeners are bound."""
+    changed: trio.Event = field(default_factory=trio.Event)
+    """Set, and replaced, when another config comes into force."""
+    reloads: Counter[str] = field(default_factory=lambda: Counter(success=0, failure=0))
+    reload_error: str | None = None
+    """Why the file is not the config in force."""
+    ingress_result: str | None = None
+    ingress_error: str | None = None
+    stopping: trio.Event = field(default_factory=trio.Event)

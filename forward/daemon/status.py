@@ -1,0 +1,100 @@
+"""The state as the JSON of `/status`, and the verdict of `/readyz`."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from forward.daemon.state import State
+from forward.dial.dialer import TargetStatus
+from forward.engine import Forward
+from forward.errors import printable
+from forward.target import Target
+
+Json = dict[str, Any]
+
+
+def objections(state: State, *, with_causes: bool = True) -> list[str]:
+    """Why the process is not ready. A cause can name users and hosts, so it is not for everyone."""
+    if state.stopping.is_set():
+        return ["draining"]
+    if state.loaded_at is None:
+        return ["starting"]
+    found = []
+    for name, forward in state.engine.forwards.items():
+        for status in forward.targets().values() if forward.spec.required else ():
+            if not status.endpoints:
+                cause = status.problem and (str(status.problem) if with_causes else status.problem.reason)
+                found.append(f"{name} has no endpoint: {printable(cause or 'it is being looked up')}")
+    return found
+
+
+def visible_forwards(state: State) -> list[Forward]:
+    """One for each name. One that was replaced shares its counters with its heir, which stands for both."""
+    forwards = dict(state.engine.forwards)
+    for forward in reversed(state.engine.draining):
+        if not forward.ended.is_set():
+            forwards.setdefault(forward.spec.name, forward)
+    return list(forwards.values())
+
+
+def describe(state: State) -> Json:
+    ingress, reasons = state.config.ingress, objections(state)
+    return {
+        "ready": not reasons,
+        "reasons": reasons,
+        "config": {
+            "file": state.file,
+            "loadedAt": _time(state.loaded_at),
+            "reloads": dict(state.reloads),
+            "error": state.reload_error,
+        },
+        "forwards": [_forward(forward) for forward in visible_forwards(state)],
+        "ingress": {
+            "name": ingress and ingress.name,
+            "result": state.ingress_result,
+            "error": state.ingress_error,
+        }
+        if ingress or state.ingress_error
+        else None,
+    }
+
+
+def _forward(forward: Forward) -> Json:
+    spec, stats = forward.spec, forward.stats
+    targets = [_target(*each) for each in forward.targets().items()]
+    reachable = [bool(target["endpoints"]) for target in targets]
+    if forward.context.draining:
+        state = "draining"
+    else:
+        state = "ready" if all(reachable) else "degraded" if any(reachable) else "waiting"
+    return {
+        "name": spec.name,
+        "protocol": spec.protocol,
+        "address": forward.listener.addresses[0],
+        "addresses": list(forward.listener.addresses),
+        "state": state,
+        "required": spec.required,
+        "endpoints": list(dict.fromkeys(each for target in targets for each in target["endpoints"])),
+        "transport": ",".join(dict.fromkeys(target["transport"] for target in targets)) or None,
+        "why": "; ".join(dict.fromkeys(target["why"] for target in targets)) or None,
+        "targets": targets,
+        "connections": {"active": stats.active, "total": stats.connections},
+        "bytes": {"received": stats.bytes_received, "sent": stats.bytes_sent},
+        "errors": dict(stats.errors),
+        "lastError": stats.last_error,
+        "lastErrorAt": _time(stats.last_error_at),
+    }
+
+
+def _target(target: Target, status: TargetStatus) -> Json:
+    return {
+        "target": str(target),
+        "cluster": target.cluster,
+        "endpoints": [str(endpoint) for endpoint in status.endpoints],
+        "transport": status.transport,
+        "why": status.why,
+        "problem": status.problem and str(status.problem),
+    }
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

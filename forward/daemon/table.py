@@ -1,0 +1,129 @@
+"""The live table on a terminal, with the log scrolling by above it.
+
+A thread draws, so that a terminal that is slow, or stopped with Ctrl-S, holds up no connection.
+"""
+
+import io
+import logging
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from forward.daemon.rows import HEADINGS, cells, notes, size
+from forward.daemon.state import State
+from forward.daemon.status import describe
+
+REFRESH_SECONDS = 1
+MAX_LOG_LINES = 1000
+CLOSE_SECONDS = 1
+# With less room than this beside its row, an error goes on a line of its own.
+ERROR_WIDTH = 40
+
+_COLOURS = {"ready": "green", "degraded": "yellow", "waiting": "red", "draining": "blue"}
+_STATE = HEADINGS.index("STATE")
+
+
+class _Frame(NamedTuple):
+    rows: list[list[str]]
+    notes: list[str]
+
+
+class Table(logging.Handler):
+    """Stands in for the log's handler, between `start` and `close`."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._descriptor = descriptor
+        self._lines: deque[str] = deque(maxlen=MAX_LOG_LINES)
+        self._frame: _Frame | None = None
+        self._news = threading.Event()
+        self._closing = False
+        self._painter = threading.Thread(target=self._paint, name="forward table", daemon=True)
+
+    def start(self) -> None:
+        self._painter.start()
+
+    def close(self) -> None:
+        if self._painter.is_alive() and not self._closing:
+            self._closing = True
+            self._news.set()
+            self._painter.join(CLOSE_SECONDS)
+        super().close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record))  # shown with the next frame, so that load costs no drawing
+
+    async def follow(self, state: State) -> None:
+        totals: dict[str, dict[str, int]] = {}
+        then = trio.current_time()
+        while True:
+            with trio.move_on_after(REFRESH_SECONDS):
+                await state.changed.wait()
+            status, now, rows = describe(state), trio.current_time(), []
+            for forward in status["forwards"]:
+                moved, before = forward["bytes"], totals.get(forward["name"], forward["bytes"])
+                rates = (
+                    max(moved[way] - before[way], 0) / max(now - then, 0.001) for way in ("received", "sent")
+                )
+                rows.append(cells(forward, *(f"{size(rate)}/s" for rate in rates)))
+            totals, then = {forward["name"]: forward["bytes"] for forward in status["forwards"]}, now
+            self._frame = _Frame(rows, notes(status))
+            self._news.set()
+
+    def _paint(self) -> None:
+        # Not sys.stderr: Python cannot exit while a thread stuck on the terminal holds its lock.
+        raw = io.BufferedWriter(io.FileIO(self._descriptor, "w", closefd=False))
+        console = Console(
+            file=io.TextIOWrapper(raw, errors="replace"), markup=False, emoji=False, highlight=False
+        )
+        live = Live(
+            console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
+        shown, closing = None, False
+        with suppress(OSError), live:
+            console.show_cursor()  # or Ctrl-Z would leave the shell without one
+            while not closing:
+                self._news.wait()
+                self._news.clear()
+                closing, frame = self._closing, self._frame
+                if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
+                    console.print(Text("\n".join(lines)), soft_wrap=True)
+                if frame and (frame, console.size) != shown:
+                    shown = frame, console.size
+                    live.update(Group(*_layout(frame, *console.size)), refresh=True)
+
+
+def _layout(frame: _Frame, width: int, height: int) -> list[Text]:
+    """Lines that fit the screen. If not all can, the forwards in trouble come first."""
+    widths = [max(map(len, column)) for column in zip(HEADINGS, *frame.rows, strict=True)][:-1]
+    beside = sum(widths) + 2 * len(widths) + ERROR_WIDTH <= width
+
+    def lines_of(row: list[str] | tuple[str, ...], style: str = "") -> list[Text]:
+        line = Text(style=style)
+        for index, (cell, room) in enumerate(zip(row, widths, strict=False)):
+            line.append(cell.ljust(room + 2), _COLOURS.get(cell) if index == _STATE else None)
+        if beside:
+            line.append(row[-1])
+        line.rstrip()
+        return [line] if beside or not row[-1] else [line, Text(f"  {row[-1]}", "dim")]
+
+    head, foot = lines_of(HEADINGS, "bold")[:1], [Text(note, "red") for note in frame.notes]
+    blocks = [lines_of(row) for row in frame.rows]
+    room = height - len(head) - len(foot) - 1
+    if sum(map(len, blocks)) > room:
+        blocks = [
+            lines_of(row) for row in sorted(frame.rows, key=lambda r: (r[_STATE] == "ready", not r[-1]))
+        ]
+        while blocks and sum(map(len, blocks)) >= room:
+            blocks.pop()
+        blocks.append([Text(f"and {len(frame.rows) - len(blocks)} more; see forward status", "dim")])
+    lines = [*head, *(line for block in blocks for line in block), *foot]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines

@@ -1,0 +1,56 @@
+"""The HTTP answers that are our own, marked so that nobody takes them for the app's."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from forward.errors import ForwardError, printable
+from forward.http.messages import Header
+
+# By `ForwardError.reason`: the status, and the error type of RFC 9209.
+_ANSWERS = {
+    "no_endpoint": (503, "destination_unavailable"),
+    "pod_gone": (503, "destination_unavailable"),
+    "unavailable": (503, "destination_unavailable"),
+    "not_found": (503, "destination_not_found"),
+    "overloaded": (503, "connection_limit_reached"),
+    "timeout": (504, "connection_timeout"),
+    "refused": (502, "connection_refused"),
+    "cut": (502, "connection_terminated"),
+    "tls": (502, "tls_protocol_error"),
+    "forbidden": (502, "destination_ip_prohibited"),
+    "rejected": (403, "http_request_denied"),
+}
+
+
+class Rejection(ForwardError):
+    """The request is at fault, and goes nowhere."""
+
+    reason = "rejected"
+
+    def __init__(self, message: str, status: int = 400, headers: Sequence[Header] = ()) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+def failure_response(error: ForwardError, *, with_body: bool = True) -> tuple[int, bytes]:
+    """The status, and the whole response, which ends its connection."""
+    extra: Sequence[Header] = ()
+    if isinstance(error, Rejection):
+        status, extra = error.status, error.headers
+        kind = "http_request_denied" if status in (401, 403, 407) else "http_request_error"
+    else:
+        status, kind = _ANSWERS.get(error.reason, (502, "proxy_configuration_error"))
+    cause = printable(str(error))
+    body = f"forward: {cause}\n".encode()
+    details = cause[:200].replace("\\", "\\\\").replace('"', '\\"').encode("ascii", "replace")
+    headers = [
+        (b"Content-Type", b"text/plain; charset=utf-8"),
+        (b"Content-Length", b"%d" % len(body)),
+        (b"Proxy-Status", b'forward; error=%s; details="%s"' % (kind.encode(), details)),
+        (b"X-Content-Type-Options", b"nosniff"),
+        (b"Cache-Control", b"no-store"),
+        (b"Connection", b"close"),
+        *extra,
+    ]
+    head = b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())
+    return status, head + b"".join(b"%s: %s\r\n" % item for item in headers) + b"\r\n" + body * with_body

@@ -1,0 +1,101 @@
+"""HTTP/1.1, request by request, to the forward's target or by its routes."""
+
+import re
+import socket
+from contextlib import suppress
+
+import trio
+
+from forward.errors import ConfigError, ForwardError
+from forward.forwarders.context import Context
+from forward.forwarders.http.downstream import Peer, say_last
+from forward.forwarders.http.failures import Rejection, failure_response
+from forward.forwarders.http.handler import Router, Session
+from forward.forwarders.http.outbox import Outbox
+from forward.forwarders.http.routes import Routes, host_name
+from forward.forwarders.registry import read_options
+from forward.http.messages import Request, end_to_end, header, without
+from forward.net.sockets import SocketStream
+from forward.net.stream import Stream
+from forward.spec import ForwardSpec
+from forward.target import Target
+
+_ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#@]+)(.*)", re.IGNORECASE)
+
+
+class HttpServer:
+    """The part of a forwarder that serves HTTP, whatever picks the targets."""
+
+    def __init__(self, route: Router, *, log_access: bool) -> None:
+        self._router, self._log_access = route, log_access
+        self._sessions: set[Session] = set()
+        self._outbox = Outbox()
+
+    async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
+        assert isinstance(client, Stream)
+        session = Session(Peer(client, self._outbox), context, self._router, log_access=self._log_access)
+        self._sessions.add(session)
+        try:
+            await session.run()
+        finally:
+            self._sessions.remove(session)
+
+    async def refuse(self, client: trio.abc.HalfCloseableStream, error: ForwardError) -> None:
+        assert isinstance(client, Stream)
+        await say_last(client, failure_response(error)[1])
+
+    def tick(self) -> None:
+        for session in self._sessions:
+            session.tick()
+
+
+class HttpForwarder(HttpServer):
+    def __init__(self, spec: ForwardSpec) -> None:
+        options = read_options(spec, {"accessLog": False, "forwardedHeaders": False})
+        if not spec.targets:
+            raise ConfigError("an http forward needs a target or routes")
+        super().__init__(self._route, log_access=options["accessLog"])
+        self._target = spec.target
+        self._routes = Routes(spec.routes) if spec.routes else None
+        self._adds_forwarded = options["forwardedHeaders"]
+
+    def _route(self, request: Request, client: Stream) -> Target:
+        if request.method == b"CONNECT":
+            raise Rejection("CONNECT needs forward gateway", 405, [(b"Allow", b"GET")])
+        request.headers = end_to_end(request.headers, upgrade=True)
+        if not request.target.startswith(b"/"):
+            to_origin_form(request)
+        if self._adds_forwarded:
+            _add_forwarded(request, client)
+        if self._routes and (
+            match := self._routes.match(host_name(header(request.headers, b"host")), request.target)
+        ):
+            route, request.target = match
+            return route.target
+        if self._target is None:
+            raise Rejection("no route has this host and path", 404)
+        return self._target
+
+
+def to_origin_form(request: Request) -> None:
+    """Move the host of `GET http://host/path` to the `Host` header."""
+    if match := _ABSOLUTE_FORM.fullmatch(request.target):
+        request.target = b"/" + match[2].removeprefix(b"/")
+        request.headers = [(b"Host", match[1]), *without(request.headers, b"host")]
+    elif (request.method, request.target) != (b"OPTIONS", b"*"):
+        raise Rejection("the request's target is neither a path nor an http URL")
+
+
+def _add_forwarded(request: Request, client: Stream) -> None:
+    """Append to the chain of addresses. The scheme and host that an Ingress in front gave stand."""
+    chain = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
+    if isinstance(client, SocketStream) and client.socket.family != socket.AF_UNIX:
+        with suppress(OSError):
+            chain.append(client.socket.getpeername()[0].encode())
+    headers = request.headers = without(request.headers, b"x-forwarded-for")
+    added = [
+        (b"X-Forwarded-For", b", ".join(chain)),
+        (b"X-Forwarded-Proto", b"http"),
+        (b"X-Forwarded-Host", header(headers, b"host")),
+    ]
+    headers += [(name, value) for name, value in added if value and header(headers, name.lower()) is None]

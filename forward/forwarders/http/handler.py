@@ -1,0 +1,206 @@
+"""One client's HTTP connection, from request to request."""
+
+import logging
+import re
+from collections.abc import Callable
+from time import perf_counter
+
+import trio
+
+from forward.errors import Cut, ForwardError, Unsupported, printable, ungrouped
+from forward.forwarders.context import Context
+from forward.forwarders.http.downstream import HTTP2_PREFACE, Peer, say_last
+from forward.forwarders.http.failures import Rejection, failure_response
+from forward.http.messages import Request, end_to_end
+from forward.net.pump import ClientCut, pump
+from forward.net.stream import Stream
+from forward.target import Target
+
+access_log = logging.getLogger("forward.access")
+
+Router = Callable[[Request, Stream], Target]
+"""Picks a request's target, or raises `Rejection`. It drops hop-by-hop headers, and may rewrite more."""
+
+# In ticks of a second: for a head to arrive once begun, for the first request, and for each one after it.
+HEAD_TICKS = 10
+FIRST_REQUEST_TICKS = 30
+KEEP_ALIVE_TICKS = 600
+# While draining: a busy client is told with its next response, so only one that stays idle is closed on.
+DRAINING_TICKS = 2
+
+# An absolute URL, or the authority of a CONNECT, can hold a password.
+_LOGIN = re.compile(rb"^(\w+://)?[^/]*@")
+_METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT".split()}  # noqa: SIM905
+
+
+class Session:
+    """Its timeouts are counted by `tick`, which costs a request nothing."""
+
+    def __init__(self, peer: Peer, context: Context, route: Router, *, log_access: bool) -> None:
+        self._peer, self._context, self._route, self._log_access = peer, context, route, log_access
+        self._scope = trio.CancelScope()
+        self._interruption: ForwardError | None = None
+        self._request: Request | None = None
+        self._patience = FIRST_REQUEST_TICKS
+        self._ticks = self._head_ticks = self._moved = 0
+        self._switched = self._delivering = False
+
+    async def run(self) -> None:
+        try:
+            with self._scope, ungrouped():
+                async with trio.open_nursery() as uploads:
+                    await self._serve(uploads)
+            if self._interruption:
+                raise self._interruption
+        except ForwardError as error:
+            if self._peer.has_answered or self._switched or isinstance(error, ClientCut):
+                raise
+            self._context.report(error)
+            with_body = not (self._request and self._request.method == b"HEAD")
+            await say_last(self._peer.stream, failure_response(error, with_body=with_body)[1])
+        else:
+            if self._peer.is_uploading:
+                await say_last(self._peer.stream)
+
+    def tick(self) -> None:
+        if self._switched:
+            return
+        if self._request:
+            moved, self._moved = self._moved, self._peer.moved
+            if moved != self._moved:
+                self._ticks = 0
+            if self._delivering:
+                self._ticks += 1
+                if self._ticks >= KEEP_ALIVE_TICKS:
+                    self._interrupt(Cut(f"an accepted upload stood still for {KEEP_ALIVE_TICKS} s"))
+            elif not self._peer.is_uploading:
+                self._check_on_client()
+        elif self._peer.in_head:
+            self._head_ticks += 1
+            if self._head_ticks > HEAD_TICKS:
+                self._interrupt(Rejection(f"the request's head did not arrive within {HEAD_TICKS} s", 408))
+        else:
+            self._ticks += 1
+            if self._ticks >= (DRAINING_TICKS if self._context.draining else self._patience):
+                self._interrupt(None)
+
+    async def _serve(self, uploads: trio.Nursery) -> None:
+        while request := await self._peer.next_request():
+            self._request, self._ticks = request, 0
+            if request.target == b"*" and request.method == b"PRI":
+                return await self._pass_http2(request)
+            await self._answer(request, uploads)
+            if self._switched or not self._peer.takes_another:
+                break
+            self._request, self._patience = None, KEEP_ALIVE_TICKS
+            self._ticks = self._head_ticks = 0
+        return None
+
+    async def _answer(self, request: Request, uploads: trio.Nursery) -> None:
+        context, peer = self._context, self._peer
+        started, asked, target, status = perf_counter(), request.target, None, 0
+        try:
+            target = self._route(request, peer.stream)
+            if request.method == b"CONNECT":
+                upstream = await context._open_stream(target)
+                status = self._count(request, 200, started)
+                return await self._switch(upstream, 200, b"Connection established", [])
+            response = await context._dialer(target).send(request, uploads, context.spec.timeouts)
+            try:
+                status = self._count(request, response.status, started)
+                if response.connect_seconds is not None:
+                    context._stats.connect_seconds.observe(response.connect_seconds)
+                if status == 101:
+                    headers = end_to_end(response.headers, upgrade=True)
+                    return await self._switch(response.detach(), 101, response.reason, headers)
+                if request.edit_response:
+                    response.headers = request.edit_response(response.headers)
+                await peer.relay(response, last=context.draining or (status >= 300 and peer.is_uploading))
+                if request.body and status < 300:
+                    # An app may accept a request before it has read the body.
+                    self._delivering = True
+                    await response.deliver_upload()
+                    self._delivering = False
+            finally:
+                response.close()
+        except ForwardError as error:
+            if not status and not isinstance(error, ClientCut):
+                status = self._count(request, failure_response(error)[0], started)
+            raise
+        finally:
+            if self._log_access:
+                self._log(request.method, asked, status, target, started)
+
+    async def _switch(
+        self, upstream: Stream, status: int, reason: bytes, headers: list[tuple[bytes, bytes]]
+    ) -> None:
+        try:
+            await self._peer.switch(status, reason, headers)
+        except BaseException:
+            upstream.abort()
+            raise
+        self._switched = True
+        await pump(self._peer.stream, upstream)
+
+    async def _pass_http2(self, request: Request) -> None:
+        self._switched = True
+        spec = self._context.spec
+        if (
+            spec.routes
+            or not spec.target
+            or spec.target.scheme != "http"
+            or not self._context._dialer().has_streams
+        ):
+            raise Unsupported(
+                "a client spoke HTTP/2 (gRPC?), which is passed through only to a single plain-text target"
+                " that is not behind /proxy; give it a tcp forward"
+            )
+        self._peer.give_back(HTTP2_PREFACE)
+        await pump(self._peer.stream, await self._context._open_stream())
+
+    def _check_on_client(self) -> None:
+        """Nobody reads from a client that waits for its response, so a long poll would outlive it."""
+        client = self._peer.stream
+        try:
+            data = client.read()
+        except Cut as error:
+            return self._interrupt(ClientCut(f"the client broke off: {error}"))
+        if data:
+            client.unread(data)
+        elif data is not None:
+            self._ticks += not client.unsent()  # a slow reader's pause is not the app's silence
+            left = client.peer_has_left()
+            # A request with a body is given time to arrive, even if nobody waits for the answer.
+            patient = left is None or (self._request and self._request.body and not self._peer.has_answered)
+            if left is not False and (
+                not patient or self._ticks > self._context.spec.timeouts.half_close > 0
+            ):
+                self._interrupt(ClientCut("the client left before its response had ended"))
+        return None
+
+    def _interrupt(self, error: ForwardError | None) -> None:
+        self._interruption = self._interruption or error
+        self._scope.cancel()
+
+    def _count(self, request: Request, status: int, started: float) -> int:
+        stats = self._context._stats
+        stats.requests[_METHODS.get(request.method, "other"), status] += 1
+        stats.request_seconds.observe(perf_counter() - started)
+        return status
+
+    def _log(self, method: bytes, asked: bytes, status: int, target: Target | None, started: float) -> None:
+        path = _LOGIN.sub(rb"\1", asked).partition(b"?")[0]
+        fields = {
+            "forward": self._context.spec.name,
+            "method": printable(method, 20),
+            "path": printable(path),
+            "status": status or 499,  # nginx's number for a client that left first
+            "bytes": self._peer.body_bytes,
+            "seconds": round(perf_counter() - started, 4),
+            "target": str(target or "-"),
+        }
+        access_log.info(
+            "%(forward)s: %(method)s %(path)s %(status)s %(bytes)sB %(seconds)ss %(target)s",
+            fields,
+            extra=fields,
+        )

@@ -1,0 +1,259 @@
+"""HTTP/1.1 requests over a stream, one at a time, with both bodies streamed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from forward.errors import ConfigError, Cut, ForwardError
+from forward.http.messages import REPLAY_LIMIT, Body, Headers, Request, header, without
+from forward.net.stream import SLICE, Stream
+from forward.wire.http1 import BodyWriter, Head, Malformed, Reader, Truncated, request_head
+
+MAX_HEAD = 256 * 1024
+
+
+class Connection:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.responses = 0
+        self.answering = False
+        """Whether any byte of the current response has arrived."""
+        self.idle_since = 0.0
+        self._reader = Reader(of_requests=False, max_head=MAX_HEAD)
+        self._upload: _Upload | None = None
+
+    async def send(self, request: Request, nursery: trio.Nursery) -> Response:
+        """Return once the response's head is in. A large body goes on uploading in `nursery`.
+
+        On an error the connection is aborted, and the body is no longer being read.
+        """
+        self.answering, self._upload = False, None
+        try:
+            self._start(request, nursery)
+            # Without an upload, nothing else sends what the socket had no room for.
+            if self._upload is None and not self.stream.is_drained():
+                with suppress(Cut, trio.ClosedResourceError):  # reading finds the cause, or an early answer
+                    await self.stream.drain()
+            await self._fill()
+            while True:
+                if (head := self._parse_head(request)) is None:
+                    await self._fill()
+                    continue
+                response = Response(self, head)
+                if response.status >= 200 or (response.status == 101 and header(request.headers, b"upgrade")):
+                    self.responses += 1
+                    return response
+                if response.status == 101:
+                    raise Cut("the server switched protocols unasked")
+                if request.on_interim:
+                    await request.on_interim(response.status, response.reason, response.headers)
+        except BaseException:
+            self.abort()
+            if self._upload:
+                await self._upload.ended.wait()
+            raise
+
+    def is_usable(self) -> bool:
+        """Whether an idle connection has been neither closed nor spoken on."""
+        try:
+            return self.stream.read() is None
+        except ForwardError:
+            return False
+
+    def abort(self) -> None:
+        if self._upload:
+            self._upload.scope.cancel()
+        self.stream.abort()
+
+    def _start(self, request: Request, nursery: trio.Nursery) -> None:
+        body = request.body
+        try:
+            flight = request_head(request.method, request.target, request.headers)
+            if body and body.is_small:
+                writer = BodyWriter(request.headers)
+                flight += writer.data(b"".join(body.chunks)) + writer.end(body.trailers)
+            elif body:
+                self._upload = _Upload(self.stream, BodyWriter(request.headers), body, request.on_sent)
+                nursery.start_soon(self._upload.run)
+        except Malformed as error:
+            raise _not_http(error) from None
+        self.stream.write(flight)
+        if request.on_sent:
+            request.on_sent(self._upload is None)
+
+    def _parse_head(self, request: Request) -> Head | None:
+        try:
+            head = self._reader.head(answers_head=request.method == b"HEAD")
+        except Malformed as error:
+            raise Cut(f"the answer is not HTTP/1.1 ({error}); does this port speak TLS or gRPC?") from error
+        except Truncated:
+            raise Cut("the connection closed in the middle of the response's head") from None
+        if head is None and self._reader.ended:
+            raise Cut("the connection closed without a response")
+        return head
+
+    async def _fill(self) -> None:
+        try:
+            data = await self.stream.receive()
+        except trio.ClosedResourceError:
+            if self._upload and self._upload.source_error:
+                raise self._upload.source_error from None
+            raise Cut("the connection was closed under the response") from None
+        self.answering |= bool(data)
+        self._reader.feed(data)
+
+
+class _Upload:
+    """Sends a body while the response is read, since a server may answer before it has all of it."""
+
+    def __init__(
+        self, stream: Stream, writer: BodyWriter, body: Body, on_sent: Callable[[bool], None] | None
+    ) -> None:
+        self._stream, self._writer, self.body, self._on_sent = stream, writer, body, on_sent
+        self.scope = trio.CancelScope()
+        self.ended = trio.Event()
+        self.is_whole = False
+        self.source_error: Exception | None = None
+
+    async def run(self) -> None:
+        try:
+            with self.scope:
+                await self._send_body()
+        except Malformed as error:
+            self._give_up(_not_http(error))
+        except (ForwardError, trio.ClosedResourceError):
+            pass  # the connection's own trouble, which the response's reader will meet
+        finally:
+            self.ended.set()
+
+    async def _send_body(self) -> None:
+        body = self.body
+        for chunk in body.chunks:
+            await self._send(chunk)
+        while body.source:
+            if body.replayable and body.size > REPLAY_LIMIT:
+                await self._stream.confirm()
+                body.forget()
+            try:
+                chunk = await body.pull()
+            except Exception as error:
+                self._give_up(error)
+                return
+            await self._send(chunk)
+        if end := self._writer.end(body.trailers):
+            self._stream.write(end)
+            await self._stream.drain()
+        self.is_whole = True
+        if self._on_sent:
+            self._on_sent(True)
+
+    async def _send(self, chunk: bytes) -> None:
+        for start in range(0, len(chunk), SLICE):
+            self._stream.write(self._writer.data(chunk[start : start + SLICE]))
+            await self._stream.drain()
+            if self._on_sent:
+                self._on_sent(False)
+
+    def _give_up(self, error: Exception) -> None:
+        self.body.forget()
+        self.source_error = error
+        self._stream.abort()
+
+
+class Response:
+    """A response whose body is still to be read. Its reader must `close` it."""
+
+    def __init__(self, connection: Connection, head: Head) -> None:
+        self.status, self.reason = head.status, head.reason
+        self.headers = without(head.headers, b"content-length") if head.chunked else head.headers
+        self.chunked = head.chunked
+        self.is_sized = not connection._reader.in_body or (head.length is not None and not head.chunked)
+        """Whether its headers say where it ends."""
+        self.trailers: Headers = []
+        self.connect_seconds: float | None = None
+        """Set by a dialer that had to open a stream for the request."""
+        self.on_reusable: Callable[[Connection], None] | None = None
+        self.on_close: Callable[[], None] | None = None
+        self._connection, self._keep_alive = connection, head.keep_alive
+        self._peeked = b""
+        self._complete = not connection._reader.in_body
+        self._closed = False
+
+    def read(self) -> bytes | None:
+        """Return a part of the body that has arrived, `b""` at its end, or None."""
+        if self._peeked:
+            data, self._peeked = self._peeked, b""
+            return data
+        if self._complete:
+            return b""
+        if self._closed:
+            raise Cut("the response was closed before its end")
+        reader = self._connection._reader
+        try:
+            part = reader.body()
+        except Malformed as error:
+            raise Cut(f"the response's body is malformed: {error}") from error
+        except Truncated:
+            raise Cut("the connection closed in the middle of the response") from None
+        self._complete, self.trailers = not reader.in_body, reader.trailers
+        return part
+
+    async def receive(self) -> bytes:
+        """Wait for a part of the body, or its end. Raises `Cut` if it breaks off."""
+        while (data := self.read()) is None:
+            await self._connection._fill()
+        return data
+
+    async def receive_all(self, limit: int) -> bytes:
+        """The body, or its first `limit` bytes and a little more."""
+        body = bytearray()
+        while len(body) <= limit and (data := await self.receive()):
+            body += data
+        return bytes(body)
+
+    async def peek(self, limit: int) -> bytes:
+        """As `receive_all`, but the bytes are still there to be read."""
+        self._peeked = await self.receive_all(limit)
+        return self._peeked
+
+    async def wait_uploaded(self) -> None:
+        """Wait until the request's body has gone out, or can no longer."""
+        if upload := self._connection._upload:
+            await upload.ended.wait()
+
+    async def deliver_upload(self) -> None:
+        """After the response's end: see the rest of the request's body to a server that said yes early."""
+        if not (upload := self._connection._upload):
+            return
+        self._keep_alive &= upload.is_whole  # the pool may close a connection at any time
+        await upload.ended.wait()
+        if upload.is_whole and not (self._keep_alive or upload.body.replayable or self._closed):
+            await self._connection.stream.deliver()
+
+    def detach(self) -> Stream:
+        """After a 101: the stream, which the caller now owns."""
+        self._closed = True
+        self._connection.stream.unread(self._connection._reader.pending)
+        return self._connection.stream
+
+    def close(self) -> None:
+        if on_close := self.on_close:
+            self.on_close = None
+            on_close()
+        if self._closed:
+            return
+        self._closed = True
+        connection, upload = self._connection, self._connection._upload
+        if not self._complete or (upload and not upload.is_whole):
+            connection.abort()
+        elif self.on_reusable and self._keep_alive and self.status != 101 and not connection._reader.pending:
+            self.on_reusable(connection)
+        else:
+            connection.stream.close()
+
+
+def _not_http(error: Malformed) -> ConfigError:
+    return ConfigError(f"the request is not valid HTTP: {error}")

@@ -1,0 +1,98 @@
+"""Opens a tunnel's link: plain SPDY, which is faster, or SPDY in WebSocket where only that gets through."""
+
+import base64
+import hashlib
+import os
+
+import trio
+
+from forward.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
+from forward.http.client import Response
+from forward.http.messages import Headers, Request, header
+from forward.kube.client import ApiClient
+from forward.kube.endpoint import Endpoint
+from forward.net.stream import Stream
+
+UPGRADE_SECONDS = 10
+
+_PROTOCOL = b"portforward.k8s.io"
+_WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + _PROTOCOL
+_WEBSOCKET_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+# What the apiserver and the kubelet answer when the trouble is not the kind of upgrade.
+_NOT_THE_UPGRADE = (401, 404, 429, 500, 503, 504)
+
+
+class Upgrader:
+    """Remembers which kind of upgrade the way to one apiserver lets through."""
+
+    def __init__(self, api: ApiClient) -> None:
+        self.uses_websocket = False
+        self._api = api
+
+    async def open_link(self, pod: Endpoint) -> Stream:
+        path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/portforward".encode()
+        refusals: list[ApiError | Cut] = []
+        await self._api.credentials.current()  # a login may take longer than any upgrade
+        with trio.move_on_after(UPGRADE_SECONDS):
+            for websocket in (self.uses_websocket, not self.uses_websocket):
+                try:
+                    link = await (self._websocket(path) if websocket else self._spdy(path))
+                except (ApiError, Cut) as error:
+                    if isinstance(error, ApiError) and error.status in _NOT_THE_UPGRADE:
+                        raise _classify(pod, [error]) from error
+                    refusals.append(error)
+                else:
+                    self.uses_websocket = websocket
+                    return link
+            raise _classify(pod, refusals)
+        raise Unavailable(f"no tunnel to pod {pod.name} opened within {UPGRADE_SECONDS} s")
+
+    async def _spdy(self, path: bytes) -> Stream:
+        headers = [
+            (b"Upgrade", b"SPDY/3.1"),
+            (b"X-Stream-Protocol-Version", _PROTOCOL),
+            (b"Content-Length", b"0"),
+        ]
+        return (await self._upgrade(b"POST", path, headers)).detach()
+
+    async def _websocket(self, path: bytes) -> Stream:
+        from forward.net.websocket import WebSocketStream  # most clusters never need its library
+
+        key = base64.b64encode(os.urandom(16))
+        headers = [
+            (b"Upgrade", b"websocket"),
+            (b"Sec-WebSocket-Version", b"13"),
+            (b"Sec-WebSocket-Key", key),
+            (b"Sec-WebSocket-Protocol", _WEBSOCKET_PROTOCOL),
+        ]
+        response = await self._upgrade(b"GET", path, headers)
+        accept = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_SALT, usedforsecurity=False).digest())
+        answered = [header(response.headers, b"sec-websocket-" + name) for name in (b"accept", b"protocol")]
+        if answered != [accept, _WEBSOCKET_PROTOCOL]:
+            response.close()
+            raise ApiError("this apiserver does not carry SPDY inside WebSocket", 400)
+        return WebSocketStream(response.detach())
+
+    async def _upgrade(self, method: bytes, path: bytes, headers: Headers) -> Response:
+        common = [(b"User-Agent", b"kube-forward"), (b"Connection", b"Upgrade")]
+        response = await self._api.send(Request(method, path, common + headers))
+        if response.status != 101:
+            raise await self._api.error_of(response)
+        return response
+
+
+def _classify(pod: Endpoint, refusals: list[ApiError | Cut]) -> ForwardError:
+    for error in refusals:
+        if isinstance(error, Forbidden) and "pods/portforward" in str(error):
+            return error
+    for error in refusals:
+        if isinstance(error, ApiError) and error.status == 401:
+            return error
+        if isinstance(error, ApiError) and (error.status == 404 or "pod not found" in str(error)):
+            return PodGone(f"cannot reach pod {pod.name}: {error}")
+    if all(isinstance(error, Cut) or error.status in (*_NOT_THE_UPGRADE, 502) for error in refusals):
+        return Unavailable(f"cannot open a tunnel to pod {pod.name}: {refusals[0]}")
+    return Unsupported(
+        f"neither a SPDY nor a WebSocket upgrade gets through to the apiserver ({refusals[0]});"
+        " have the proxy in front of it pass one on"
+    )
