@@ -16,9 +16,9 @@ from forward.errors import ConfigError
 from forward.library import exchange
 from forward.library.call import Call, Options, prepare
 from forward.library.exchange import StreamResponse
+from forward.library.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, seconds
 from forward.library.resource import Resource
 from forward.library.response import MAX_SIZE, Response
-from forward.library.session import DEFAULT_TIMEOUT, Session, check_target, seconds
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.target import Target, join_host_port
 
@@ -44,8 +44,8 @@ class LocalPort:
 class Cluster:
     """One cluster, for as long as its `connect()` block lasts. Any number of tasks may share it."""
 
-    def __init__(self, dialers: Dialers, engine: Engine, session: Session) -> None:
-        self._dialers, self._engine, self._session = dialers, engine, session
+    def __init__(self, dialers: Dialers, engine: Engine, lifetime: Lifetime) -> None:
+        self._dialers, self._engine, self._lifetime = dialers, engine, lifetime
         self._numbers = count(1)
 
     async def request(
@@ -64,7 +64,7 @@ class Cluster:
         `ResponseError`.
         """
         call = prepare(method, target, path, content, **options)
-        return await exchange.request(self._session, call, content, max_size)
+        return await exchange.request(self._lifetime, call, content, max_size)
 
     def stream(
         self,
@@ -79,7 +79,7 @@ class Cluster:
         return self._stream(prepare(method, target, path, content, **options), content)
 
     def _stream(self, call: Call, chunks: object) -> AbstractAsyncContextManager[StreamResponse]:
-        return exchange.stream(self._session, call, chunks)
+        return exchange.stream(self._lifetime, call, chunks)
 
     def api(
         self,
@@ -95,7 +95,7 @@ class Cluster:
         Of several API versions, the first that the cluster has is used; by default, the one that it prefers.
         `timeout` is for each call.
         """
-        return Resource(self._session, resource, namespace, all_namespaces, api_version, timeout)
+        return Resource(self._lifetime, resource, namespace, all_namespaces, api_version, timeout)
 
     async def open_stream(
         self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT
@@ -105,10 +105,10 @@ class Cluster:
         Port-forward does not announce a connection, so a closed port raises `Refused` on first use.
         """
         check_target(target)
-        with self._session.scope():
+        with self._lifetime.scope():
             await trio.lowlevel.checkpoint()
             stream = await self._dialers.get(target).open_stream(Timeouts(connect=seconds(timeout)))
-        self._session.own(stream)
+        self._lifetime.own(stream)
         return stream
 
     def forward_tcp(
@@ -144,10 +144,10 @@ class Cluster:
         spec = ForwardSpec(
             name, listen=listen, protocol=protocol, target=target, timeouts=Timeouts(connect=timeout)
         )
-        with self._session.scope():
+        with self._lifetime.scope():
             forward = await self._engine.add(spec)
         try:
-            with self._session.scope():
+            with self._lifetime.scope():
                 await self._dialers.get(target).wait_ready(timeout, http=protocol == "http")
             yield LocalPort(forward.listener.hosts[0], forward.listener.port)
             self._engine.remove(name, Shutdown.drain).cut_connected()
@@ -188,8 +188,8 @@ async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
             credentials = dialers.api.credentials
             await credentials.current()
             async with open_background() as nursery:
-                with closing(Session(dialers, nursery)) as session:
-                    yield Cluster(dialers, engine, session)
+                with closing(Lifetime(dialers, nursery)) as lifetime:
+                    yield Cluster(dialers, engine, lifetime)
     finally:
         if credentials:
             with trio.move_on_after(_THREAD_SECONDS, shield=True):

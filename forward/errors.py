@@ -139,14 +139,14 @@ class Invalid(ApiError):
 E = TypeVar("E", bound=ForwardError)
 
 
-def again(error: E, suffix: str = "") -> E:
+def copy_error(error: E, suffix: str = "") -> E:
     """A copy to raise: one failure raised in many tasks would collect all of their tracebacks."""
     fresh = copy.copy(error)
     fresh.args = (f"{error}{suffix}",)
     return fresh
 
 
-def contained(error: Exception) -> ForwardError:
+def as_forward_error(error: Exception) -> ForwardError:
     """For a task that all connections share, and that must outlive anything, such as an import that fails."""
     if isinstance(error, ForwardError):
         return error

@@ -9,7 +9,7 @@ from forward import target
 from forward.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
 from forward.library.call import Call, Limits
 from forward.library.exchange import Stalled, StreamResponse
-from forward.library.response import Head
+from forward.library.response import ResponseHead
 from forward.names import target_for_host
 
 try:
@@ -112,7 +112,7 @@ def _call(request: httpx.Request, transport: target.Transport, tls: target.Tls |
     return Call(request.method.encode(), found, url.raw_path, request.headers.raw, content, Limits(*limits))
 
 
-def _response(head: Head, body: httpx.SyncByteStream | httpx.AsyncByteStream) -> httpx.Response:
+def _response(head: ResponseHead, body: httpx.SyncByteStream | httpx.AsyncByteStream) -> httpx.Response:
     extensions = {"http_version": b"HTTP/1.1", "reason_phrase": head.reason.encode("latin-1")}
     return httpx.Response(head.status, headers=head.headers.raw, stream=body, extensions=extensions)
 

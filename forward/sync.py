@@ -17,10 +17,10 @@ from forward.library import exchange, resource
 from forward.library.blocking import Inbox, enter, lend, open_portal, run
 from forward.library.call import Call, Options, prepare
 from forward.library.far_stream import FarStream
+from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.library.portal import Portal
 from forward.library.resource import FIELD_MANAGER, Patch, Propagation
-from forward.library.response import MAX_SIZE, Head, Response
-from forward.library.session import DEFAULT_TIMEOUT
+from forward.library.response import MAX_SIZE, Response, ResponseHead
 from forward.target import Selector, Target
 
 __all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
@@ -74,7 +74,9 @@ class Cluster:
         call, inbox = prepare(method, target, path, content, **options), Inbox()
         chunks = lend(self._portal, call, content, inbox)
         return run(
-            self._portal, partial(exchange.request, self._inner._session, call, chunks, max_size), inbox=inbox
+            self._portal,
+            partial(exchange.request, self._inner._lifetime, call, chunks, max_size),
+            inbox=inbox,
         )
 
     def stream(
@@ -117,7 +119,7 @@ class Cluster:
     def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
-        far = run(self._portal, partial(FarStream.open, self._inner._session, opening), FarStream.abort)
+        far = run(self._portal, partial(FarStream.open, self._inner._lifetime, opening), FarStream.abort)
         return Stream(self._portal, far)
 
     def forward_tcp(
@@ -143,7 +145,7 @@ class Cluster:
         return enter(self._portal, self._inner.forward_http(target, port=port, host=host, timeout=timeout))
 
 
-class StreamResponse(Head):
+class StreamResponse(ResponseHead):
     """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
 
     def __init__(self, portal: Portal, inner: exchange.StreamResponse, inbox: Inbox) -> None:

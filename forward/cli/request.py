@@ -17,7 +17,7 @@ from forward.cli import options
 from forward.cluster import open_cluster
 from forward.errors import ConfigError, printable
 from forward.library.call import prepare
-from forward.library.session import DEFAULT_TIMEOUT
+from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.net.sockets import describe
 from forward.spec import ClusterSpec
 from forward.target import Target

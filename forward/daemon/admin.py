@@ -15,7 +15,7 @@ import trio
 from forward.daemon.state import State
 from forward.daemon.status import describe, objections
 from forward.errors import Cut
-from forward.forwarders.http.downstream import say_last
+from forward.forwarders.http.downstream import lingering_close
 from forward.forwarders.http.routes import host_name
 from forward.net.listen import Listener
 from forward.net.sockets import SocketStream
@@ -88,11 +88,11 @@ class Admin:
             request = await _read_head(client)
         except h11.RemoteProtocolError as error:
             refusal = _Answer(error.error_status_hint, "this is not an HTTP/1.1 request of a usual size\n")
-            return await say_last(client, _encode(refusal))
+            return await lingering_close(client, _encode(refusal))
         if request is None:
             return None
         answer = await self._answer(request, is_trusted(request, client.socket))
-        return await say_last(client, _encode(answer, with_body=request.method != b"HEAD"))
+        return await lingering_close(client, _encode(answer, with_body=request.method != b"HEAD"))
 
     async def _answer(self, request: h11.Request, trusted: bool) -> _Answer:
         state, path = self._state, request.target.partition(b"?")[0].decode("latin-1")

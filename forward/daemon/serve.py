@@ -27,7 +27,7 @@ Display = Callable[[State], Awaitable[None]]
 _STDERR = 2
 
 
-class Sidecar:
+class Daemon:
     def __init__(self, source: Source, state: State, nursery: trio.Nursery) -> None:
         self.state = state
         self.admin = Admin(state, nursery)
@@ -67,19 +67,19 @@ class Sidecar:
 
 
 @asynccontextmanager
-async def open_sidecar(source: Source, default: ClusterSpec) -> AsyncIterator[Sidecar]:
+async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Daemon]:
     """Leaving the block closes the admin server, then the forwards, then the clusters."""
     async with open_dialers(default) as dialers, open_background() as cluster_tasks:
         clusters = Clusters(default, dialers, cluster_tasks)
         async with open_engine(clusters.dialers) as engine, open_background() as admin_tasks:
-            yield Sidecar(source, State(source.path, engine, clusters), admin_tasks)
+            yield Daemon(source, State(source.path, engine, clusters), admin_tasks)
 
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
     """Be the process. Only a config that is wrong at the start raises."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with open_sidecar(source, default) as sidecar, open_background() as nursery:
-            nursery.start_soon(sidecar.obey, signals, nursery.cancel_scope)
+        async with open_daemon(source, default) as daemon, open_background() as nursery:
+            nursery.start_soon(daemon.obey, signals, nursery.cancel_scope)
             if display:
-                nursery.start_soon(display, sidecar.state)
-            await sidecar.run()
+                nursery.start_soon(display, daemon.state)
+            await daemon.run()

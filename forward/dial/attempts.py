@@ -7,7 +7,16 @@ from typing import TypeVar
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.errors import ConfigError, ForwardError, NoEndpoint, NotFound, PodGone, Refused, Timeout, again
+from forward.errors import (
+    ConfigError,
+    ForwardError,
+    NoEndpoint,
+    NotFound,
+    PodGone,
+    Refused,
+    Timeout,
+    copy_error,
+)
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
 from forward.resolve.resolver import Resolver
@@ -135,7 +144,7 @@ class Attempts:
             # A Service that was there may be in the middle of being replaced. One that never was is a typo.
             may_return = isinstance(cause, NotFound | ConfigError) or is_transient(cause)
             if not (resolver.has_worked and may_return):
-                raise again(cause)
+                raise copy_error(cause)
         with trio.move_on_at(min(trio.current_time() + pause, self._deadline)):
             await resolver.changed.wait()
         if trio.current_time() >= self._deadline:
@@ -145,4 +154,4 @@ class Attempts:
     def _timed_out(self, cause: ForwardError | None) -> ForwardError:
         if cause is None:
             return Timeout(f"{self._balancer.resolver.target} was not reached within {self._timeout:g} s")
-        return again(cause, f" (waited {self._timeout:g} s)")
+        return copy_error(cause, f" (waited {self._timeout:g} s)")

@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from forward.concurrency.threads import in_thread
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Request, header, without
 from forward.http.origin import Address, Origin
 from forward.kube.endpoint import Endpoint
@@ -44,7 +44,7 @@ class Backend:
         name = f"{target.name}.{endpoint.namespace}.svc" if is_service else endpoint.name
         return await start_tls(await open_plain(endpoint), context, self._tls.server_name or name)
 
-    async def send_to_url(self, request: Request, nursery: trio.Nursery) -> Response:
+    async def send_to_url(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
         if self._origin is None:
             host, port = self._target.name, self._target.port
             assert host and isinstance(port, int)

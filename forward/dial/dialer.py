@@ -13,7 +13,7 @@ from forward.dial.proxied import send_by_proxy
 from forward.dial.replay import ReplayStream
 from forward.dial.requests import PooledRequests
 from forward.errors import ForwardError, Unsupported
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
@@ -87,7 +87,7 @@ class Dialer:
         finally:
             self._calls -= 1
 
-    async def send(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> Response:
+    async def send(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> ClientResponse:
         """Return the head of the app's response. A large body goes on uploading in `nursery`."""
         request = self._backend.address(request)
         self._calls += 1
@@ -180,12 +180,16 @@ class Dialer:
     def _open_warm(self, half_close: float, endpoint: Endpoint) -> Stream | None:
         return None if self._is_direct else self._tunnels.open_warm(endpoint, half_close)
 
-    async def _send_pooled(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> Response:
+    async def _send_pooled(
+        self, request: Request, nursery: trio.Nursery, timeouts: Timeouts
+    ) -> ClientResponse:
         attempts = Attempts(self._stream_balancer(), timeouts.connect)
         open_ = partial(self._backend.open, partial(self._open, timeouts.half_close))
         return await self._requests.send(request, nursery, attempts, open_)
 
-    async def _send_proxied(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> Response:
+    async def _send_proxied(
+        self, request: Request, nursery: trio.Nursery, timeouts: Timeouts
+    ) -> ClientResponse:
         attempts = Attempts(self._proxy_balancer(), timeouts.connect)
         return await send_by_proxy(self._api, self.target.scheme, request, nursery, attempts)
 

@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.errors import Forbidden, ForwardError, NoEndpoint, PodGone, Refused, Unsupported, again
-from forward.http.client import Response
+from forward.errors import Forbidden, ForwardError, NoEndpoint, PodGone, Refused, Unsupported, copy_error
+from forward.http.client import ClientResponse
 from forward.http.messages import Request, header
 from forward.target import Target
 
 log = logging.getLogger("forward")
 
-Send = Callable[[], Awaitable[Response]]
+Send = Callable[[], Awaitable[ClientResponse]]
 
 
 class Fallback:
@@ -25,7 +25,7 @@ class Fallback:
         # Soon at first, for a container that was only restarting.
         self._backoff = Backoff(2, 60)
 
-    async def send(self, request: Request, by_tunnel: Send, by_proxy: Send) -> Response:
+    async def send(self, request: Request, by_tunnel: Send, by_proxy: Send) -> ClientResponse:
         if self.reason and not self.objection(request):
             if trio.current_time() < self._retry_at:
                 try:
@@ -60,18 +60,18 @@ class Fallback:
         if not self.reason:
             log.warning("%s: using the apiserver's /proxy, as port-forward failed: %s", self._target, reason)
             self._retry_at = trio.current_time() + self._backoff.next()
-        self.reason = again(reason)
+        self.reason = copy_error(reason)
 
-    async def _fall_back(self, error: ForwardError, request: Request, by_proxy: Send) -> Response:
+    async def _fall_back(self, error: ForwardError, request: Request, by_proxy: Send) -> ClientResponse:
         if objection := self.objection(request):
-            raise again(error, f"; {objection}")
+            raise copy_error(error, f"; {objection}")
         try:
             response = await by_proxy()
         except (Forbidden, Refused, Unsupported, NoEndpoint) as second:
             if isinstance(error, Refused):
                 raise error from None
             if isinstance(second, Forbidden):
-                raise again(error, f"; nor does /proxy work: {second}") from None
+                raise copy_error(error, f"; nor does /proxy work: {second}") from None
             raise
         self.remember(error)
         return response

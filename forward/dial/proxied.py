@@ -4,7 +4,7 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.errors import NoEndpoint, Refused, Unavailable
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.client import ApiClient
 from forward.transports.apiproxy import send_proxied
@@ -12,7 +12,7 @@ from forward.transports.apiproxy import send_proxied
 
 async def send_by_proxy(
     api: ApiClient, scheme: str, request: Request, nursery: trio.Nursery, attempts: Attempts
-) -> Response:
+) -> ClientResponse:
     try:
         while True:
             endpoint = await attempts.choose()

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from forward.dial.attempts import Attempts
-from forward.errors import ForwardError, Refused, TunnelLost, again
+from forward.errors import ForwardError, Refused, TunnelLost, copy_error
 from forward.http.messages import REPLAY_LIMIT
 from forward.kube.endpoint import Endpoint
-from forward.net.poller import Step, Watch
+from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 
 
@@ -63,11 +63,11 @@ class ReplayStream(Layer):
         else:
             await self._persist(lambda stream: stream.drain())
 
-    def join(self, watch: Watch, step: Step) -> None:
+    def register(self, registration: Registration, step: Step) -> None:
         if self._refusal:
-            watch.end()
+            registration.end()
         else:
-            super().join(watch, step)
+            super().register(registration, step)
 
     def is_drained(self) -> bool:
         if self._kept is not None and (self._refusal or self._kept_size > REPLAY_LIMIT):
@@ -133,7 +133,7 @@ class ReplayStream(Layer):
             if self.closed:
                 raise trio.ClosedResourceError("the stream is closed")
             if self._fatal:
-                raise again(self._fatal)
+                raise copy_error(self._fatal)
 
     async def _reopen(self, refusal: ForwardError) -> None:
         self.inner.close()

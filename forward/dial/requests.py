@@ -7,7 +7,7 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.errors import Cut, ForwardError, Refused, TunnelLost
-from forward.http.client import Connection, Response
+from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.http.pool import IDLE_SECONDS, ConnectionPool
 from forward.kube.endpoint import Endpoint
@@ -35,7 +35,7 @@ class PooledRequests:
         nursery: trio.Nursery,
         attempts: Attempts,
         open_: Callable[[Endpoint], Awaitable[Stream]],
-    ) -> Response:
+    ) -> ClientResponse:
         may_reuse, started = True, perf_counter()
         while True:
             endpoint = await attempts.choose()
@@ -84,7 +84,7 @@ class PooledRequests:
 
     async def _send_first(
         self, connection: Connection, pool: ConnectionPool, request: Request, nursery: trio.Nursery
-    ) -> Response:
+    ) -> ClientResponse:
         self._unanswered[connection] = pool, trio.current_time()
         try:
             return await connection.send(request, nursery)

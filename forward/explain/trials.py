@@ -12,7 +12,7 @@ import trio
 from forward.dial.dialers import Dialers
 from forward.errors import ForwardError, Timeout, printable, ungrouped
 from forward.explain.report import Trial
-from forward.http.client import Connection, Response
+from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.net.stream import Stream
@@ -105,7 +105,7 @@ async def _listen(stream: Stream, patience: float) -> _Success:
     return _Success("connected", patience)
 
 
-async def _answer(send: Callable[[trio.Nursery], Awaitable[Response]]) -> _Success:
+async def _answer(send: Callable[[trio.Nursery], Awaitable[ClientResponse]]) -> _Success:
     with ungrouped():
         async with trio.open_nursery() as nursery:
             response = await send(nursery)

@@ -25,7 +25,7 @@ class Connection:
         self._reader = Reader(of_requests=False, max_head=MAX_HEAD)
         self._upload: _Upload | None = None
 
-    async def send(self, request: Request, nursery: trio.Nursery) -> Response:
+    async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
         """Return once the response's head is in. A large body goes on uploading in `nursery`.
 
         On an error the connection is aborted, and the body is no longer being read.
@@ -42,7 +42,7 @@ class Connection:
                 if (head := self._parse_head(request)) is None:
                     await self._fill()
                     continue
-                response = Response(self, head)
+                response = ClientResponse(self, head)
                 if response.status >= 200 or (response.status == 101 and header(request.headers, b"upgrade")):
                     self.responses += 1
                     return response
@@ -163,7 +163,7 @@ class _Upload:
         self._stream.abort()
 
 
-class Response:
+class ClientResponse:
     """A response whose body is still to be read. Its reader must `close` it."""
 
     def __init__(self, connection: Connection, head: Head) -> None:

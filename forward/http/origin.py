@@ -6,7 +6,7 @@ from typing import NamedTuple
 import trio
 
 from forward.errors import Cut, Refused, Unavailable
-from forward.http.client import Connection, Response
+from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool
 from forward.net import egress
@@ -46,7 +46,7 @@ class Origin:
         self._outage: str | None = None
         self._next_probe = 0.0
 
-    async def send(self, request: Request, nursery: trio.Nursery) -> Response:
+    async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
         """`request` has a path for its target, and its `Host` already."""
         proxy = None
         if header(request.headers, b"upgrade"):
@@ -75,7 +75,7 @@ class Origin:
 
     async def _exchange(
         self, connection: Connection, request: Request, nursery: trio.Nursery, *, pooled: bool
-    ) -> Response:
+    ) -> ClientResponse:
         small = request.body is None or request.body.is_small
         limit_ack_wait(connection.stream, ACK_SECONDS if small else 0)
         response = await connection.send(request, nursery)

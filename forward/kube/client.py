@@ -10,7 +10,7 @@ import trio
 from forward.credentials.access import Access
 from forward.credentials.cache import Credentials
 from forward.errors import ApiError, Timeout, Unavailable
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
 from forward.kube.status import MAX_STATUS, parse_status, read_error
@@ -38,7 +38,7 @@ class ApiClient:
     async def default_namespace(self) -> str:
         return (await self.credentials.current()).namespace
 
-    async def send(self, request: Request, nursery: trio.Nursery | None = None) -> Response:
+    async def send(self, request: Request, nursery: trio.Nursery | None = None) -> ClientResponse:
         """Send a request that has no `Host` or credentials yet. The caller bounds the wait."""
         access = await self.credentials.current()
         response = await self._send(access, request, nursery or self._nursery)
@@ -69,7 +69,7 @@ class ApiClient:
         body: bytes | None = None,
         content_type: str = "application/json",
         accept: str = "application/json",
-    ) -> Response:
+    ) -> ClientResponse:
         """Return a successful response, or raise its `ApiError`. The caller bounds the wait."""
         if pairs := {key: value for key, value in (query or {}).items() if value is not None}:
             path += "?" + urlencode(pairs)
@@ -107,11 +107,11 @@ class ApiClient:
         self.drop_idle()
         raise Timeout(f"the apiserver did not answer {method} {path} within {timeout:g} s")
 
-    async def error_of(self, response: Response) -> ApiError | Unavailable:
+    async def error_of(self, response: ClientResponse) -> ApiError | Unavailable:
         """Consume a refusal, and return what to raise for it."""
-        return self.excuse(await read_error(response))
+        return self.allow_for_warm_up(await read_error(response))
 
-    def excuse(self, error: ApiError) -> ApiError | Unavailable:
+    def allow_for_warm_up(self, error: ApiError) -> ApiError | Unavailable:
         """Turn a refusal into something to wait out, if the apiserver is only just back."""
         just_back = self._origin and trio.current_time() < self._origin.recovered_at + WARM_UP_SECONDS
         return Unavailable(str(error)) if just_back and error.status in (401, 403) else error
@@ -128,7 +128,7 @@ class ApiClient:
         if self._origin:
             self._origin.pool.close()
 
-    async def _send(self, access: Access, request: Request, nursery: trio.Nursery) -> Response:
+    async def _send(self, access: Access, request: Request, nursery: trio.Nursery) -> ClientResponse:
         address = Address(access.host, access.port, access.tls, access.server_name, access.proxy_url)
         if self._origin is None or self._origin.address != address:
             self.close()
@@ -151,7 +151,7 @@ def parse_object(text: bytes) -> Object:
     raise ApiError("the server's answer is not a JSON object; is this the apiserver's address?", 502)
 
 
-async def peek_status(response: Response) -> Object | None:
+async def peek_status(response: ClientResponse) -> Object | None:
     """The `Status` that a response to /proxy holds, if any, leaving its body to be read."""
     length = header(response.headers, b"content-length")
     if header(response.headers, b"content-type") != b"application/json" or length is None:
@@ -159,6 +159,6 @@ async def peek_status(response: Response) -> Object | None:
     return parse_status(await response.peek(MAX_STATUS)) if int(length) < MAX_STATUS else None
 
 
-async def _is_apiservers_401(response: Response) -> bool:
+async def _is_apiservers_401(response: ClientResponse) -> bool:
     status = await peek_status(response)
     return status is not None and status.get("reason") == status.get("message") == "Unauthorized"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from forward.errors import ApiError, Conflict, Forbidden, Invalid, NotFound, Unauthorized, printable
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import header
 
 MAX_STATUS = 64 * 1024
@@ -31,7 +31,7 @@ def api_error(code: int, message: str, retry_after: float | None = None) -> ApiE
     return _TYPES.get(code, ApiError)(message, code, retry_after)
 
 
-async def read_error(response: Response) -> ApiError:
+async def read_error(response: ClientResponse) -> ApiError:
     """Consume and close a response that is not the one hoped for."""
     try:
         body = await response.receive_all(MAX_STATUS)

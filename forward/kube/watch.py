@@ -8,8 +8,8 @@ from urllib.parse import quote
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.errors import ApiError, Cut, Forbidden, NotFound, Timeout, contained
-from forward.http.client import Response
+from forward.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
+from forward.http.client import ClientResponse
 from forward.kube.client import CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.status import api_error, is_transient
 
@@ -95,7 +95,7 @@ class Watch:
         self.objects: dict[tuple[str, str], Object] = {}
         self._api, self._query, self._trim = api, query, trim
         self._version: str | None = None
-        self._response: Response | None = None
+        self._response: ClientResponse | None = None
         self._buffer = bytearray()
         self._opened_at = self._hung_at = self._resume_at = float("-inf")
         self._polls_left = 0
@@ -117,7 +117,7 @@ class Watch:
                 return await self._relist()
             return await self._follow()
         except Exception as failure:
-            error = contained(failure)
+            error = as_forward_error(failure)
             self._end_response()
             if isinstance(error, Timeout):
                 self._page_seconds = min(self._page_seconds * 2, MAX_PAGE_SECONDS)
@@ -202,7 +202,7 @@ class Watch:
         self._end_response()
         return []
 
-    async def _open(self, seconds: int) -> Response:
+    async def _open(self, seconds: int) -> ClientResponse:
         query = self._query.parameters
         query.update(
             watch="true", allowWatchBookmarks="true", timeoutSeconds=seconds, resourceVersion=self._version

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from forward.errors import ConfigError, Cut
 from forward.library.call import Call
-from forward.library.portal import BlockJob, CallJob, Portal, Relay
+from forward.library.portal import BlockJob, BodyFeed, CallJob, Portal
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ async def enter(portal: Portal, manager: AbstractAsyncContextManager[T]) -> Asyn
 
 
 @asynccontextmanager
-async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[Relay | None]:
+async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[BodyFeed | None]:
     """The caller's iterator runs in the caller's own loop, in a task that ends with the block."""
     if call.content is not None:
         yield None
@@ -99,7 +99,7 @@ async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[Rel
     if not isinstance(content, AsyncIterable):
         raise ConfigError("content takes bytes, text or an async iterator of bytes")
     wanted, finished = _Bell(), _Bell()
-    relay = Relay(portal, wanted.ring)
+    relay = BodyFeed(portal, wanted.ring)
 
     async def supply() -> None:
         await wanted.wait()

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from forward.errors import ConfigError
 from forward.library.call import Call
-from forward.library.portal import BlockJob, CallJob, Job, Portal, Relay
+from forward.library.portal import BlockJob, BodyFeed, CallJob, Job, Portal
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
     job.check()
 
 
-def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> Relay | None:
+def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed | None:
     """The caller's iterator runs in the caller's own thread, while that waits on `inbox`."""
     if call.content is not None:
         return None
@@ -92,7 +92,7 @@ def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> Relay | N
             if not isinstance(error, Exception):
                 raise
 
-    relay = Relay(portal, partial(inbox.put, supply))
+    relay = BodyFeed(portal, partial(inbox.put, supply))
     return relay
 
 

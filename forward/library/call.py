@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 
 from forward.errors import ConfigError
 from forward.http.messages import Headers, header, without
-from forward.library.session import DEFAULT_TIMEOUT, check_target, seconds
+from forward.library.lifetime import DEFAULT_TIMEOUT, check_target, seconds
 from forward.target import Target
 
 _Value = str | int | float | bool | None

@@ -8,11 +8,11 @@ from typing import Literal, Self
 import trio
 
 from forward.errors import ConfigError, Cut, ForwardError, Timeout
-from forward.http import client as http_client
+from forward.http.client import ClientResponse
 from forward.http.messages import Body, Request, header
 from forward.library.call import Call
-from forward.library.response import MAX_SIZE, Head, Headers, Response, ResponseError
-from forward.library.session import Session
+from forward.library.lifetime import Lifetime
+from forward.library.response import MAX_SIZE, Headers, Response, ResponseError, ResponseHead
 from forward.spec import Timeouts
 
 Phase = Literal["connect", "write", "read"]
@@ -32,9 +32,9 @@ class Stalled(Timeout):
 class _Exchange:
     """No cancel scope of its own spans two calls, so each may come from a different task."""
 
-    def __init__(self, session: Session, call: Call, total: float) -> None:
-        self.session, self.call = session, call
-        self.response: http_client.Response | None = None
+    def __init__(self, lifetime: Lifetime, call: Call, total: float) -> None:
+        self.lifetime, self.call = lifetime, call
+        self.response: ClientResponse | None = None
         self._deadline = trio.current_time() + total
         self._phase: Phase = "connect"
         self._scope: trio.CancelScope | None = None
@@ -45,21 +45,21 @@ class _Exchange:
         self._failure: BaseException | None = None
         """What the caller's iterator raised."""
 
-    async def send(self, chunks: object) -> http_client.Response:
+    async def send(self, chunks: object) -> ClientResponse:
         call = self.call
         with self.waiting():
             await trio.lowlevel.checkpoint_if_cancelled()
-            dialer = self.session.dialers.get(call.target)
+            dialer = self.lifetime.dialers.get(call.target)
             body = self._streamed(chunks) if call.content is None else Body([call.content])
             request = Request(call.method, call.path, call.headers, body, on_sent=self._on_sent)
-            self.response = await dialer.send(request, self.session.nursery, Timeouts(call.limits.connect))
-        self.session.own(self)
+            self.response = await dialer.send(request, self.lifetime.nursery, Timeouts(call.limits.connect))
+        self.lifetime.own(self)
         return self.response
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         try:
-            with self.session.scope() as self._scope:
+            with self.lifetime.scope() as self._scope:
                 self.renew()
                 yield
         except ForwardError:
@@ -131,14 +131,14 @@ class _Exchange:
                 self._starved = False
                 self.renew()
 
-        self.session.nursery.start_soon(feed)
+        self.lifetime.nursery.start_soon(feed)
         return Body(source=source)
 
 
-class StreamResponse(Head):
+class StreamResponse(ResponseHead):
     """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
 
-    def __init__(self, exchange: _Exchange, response: http_client.Response) -> None:
+    def __init__(self, exchange: _Exchange, response: ClientResponse) -> None:
         super().__init__(response.status, response.reason.decode("latin-1"), Headers(response.headers))
         self._exchange, self._response = exchange, response
         self._returned = b""
@@ -195,19 +195,19 @@ class StreamResponse(Head):
 
 @asynccontextmanager
 async def stream(
-    session: Session, call: Call, chunks: object, total: float = math.inf
+    lifetime: Lifetime, call: Call, chunks: object, total: float = math.inf
 ) -> AsyncIterator[StreamResponse]:
     """`chunks` gives the body of a call that has no `content`."""
-    exchange = _Exchange(session, call, total)
+    exchange = _Exchange(lifetime, call, total)
     try:
         yield StreamResponse(exchange, await exchange.send(chunks))
     finally:
         await exchange.aclose()
 
 
-async def request(session: Session, call: Call, chunks: object, max_size: int) -> Response:
+async def request(lifetime: Lifetime, call: Call, chunks: object, max_size: int) -> Response:
     """Here the time limit is for the whole exchange."""
-    async with stream(session, call, chunks, max(call.limits)) as response:
+    async with stream(lifetime, call, chunks, max(call.limits)) as response:
         length = header(response.headers.raw, b"content-length")
         if length and int(length) > max_size and call.method != b"HEAD" and response.status != 304:
             raise response._too_large(max_size)

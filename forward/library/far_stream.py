@@ -7,21 +7,21 @@ from typing import Self
 import trio
 
 from forward.errors import ConfigError
-from forward.library.session import Session
+from forward.library.lifetime import Lifetime
 from forward.net.stream import Stream
 
 
 class FarStream:
     """Its user has no cancel scopes, and does not know trio's exceptions."""
 
-    def __init__(self, session: Session, stream: Stream) -> None:
-        self._session, self._stream = session, stream
+    def __init__(self, lifetime: Lifetime, stream: Stream) -> None:
+        self._lifetime, self._stream = lifetime, stream
 
     @classmethod
-    async def open(cls, session: Session, opening: Callable[[], Awaitable[object]]) -> Self:
+    async def open(cls, lifetime: Lifetime, opening: Callable[[], Awaitable[object]]) -> Self:
         stream = await opening()
         assert isinstance(stream, Stream)
-        return cls(session, stream)
+        return cls(lifetime, stream)
 
     @property
     def closed(self) -> bool:
@@ -53,7 +53,7 @@ class FarStream:
     @contextmanager
     def _using(self, timeout: float | None, what: str) -> Iterator[None]:
         try:
-            with self._session.within(timeout, what):
+            with self._lifetime.within(timeout, what):
                 yield
         except trio.ClosedResourceError as error:
             raise ConfigError(str(error) or "the stream is closed") from None

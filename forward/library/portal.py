@@ -13,7 +13,7 @@ import trio
 
 from forward.concurrency.threads import in_thread
 from forward.errors import ConfigError
-from forward.library.session import ended
+from forward.library.lifetime import ended
 
 T = TypeVar("T")
 Notify = Callable[[], object]
@@ -181,7 +181,7 @@ class Portal:
         self._notify()
 
     async def _serve(self) -> None:
-        trio.socket.set_custom_hostname_resolver(_Resolver())
+        trio.socket.set_custom_hostname_resolver(_ThreadedDns())
         async with trio.open_nursery() as self._nursery:
             with self._lock:
                 self._token = trio.lowlevel.current_trio_token()
@@ -190,7 +190,7 @@ class Portal:
             await self._stopped.wait()
 
 
-class _Resolver(trio.abc.HostnameResolver):
+class _ThreadedDns(trio.abc.HostnameResolver):
     """The system's, in threads that do not linger."""
 
     async def getaddrinfo(
@@ -203,7 +203,7 @@ class _Resolver(trio.abc.HostnameResolver):
         return await in_thread(partial(socket.getnameinfo, sockaddr, flags), abandon_on_cancel=True)
 
 
-class Relay:
+class BodyFeed:
     """A body for trio to read, from an iterator that runs at the caller's: each `ask` gets one `give`."""
 
     def __init__(self, portal: Portal, ask: Notify) -> None:

@@ -15,13 +15,13 @@ from urllib.parse import quote
 
 import trio
 
-from forward.errors import ApiError, ConfigError, ForwardError, NotFound, Timeout, again
+from forward.errors import ApiError, ConfigError, ForwardError, NotFound, Timeout, copy_error
 from forward.kube.client import Object
 from forward.kube.discovery import ResourceType, parse_api_version
 from forward.kube.status import is_transient
 from forward.kube.watch import PAGE_SIZE, Event, Query, Watch, list_all
 from forward.library.call import encode_json
-from forward.library.session import Session, seconds
+from forward.library.lifetime import Lifetime, seconds
 from forward.target import Selector, parse_selector
 
 log = logging.getLogger("forward")
@@ -40,7 +40,7 @@ class Resource:
 
     def __init__(
         self,
-        session: Session,
+        lifetime: Lifetime,
         name: str,
         namespace: str | None,
         all_namespaces: bool,
@@ -56,7 +56,7 @@ class Resource:
         seconds(timeout)
         versions = [api_version] if isinstance(api_version, str) else api_version or ()
         self._versions = [parse_api_version(version) for version in versions]
-        self._session, self._name, self._timeout = session, name, timeout
+        self._lifetime, self._name, self._timeout = lifetime, name, timeout
         self._namespace, self._all_namespaces = namespace, all_namespaces
 
     async def list(
@@ -70,7 +70,7 @@ class Resource:
 
         async def fetch(found: ResourceType) -> builtins.list[Object]:
             query = await self._query(found, label_selector, field_selector)
-            return (await list_all(self._session.api, query, page_size=page_size))[0]
+            return (await list_all(self._lifetime.api, query, page_size=page_size))[0]
 
         return await self._run("list", fetch)
 
@@ -137,7 +137,7 @@ class Resource:
     ) -> AsyncIterator[Events]:
         seconds(timeout)
         query = await self._run("watch", lambda found: self._query(found, labels, fields))
-        with closing(Events(self._session, Watch(self._session.api, query), self._name, timeout)) as events:
+        with closing(Events(self._lifetime, Watch(self._lifetime.api, query), self._name, timeout)) as events:
             await events.fill(self._timeout, "were not listed", at_least=0)
             yield events
 
@@ -160,9 +160,9 @@ class Resource:
                 body = {"apiVersion": found.api_version, "kind": found.kind, **whole}
             if found.namespaced and not namespace and self._all_namespaces:
                 raise ConfigError(f"with all_namespaces, it is unclear which of the {found.plural} is meant")
-            scope = namespace or await self._session.api.default_namespace()
+            scope = namespace or await self._lifetime.api.default_namespace()
             _segment(scope, "namespace")
-            return await self._session.api.call(
+            return await self._lifetime.api.call(
                 method,
                 found.path(scope) + item,
                 query,
@@ -174,26 +174,26 @@ class Resource:
         return await self._run(method, send)
 
     async def _run(self, verb: str, work: Callable[[ResourceType], Awaitable[T]]) -> T:
-        session, attempts = self._session, 1
+        lifetime, attempts = self._lifetime, 1
         try:
-            with session.within(self._timeout, f"the apiserver did not answer {verb} {self._name}"):
+            with lifetime.within(self._timeout, f"the apiserver did not answer {verb} {self._name}"):
                 await trio.lowlevel.checkpoint_if_cancelled()
                 while True:
                     try:
-                        return await work(await session.discovery.find(self._name, self._versions))
+                        return await work(await lifetime.discovery.find(self._name, self._versions))
                     except ApiError as error:
                         if isinstance(error, NotFound) and '" not found' not in str(error):
-                            session.discovery.forget()  # it is not the object that is missing
+                            lifetime.discovery.forget()  # it is not the object that is missing
                         if error.status != 429 or error.retry_after is None or attempts == THROTTLED_ATTEMPTS:
                             raise
                         attempts += 1
                         await trio.sleep(error.retry_after)
         except Timeout:
-            session.api.drop_idle()
+            lifetime.api.drop_idle()
             raise
 
     async def _query(self, found: ResourceType, labels: Selector | None, fields: str | None) -> Query:
-        api = self._session.api
+        api = self._lifetime.api
         namespace = None if self._all_namespaces else self._namespace or await api.default_namespace()
         return Query(found.path(namespace), labels=parse_selector(labels) if labels else None, fields=fields)
 
@@ -201,11 +201,11 @@ class Resource:
 class Events:
     """The events of a watch. It waits out what is transient, and can be read on after any error."""
 
-    def __init__(self, session: Session, watch: Watch, name: str, timeout: float | None) -> None:
-        self._session, self._name, self._timeout = session, name, timeout
+    def __init__(self, lifetime: Lifetime, watch: Watch, name: str, timeout: float | None) -> None:
+        self._lifetime, self._name, self._timeout = lifetime, name, timeout
         self._watch: Watch | None = watch
         self._pending: deque[Event] = deque()
-        session.own(self)
+        lifetime.own(self)
 
     def __aiter__(self) -> Self:
         return self
@@ -223,7 +223,7 @@ class Events:
     async def fill(self, timeout: float | None, failure: str, at_least: int) -> None:
         trouble = None
         try:
-            with self._session.within(timeout, f"the {self._name} {failure}"):
+            with self._lifetime.within(timeout, f"the {self._name} {failure}"):
                 while self._watch:
                     try:
                         self._pending += await self._watch.changes()
@@ -239,7 +239,7 @@ class Events:
                             return
                 raise ConfigError("the watch was used after its block ended")
         except Timeout as error:
-            raise again(error, f": {trouble}" if trouble else "") from trouble
+            raise copy_error(error, f": {trouble}" if trouble else "") from trouble
 
     def put_back(self, event: Event) -> None:
         self._pending.appendleft(event)

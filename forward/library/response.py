@@ -48,7 +48,7 @@ class Headers(Mapping[str, str]):
         return f"<Headers {', '.join(self)}>"  # a value may be a credential
 
 
-class Head:
+class ResponseHead:
     """What every response has."""
 
     def __init__(self, status: int, reason: str, headers: Headers) -> None:
@@ -66,7 +66,7 @@ class Head:
         return f"<{type(self).__name__} {self.status}>"
 
 
-class Response(Head):
+class Response(ResponseHead):
     """A response with all of its body."""
 
     def __init__(self, status: int, reason: str, headers: Headers, content: bytes) -> None:

@@ -19,8 +19,10 @@ STEPS_PER_TURN = 64
 class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        self._steps: dict[int, tuple[Step, Watch]] = {}
-        self._deferred: list[tuple[Step, Watch]] | None = None  # a list while several sockets are being read
+        self._steps: dict[int, tuple[Step, Registration]] = {}
+        self._deferred: list[tuple[Step, Registration]] | None = (
+            None  # a list while several sockets are being read
+        )
 
     async def run(self) -> None:
         with self._epoll:
@@ -37,13 +39,13 @@ class Poller:
             if (entry := self._steps.get(descriptor)) and not entry[0]():
                 entry[1].end()
         deferred, self._deferred = self._deferred, None
-        for step, watch in deferred or ():
+        for step, registration in deferred or ():
             if not step():
-                watch.end()
+                registration.end()
 
-    def _add(self, descriptor: int, step: Step, watch: "Watch") -> None:
+    def _add(self, descriptor: int, step: Step, registration: "Registration") -> None:
         self._epoll.register(descriptor, select.EPOLLIN)
-        self._steps[descriptor] = step, watch
+        self._steps[descriptor] = step, registration
 
     def _remove(self, descriptor: int) -> None:
         del self._steps[descriptor]
@@ -51,7 +53,7 @@ class Poller:
             self._epoll.unregister(descriptor)
 
 
-class Watch:
+class Registration:
     """One task's sleep while the poller runs its steps. Whatever ends one step ends them all."""
 
     def __init__(self, poller: Poller) -> None:
@@ -62,7 +64,7 @@ class Watch:
         self._sleeper: trio.lowlevel.Task | None = None
 
     def add(self, descriptor: int, step: Step) -> None:
-        """The watch must `end` before the socket is closed."""
+        """The registration must `end` before the socket is closed."""
         if self.has_ended:
             return
         try:

@@ -6,7 +6,7 @@ import trio
 
 from forward.errors import Cut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
-from forward.net.poller import Watch
+from forward.net.poller import Registration
 from forward.net.stream import Stream
 
 # After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
@@ -30,7 +30,7 @@ async def pump(client: trio.abc.Stream, upstream: trio.abc.Stream) -> None:
     near = client if isinstance(client, Stream) else ForeignStream(client)
     far = upstream if isinstance(upstream, Stream) else ForeignStream(upstream)
     try:
-        await _Relay(near, far).run()
+        await _Pump(near, far).run()
     except BaseException:
         near.abort()
         far.abort()
@@ -46,7 +46,7 @@ class _Direction:
 
     def __init__(self, source: Stream, sink: Stream) -> None:
         self.source, self.sink = source, sink
-        self.watch: Watch | None = None
+        self.registration: Registration | None = None
         self.has_ended = False
         self.must_drain = False
         self.read_error: Exception | None = None
@@ -65,8 +65,8 @@ class _Direction:
         if len(data) >= SMALL:
             self.source.unread(data)
             return False
-        if self.watch and self.sink.poller:
-            return self.watch.after_reads(partial(self._pass_on, data))
+        if self.registration and self.sink.poller:
+            return self.registration.after_reads(partial(self._pass_on, data))
         return self._pass_on(data)
 
     def _pass_on(self, data: bytes) -> bool:
@@ -83,7 +83,7 @@ class _Direction:
         return self.has_ended and (not self.sink.can_half_close or bool(self.source.peer_has_left()))
 
 
-class _Relay:
+class _Pump:
     def __init__(self, client: Stream, upstream: Stream) -> None:
         self._client, self._upstream = client, upstream
         self._failure: ForwardError | None = None
@@ -115,11 +115,11 @@ class _Relay:
     async def _converse(self, *directions: _Direction) -> None:
         """Sleep while the poller copies small messages."""
         if poller := self._client.poller:
-            watch = Watch(poller)
+            registration = Registration(poller)
             for direction in directions:
-                direction.watch = watch
-                direction.source.join(watch, direction.step)
-            await watch.wait()
+                direction.registration = registration
+                direction.source.register(registration, direction.step)
+            await registration.wait()
 
     async def _carry(self, direction: _Direction, both: trio.CancelScope) -> None:
         source, sink = direction.source, direction.sink

@@ -15,7 +15,7 @@ from trio.lowlevel import notify_closing, wait_readable, wait_writable
 from forward.errors import Cut, Refused, Unavailable
 from forward.net.heap import expect_large_blocks
 from forward.net.peer import peer_has_closed
-from forward.net.poller import Step, Watch
+from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 from forward.target import join_host_port
 
@@ -36,7 +36,7 @@ class SocketStream(Stream):
         self._queue: deque[memoryview] = deque()
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
-        self._watch: Watch | None = None
+        self._registration: Registration | None = None
         self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
     def _read(self) -> bytes | None:
@@ -78,12 +78,12 @@ class SocketStream(Stream):
             await wait_writable(self._fd)
             self._flush()
 
-    def join(self, watch: Watch, step: Step) -> None:
+    def register(self, registration: Registration, step: Step) -> None:
         if self._unread or self.closed:
-            watch.end()
+            registration.end()
         else:
-            self._watch = watch
-            watch.add(self._fd, step)
+            self._registration = registration
+            registration.add(self._fd, step)
 
     def is_drained(self) -> bool:
         return not self._queue
@@ -127,8 +127,8 @@ class SocketStream(Stream):
             self.closed = True
             if self._is_known_to_trio:
                 notify_closing(self._fd)
-            if self._watch:
-                self._watch.end()
+            if self._registration:
+                self._registration.end()
             self.socket.close()
 
     def peer_has_left(self) -> bool | None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import trio
 
-from forward.net.poller import Poller, Step, Watch
+from forward.net.poller import Poller, Registration, Step
 
 Data = bytes | bytearray | memoryview
 
@@ -84,9 +84,9 @@ class Stream(trio.abc.HalfCloseableStream):
         await trio.lowlevel.checkpoint()
         return self.read() or b""
 
-    def join(self, watch: Watch, step: Step) -> None:
-        """Have `step` called whenever `read` may have something, or else end the watch."""
-        watch.end()
+    def register(self, registration: Registration, step: Step) -> None:
+        """Have `step` called whenever `read` may have something, or else end the registration."""
+        registration.end()
 
     def is_drained(self) -> bool:
         """True only if `drain` has nothing to wait for and nothing to raise."""
@@ -186,11 +186,11 @@ class Layer(Stream):
     async def drain(self) -> None:
         await self.inner.drain()
 
-    def join(self, watch: Watch, step: Step) -> None:
+    def register(self, registration: Registration, step: Step) -> None:
         if self._unread:
-            watch.end()
+            registration.end()
         else:
-            self.inner.join(watch, step)
+            self.inner.register(registration, step)
 
     def is_drained(self) -> bool:
         return self.inner.is_drained()

@@ -6,7 +6,7 @@ from contextlib import suppress
 import trio
 
 from forward.errors import Cut, TlsError
-from forward.net.poller import Step, Watch
+from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 
 _RECORD = 16 * 1024
@@ -84,11 +84,11 @@ class TlsStream(Layer):
         else:
             await self.inner.readable()
 
-    def join(self, watch: Watch, step: Step) -> None:
+    def register(self, registration: Registration, step: Step) -> None:
         if self._ended:
-            watch.end()
+            registration.end()
         else:
-            super().join(watch, lambda: step() and not self._ended)
+            super().register(registration, lambda: step() and not self._ended)
 
     def write(self, data: Data) -> None:
         try:

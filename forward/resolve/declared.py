@@ -3,7 +3,7 @@
 from typing import cast
 
 from forward.concurrency.nurseries import open_background
-from forward.errors import again
+from forward.errors import copy_error
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.resolve.mirrors import Mirrors
@@ -24,5 +24,5 @@ async def look_up(api: ApiClient, target: Target, rule: Rule) -> tuple[Endpoint,
         nursery.start_soon(resolver.run, Mirrors(api, nursery), rule)
         await resolver.changed.wait()
     if resolver.problem:
-        raise again(resolver.problem)
+        raise copy_error(resolver.problem)
     return resolver.endpoints

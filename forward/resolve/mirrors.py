@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import trio
 
-from forward.errors import Forbidden, ForwardError, again
+from forward.errors import Forbidden, ForwardError, copy_error
 from forward.kube.client import ApiClient, Object
 from forward.kube.status import is_transient
 from forward.kube.watch import Query, Watch
@@ -129,7 +129,7 @@ class View:
     def _synced(self, query: Query) -> _Mirror:
         mirror = self._join(query)
         if mirror.objects is None:
-            raise again(mirror.error) if mirror.error else Pending
+            raise copy_error(mirror.error) if mirror.error else Pending
         return mirror
 
     def _join(self, query: Query) -> _Mirror:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import trio
 
-from forward.errors import ForwardError, NoEndpoint, contained
+from forward.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.kube.endpoint import Endpoint
 from forward.resolve.hints import with_hint
 from forward.resolve.mirrors import Mirrors, Pending, View
@@ -50,7 +50,7 @@ class Resolver:
             try:
                 return replace(self.target, namespace=await mirrors.api.default_namespace())
             except Exception as error:
-                self._publish((), contained(error))
+                self._publish((), as_forward_error(error))
                 await trio.sleep(CREDENTIALS_RETRY_SECONDS)
         return self.target
 
@@ -62,7 +62,7 @@ class Resolver:
         except Absent as error:
             self._publish((), error if self.has_worked else await with_hint(mirrors.api, target, error))
         except Exception as error:
-            self._publish((), contained(error))
+            self._publish((), as_forward_error(error))
         else:
             none_ready = NoEndpoint(f"{target} has no ready pod in namespace {target.namespace}")
             self._publish(endpoints, None if endpoints else none_ready)

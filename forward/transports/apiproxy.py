@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote_to_bytes
 import trio
 
 from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
@@ -21,7 +21,7 @@ _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend):
 
 async def send_proxied(
     api: ApiClient, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
-) -> Response:
+) -> ClientResponse:
     """Return the app's response. The apiserver's own are raised, so that nobody takes them for the app's."""
     if request.method not in _METHODS:
         raise Unsupported(
@@ -86,9 +86,9 @@ def _apiservers_own(api: ApiClient, endpoint: Endpoint, code: int, status: Objec
     if code == 503 and message.startswith("no service port"):
         return NotFound(f"{printable(message)}; give a port of the Service, not its targetPort")
     if code == 401 and message == "Unauthorized":
-        return api.excuse(api_error(code, message))
+        return api.allow_for_warm_up(api_error(code, message))
     if code == 403 and f'resource "{endpoint.kind}s/proxy"' in message:
-        return api.excuse(api_error(code, message))
+        return api.allow_for_warm_up(api_error(code, message))
     if code == 404 and details == {"name": endpoint.name, "kind": f"{endpoint.kind}s"}:
         return api_error(code, message)
     return None

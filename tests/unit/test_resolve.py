@@ -135,7 +135,7 @@ async def test_last_endpoints_stand_while_every_lookup_fails(api, web):
 
 async def test_403_that_was_first_excused_as_a_warm_up_still_leads_to_the_pods(api, dialers, monkeypatch):
     api.forbid(resource="endpointslices")
-    monkeypatch.setattr(dialers.api, "excuse", lambda error: Unavailable(str(error)))
+    monkeypatch.setattr(dialers.api, "allow_for_warm_up", lambda error: Unavailable(str(error)))
     web = dialers.get(WEB)
     await until(lambda: web.status(http=False).problem)
     monkeypatch.undo()

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import forward
 from forward.daemon import admin, ingress, reload
 from forward.daemon.rows import HEADINGS, cells, size
-from forward.daemon.serve import open_sidecar
+from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.daemon.table import _Frame, _layout
@@ -54,8 +54,8 @@ async def cluster(greeting="one"):
 
 
 class Process:
-    def __init__(self, sidecar, file, api):
-        self.sidecar, self.state, self.file, self.api = sidecar, sidecar.state, file, api
+    def __init__(self, daemon, file, api):
+        self.daemon, self.state, self.file, self.api = daemon, daemon.state, file, api
 
     async def reload(self, config, result="success"):
         before = self.state.reloads[result]
@@ -67,7 +67,7 @@ class Process:
         return stream, (await stream.receive_some()).strip()
 
     async def connect_to_admin(self):
-        return await trio.open_tcp_stream("127.0.0.1", self.sidecar.admin.listener.port)
+        return await trio.open_tcp_stream("127.0.0.1", self.daemon.admin.listener.port)
 
     async def ask(self, request):
         async with await self.connect_to_admin() as stream:
@@ -84,12 +84,12 @@ async def running(folder, config):
     file = save(folder / "forward.yaml", config)
     async with (
         cluster() as api,
-        open_sidecar(Source(str(file)), ClusterSpec(api.kubeconfig())) as sidecar,
+        open_daemon(Source(str(file)), ClusterSpec(api.kubeconfig())) as daemon,
         trio.open_nursery() as nursery,
     ):
-        nursery.start_soon(sidecar.run)
-        await until(lambda: sidecar.state.loaded_at)
-        yield Process(sidecar, file, api)
+        nursery.start_soon(daemon.run)
+        await until(lambda: daemon.state.loaded_at)
+        yield Process(daemon, file, api)
         nursery.cancel_scope.cancel()
 
 
@@ -120,7 +120,7 @@ async def test_the_admin_server_swaps_ports_with_a_forward_and_can_be_dropped(tm
     one, two = free_port(), free_port()
     async with running(tmp_path, {"admin": {"listen": one}, "forwards": [POD | {"listen": two}]}) as process:
         await process.reload({"admin": {"listen": two}, "forwards": [POD | {"listen": one}]})
-        assert (process.sidecar.admin.listener.port, process.state.engine.forwards["a"].listener.port) == (
+        assert (process.daemon.admin.listener.port, process.state.engine.forwards["a"].listener.port) == (
             two,
             one,
         )

@@ -7,7 +7,7 @@ from forward.forwarders.context import Context
 from forward.forwarders.gateway.addresses import cluster_host
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http.downstream import say_last
+from forward.forwarders.http.downstream import lingering_close
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.handler import access_log
 from forward.net.pump import ClientCut, pump
@@ -37,7 +37,7 @@ async def serve_socks(
         await _shake_hands(client, handshake)
     except SocksError as error:
         context.report(Rejection(f"a SOCKS handshake failed: {error}"))
-        return await say_last(client, handshake.data_to_send())
+        return await lingering_close(client, handshake.data_to_send())
     target, reply = None, Reply.GENERAL_FAILURE
     try:
         target = policy.admit(cluster_host(handshake.host, handshake.port))
@@ -50,7 +50,7 @@ async def serve_socks(
         if log_access:
             _log(context, handshake, reply, target)
     if reply is not Reply.SUCCEEDED:
-        return await say_last(client, encode_reply(reply))
+        return await lingering_close(client, encode_reply(reply))
     try:
         client.write(encode_reply(reply))
     except Cut as error:

@@ -8,7 +8,7 @@ import trio
 from forward.errors import Cut, ForwardError
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.outbox import Outbox
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Body, Header, Headers, Request, end_to_end, without
 from forward.net.pump import ClientCut
 from forward.net.stream import Stream
@@ -21,7 +21,7 @@ LINGER_SECONDS = 5
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\n"
 
 
-class Peer:
+class Downstream:
     def __init__(self, stream: Stream, outbox: Outbox) -> None:
         self.stream = stream
         self.has_answered = False
@@ -72,7 +72,7 @@ class Peer:
             body.source = self._pull_body if reader.in_body else None
         return Request(head.method, head.target, head.headers, self._body, self._relay_interim)
 
-    async def relay(self, response: Response, *, last: bool) -> None:
+    async def relay(self, response: ClientResponse, *, last: bool) -> None:
         """Pass a response on as it arrives. If `last`, the connection closes after it."""
         headers = end_to_end(response.headers, upgrade=False)
         chunked = self._is_modern and not response.is_sized
@@ -154,7 +154,7 @@ def _translate(error: Malformed | Truncated) -> ForwardError:
     return Rejection(f"the request is not valid HTTP/1.1: {error}", error.status)
 
 
-async def say_last(stream: Stream, words: bytes = b"") -> None:
+async def lingering_close(stream: Stream, words: bytes = b"") -> None:
     """Send `words`, end our side, and let the client finish what it was sending."""
     with suppress(Cut), trio.move_on_after(LINGER_SECONDS):
         if words:

@@ -8,9 +8,9 @@ import trio
 
 from forward.errors import ConfigError, ForwardError
 from forward.forwarders.context import Context
-from forward.forwarders.http.downstream import Peer, say_last
+from forward.forwarders.http.downstream import Downstream, lingering_close
 from forward.forwarders.http.failures import Rejection, failure_response
-from forward.forwarders.http.handler import Router, Session
+from forward.forwarders.http.handler import Handler, Router
 from forward.forwarders.http.outbox import Outbox
 from forward.forwarders.http.routes import Routes, host_name
 from forward.forwarders.registry import read_options
@@ -28,25 +28,27 @@ class HttpServer:
 
     def __init__(self, route: Router, *, log_access: bool) -> None:
         self._router, self._log_access = route, log_access
-        self._sessions: set[Session] = set()
+        self._handlers: set[Handler] = set()
         self._outbox = Outbox()
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
         assert isinstance(client, Stream)
-        session = Session(Peer(client, self._outbox), context, self._router, log_access=self._log_access)
-        self._sessions.add(session)
+        handler = Handler(
+            Downstream(client, self._outbox), context, self._router, log_access=self._log_access
+        )
+        self._handlers.add(handler)
         try:
-            await session.run()
+            await handler.run()
         finally:
-            self._sessions.remove(session)
+            self._handlers.remove(handler)
 
     async def refuse(self, client: trio.abc.HalfCloseableStream, error: ForwardError) -> None:
         assert isinstance(client, Stream)
-        await say_last(client, failure_response(error)[1])
+        await lingering_close(client, failure_response(error)[1])
 
     def tick(self) -> None:
-        for session in self._sessions:
-            session.tick()
+        for handler in self._handlers:
+            handler.tick()
 
 
 class HttpForwarder(HttpServer):

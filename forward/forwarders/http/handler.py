@@ -9,7 +9,7 @@ import trio
 
 from forward.errors import Cut, ForwardError, Unsupported, printable, ungrouped
 from forward.forwarders.context import Context
-from forward.forwarders.http.downstream import HTTP2_PREFACE, Peer, say_last
+from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream, lingering_close
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.http.messages import Request, end_to_end
 from forward.net.pump import ClientCut, pump
@@ -33,15 +33,20 @@ _LOGIN = re.compile(rb"^(\w+://)?[^/]*@")
 _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT".split()}  # noqa: SIM905
 
 
-class Session:
+class Handler:
     """Its timeouts are counted by `tick`, which costs a request nothing."""
 
-    def __init__(self, peer: Peer, context: Context, route: Router, *, log_access: bool) -> None:
-        self._peer, self._context, self._route, self._log_access = peer, context, route, log_access
+    def __init__(self, downstream: Downstream, context: Context, route: Router, *, log_access: bool) -> None:
+        self._downstream, self._context, self._route, self._log_access = (
+            downstream,
+            context,
+            route,
+            log_access,
+        )
         self._scope = trio.CancelScope()
         self._interruption: ForwardError | None = None
         self._request: Request | None = None
-        self._patience = FIRST_REQUEST_TICKS
+        self._idle_limit = FIRST_REQUEST_TICKS
         self._ticks = self._head_ticks = self._moved = 0
         self._switched = self._delivering = False
 
@@ -53,54 +58,54 @@ class Session:
             if self._interruption:
                 raise self._interruption
         except ForwardError as error:
-            if self._peer.has_answered or self._switched or isinstance(error, ClientCut):
+            if self._downstream.has_answered or self._switched or isinstance(error, ClientCut):
                 raise
             self._context.report(error)
             with_body = not (self._request and self._request.method == b"HEAD")
-            await say_last(self._peer.stream, failure_response(error, with_body=with_body)[1])
+            await lingering_close(self._downstream.stream, failure_response(error, with_body=with_body)[1])
         else:
-            if self._peer.is_uploading:
-                await say_last(self._peer.stream)
+            if self._downstream.is_uploading:
+                await lingering_close(self._downstream.stream)
 
     def tick(self) -> None:
         if self._switched:
             return
         if self._request:
-            moved, self._moved = self._moved, self._peer.moved
+            moved, self._moved = self._moved, self._downstream.moved
             if moved != self._moved:
                 self._ticks = 0
             if self._delivering:
                 self._ticks += 1
                 if self._ticks >= KEEP_ALIVE_TICKS:
                     self._interrupt(Cut(f"an accepted upload stood still for {KEEP_ALIVE_TICKS} s"))
-            elif not self._peer.is_uploading:
+            elif not self._downstream.is_uploading:
                 self._check_on_client()
-        elif self._peer.in_head:
+        elif self._downstream.in_head:
             self._head_ticks += 1
             if self._head_ticks > HEAD_TICKS:
                 self._interrupt(Rejection(f"the request's head did not arrive within {HEAD_TICKS} s", 408))
         else:
             self._ticks += 1
-            if self._ticks >= (DRAINING_TICKS if self._context.draining else self._patience):
+            if self._ticks >= (DRAINING_TICKS if self._context.draining else self._idle_limit):
                 self._interrupt(None)
 
     async def _serve(self, uploads: trio.Nursery) -> None:
-        while request := await self._peer.next_request():
+        while request := await self._downstream.next_request():
             self._request, self._ticks = request, 0
             if request.target == b"*" and request.method == b"PRI":
                 return await self._pass_http2(request)
             await self._answer(request, uploads)
-            if self._switched or not self._peer.takes_another:
+            if self._switched or not self._downstream.takes_another:
                 break
-            self._request, self._patience = None, KEEP_ALIVE_TICKS
+            self._request, self._idle_limit = None, KEEP_ALIVE_TICKS
             self._ticks = self._head_ticks = 0
         return None
 
     async def _answer(self, request: Request, uploads: trio.Nursery) -> None:
-        context, peer = self._context, self._peer
+        context, downstream = self._context, self._downstream
         started, asked, target, status = perf_counter(), request.target, None, 0
         try:
-            target = self._route(request, peer.stream)
+            target = self._route(request, downstream.stream)
             if request.method == b"CONNECT":
                 upstream = await context._open_stream(target)
                 status = self._count(request, 200, started)
@@ -115,7 +120,9 @@ class Session:
                     return await self._switch(response.detach(), 101, response.reason, headers)
                 if request.edit_response:
                     response.headers = request.edit_response(response.headers)
-                await peer.relay(response, last=context.draining or (status >= 300 and peer.is_uploading))
+                await downstream.relay(
+                    response, last=context.draining or (status >= 300 and downstream.is_uploading)
+                )
                 if request.body and status < 300:
                     # An app may accept a request before it has read the body.
                     self._delivering = True
@@ -135,12 +142,12 @@ class Session:
         self, upstream: Stream, status: int, reason: bytes, headers: list[tuple[bytes, bytes]]
     ) -> None:
         try:
-            await self._peer.switch(status, reason, headers)
+            await self._downstream.switch(status, reason, headers)
         except BaseException:
             upstream.abort()
             raise
         self._switched = True
-        await pump(self._peer.stream, upstream)
+        await pump(self._downstream.stream, upstream)
 
     async def _pass_http2(self, request: Request) -> None:
         self._switched = True
@@ -155,12 +162,12 @@ class Session:
                 "a client spoke HTTP/2 (gRPC?), which is passed through only to a single plain-text target"
                 " that is not behind /proxy; give it a tcp forward"
             )
-        self._peer.give_back(HTTP2_PREFACE)
-        await pump(self._peer.stream, await self._context._open_stream())
+        self._downstream.give_back(HTTP2_PREFACE)
+        await pump(self._downstream.stream, await self._context._open_stream())
 
     def _check_on_client(self) -> None:
         """Nobody reads from a client that waits for its response, so a long poll would outlive it."""
-        client = self._peer.stream
+        client = self._downstream.stream
         try:
             data = client.read()
         except Cut as error:
@@ -171,7 +178,9 @@ class Session:
             self._ticks += not client.unsent()  # a slow reader's pause is not the app's silence
             left = client.peer_has_left()
             # A request with a body is given time to arrive, even if nobody waits for the answer.
-            patient = left is None or (self._request and self._request.body and not self._peer.has_answered)
+            patient = left is None or (
+                self._request and self._request.body and not self._downstream.has_answered
+            )
             if left is not False and (
                 not patient or self._ticks > self._context.spec.timeouts.half_close > 0
             ):
@@ -195,7 +204,7 @@ class Session:
             "method": printable(method, 20),
             "path": printable(path),
             "status": status or 499,  # nginx's number for a client that left first
-            "bytes": self._peer.body_bytes,
+            "bytes": self._downstream.body_bytes,
             "seconds": round(perf_counter() - started, 4),
             "target": str(target or "-"),
         }

@@ -7,7 +7,7 @@ import trio
 
 from forward.errors import Cut, ForwardError, PodGone, Refused, TunnelLost, printable
 from forward.kube.endpoint import Endpoint
-from forward.net.poller import Step, Watch
+from forward.net.poller import Registration, Step
 from forward.net.sockets import LARGEST_READ
 from forward.net.stream import Data, Stream
 from forward.transports.portforward.tunnel import INBOX_LIMIT, MAX_RECEIPTS, Tunnel
@@ -121,13 +121,13 @@ class Channel(Stream):
                 raise trio.ClosedResourceError("the stream is closed")
             raise self._verdict() or Cut(f"{self._endpoint} has closed the connection")
 
-    def join(self, watch: Watch, step: Step) -> None:
+    def register(self, registration: Registration, step: Step) -> None:
         if self._opening:
             self._send()  # the server may be the one to speak first
         if self._unread or self._pair.inbox or not self._is_live():
-            watch.end()
+            registration.end()
         else:
-            self.tunnel.join(watch, lambda: step() and self._is_live())
+            self.tunnel.register(registration, lambda: step() and self._is_live())
 
     def is_drained(self) -> bool:
         return self._is_live() and self.tunnel.is_drained()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from forward.errors import ForwardError, PodGone, again, contained
+from forward.errors import ForwardError, PodGone, as_forward_error, copy_error
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
@@ -152,7 +152,7 @@ class _Pool:
         if tunnel := self.borrow_idle():
             return tunnel
         if self._outage and (self._opening or trio.current_time() < self._next_probe):
-            raise again(self._outage)
+            raise copy_error(self._outage)
         borrower = _Borrower()
         self._queue.append(borrower)
         self._borrowers += 1
@@ -170,7 +170,7 @@ class _Pool:
         if isinstance(borrower.result, Tunnel):
             return borrower.result
         assert borrower.result is not None
-        raise again(borrower.result)
+        raise copy_error(borrower.result)
 
     def lend(self, tunnel: Tunnel, pod: Endpoint, half_close: float) -> Channel:
         now = trio.current_time()
@@ -241,10 +241,10 @@ class _Pool:
         try:
             link = await self._upgrader.open_link(self._pod)
         except Exception as failure:
-            error = contained(failure)
+            error = as_forward_error(failure)
             self._resting_ticks = 1 if is_transient(error) else REFUSAL_TICKS
             self._is_wary = is_transient(error) or isinstance(error, PodGone)
-            self._outage = again(error) if self._is_wary else None
+            self._outage = copy_error(error) if self._is_wary else None
             self._next_probe = trio.current_time() + PROBE_SECONDS * self._is_wary
             while self._queue:
                 self._serve(error)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.errors import Cut
-from forward.net.poller import Step, Watch
+from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Stream
 from forward.wire import spdy
 
@@ -145,23 +145,23 @@ class Tunnel:
             finally:
                 self._stop_leading()
 
-    def join(self, watch: Watch, step: Step) -> None:
+    def register(self, registration: Registration, step: Step) -> None:
         """As `wait` in a loop, with `step` doing the polling."""
 
         def as_leader() -> bool:
             self.is_awaited = False
             go_on = step()
-            self.is_awaited = not watch.has_ended
+            self.is_awaited = not registration.has_ended
             if self._followers:
                 self._followers.unpark_all()
             return go_on
 
         if self.is_awaited:
-            watch.end()
+            registration.end()
         else:
             self.is_awaited = True
-            watch.on_end(self._stop_leading)
-            self._link.join(watch, as_leader)
+            registration.on_end(self._stop_leading)
+            self._link.register(registration, as_leader)
 
     def is_drained(self) -> bool:
         return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()

@@ -7,7 +7,7 @@ import os
 import trio
 
 from forward.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
-from forward.http.client import Response
+from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
@@ -73,7 +73,7 @@ class Upgrader:
             raise ApiError("this apiserver does not carry SPDY inside WebSocket", 400)
         return WebSocketStream(response.detach())
 
-    async def _upgrade(self, method: bytes, path: bytes, headers: Headers) -> Response:
+    async def _upgrade(self, method: bytes, path: bytes, headers: Headers) -> ClientResponse:
         common = [(b"User-Agent", b"kube-forward"), (b"Connection", b"Upgrade")]
         response = await self._api.send(Request(method, path, common + headers))
         if response.status != 101:

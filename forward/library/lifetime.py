@@ -20,7 +20,7 @@ class Abortable(Protocol):
     def abort(self) -> None: ...
 
 
-class Session:
+class Lifetime:
     def __init__(self, dialers: Dialers, nursery: trio.Nursery) -> None:
         self.api = dialers.api
         self.discovery = Discovery(dialers.api)
