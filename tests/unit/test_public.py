@@ -12,7 +12,7 @@ import forward
 from forward.library.call import Options, prepare
 
 ROOT = Path(__file__).parents[2]
-PINNED = Path(__file__).with_name("data") / "public.txt"
+DATA = Path(__file__).with_name("data")
 
 
 def signature(function):
@@ -47,8 +47,39 @@ def public_lines():
     yield "request options: " + ", ".join(f"{key}={defaults[key].default}" for key in Options.__annotations__)
 
 
-def test_public_names_and_signatures_are_the_pinned_ones():
-    assert list(public_lines()) == PINNED.read_text().splitlines()
+def promises(lines):
+    """Each name, and each of its arguments with its default and, unless it is keyword-only, its position."""
+    for line in lines:
+        if line.startswith("request options: "):
+            yield from (f"request option {each}" for each in line.split(": ")[1].split(", "))
+            continue
+        name, _, rest = line.partition("(")
+        yield name
+        # A default that is a dataclass may gain fields, so only its class counts.
+        arguments = re.sub(r"\((?:[^()]|\([^()]*\))*\)", "()", rest[:-1])
+        is_keyword_only = False
+        for position, argument in enumerate(filter(None, arguments.split(", "))):
+            is_keyword_only |= argument.startswith("*")
+            if argument != "*":
+                yield f"{name}({argument})" if is_keyword_only else f"{name}({argument}) at {position}"
+        for owner, fields in re.findall(r"(\w+)=\w+\((\w+=(?:[^()]|\([^()]*\))*)\)", rest):
+            yield from (f"{name}({owner}.{field})" for field in re.split(r", (?=\w+=)", fields))
+
+
+def released():
+    return set(promises((DATA / "public.txt").read_text().splitlines()))
+
+
+def test_every_released_signature_still_takes_what_it_took():
+    now, then = set(promises(public_lines())), released()
+    assert sorted(then - now) == []
+    required = [match for each in now - then if (match := re.fullmatch(r"(.*)\(\w+\)( at \d+)?", each))]
+    assert [match[0] for match in required if match[1] in then] == []
+
+
+def test_new_names_and_arguments_are_the_pinned_ones():
+    added = set(promises(public_lines())) - released()
+    assert added == set((DATA / "public-added.txt").read_text().splitlines())
 
 
 def test_three_styles_have_the_same_methods():
