@@ -55,7 +55,7 @@ class Cluster:
     """One cluster, for as long as its `connect()` block lasts."""
 
     def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
-        self._portal, self._inner = portal, inner
+        self._portal, self._inner, self._lifetime = portal, inner, cluster.lifetime_of(inner)
 
     async def request(
         self,
@@ -70,9 +70,7 @@ class Cluster:
         """Send a request and read all of the response. `timeout` is for the whole exchange."""
         call = prepare(method, target, path, content, **options)
         async with lend(self._portal, call, content) as chunks:
-            return await run(
-                self._portal, partial(exchange.request, self._inner._lifetime, call, chunks, max_size)
-            )
+            return await run(self._portal, partial(exchange.request, self._lifetime, call, chunks, max_size))
 
     def stream(
         self,
@@ -84,16 +82,7 @@ class Cluster:
         **options: Unpack[Options],
     ) -> AbstractAsyncContextManager[StreamResponse]:
         """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
-        return self._stream(prepare(method, target, path, content, **options), content)
-
-    @asynccontextmanager
-    async def _stream(self, call: Call, content: object) -> AsyncIterator[StreamResponse]:
-        portal = self._portal
-        async with (
-            lend(portal, call, content) as chunks,
-            enter(portal, self._inner._stream(call, chunks)) as inner,
-        ):
-            yield StreamResponse(portal, inner)
+        return stream_call(self, prepare(method, target, path, content, **options), content)
 
     def api(
         self,
@@ -117,9 +106,7 @@ class Cluster:
     async def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
-        far = await run(
-            self._portal, partial(FarStream.open, self._inner._lifetime, opening), FarStream.abort
-        )
+        far = await run(self._portal, partial(FarStream.open, self._lifetime, opening), FarStream.abort)
         return Stream(self._portal, far)
 
     def forward_tcp(
@@ -145,25 +132,36 @@ class Cluster:
         return enter(self._portal, self._inner.forward_http(target, port=port, host=host, timeout=timeout))
 
 
+@asynccontextmanager
+async def stream_call(cluster: Cluster, call: Call, content: object) -> AsyncIterator[StreamResponse]:
+    """`Cluster.stream` for a call that is prepared already."""
+    portal = cluster._portal
+    async with (
+        lend(portal, call, content) as chunks,
+        enter(portal, exchange.stream(cluster._lifetime, call, chunks)) as reader,
+    ):
+        yield StreamResponse(portal, reader)
+
+
 class StreamResponse(ResponseHead):
     """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
 
-    def __init__(self, portal: Portal, inner: exchange.StreamResponse) -> None:
-        super().__init__(inner.status, inner.reason, inner.headers)
+    def __init__(self, portal: Portal, inner: exchange.ResponseReader) -> None:
+        super().__init__(*inner.head)
         self._portal, self._inner = portal, inner
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        chunk = await run(self._portal, self._inner._receive, self._inner._put_back)
+        chunk = await run(self._portal, self._inner.receive, self._inner.put_back)
         if not chunk:
             raise StopAsyncIteration
         return chunk
 
     async def read(self, max_size: int = MAX_SIZE) -> bytes:
         """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
-        return await run(self._portal, partial(self._inner.read, max_size), self._inner._put_back)
+        return await run(self._portal, partial(self._inner.read, max_size), self._inner.put_back)
 
 
 class Stream:
@@ -271,7 +269,7 @@ class Resource:
         field_selector: str | None = None,
         timeout: float | None = None,
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        manager = self._inner._watch(label_selector, field_selector, timeout)
+        manager = resource.open_events(self._inner, label_selector, field_selector, timeout)
         async with enter(self._portal, manager) as inner:
             yield _Events(self._portal, inner)
 

@@ -76,10 +76,7 @@ class Cluster:
         **options: Unpack[Options],
     ) -> AbstractAsyncContextManager[StreamResponse]:
         """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
-        return self._stream(prepare(method, target, path, content, **options), content)
-
-    def _stream(self, call: Call, chunks: object) -> AbstractAsyncContextManager[StreamResponse]:
-        return exchange.stream(self._lifetime, call, chunks)
+        return stream_call(self, prepare(method, target, path, content, **options), content)
 
     def api(
         self,
@@ -156,6 +153,18 @@ class Cluster:
             if name in self._engine.forwards:
                 self._engine.remove(name, 0)
             forward.stop(0)
+
+
+def lifetime_of(cluster: Cluster) -> Lifetime:
+    """What a cluster works with, for the rest of the package. As a method, it would be public."""
+    return cluster._lifetime
+
+
+@asynccontextmanager
+async def stream_call(cluster: Cluster, call: Call, chunks: object) -> AsyncIterator[StreamResponse]:
+    """`Cluster.stream` for a call that is prepared already."""
+    async with exchange.stream(cluster._lifetime, call, chunks) as reader:
+        yield StreamResponse(reader)
 
 
 def connect(

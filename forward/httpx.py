@@ -3,9 +3,8 @@
 import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
-from forward import target
+from forward import aio, cluster, sync, target
 from forward.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
 from forward.library.call import Call, Limits
 from forward.library.exchange import Stalled, StreamResponse
@@ -18,9 +17,6 @@ except ModuleNotFoundError as error:
     error.add_note("install it with: pip install 'kube-forward[httpx]'")
     raise
 
-if TYPE_CHECKING:
-    from forward import aio, cluster, sync
-
 __all__ = ["AsyncTransport", "Transport"]
 
 _TIMEOUTS = {"connect": httpx.ConnectTimeout, "write": httpx.WriteTimeout, "read": httpx.ReadTimeout}
@@ -31,7 +27,7 @@ class Transport(httpx.BaseTransport):
     """For `httpx.Client`. An https URL's certificate is verified if there is a `tls`, as for any target."""
 
     def __init__(
-        self, cluster: "sync.Cluster", *, transport: target.Transport = "auto", tls: target.Tls | None = None
+        self, cluster: sync.Cluster, *, transport: target.Transport = "auto", tls: target.Tls | None = None
     ) -> None:
         self._cluster, self._transport, self._tls = cluster, transport, tls
 
@@ -39,7 +35,7 @@ class Transport(httpx.BaseTransport):
         stack = ExitStack()
         with _as_httpx_errors():
             call = _call(request, self._transport, self._tls)
-            response = stack.enter_context(self._cluster._stream(call, request.stream))
+            response = stack.enter_context(sync.stream_call(self._cluster, call, request.stream))
         return _response(response, _Body(response, stack))
 
 
@@ -48,7 +44,7 @@ class AsyncTransport(httpx.AsyncBaseTransport):
 
     def __init__(
         self,
-        cluster: "cluster.Cluster | aio.Cluster",
+        cluster: cluster.Cluster | aio.Cluster,
         *,
         transport: target.Transport = "auto",
         tls: target.Tls | None = None,
@@ -59,7 +55,11 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         stack = AsyncExitStack()
         with _as_httpx_errors():
             call = _call(request, self._transport, self._tls)
-            manager = self._cluster._stream(call, request.stream)
+            manager = (
+                aio.stream_call(self._cluster, call, request.stream)
+                if isinstance(self._cluster, aio.Cluster)
+                else cluster.stream_call(self._cluster, call, request.stream)
+            )
             response: StreamResponse | aio.StreamResponse = await stack.enter_async_context(manager)
         return _response(response, _AsyncBody(response, stack))
 

@@ -58,7 +58,7 @@ class Cluster:
     """One cluster, for as long as its `connect()` block lasts."""
 
     def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
-        self._portal, self._inner = portal, inner
+        self._portal, self._inner, self._lifetime = portal, inner, cluster.lifetime_of(inner)
 
     def request(
         self,
@@ -75,7 +75,7 @@ class Cluster:
         chunks = lend(self._portal, call, content, inbox)
         return run(
             self._portal,
-            partial(exchange.request, self._inner._lifetime, call, chunks, max_size),
+            partial(exchange.request, self._lifetime, call, chunks, max_size),
             inbox=inbox,
         )
 
@@ -89,13 +89,7 @@ class Cluster:
         **options: Unpack[Options],
     ) -> AbstractContextManager[StreamResponse]:
         """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
-        return self._stream(prepare(method, target, path, content, **options), content)
-
-    @contextmanager
-    def _stream(self, call: Call, content: object) -> Iterator[StreamResponse]:
-        portal, inbox = self._portal, Inbox()
-        with enter(portal, self._inner._stream(call, lend(portal, call, content, inbox)), inbox) as inner:
-            yield StreamResponse(portal, inner, inbox)
+        return stream_call(self, prepare(method, target, path, content, **options), content)
 
     def api(
         self,
@@ -119,7 +113,7 @@ class Cluster:
     def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
-        far = run(self._portal, partial(FarStream.open, self._inner._lifetime, opening), FarStream.abort)
+        far = run(self._portal, partial(FarStream.open, self._lifetime, opening), FarStream.abort)
         return Stream(self._portal, far)
 
     def forward_tcp(
@@ -145,11 +139,20 @@ class Cluster:
         return enter(self._portal, self._inner.forward_http(target, port=port, host=host, timeout=timeout))
 
 
+@contextmanager
+def stream_call(cluster: Cluster, call: Call, content: object) -> Iterator[StreamResponse]:
+    """`Cluster.stream` for a call that is prepared already."""
+    portal, inbox = cluster._portal, Inbox()
+    chunks = lend(portal, call, content, inbox)
+    with enter(portal, exchange.stream(cluster._lifetime, call, chunks), inbox) as reader:
+        yield StreamResponse(portal, reader, inbox)
+
+
 class StreamResponse(ResponseHead):
     """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
 
-    def __init__(self, portal: Portal, inner: exchange.StreamResponse, inbox: Inbox) -> None:
-        super().__init__(inner.status, inner.reason, inner.headers)
+    def __init__(self, portal: Portal, inner: exchange.ResponseReader, inbox: Inbox) -> None:
+        super().__init__(*inner.head)
         self._portal, self._inner, self._inbox = portal, inner, inbox
         self._reading = threading.Lock()  # two readers of one inbox would take each other's wake-ups
 
@@ -158,7 +161,7 @@ class StreamResponse(ResponseHead):
 
     def __next__(self) -> bytes:
         with self._reading:
-            chunk = run(self._portal, self._inner._receive, self._inner._put_back, self._inbox)
+            chunk = run(self._portal, self._inner.receive, self._inner.put_back, self._inbox)
         if not chunk:
             raise StopIteration
         return chunk
@@ -166,7 +169,7 @@ class StreamResponse(ResponseHead):
     def read(self, max_size: int = MAX_SIZE) -> bytes:
         """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
         with self._reading:
-            return run(self._portal, partial(self._inner.read, max_size), self._inner._put_back, self._inbox)
+            return run(self._portal, partial(self._inner.read, max_size), self._inner.put_back, self._inbox)
 
 
 class Stream:
@@ -272,7 +275,7 @@ class Resource:
         field_selector: str | None = None,
         timeout: float | None = None,
     ) -> Iterator[Iterator[Event]]:
-        manager = self._inner._watch(label_selector, field_selector, timeout)
+        manager = resource.open_events(self._inner, label_selector, field_selector, timeout)
         with enter(self._portal, manager) as inner:
             yield _Events(self._portal, inner)
 

@@ -66,7 +66,7 @@ def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> 
             target = _parse_target(cluster, flags)
             call = prepare(method, target, path, content, headers=headers, timeout=flags["timeout"] or None)
             connected = stack.enter_context(sync.open_cluster(open_cluster(cluster)))
-            response = stack.enter_context(connected._stream(call, content))
+            response = stack.enter_context(sync.stream_call(connected, call, content))
             if flags["include"]:
                 _print([_format_head(response)])
             _print(response)

@@ -135,24 +135,15 @@ class _Exchange:
         return Body(source=source)
 
 
-class StreamResponse(ResponseHead):
-    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+class ResponseReader:
+    """What the `StreamResponse` of each style reads from."""
 
     def __init__(self, exchange: _Exchange, response: ClientResponse) -> None:
-        super().__init__(response.status, response.reason.decode("latin-1"), Headers(response.headers))
+        self.head = response.status, response.reason.decode("latin-1"), Headers(response.headers)
         self._exchange, self._response = exchange, response
         self._returned = b""
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        if chunk := await self._receive():
-            return chunk
-        raise StopAsyncIteration
-
-    async def read(self, max_size: int = MAX_SIZE) -> bytes:
-        """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
+    async def read(self, max_size: int) -> bytes:
         await trio.lowlevel.checkpoint()
         return await self._read(max_size)
 
@@ -166,11 +157,11 @@ class StreamResponse(ResponseHead):
                         raise self._too_large(max_size)
                     self._exchange.renew()
         except BaseException:
-            self._put_back(b"".join(parts))  # or a second try would pass the remainder for the whole
+            self.put_back(b"".join(parts))  # or a second try would pass the remainder for the whole
             raise
         return b"".join(parts)
 
-    async def _receive(self) -> bytes:
+    async def receive(self) -> bytes:
         await trio.lowlevel.checkpoint()
         with self._exchange.waiting():
             return await self._next()
@@ -178,40 +169,61 @@ class StreamResponse(ResponseHead):
 
     async def _next(self) -> bytes:
         chunk, self._returned = self._returned, b""
-        if not (chunk := chunk or await self._response.receive()) and self.status < 300:
+        if not (chunk := chunk or await self._response.receive()) and self._response.status < 300:
             await self._response.deliver_upload()  # a target that has said yes early still wants the rest
         return chunk
 
-    def _put_back(self, chunk: bytes) -> None:
+    def put_back(self, chunk: bytes) -> None:
         self._returned = chunk + self._returned
 
     def _too_large(self, max_size: int) -> ResponseError:
         return ResponseError(
             f"the answer of {self._exchange.call.target} is larger than {max_size} bytes; "
             "raise max_size, or read it in parts with stream()",
-            self.status,
+            self._response.status,
         )
+
+
+class StreamResponse(ResponseHead):
+    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+
+    def __init__(self, reader: ResponseReader) -> None:
+        super().__init__(*reader.head)
+        self._reader = reader
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if chunk := await self._reader.receive():
+            return chunk
+        raise StopAsyncIteration
+
+    async def read(self, max_size: int = MAX_SIZE) -> bytes:
+        """The rest of the body. Raises `ResponseError` if that is more than `max_size` bytes."""
+        return await self._reader.read(max_size)
 
 
 @asynccontextmanager
 async def stream(
     lifetime: Lifetime, call: Call, chunks: object, total: float = math.inf
-) -> AsyncIterator[StreamResponse]:
+) -> AsyncIterator[ResponseReader]:
     """`chunks` gives the body of a call that has no `content`."""
     exchange = _Exchange(lifetime, call, total)
     try:
-        yield StreamResponse(exchange, await exchange.send(chunks))
+        yield ResponseReader(exchange, await exchange.send(chunks))
     finally:
         await exchange.aclose()
 
 
 async def request(lifetime: Lifetime, call: Call, chunks: object, max_size: int) -> Response:
     """Here the time limit is for the whole exchange."""
-    async with stream(lifetime, call, chunks, max(call.limits)) as response:
-        length = header(response.headers.raw, b"content-length")
-        if length and int(length) > max_size and call.method != b"HEAD" and response.status != 304:
-            raise response._too_large(max_size)
-        return Response(response.status, response.reason, response.headers, await response._read(max_size))
+    async with stream(lifetime, call, chunks, max(call.limits)) as reader:
+        status, reason, headers = reader.head
+        length = header(headers.raw, b"content-length")
+        if length and int(length) > max_size and call.method != b"HEAD" and status != 304:
+            raise reader._too_large(max_size)
+        return Response(status, reason, headers, await reader._read(max_size))
 
 
 def _is_cancellation(error: BaseException) -> bool:

@@ -129,17 +129,7 @@ class Resource:
 
         `timeout` bounds the wait for each event.
         """
-        return self._watch(label_selector, field_selector, timeout)
-
-    @asynccontextmanager
-    async def _watch(
-        self, labels: Selector | None, fields: str | None, timeout: float | None
-    ) -> AsyncIterator[Events]:
-        seconds(timeout)
-        query = await self._run("watch", lambda found: self._query(found, labels, fields))
-        with closing(Events(self._lifetime, Watch(self._lifetime.api, query), self._name, timeout)) as events:
-            await events.fill(self._timeout, "were not listed", at_least=0)
-            yield events
+        return open_events(self, label_selector, field_selector, timeout)
 
     async def _send(
         self,
@@ -250,6 +240,19 @@ class Events:
         self._watch = None
 
     abort = close
+
+
+@asynccontextmanager
+async def open_events(
+    resource: Resource, labels: Selector | None, fields: str | None, timeout: float | None
+) -> AsyncIterator[Events]:
+    """`Resource.watch`, typed for the other styles, which put back an event that their caller missed."""
+    seconds(timeout)
+    lifetime = resource._lifetime
+    query = await resource._run("watch", lambda found: resource._query(found, labels, fields))
+    with closing(Events(lifetime, Watch(lifetime.api, query), resource._name, timeout)) as events:
+        await events.fill(resource._timeout, "were not listed", at_least=0)
+        yield events
 
 
 def _metadata(body: object) -> Mapping[str, Any]:

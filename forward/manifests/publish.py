@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from forward.cluster import Cluster
+from forward.cluster import Cluster, lifetime_of
 from forward.concurrency.threads import in_thread
 from forward.errors import ConfigError
 from forward.manifests import reconcile
@@ -39,7 +39,7 @@ async def reconcile_ingress(
     if not (name and service):
         raise ConfigError("an Ingress needs a name and a service")
     forwards = await in_thread(lambda: _as_forwards(urls, service))
-    return await reconcile.reconcile_ingress(cluster._dialers.api, spec, forwards)
+    return await reconcile.reconcile_ingress(lifetime_of(cluster).api, spec, forwards)
 
 
 def _as_forwards(urls: Mapping[str, int], service: str) -> list[ForwardSpec]:
