@@ -2,8 +2,7 @@
 
 import json
 from pathlib import Path
-
-from pydantic.json_schema import GenerateJsonSchema
+from typing import Annotated, Any, get_args, get_origin
 
 from forward.config.model import File
 
@@ -15,23 +14,38 @@ TEXTS, MAPS = {"type": "array", "items": TEXT}, {"type": "array", "items": MAP}
 LABELS = {"type": "object", "additionalProperties": TEXT}
 
 
-class TerseSchema(GenerateJsonSchema):
-    """With no titles and no unions with null, an editor's or Helm's complaint is one line."""
-
-    def field_title_should_be_set(self, schema):
-        return False
-
-    def nullable_schema(self, schema):
-        return self.generate_inner(schema["schema"])
-
-    def default_schema(self, schema):
-        return {key: value for key, value in super().default_schema(schema).items() if value is not None}
+def schema_of(kind, definitions):
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return inner[1].schema
+    if origin is list:
+        return {"type": "array", "items": schema_of(inner[0], definitions)}
+    if origin is dict:
+        values = inner[1] is Any or schema_of(inner[1], definitions)
+        if inner[0] is str:
+            return MAP | {"additionalProperties": values}
+        return MAP | {"patternProperties": {schema_of(inner[0], definitions)["pattern"]: values}}
+    if inner:  # X | None: with no null in the schema, an editor's or Helm's complaint is one line
+        return schema_of(inner[0], definitions)
+    properties = {}
+    for name, (_, value, key) in kind.keys.items():
+        default = {} if key.default in (None, ...) else {"default": key.default}
+        schema = schema_of(value, definitions) | default | {"description": key.description}
+        properties[name] = dict(sorted(schema.items()))
+    required = [name for name, (*_, key) in kind.keys.items() if key.default is ...]
+    schema = section(required) | {"properties": properties, "title": kind.__name__}
+    definitions[kind.__name__] = dict(sorted(schema.items()))
+    return {"$ref": f"#/$defs/{kind.__name__}"}
 
 
 def json_schema():
+    definitions = {}
+    schema_of(File, definitions)
+    top = definitions.pop("File")
     return {
-        "$schema": TerseSchema.schema_dialect,
-        **File.model_json_schema(schema_generator=TerseSchema),
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "$defs": dict(sorted(definitions.items())),
+        **top,
         "title": "forward's config file",
         "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
     }

@@ -43,7 +43,6 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
     if check:
         click.echo(f"{printable(file)} is valid: {len(source.load().forwards)} forward(s)")
         return
-    source.prepare()
     from forward.daemon.serve import serve
 
     if log_format == "json":

@@ -1,4 +1,8 @@
-"""Threads that end with their job. trio's own idle for ten seconds, and so would outlive `connect()`."""
+"""The one way to run a job in a thread.
+
+`trio.to_thread` keeps a finished thread for ten seconds, so it would outlive the library's `connect()` block.
+These threads end with their job. Nothing limits their number: a caller runs few at a time.
+"""
 
 import threading
 from collections.abc import Callable
@@ -32,7 +36,7 @@ def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], ob
 
 
 async def in_thread(job: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
-    """As `trio.to_thread.run_sync`, for a job of which few run at a time."""
+    """`start_thread`, and wait for the result, as with `trio.to_thread.run_sync`."""
     results: list[T | BaseException] = []
     done = trio.Event()
 

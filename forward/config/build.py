@@ -27,8 +27,8 @@ class Builder:
             admin=self._listen(file.admin.listen, at / "admin" / "listen") if file.admin else None,
             forwards=tuple(self._forward(each, at / "forwards" / i) for i, each in enumerate(file.forwards)),
             clusters={name: self._cluster(cluster) for name, cluster in file.clusters.items()},
-            shutdown=spec.Shutdown(**dict(file.shutdown)),
-            ingress=spec.IngressSpec(**dict(file.ingress)) if file.ingress else None,
+            shutdown=spec.Shutdown(**vars(file.shutdown)),
+            ingress=spec.IngressSpec(**vars(file.ingress)) if file.ingress else None,
         )
 
     def _cluster(self, cluster: model.Cluster) -> spec.ClusterSpec:
@@ -61,7 +61,7 @@ class Builder:
             ),
             required=forward.required,
             max_connections=forward.max_connections,
-            timeouts=spec.Timeouts(**dict(forward.timeouts)),
+            timeouts=spec.Timeouts(**vars(forward.timeouts)),
             options=forward.options,
             folder=self._folder,
         )
@@ -81,14 +81,15 @@ class Builder:
             raise (at / "tls").error("the apiserver's /proxy verifies no backend; drop this or the transport")
         tls = self._tls(target.tls, at / "tls") if target.tls else None
         if target.url is not None:
-            for key in sorted(target.model_fields_set - {"url", "tls", "transport"}):
-                raise (at / key).error("this does not go with a url, which is reached directly; drop one")
+            for key in sorted(at.node.keys() - {"url", "tls", "transport"}):
+                if at.node[key] is not None:
+                    raise (at / key).error("this does not go with a url, which is reached directly; drop one")
             with (at / "url").blamed():
                 return replace(Target.url(target.url, tls=tls), transport=target.transport)
         if target.cluster is not None:
             self._check_cluster(target.cluster, at / "cluster")
         with at.blamed():
-            return Target(**target.model_dump(exclude={"url", "tls"}), tls=tls)
+            return Target(**{k: v for k, v in vars(target).items() if k not in ("url", "tls")}, tls=tls)
 
     def _tls(self, tls: model.Tls, at: Place) -> Tls:
         with (at / "caFile").blamed():

@@ -1,46 +1,16 @@
 """The keys of a config file. Validation and the JSON Schema both come from here."""
 
-from difflib import get_close_matches
 from typing import Any
-
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-from pydantic.alias_generators import to_camel
-from pydantic_core import PydanticCustomError
 
 from forward import spec
 from forward.config import fields
+from forward.config.sections import Key, Section
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", hide_input_in_errors=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, value: object) -> object:
-        """Name the nearest key for an unknown one, and take a key with no value as left out."""
-        keys = {to_camel(name).lower(): to_camel(name) for name in cls.model_fields}
-        if value is None:
-            return {}
-        if not isinstance(value, dict):
-            raise ValueError(f"this takes a map, with keys from: {', '.join(keys.values())}")
-        for key in value:
-            if key not in keys.values():
-                near = get_close_matches(key.lower(), keys, n=1)
-                cure = f"did you mean {keys[near[0]]}?" if near else f"use one of {', '.join(keys.values())}"
-                raise PydanticCustomError("unknown_key", "unknown key; {cure}", {"key": key, "cure": cure})
-        return {key: item for key, item in value.items() if item is not None}
-
-
-def _key(description: str, default: Any = None, **options: Any) -> Any:
-    return Field(default, description=description, **options)
+_key: Any = Key  # so that it passes for a value of any type
 
 
 def _seconds(description: str, default: float) -> Any:
-    return _key(description, f"{default:g}s", validate_default=True)
-
-
-def _section(description: str) -> Any:
-    return _key(description, {}, validate_default=True)
+    return _key(description, f"{default:g}s")
 
 
 class Tls(Section):
@@ -85,7 +55,7 @@ class Forward(Section):
     routes: list[Route] = _key("For http: by host, then by the longest path.", [])
     required: fields.Flag = _key("Whether /readyz waits for an endpoint.", False)
     max_connections: fields.Count = _key("The most open at once.", spec.ForwardSpec.max_connections)
-    timeouts: Timeouts = _section("Time limits.")
+    timeouts: Timeouts = _key("Time limits.", {})
     options: dict[str, Any] = _key("The protocol's own settings.", {})
 
 
@@ -98,7 +68,7 @@ class Cluster(Section):
 
 
 class Admin(Section):
-    listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", 9091, validate_default=True)
+    listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", 9091)
 
 
 class Shutdown(Section):
@@ -120,5 +90,5 @@ class File(Section):
     forwards: list[Forward] = _key("The listeners, and what each reaches.", ...)
     clusters: dict[fields.Name, Cluster] = _key("Other clusters, for targets to name.", {})
     admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")
-    shutdown: Shutdown = _section("What follows SIGTERM.")
+    shutdown: Shutdown = _key("What follows SIGTERM.", {})
     ingress: Ingress | None = _key("Keeps an Ingress for the routes that have an externalUrl.")

@@ -1,10 +1,9 @@
 """Where in a file a value stands, so that an error can point at it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from forward.errors import ConfigError
 
@@ -12,31 +11,41 @@ from forward.errors import ConfigError
 class PlacedError(ConfigError):
     """It names its file, line and key already."""
 
+    line = 0
 
-@dataclass(frozen=True)
-class Place:
+
+class Place(NamedTuple):
     source: str
     node: Any
     """What `load_yaml` made of the value; None if the file leaves it out."""
     key: str = ""
     line: int = 1
+    text: str | None = None
+    """A scalar's spelling."""
 
-    def __truediv__(self, step: str | int) -> "Place":
+    def __truediv__(self, step: Hashable) -> "Place":
         """The place of a key or an index below this one. One that is left out keeps this line."""
-        if isinstance(step, int):
+        if isinstance(step, int) and not isinstance(self.node, dict):
             key = f"{self.key}[{step}]"
         else:
-            shown = step if re.fullmatch(r"[-\w./]+", step) else repr(step)
+            shown = str(step) if re.fullmatch(r"[-\w./]+", str(step)) else repr(step)
             key = f"{self.key}.{shown}" if self.key else shown
-        node = self.node
-        names = range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
-        for name in names:
-            if str(name) == str(step):
-                return replace(self, node=node[name], key=key, line=node.lc.data[name][0] + 1)
-        return replace(self, node=None, key=key)
+        if entry := getattr(self.node, "entries", {}).get(step):
+            return Place(self.source, self.node[step], key, entry.line, entry.text)
+        return Place(self.source, None, key, self.line)
+
+    def value(self, *, spelled: bool) -> Any:
+        """As plain dicts and lists. If `spelled`, a number is its text, so the label 1.10 is not 1.1."""
+        if isinstance(self.node, dict):
+            return {str(key): (self / key).value(spelled=spelled) for key in self.node}
+        if isinstance(self.node, list):
+            return [(self / index).value(spelled=spelled) for index in range(len(self.node))]
+        return self.text if spelled and self.text and type(self.node) in (int, float) else self.node
 
     def error(self, problem: str) -> PlacedError:
-        return PlacedError(f"{self.source}:{self.line}: {self.key}{self.key and ': '}{problem}")
+        error = PlacedError(f"{self.source}:{self.line}: {self.key}{self.key and ': '}{problem}")
+        error.line = self.line
+        return error
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

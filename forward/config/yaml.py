@@ -6,12 +6,11 @@ recurses without limit, and quotes values, which may be secrets, in its errors.
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.reader import Reader, ReaderError
+from ruamel.yaml import YAML, events, tokens
+from ruamel.yaml.error import YAMLError
 
 from forward.config.text import MAX_BYTES
 from forward.errors import ConfigError
@@ -28,8 +27,25 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,40}|[0-9]{1,40}(\.[0-9]{0,40})?)([eE][-+]?
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
 
 
+class Entry(NamedTuple):
+    line: int
+    """Of a key or a list's item, counted from 1."""
+    text: str | None
+    """The value's spelling, if it is a scalar."""
+
+
+class Map(dict[Any, Any]):
+    start: int
+    """Its offset in the text."""
+    entries: dict[Any, Entry]
+
+
+class List(list[Any]):
+    entries: dict[int, Entry]
+
+
 def load_yaml(text: str, source: str, *, lenient: bool = False) -> Any:
-    """Return a file's one document, or None. Maps and lists know their zero-based positions, as `.lc`.
+    """Return a file's one document, or None. Its maps and lists are `Map` and `List`.
 
     `lenient` reads as kubectl does: the last of duplicate keys wins and later documents are ignored. It also
     leaves as text a number that would not be written back the same, such as the name `007`.
@@ -41,27 +57,16 @@ def load_yaml(text: str, source: str, *, lenient: bool = False) -> Any:
     return first
 
 
-class _TabReader(Reader):
-    """Lets a tab separate tokens, as the standard does. Values are not read by `peek`, so keep theirs."""
-
-    def peek(self, index: int = 0) -> str:
-        character = super().peek(index)
-        return " " if character == "\t" else character
-
-
 class _Builder:
     def __init__(self, text: str, source: str, lenient: bool) -> None:
         self._text = text
         self._source = source
         self._lenient = lenient
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # the value, its size and its height
+        self._anchors: dict[str, tuple[Any, str | None, int, int]] = {}  # value, text, size and height
         self._size = 0  # of all that was built, with aliases expanded
         self._deepest = 0
-        yaml = YAML(typ="safe", pure=True)
-        if "\t" in text:
-            self._refuse_tab_indentation()
-            yaml.Reader = _TabReader
-        self._events = yaml.parse(text)
+        self._tabbed: dict[int, str] = {}  # the bare scalars that hold a tab, by where they end
+        self._events = YAML(typ="safe", pure=True).parse(self._untabbed() if "\t" in text else text)
 
     def documents(self) -> Iterator[Any]:
         while not isinstance(event := self._next(), events.StreamEndEvent):
@@ -71,11 +76,8 @@ class _Builder:
     def _next(self) -> Any:
         try:
             return next(self._events)
-        except MarkedYAMLError as error:
+        except YAMLError as error:
             raise self._syntax_error(error) from None
-        except ReaderError as error:
-            line = self._text.count("\n", 0, error.position)
-            raise self._error(line, "remove the control character from this line") from None
         except (ValueError, OverflowError, AssertionError):
             raise ConfigError(f"{self._source} is not valid YAML: check its escapes and % lines") from None
 
@@ -86,7 +88,7 @@ class _Builder:
                 raise self._error(
                     line, "this alias has no anchor before it; quote a value that starts with *"
                 )
-            value, size, height = self._anchors[event.anchor]
+            value, _, size, height = self._anchors[event.anchor]
             self._grow(size, depth + height, line)
             return value
         if event.tag is not None and not _STANDARD_TAG.fullmatch(str(event.tag)):
@@ -95,12 +97,18 @@ class _Builder:
         self._grow(len(getattr(event, "value", "")) or 1, depth, line)
         if isinstance(event, events.ScalarEvent):
             value = self._scalar(event)
+        elif isinstance(event, events.MappingStartEvent):
+            value = self._mapping(depth + 1)
+            value.start = event.start_mark.index
         else:
-            is_map = isinstance(event, events.MappingStartEvent)
-            value = self._mapping(depth + 1) if is_map else self._sequence(depth + 1)
-            value.lc.line, value.lc.col = _position(event)
+            value = self._sequence(depth + 1)
         if event.anchor is not None:
-            self._anchors[event.anchor] = (value, self._size - size, self._deepest - depth)
+            self._anchors[event.anchor] = (
+                value,
+                self._spelling(event),
+                self._size - size,
+                self._deepest - depth,
+            )
         self._deepest = max(self._deepest, deepest)
         return value
 
@@ -113,7 +121,7 @@ class _Builder:
             raise self._error(line, f"values are nested deeper than the limit of {MAX_DEPTH} levels")
 
     def _scalar(self, event: Any) -> Any:
-        text: str = event.value
+        text: str = self._tabbed.get(event.end_mark.index, event.value)
         if not text.isascii():
             try:  # JSON writes a character beyond the first 65,536 as two escapes
                 text = text.encode("utf-16", "surrogatepass").decode("utf-16")
@@ -132,15 +140,21 @@ class _Builder:
             return text
         return text if self._lenient and str(number) != text else number
 
-    def _sequence(self, depth: int) -> CommentedSeq:
-        items = CommentedSeq()
+    def _spelling(self, event: Any) -> str | None:
+        is_alias = isinstance(event, events.AliasEvent)
+        return self._anchors[event.anchor][1] if is_alias else getattr(event, "value", None)
+
+    def _sequence(self, depth: int) -> List:
+        items = List()
+        items.entries = {}
         while not isinstance(event := self._next(), events.SequenceEndEvent):
-            items.lc.add_idx_line_col(len(items), _position(event))
-            list.append(items, self._build(event, depth))  # its own `append` walks over every comment
+            items.append(self._build(event, depth))
+            items.entries[len(items) - 1] = Entry(event.start_mark.line + 1, self._spelling(event))
         return items
 
-    def _mapping(self, depth: int) -> CommentedMap:
-        mapping = CommentedMap()
+    def _mapping(self, depth: int) -> Map:
+        mapping = Map()
+        mapping.entries = {}
         merged = []
         while not isinstance(key_event := self._next(), events.MappingEndEvent):
             line = key_event.start_mark.line
@@ -149,42 +163,52 @@ class _Builder:
                 raise self._error(line, "a key must be plain text; is a {{ template }} left unfilled?")
             value = self._build(value_event := self._next(), depth)
             if key == "<<" and not getattr(key_event, "style", None):
-                merged += value if isinstance(value, list) else [value]
-                if not all(isinstance(other, dict) for other in merged):
-                    raise self._error(line, "<< takes a map or a list of maps")
+                for other in value if isinstance(value, list) else [value]:
+                    if not isinstance(other, Map):
+                        raise self._error(line, "<< takes a map or a list of maps")
+                    merged.append(other)
             elif key in mapping and not self._lenient:
-                first = mapping.lc.key(key)[0] + 1
+                first = mapping.entries[key].line
                 raise self._error(line, f"duplicate key {key!r}, first on line {first}; remove one")
             else:
-                mapping[key] = value
-                mapping.lc.add_kv_line_col(key, _position(key_event) + _position(value_event))
+                mapping[key], mapping.entries[key] = value, Entry(line + 1, self._spelling(value_event))
         for other in merged:
-            for key, value in other.items():
+            for key in other:
                 if key not in mapping:
-                    mapping[key] = value
-                    mapping.lc.add_kv_line_col(key, other.lc.data[key])
+                    mapping[key], mapping.entries[key] = other[key], other.entries[key]
         return mapping
 
-    def _refuse_tab_indentation(self) -> None:
-        is_json = self._text.lstrip().startswith(("{", "["))
-        if not is_json and (tab := re.search(r"^\t[ \t]*[^\s#]", self._text, re.MULTILINE)):
-            raise self._error(self._text.count("\n", 0, tab.start()), "indent with spaces, not tabs")
+    def _untabbed(self) -> str:
+        """The standard lets a tab separate tokens, but ruamel takes one only in a quoted or block scalar."""
+        text, spaced = self._text, self._text.replace("\t", " ")
+        is_json = text.lstrip().startswith(("{", "["))
+        if not is_json and (tab := re.search(r"^\t[ \t]*[^\s#]", text, re.MULTILINE)):
+            raise self._error(text.count("\n", 0, tab.start()), "indent with spaces, not tabs")
+        characters = list(spaced)
+        with suppress(YAMLError, ValueError, OverflowError):  # the parse will meet it again
+            for token in YAML(typ="safe", pure=True).scan(spaced):
+                start, end = token.start_mark.index, token.end_mark.index
+                if not isinstance(token, tokens.ScalarToken) or "\t" not in text[start:end]:
+                    continue
+                if token.style:
+                    start = text.index("\n", start) if token.style in "|>" else start
+                    characters[start:end] = text[start:end]
+                else:
+                    lines = "\n".join(line.strip(" \t") for line in text[start:end].split("\n"))
+                    self._tabbed[end] = re.sub(r"\n(\n*)", lambda breaks: breaks[1] or " ", lines)
+        return "".join(characters)
 
-    def _syntax_error(self, error: MarkedYAMLError) -> ConfigError:
-        # The parser's words, less any of the file's own that it quotes.
-        problem = re.sub(r"(?<=\s)(?!'(<[a-z ]+>|[]{}:,?-])')['\"].*", "something else", str(error.problem))
-        problem = problem.replace(
-            "found character something else", "a value starts with a reserved character"
-        )
-        problem = re.sub(r"(character|handle) something else", r"\1", problem)
-        line = error.problem_mark.line if error.problem_mark else 0
-        if error.context and error.context_mark and error.context_mark.line != line:
-            problem += f" ({error.context} from line {error.context_mark.line + 1})"
-        return self._error(line, f"not valid YAML: {problem}; check the indentation and quotes")
+    def _syntax_error(self, error: Any) -> ConfigError:
+        """Only the error's position is used, since its words quote the file."""
+        if not (mark := getattr(error, "problem_mark", None)):
+            line = self._text.count("\n", 0, error.position)
+            return self._error(line, "remove the control character from this line")
+        cure = "check the indentation, quotes and brackets"
+        if self._text.startswith(("@", "`", "%"), mark.index):
+            cure = "quote a value that starts with a reserved character"
+        elif error.context_mark and error.context_mark.line != mark.line:
+            cure += f" from line {error.context_mark.line + 1} on"
+        return self._error(mark.line, f"not valid YAML at column {mark.column + 1}; {cure}")
 
     def _error(self, line: int, problem: str) -> ConfigError:
         return ConfigError(f"{self._source}:{line + 1}: {problem}")
-
-
-def _position(event: Any) -> list[int]:
-    return [event.start_mark.line, event.start_mark.column]

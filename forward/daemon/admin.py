@@ -12,6 +12,7 @@ from typing import NamedTuple
 import h11
 import trio
 
+from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
 from forward.daemon.status import describe, objections
 from forward.errors import Cut
@@ -120,7 +121,7 @@ class Admin:
     async def _scrape(self) -> _Answer:
         async with self._scraping:
             # A process that nobody scrapes is spared the library.
-            await trio.to_thread.run_sync(importlib.import_module, "forward.daemon.metrics")
+            await in_thread(lambda: importlib.import_module("forward.daemon.metrics"))
             from forward.daemon.metrics import CONTENT_TYPE, render
 
             return _Answer(200, await render(self._state), CONTENT_TYPE)

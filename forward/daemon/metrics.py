@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-import trio
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
 from forward.daemon.status import objections, visible_forwards
 from forward.engine import Forward
@@ -31,7 +31,7 @@ class _Snapshot(Collector):
 async def render(state: State) -> str:
     """The counters are read in one step of the event loop, and put into words in a thread."""
     snapshot = _Snapshot([*_of_forwards(visible_forwards(state)), *_of_process(state)])
-    return (await trio.to_thread.run_sync(generate_latest, snapshot)).decode()
+    return (await in_thread(lambda: generate_latest(snapshot))).decode()
 
 
 def _of_forwards(forwards: Iterable[Forward]) -> list[Metric]:

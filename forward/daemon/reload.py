@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from forward.concurrency.threads import in_thread
 from forward.daemon.admin import Admin
 from forward.daemon.clusters import clusters_of
 from forward.daemon.source import Source
@@ -26,7 +27,7 @@ class Reloader:
     def __init__(self, source: Source, state: State, admin: Admin) -> None:
         self._source, self._state, self._admin = source, state, admin
         self._asked = trio.Event()
-        self._blocked: Config | None = None  # a good config that waits for an address
+        self._blocked: Config | None = None  # valid, but one of its ports was busy: tried at each poll
 
     def ask(self) -> None:
         """Reload now, whether or not the file has changed."""
@@ -63,16 +64,16 @@ class Reloader:
         state.changed = trio.Event()
 
     async def _has_changed(self) -> bool:
-        seen = await trio.to_thread.run_sync(self._source.look, abandon_on_cancel=True)
+        seen = await in_thread(self._source.look, abandon_on_cancel=True)
         if seen == self._source.loaded:
             return False
         await trio.sleep(SETTLE_SECONDS)
-        return seen == await trio.to_thread.run_sync(self._source.look, abandon_on_cancel=True)
+        return seen == await in_thread(self._source.look, abandon_on_cancel=True)
 
     async def _reload(self, blocked: Config | None) -> None:
         state, config, self._blocked = self._state, blocked, None
         try:
-            config = config or await trio.to_thread.run_sync(self._source.load, abandon_on_cancel=True)
+            config = config or await in_thread(self._source.load, abandon_on_cancel=True)
             await self.apply(config)
         except Exception as error:  # not even a fault of ours in reading a file may end the forwards
             message = str(error) if isinstance(error, ForwardError) else repr(error)
@@ -89,7 +90,11 @@ class Reloader:
 
     @asynccontextmanager
     async def _moving_admin(self, wanted: Listen | None) -> AsyncIterator[None]:
-        """Around a change of the forwards, one of which may take its port, or give up the one it wants."""
+        """Move the admin server around a change of the forwards.
+
+        A new forward may want its old port, so it leaves that first. An old forward may hold its new port,
+        and then it binds last.
+        """
         admin, forwards = self._admin, self._state.engine.forwards.values()
         if wanted == self._state.config.admin and bool(wanted) == bool(admin.listener):
             yield

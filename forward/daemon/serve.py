@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.concurrency.threads import in_thread
 from forward.daemon.admin import Admin
 from forward.daemon.clusters import Clusters
 from forward.daemon.ingress import IngressKeeper
@@ -50,7 +51,8 @@ class Daemon:
     async def obey(self, signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
         had_terminal = os.isatty(_STDERR)
         async for number in signals:
-            # SIGHUP also says that the terminal has closed, and then nobody is left to stop the process.
+            # SIGHUP asks for a reload, but a terminal that closes sends it too. That leaves nobody to stop
+            # the process, so it stops by itself.
             if number == signal.SIGHUP and not (had_terminal and not os.isatty(_STDERR)):
                 self.reloader.ask()
             elif self._signal is None:
@@ -60,7 +62,7 @@ class Daemon:
                 everything.cancel()
 
     async def _serve(self, nursery: trio.Nursery) -> None:
-        await self.reloader.apply(await trio.to_thread.run_sync(self._source.load, abandon_on_cancel=True))
+        await self.reloader.apply(await in_thread(self._source.load, abandon_on_cancel=True))
         nursery.start_soon(self.reloader.follow)
         nursery.start_soon(report_missing_targets, self.state)
         nursery.start_soon(IngressKeeper(self.state).run)

@@ -117,7 +117,7 @@ class Engine:
         self.forwards |= {forward.spec.name: forward for forward in new}
 
     def _bind(self, wanted: list[tuple[Forward, Listen]], leaving: list[Forward]) -> None:
-        # A forward that moves from 127.0.0.1:80 to 0.0.0.0:80 stands in its own way.
+        # 0.0.0.0:80 cannot be bound while 127.0.0.1:80 is, so leaving forwards give up such ports first.
         ports = {listen.port for _, listen in wanted if listen.port}
         in_the_way = [forward for forward in leaving if forward.listener.port in ports]
         for forward in in_the_way:

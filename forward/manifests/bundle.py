@@ -80,13 +80,11 @@ def _check(forward: ForwardSpec) -> None:
 
 def _with_admin(text: str, source: str) -> str:
     """Add the admin server that probes need, and leave the rest of the text as it is."""
-    document, lines = load_yaml(text, source), text.split("\n")
+    document = load_yaml(text, source)
     if "admin" in document:
         raise ConfigError(f"{source}: admin is empty; remove it")
-    number, column = document.lc.line, document.lc.col
-    line, address = lines[number], f"0.0.0.0:{ADMIN_PORT}"
-    if line[column] == "{":
-        lines[number] = f'{line[: column + 1]}"admin": {{"listen": "{address}"}}, {line[column + 1 :]}'
-    else:
-        lines.insert(number, f'{" " * column}admin: {{listen: "{address}"}}')
-    return "\n".join(lines)
+    before, rest, address = text[: document.start], text[document.start :], f"0.0.0.0:{ADMIN_PORT}"
+    if rest.startswith("{"):
+        return f'{before}{{"admin": {{"listen": "{address}"}}, {rest[1:]}'
+    indent = " " * len(before.rpartition("\n")[2])
+    return f'{before}admin: {{listen: "{address}"}}\n{indent}{rest}'

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from forward.cluster import Cluster, lifetime_of
-from forward.concurrency.threads import in_thread
+from forward.config.routes import parse_external_url
 from forward.errors import ConfigError
 from forward.manifests import reconcile
 from forward.spec import ForwardSpec, IngressSpec, Listen, Route
@@ -38,13 +38,10 @@ async def reconcile_ingress(
         raise ConfigError("reconcile_ingress runs under trio, and takes the cluster of forward.connect()")
     if not (name and service):
         raise ConfigError("an Ingress needs a name and a service")
-    forwards = await in_thread(lambda: _as_forwards(urls, service))
-    return await reconcile.reconcile_ingress(lifetime_of(cluster).api, spec, forwards)
+    return await reconcile.reconcile_ingress(lifetime_of(cluster).api, spec, _as_forwards(urls, service))
 
 
 def _as_forwards(urls: Mapping[str, int], service: str) -> list[ForwardSpec]:
-    from forward.config.routes import parse_external_url  # loads pydantic, hence the thread
-
     if not isinstance(urls, Mapping) or not all(type(p) is int and 0 < p < 65536 for p in urls.values()):
         raise ConfigError('urls maps each URL to a port of the Service: {"https://shop.example.com": 8080}')
     forwards = []

@@ -353,7 +353,7 @@ def test_sizes_are_short():
     ("module", "spared"),
     [
         ("forward.cli.admin, forward.cli.run", "pydantic ruamel rich prometheus_client kubernetes"),
-        ("forward.daemon.serve", "rich prometheus_client kubernetes"),
+        ("forward.daemon.serve", "pydantic rich prometheus_client kubernetes"),
     ],
 )
 def test_heavy_libraries_are_not_loaded_before_they_are_needed(module, spared):

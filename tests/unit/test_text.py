@@ -86,6 +86,10 @@ def test_any_text_is_a_value_or_a_config_error(text, lenient):
         ("~", None),
         ("\tb\t# tabs", "b"),
         ('"b\tc"', "b\tc"),
+        ("b\tc\t\n  d\n\n  e", "b\tc d\ne"),
+        ("&anchor\tb\tc\t", "b\tc"),
+        ("|\t# a block\n  b\n  \tc", "b\n\tc\n"),
+        ("\n\t\n\t# a comment\n  b", "b"),
     ],
 )
 def test_scalars_are_plain_values_by_yaml_1_2(text, value):
@@ -94,11 +98,12 @@ def test_scalars_are_plain_values_by_yaml_1_2(text, value):
 
 
 def test_merged_keys_yield_to_own_ones_and_keep_their_positions():
-    document = load_yaml("a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n- y: 3\n  <<: [*a, *b]\n", "f")
+    text = "a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n- y: 3\n  <<: [*a, *b]\n"
+    document = load_yaml(text, "f")
     [merged] = document["c"]
     assert merged == {"x": 1, "y": 3, "z": 2}
-    assert [merged.lc.key(key)[0] for key in "xyz"] == [0, 3, 1]
-    assert (document["c"].lc.item(0), merged.lc.line, merged.lc.value("y")) == ((3, 2), 3, (3, 5))
+    assert [merged.entries[key] for key in "xyz"] == [(1, "1"), (4, "3"), (2, "2")]
+    assert (document["c"].entries[0].line, text[merged.start :][:4]) == (4, "y: 3")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import trio
 
+from forward.concurrency.threads import start_thread
 from forward.config.text import read_text
 from forward.errors import ConfigError
 
@@ -27,7 +28,7 @@ class Token:
         self._path = path
         self._digest: bytes | None = _read_digest(path)
         self._read_at = time.monotonic()
-        self._refreshing = False
+        self._refreshed: trio.Event | None = None
 
     def is_login(self, user: bytes, password: bytes) -> bool:
         """Either half may hold the token, since `http://TOKEN@host` makes it the user."""
@@ -46,18 +47,21 @@ class Token:
         return self.is_login(user, password) | self._matches(value)
 
     async def refresh(self) -> None:
-        if self._is_stale:
-            await trio.to_thread.run_sync(self._reload, abandon_on_cancel=True)
+        self.refresh_soon()
+        if self._refreshed is not None:
+            await self._refreshed.wait()
 
     def refresh_soon(self) -> None:
-        """For the connections that are open already."""
-        if self._is_stale and not self._refreshing:
-            self._refreshing = True
-            trio.lowlevel.start_thread_soon(self._reload, lambda _: setattr(self, "_refreshing", False))
+        """For the connections that are open already. One thread reads the file for all who ask."""
+        if self._refreshed is None and time.monotonic() - self._read_at >= RECHECK_SECONDS:
+            refreshed = trio.Event()
 
-    @property
-    def _is_stale(self) -> bool:
-        return time.monotonic() - self._read_at >= RECHECK_SECONDS
+            def finish(_: object) -> None:
+                self._refreshed = None
+                refreshed.set()
+
+            start_thread(self._reload, finish, "forward token")
+            self._refreshed = refreshed
 
     def _matches(self, offered: bytes) -> bool:
         # Digests are all of one length, so the comparison's time tells nothing.

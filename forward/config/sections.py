@@ -1,0 +1,88 @@
+"""Reads a file's values as the model's annotations say. pydantic is too large and slow to load for that."""
+
+import re
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, NamedTuple, get_args, get_origin
+
+from forward.config.place import Place, PlacedError
+
+
+class Syntax:
+    """Annotates a type: how a value becomes one, or a `ConfigError`, and how the JSON Schema says so."""
+
+    def __init__(self, parse: Callable[[Any], object], **schema: object) -> None:
+        self.parse, self.schema = parse, schema
+
+
+class Key(NamedTuple):
+    description: str
+    default: Any = None
+    """As a file would write it; `...` if the key is required."""
+
+
+class Section:
+    """A map with fixed keys. Each is an annotated attribute that holds a `Key`. A file writes camelCase."""
+
+    keys: ClassVar[dict[str, tuple[str, Any, Key]]]
+    """The attribute, type and declaration of each key."""
+
+    def __init_subclass__(cls) -> None:
+        cls.keys = {
+            re.sub("_(.)", lambda match: match[1].upper(), name): (name, kind, getattr(cls, name))
+            for name, kind in cls.__annotations__.items()
+        }
+
+    def __init__(self, at: Place) -> None:
+        if not isinstance(at.node, dict | None):
+            raise at.error(f"this takes a map, with keys from: {', '.join(self.keys)}")
+        for key in at.node or ():
+            if key not in self.keys:
+                known = {each.lower(): each for each in self.keys}
+                near = get_close_matches(str(key).lower(), known, n=1)
+                cure = f"did you mean {known[near[0]]}?" if near else f"use one of {', '.join(self.keys)}"
+                raise (at / key).error(f"unknown key; {cure}")
+        vars(self).update(_each(lambda key: self._read_key(key, at / key), self.keys))
+
+    def _read_key(self, key: str, at: Place) -> tuple[str, Any]:
+        name, kind, declared = self.keys[key]
+        if at.node is None:  # a key with no value counts as left out
+            if declared.default is ...:
+                raise at.error("this key is required")
+            at = at._replace(node=declared.default)
+        return name, None if at.node is None else _read(kind, at)
+
+
+def _read(kind: Any, at: Place) -> Any:
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        with at.blamed():
+            return inner[1].parse(at.value(spelled=True))
+    if origin is list:
+        if not isinstance(at.node, list):
+            raise at.error("this takes a list; start each item with -")
+        return _each(lambda index: _read(inner[0], at / index), range(len(at.node)))
+    if origin is dict:
+        if not isinstance(at.node, dict):
+            raise at.error("this takes a map")
+        return dict(_each(lambda key: _read_entry(inner, str(key), at / key), at.node))
+    if inner:  # X | None
+        return _read(inner[0], at)
+    return at.value(spelled=False) if kind is Any else kind(at)
+
+
+def _read_entry(kinds: tuple[Any, ...], key: str, at: Place) -> tuple[str, Any]:
+    return key if kinds[0] is str else _read(kinds[0], at._replace(node=key)), _read(kinds[1], at)
+
+
+def _each(read: Callable[[Any], Any], names: Iterable[Any]) -> list[Any]:
+    """Read them all. Of several errors, raise the one that stands first in the file."""
+    values, first = [], None
+    for name in names:
+        try:
+            values.append(read(name))
+        except PlacedError as error:
+            first = first if first and first.line <= error.line else error
+    if first:
+        raise first
+    return values
