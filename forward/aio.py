@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
-from typing import Any, Self, Unpack
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from forward import cluster
-from forward.cluster import Content, Kubeconfig, LocalPort
-from forward.kube.client import Object
-from forward.kube.watch import PAGE_SIZE, Event
+from forward.cluster import Content, Kubeconfig
+from forward.kube.watch import Event
 from forward.library import exchange, resource
 from forward.library.awaiting import enter, lend, open_portal, run
 from forward.library.call import Call, Options, prepare
 from forward.library.far_stream import FarStream
 from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.library.portal import Portal
-from forward.library.resource import FIELD_MANAGER, Patch, Propagation
 from forward.library.response import MAX_SIZE, Response, ResponseHead
 from forward.target import Selector, Target
 
 __all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def connect(
@@ -49,6 +49,18 @@ def connect(
 async def _open_cluster(manager: AbstractAsyncContextManager[cluster.Cluster]) -> AsyncIterator[Cluster]:
     async with open_portal() as portal, enter(portal, manager) as inner:
         yield Cluster(portal, inner)
+
+
+def _block(
+    method: Callable[Concatenate[cluster.Cluster, P], AbstractAsyncContextManager[T]],
+) -> Callable[Concatenate[Cluster, P], AbstractAsyncContextManager[T]]:
+    """A method of the trio `Cluster`, with its signature, whose block is entered in the portal's thread."""
+
+    @wraps(method, assigned=("__name__", "__doc__"))
+    def wrapper(self: Cluster, /, *args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
+        return enter(self._portal, method(self._inner, *args, **kwargs))
+
+    return wrapper
 
 
 class Cluster:
@@ -109,27 +121,8 @@ class Cluster:
         far = await run(self._portal, partial(FarStream.open, self._lifetime, opening), FarStream.abort)
         return Stream(self._portal, far)
 
-    def forward_tcp(
-        self,
-        target: Target,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> AbstractAsyncContextManager[LocalPort]:
-        """Listen on a local port, by default a free one. The block is entered once the port works."""
-        return enter(self._portal, self._inner.forward_tcp(target, port=port, host=host, timeout=timeout))
-
-    def forward_http(
-        self,
-        target: Target,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> AbstractAsyncContextManager[LocalPort]:
-        """As `forward_tcp`, but it is requests that are spread over the pods."""
-        return enter(self._portal, self._inner.forward_http(target, port=port, host=host, timeout=timeout))
+    forward_tcp = _block(cluster.Cluster.forward_tcp)
+    forward_http = _block(cluster.Cluster.forward_http)
 
 
 @asynccontextmanager
@@ -206,60 +199,31 @@ class Stream:
             self._portal.soon(self._far.abort)
 
 
+def _verb(
+    method: Callable[Concatenate[resource.Resource, P], Awaitable[T]],
+) -> Callable[Concatenate[Resource, P], Coroutine[Any, Any, T]]:
+    """A method of the trio `Resource`, with its signature, that runs in the portal's thread."""
+
+    @wraps(method, assigned=("__name__", "__doc__"))
+    async def wrapper(self: Resource, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await run(self._portal, partial(method, self._inner, *args, **kwargs))
+
+    return wrapper
+
+
 class Resource:
     """One kind of object; see `forward.Resource`."""
 
     def __init__(self, portal: Portal, inner: resource.Resource) -> None:
         self._portal, self._inner = portal, inner
 
-    async def list(
-        self,
-        *,
-        label_selector: Selector | None = None,
-        field_selector: str | None = None,
-        page_size: int = PAGE_SIZE,
-    ) -> builtins.list[Object]:
-        work = partial(
-            self._inner.list,
-            label_selector=label_selector,
-            field_selector=field_selector,
-            page_size=page_size,
-        )
-        return await run(self._portal, work)
-
-    async def get(self, name: str, *, subresource: str | None = None) -> Object:
-        return await run(self._portal, partial(self._inner.get, name, subresource=subresource))
-
-    async def create(self, body: Mapping[str, Any]) -> Object:
-        return await run(self._portal, partial(self._inner.create, body))
-
-    async def update(self, body: Mapping[str, Any], *, subresource: str | None = None) -> Object:
-        return await run(self._portal, partial(self._inner.update, body, subresource=subresource))
-
-    async def patch(
-        self, name: str, patch: Patch, *, strategic: bool = False, subresource: str | None = None
-    ) -> Object:
-        work = partial(self._inner.patch, name, patch, strategic=strategic, subresource=subresource)
-        return await run(self._portal, work)
-
-    async def apply(
-        self,
-        body: Mapping[str, Any],
-        *,
-        field_manager: str = FIELD_MANAGER,
-        force: bool = False,
-        subresource: str | None = None,
-    ) -> Object:
-        work = partial(
-            self._inner.apply, body, field_manager=field_manager, force=force, subresource=subresource
-        )
-        return await run(self._portal, work)
-
-    async def delete(
-        self, name: str, *, propagation: Propagation = "Background", grace_period: int | None = None
-    ) -> None:
-        work = partial(self._inner.delete, name, propagation=propagation, grace_period=grace_period)
-        await run(self._portal, work)
+    list = _verb(resource.Resource.list)
+    get = _verb(resource.Resource.get)
+    create = _verb(resource.Resource.create)
+    update = _verb(resource.Resource.update)
+    patch = _verb(resource.Resource.patch)
+    apply = _verb(resource.Resource.apply)
+    delete = _verb(resource.Resource.delete)
 
     @asynccontextmanager
     async def watch(
