@@ -20,10 +20,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return decode_text(data, os.fspath(path))
 
 
-def decode_text(data: bytes, source: str) -> str:
+def decode_text(data: bytes, source: str, limit: int = MAX_BYTES) -> str:
     """Decode UTF-8, -16 or -32, with or without a byte order mark, and end every line with `\\n`."""
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{source} is larger than the limit of 1 MiB; is it the right file?")
+    if len(data) > limit:
+        raise ConfigError(f"{source} is larger than the limit of {limit >> 20} MiB; is it the right file?")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

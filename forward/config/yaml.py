@@ -103,12 +103,8 @@ class _Builder:
         else:
             value = self._sequence(depth + 1)
         if event.anchor is not None:
-            self._anchors[event.anchor] = (
-                value,
-                self._spelling(event),
-                self._size - size,
-                self._deepest - depth,
-            )
+            spelling = self._spelling(event)
+            self._anchors[event.anchor] = value, spelling, self._size - size, self._deepest - depth
         self._deepest = max(self._deepest, deepest)
         return value
 

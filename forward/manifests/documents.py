@@ -65,12 +65,7 @@ def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{source} is larger than the limit of 64 MiB; inject its workloads on their own")
     newline = "\r\n" if data.count(b"\r\n") == data.count(b"\n") > 0 else "\n"
-    if len(data) <= MAX_BYTES:
-        return decode_text(data, source), newline
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n"), newline
-    except UnicodeDecodeError:
-        raise ConfigError(f"{source} is larger than 1 MiB and not UTF-8; save it as UTF-8") from None
+    return decode_text(data, source, MAX_FILE_BYTES), newline
 
 
 def split_documents(text: str, source: str) -> list[Document]:
