@@ -92,6 +92,10 @@ class TunnelLost(Cut):
     """A stream broke on the way to its pod, not at the pod."""
 
 
+class ClientCut(Cut):
+    """The client broke off, which is its own business and no fault of the forward."""
+
+
 class ApiError(ForwardError):
     """The apiserver refused a request."""
 

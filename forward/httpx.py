@@ -27,7 +27,7 @@ class Transport(httpx.BaseTransport):
     """For `httpx.Client`. An https URL's certificate is verified if there is a `tls`, as for any target."""
 
     def __init__(
-        self, cluster: sync.Cluster, *, transport: target.Transport = "auto", tls: target.Tls | None = None
+        self, cluster: sync.Cluster, *, transport: str = "auto", tls: target.Tls | None = None
     ) -> None:
         self._cluster, self._transport, self._tls = cluster, transport, tls
 
@@ -46,7 +46,7 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         self,
         cluster: cluster.Cluster | aio.Cluster,
         *,
-        transport: target.Transport = "auto",
+        transport: str = "auto",
         tls: target.Tls | None = None,
     ) -> None:
         self._cluster, self._transport, self._tls = cluster, transport, tls
@@ -93,7 +93,7 @@ class _AsyncBody(httpx.AsyncByteStream):
         await self._stack.aclose()
 
 
-def _call(request: httpx.Request, transport: target.Transport, tls: target.Tls | None) -> Call:
+def _call(request: httpx.Request, transport: str, tls: target.Tls | None) -> Call:
     url = request.url
     if url.scheme not in _PORTS:
         raise httpx.UnsupportedProtocol("the URL must start with http:// or https://")

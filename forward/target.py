@@ -12,9 +12,9 @@ from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
 from forward.errors import ConfigError
+from forward.plan import TRANSPORTS, transports_reaching
 
 Scheme = Literal["http", "https"]
-Transport = Literal["auto", "portforward", "proxy", "direct"]
 Selector = str | Mapping[str, str]
 
 # Each kind's API group and short name, from which kubectl's spellings follow.
@@ -55,7 +55,7 @@ class _Options(TypedDict, total=False):
     namespace: str | None
     port: int | str | None
     scheme: Scheme
-    transport: Transport
+    transport: str
     tls: Tls | None
 
 
@@ -72,7 +72,7 @@ class Target:
     port: int | str | None = None
     """May be left out where the target has just one."""
     scheme: Scheme = "http"
-    transport: Transport = "auto"
+    transport: str = "auto"
     tls: Tls | None = None
     path: str = ""
     """Goes before the path of every HTTP request."""
@@ -95,15 +95,14 @@ class Target:
         if self.port is not None:
             object.__setattr__(self, "port", parse_port(self.port))
         _check_choice("scheme", self.scheme, get_args(Scheme))
-        _check_choice("transport", self.transport, get_args(Transport))
+        _check_choice("transport", self.transport, ("auto", *TRANSPORTS))
         if self.tls and self.scheme != "https":
             raise ConfigError(f"{self} has TLS settings but its scheme is http; set the scheme to https")
         if self.path and not re.fullmatch(r"/[!-~]*", self.path):
             raise ConfigError(f"the path {self.path!r} must start with / and be percent-encoded")
-        if self.kind == "url" and self.transport not in ("auto", "direct"):
-            raise ConfigError(f"a URL is always reached directly; drop the transport {self.transport}")
-        if self.kind == "node" and self.transport == "portforward":
-            raise ConfigError("port-forward cannot reach a node; use the transport proxy or direct")
+        if self.transport not in ("auto", *(reaching := transports_reaching(self.kind))):
+            cure = "use the transport " + " or ".join(reaching)
+            raise ConfigError(f"{TRANSPORTS[self.transport].title} cannot reach a {self.kind}; {cure}")
         if self.kind == "node" and isinstance(self.port, str):
             raise ConfigError(f"a node's port is a number, not {self.port!r}")
 
@@ -174,7 +173,7 @@ class Target:
         return cls(kind, selector=parse_selector(selector), **options)
 
     @classmethod
-    def from_client_config(cls, client_config: Mapping[str, Any], *, transport: Transport = "auto") -> Target:
+    def from_client_config(cls, client_config: Mapping[str, Any], *, transport: str = "auto") -> Target:
         """Read the `clientConfig` of an admission webhook, CRD conversion or Cluster API extension."""
         url, service = client_config.get("url"), client_config.get("service")
         if bool(url) == bool(service):

@@ -14,6 +14,7 @@ from forward.cli import options
 from forward.cli.ports import parse_port_pair
 from forward.errors import printable
 from forward.explain import Report, explain
+from forward.plan import plan
 from forward.spec import ClusterSpec
 from forward.target import Target
 
@@ -33,7 +34,7 @@ _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
     type=click.Choice(["tcp", "http"], case_sensitive=False),
     help="tcp connects; http sends GET /. Default: tcp, unless the rest calls for http.",
 )
-@options.transport_option("portforward", "proxy", "direct")
+@options.transport_option()
 @options.scheme_option
 @click.option("--timeout", type=options.Duration(), default="5s", show_default=True, help="For each step.")
 @click.option("-o", "--output", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
@@ -54,8 +55,8 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
         scheme=flags["scheme"],
         transport=flags["transport"],
     )
-    by_proxy = target.transport == "proxy" or (target.kind == "node" and target.transport == "auto")
-    protocol = flags["protocol"] or ("http" if by_proxy or target.scheme == "https" else "tcp")
+    http_only = not plan(target, http=False).transports
+    protocol = flags["protocol"] or ("http" if http_only or target.scheme == "https" else "tcp")
     report = trio.run(explain, cluster, target, protocol, flags["timeout"] or math.inf)
     click.echo(json.dumps(asdict(report), indent=2) if flags["output"] == "json" else render(report))
     sys.exit(0 if report.choice else 1)

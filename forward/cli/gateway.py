@@ -9,11 +9,12 @@ import click
 import trio
 
 from forward.cli import options
-from forward.cli.process import prepare_to_serve, unless_signalled
+from forward.cli.process import run_server, unless_signalled
 from forward.credentials.cache import context_names
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.errors import ConfigError, printable
+from forward.forwarders.gateway.policy import gateway_transports
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 
 
@@ -33,7 +34,7 @@ from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 )
 @click.option("--allow-nodes", is_flag=True, help="Also reach nodes and hostNetwork pods.")
 @click.option("--token-file", type=click.Path(), help="What clients must send. Required off loopback.")
-@options.transport_option("portforward", "proxy")
+@options.transport_option(gateway_transports())
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @click.option(
     "--connect-timeout",
@@ -70,8 +71,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
         },
     )
     clusters = {None: cluster, **{name: _other_context(cluster, name) for name in flags["allow_context"]}}
-    prepare_to_serve()
-    trio.run(_serve, spec, clusters)
+    run_server(_serve, spec, clusters)
 
 
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:

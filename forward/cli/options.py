@@ -3,13 +3,14 @@
 import functools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
 import click
 
 from forward.errors import ConfigError, ForwardError
+from forward.plan import TRANSPORTS
 from forward.spec import ClusterSpec, parse_duration
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -101,8 +102,8 @@ scheme_option: Decorator = click.option(
 )
 
 
-def transport_option(*choices: str) -> Decorator:
-    kind = click.Choice(["auto", *choices], case_sensitive=False)
+def transport_option(names: Iterable[str] = TRANSPORTS) -> Decorator:
+    kind = click.Choice(list(dict.fromkeys(["auto", *names])), case_sensitive=False)
     return click.option("--transport", type=kind, default="auto", help="The way to the target.")
 
 

@@ -13,10 +13,11 @@ import click
 import trio
 
 from forward.cli import options
-from forward.cli.process import prepare_to_serve, run_child, unless_signalled
+from forward.cli.process import run_child, run_server, unless_signalled
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
 from forward.errors import ConfigError
+from forward.plan import TRANSPORTS
 from forward.resolve.declared import declared_port
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.target import Target, parse_port
@@ -77,7 +78,7 @@ _COMMON = options.combine(
 
 
 @click.command(cls=options.KubectlCommand)
-@options.transport_option("portforward", "direct")
+@options.transport_option(name for name, spec in TRANSPORTS.items() if spec.carries_bytes)
 @_COMMON
 def tcp(**params: Any) -> None:
     """Forward local TCP ports. Takes the arguments of kubectl port-forward.
@@ -92,7 +93,7 @@ def tcp(**params: Any) -> None:
 
 
 @click.command(cls=options.KubectlCommand)
-@options.transport_option("portforward", "proxy", "direct")
+@options.transport_option()
 @options.scheme_option
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @click.option("--forwarded-headers", is_flag=True, help="Add X-Forwarded-For, -Host and -Proto.")
@@ -144,9 +145,8 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         options=settings,
     )
     pairs = [(local, replace(target, port=remote)) for local, remote in map(parse_port_pair, flags["ports"])]
-    prepare_to_serve()
     sys.exit(
-        trio.run(
+        run_server(
             _run, cluster, template, pairs, command, flags["pod_running_timeout"], flags["drain_timeout"]
         )
     )

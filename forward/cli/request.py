@@ -42,7 +42,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 )
 @options.selector_option
 @options.scheme_option
-@options.transport_option("portforward", "proxy", "direct")
+@options.transport_option()
 @options.cluster_options
 def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> None:
     """Send one HTTP request and print the answer's body. A status of 400 or more exits 1.

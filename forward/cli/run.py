@@ -8,10 +8,9 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import click
-import trio
 
 from forward.cli import logs, options
-from forward.cli.process import prepare_to_serve
+from forward.cli.process import run_server
 from forward.errors import printable
 from forward.spec import ClusterSpec
 
@@ -48,8 +47,7 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
     if log_format == "json":
         logs.handler.setFormatter(logs.JsonFormatter())
     with _live_table() if log_format is None and _has_terminal() else nullcontext() as display:
-        prepare_to_serve()
-        trio.run(serve, source, cluster, display)
+        run_server(serve, source, cluster, display)
 
 
 def _has_terminal() -> bool:

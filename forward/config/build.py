@@ -10,6 +10,7 @@ from forward import spec
 from forward.config import model
 from forward.config.place import Place
 from forward.config.routes import build_route
+from forward.plan import TRANSPORTS
 from forward.target import Target, Tls
 
 
@@ -77,7 +78,7 @@ class Builder:
         return route
 
     def _target(self, target: model.Target, at: Place) -> Target:
-        if target.tls and target.transport == "proxy":
+        if target.tls and target.transport in TRANSPORTS and not TRANSPORTS[target.transport].carries_bytes:
             raise (at / "tls").error("the apiserver's /proxy verifies no backend; drop this or the transport")
         tls = self._tls(target.tls, at / "tls") if target.tls else None
         if target.url is not None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args
 from forward import spec, target
 from forward.config.sections import Syntax
 from forward.errors import ConfigError
+from forward.plan import TRANSPORTS
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -33,9 +34,7 @@ def _matching(pattern: str, cure: str) -> Syntax:
     return Syntax(parse, type="string", pattern=f"^({pattern})$")
 
 
-def _one_of(literal: Any) -> Syntax:
-    words = get_args(literal)
-
+def _one_of(*words: str) -> Syntax:
     def parse(value: object) -> str:
         if (word := _text(value).lower()) not in words:
             raise ConfigError(f"write {', '.join(map(repr, words[:-1]))} or {words[-1]!r}")
@@ -95,8 +94,8 @@ Count = Annotated[int, _number_or("[0-9]+", _count, minimum=1)]
 Version = Annotated[int, Syntax(_version, enum=[1, "1"])]
 Protocol = Annotated[str, Syntax(_protocol, type="string")]
 Kind = Annotated[str, Syntax(lambda v: target.parse_kind(_text(v)), type="string")]
-Scheme = Annotated[target.Scheme, _one_of(target.Scheme)]
-Transport = Annotated[target.Transport, _one_of(target.Transport)]
+Scheme = Annotated[target.Scheme, _one_of(*get_args(target.Scheme))]
+Transport = Annotated[str, _one_of("auto", *TRANSPORTS)]
 Port = Annotated[
     int | str, _number_or(_DNS_LABEL, lambda v: target.parse_port(_text(v).strip()), minimum=1, maximum=65535)
 ]

@@ -21,6 +21,7 @@ from forward.forwarders.http.routes import host_name
 from forward.net.listen import Listener
 from forward.net.sockets import SocketStream
 from forward.spec import Listen, is_loopback
+from forward.wire.http1 import response_head
 
 log = logging.getLogger("forward")
 
@@ -160,6 +161,5 @@ def _encode(answer: _Answer, *, with_body: bool = True) -> bytes:
         ("Connection", "close"),
         *answer.headers,
     ]
-    lines = [f"HTTP/1.1 {answer.status} {HTTPStatus(answer.status).phrase}"]
-    lines += [f"{name}: {value}" for name, value in headers]
-    return "\r\n".join([*lines, "", ""]).encode() + body * with_body
+    encoded = [(name.encode(), str(value).encode()) for name, value in headers]
+    return response_head(answer.status, HTTPStatus(answer.status).phrase.encode(), encoded) + body * with_body

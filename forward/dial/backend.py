@@ -1,7 +1,6 @@
 """What a target says about its HTTP server: the base path, the host, and how to verify it."""
 
 import ssl
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
@@ -13,7 +12,9 @@ from forward.http.origin import Address, Origin
 from forward.kube.endpoint import Endpoint
 from forward.net.stream import Stream
 from forward.net.tls import client_context, start_tls
+from forward.spec import Timeouts
 from forward.target import Target, Tls, join_host_port
+from forward.transports.interface import StreamTransport
 
 
 class Backend:
@@ -35,14 +36,16 @@ class Backend:
             return request.readdressed(base + request.target[1:], request.headers)
         return request.readdressed(base.rstrip(b"/") + request.target, request.headers)
 
-    async def open(self, open_plain: Callable[[Endpoint], Awaitable[Stream]], endpoint: Endpoint) -> Stream:
+    async def open(self, transport: StreamTransport, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
         """A stream on which to speak HTTP to an endpoint."""
         target = self._target
         if (context := await self._tls_context()) is None:
-            return await open_plain(endpoint)
+            return await transport.open(endpoint, timeouts)
         is_service = target.kind == "service" and target.name
         name = f"{target.name}.{endpoint.namespace}.svc" if is_service else endpoint.name
-        return await start_tls(await open_plain(endpoint), context, self._tls.server_name or name)
+        return await start_tls(
+            await transport.open(endpoint, timeouts), context, self._tls.server_name or name
+        )
 
     async def send_to_url(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
         if self._origin is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import cast
 
 import trio
 
@@ -10,10 +11,12 @@ from forward.credentials.cache import Credentials
 from forward.dial.dialer import Dialer
 from forward.errors import ConfigError, Overloaded
 from forward.kube.client import ApiClient
+from forward.plan import TRANSPORTS, TransportSpec
 from forward.resolve.mirrors import Mirrors
 from forward.spec import ClusterSpec
 from forward.target import Target
-from forward.transports.portforward.pool import PortForward
+from forward.transports.interface import Transport, transport_class
+from forward.transports.portforward import PortForward
 
 # Of the targets that no listener names: how many are kept, and for how many ticks of a second once idle.
 MAX_TARGETS = 256
@@ -23,7 +26,7 @@ IDLE_TICKS = 60
 class Dialers:
     def __init__(self, spec: ClusterSpec, nursery: trio.Nursery) -> None:
         self.api = ApiClient(Credentials(spec), nursery)
-        self.tunnels = PortForward(self.api, nursery)
+        self._transports: dict[str, Transport] = {}
         self._mirrors = Mirrors(self.api, nursery)
         self._nursery = nursery
         self._dialers: dict[Target, Dialer] = {}
@@ -32,15 +35,22 @@ class Dialers:
     def __len__(self) -> int:
         return len(self._dialers)
 
+    @property
+    def tunnels(self) -> PortForward:
+        return cast(PortForward, self.transport(TRANSPORTS["portforward"]))
+
+    def transport(self, spec: TransportSpec) -> Transport:
+        if spec.name not in self._transports:
+            self._transports[spec.name] = transport_class(spec)(self.api, self._nursery)
+        return self._transports[spec.name]
+
     def get(self, target: Target) -> Dialer:
         """For use at once. To keep the dialer, `hold` it."""
         if self._closed:
             raise ConfigError("the cluster was used after its `connect()` block ended")
         if (dialer := self._dialers.get(target)) is None:
             self._make_room()
-            dialer = self._dialers[target] = Dialer(
-                target, self.api, self._mirrors, self.tunnels, self._nursery
-            )
+            dialer = self._dialers[target] = Dialer(target, self.transport, self._mirrors)
         dialer.idle_ticks = 0
         return dialer
 
@@ -61,14 +71,16 @@ class Dialers:
                 dialer.tick()
                 if dialer.idle_ticks > IDLE_TICKS:
                     self._dialers.pop(dialer.target).close()
-            self.tunnels.tick()
+            for transport in list(self._transports.values()):
+                transport.tick()
             self.api.sweep()
 
     def _close(self) -> None:
         self._closed = True
         for dialer in self._dialers.values():
             dialer.close()
-        self.tunnels.close()
+        for transport in self._transports.values():
+            transport.close()
         self.api.close()
 
 

@@ -1,82 +1,58 @@
-"""`auto` for HTTP: port-forward, which is faster and leaves messages intact, else the /proxy path."""
+"""When `auto` takes the next transport of a plan, and how long it stays with it."""
 
 import logging
-from collections.abc import Awaitable, Callable
 
 import trio
 
 from forward.concurrency.backoff import Backoff
+from forward.dial.upstream import Upstream
 from forward.errors import Forbidden, ForwardError, NoEndpoint, PodGone, Refused, Unsupported, copy_error
-from forward.http.client import ClientResponse
-from forward.http.messages import Request, header
+from forward.plan import plan
 from forward.target import Target
 
 log = logging.getLogger("forward")
 
-Send = Callable[[], Awaitable[ClientResponse]]
-
 
 class Fallback:
+    """The transport that serves in place of the preferred one, if any."""
+
     def __init__(self, target: Target) -> None:
+        self.upstream: Upstream | None = None
         self.reason: ForwardError | None = None
-        """Why port-forward does not serve, while /proxy is used in its place."""
-        self._target = target
+        """Why the preferred one does not serve."""
+        self._target, self._preferred = target, plan(target, http=True).transports[0].title
         self._retry_at = 0.0
-        # Soon at first, for a container that was only restarting.
-        self._backoff = Backoff(2, 60)
+        self._backoff = Backoff(2, 60)  # soon at first, since a container that is only restarting refuses too
 
-    async def send(self, request: Request, by_tunnel: Send, by_proxy: Send) -> ClientResponse:
-        if self.reason and not self.objection(request):
-            if trio.current_time() < self._retry_at:
-                try:
-                    return await by_proxy()
-                except (Refused, Forbidden):
-                    if not request.replayable:
-                        raise
+    def shortcut(self) -> Upstream | None:
+        """None now and then, for one caller to try the preferred transport again."""
+        if self.upstream and trio.current_time() >= self._retry_at:
             self._retry_at = trio.current_time() + self._backoff.next()
-        try:
-            response = await by_tunnel()
-        except ForwardError as error:
-            if not calls_for_proxy(error) or not request.replayable:
-                raise
-            return await self._fall_back(error, request, by_proxy)
-        if self.reason:
-            log.info("%s: port-forward works again", self._target)
-            self.reason = None
+            return None
+        return self.upstream
+
+    def remember(self, upstream: Upstream, reason: ForwardError | None) -> None:
+        """`upstream` has worked: after the failure `reason`, or else as the preferred one."""
+        if reason and not self.upstream:
+            log.warning(
+                "%s: using %s, as %s failed: %s", self._target, upstream.title, self._preferred, reason
+            )
+            self._retry_at = trio.current_time() + self._backoff.next()
+        elif self.upstream and not reason:
+            log.info("%s: %s works again", self._target, self._preferred)
             self._backoff.reset()
-        return response
-
-    def objection(self, request: Request) -> str | None:
-        """What going by /proxy would silently give up."""
-        if self._target.tls:
-            return "the apiserver's /proxy would not verify the backend's certificate"
-        if header(request.headers, b"authorization") is not None:
-            return "the apiserver's /proxy would drop the Authorization header"
-        if b"?" in request.target and header(request.headers, b"upgrade"):
-            return "the apiserver's /proxy would drop the query of an upgrade"
-        return None
-
-    def remember(self, reason: ForwardError) -> None:
-        if not self.reason:
-            log.warning("%s: using the apiserver's /proxy, as port-forward failed: %s", self._target, reason)
-            self._retry_at = trio.current_time() + self._backoff.next()
-        self.reason = copy_error(reason)
-
-    async def _fall_back(self, error: ForwardError, request: Request, by_proxy: Send) -> ClientResponse:
-        if objection := self.objection(request):
-            raise copy_error(error, f"; {objection}")
-        try:
-            response = await by_proxy()
-        except (Forbidden, Refused, Unsupported, NoEndpoint) as second:
-            if isinstance(error, Refused):
-                raise error from None
-            if isinstance(second, Forbidden):
-                raise copy_error(error, f"; nor does /proxy work: {second}") from None
-            raise
-        self.remember(error)
-        return response
+        self.upstream, self.reason = (upstream, copy_error(reason)) if reason else (None, None)
 
 
-def calls_for_proxy(error: ForwardError) -> bool:
-    """No right to port-forward, no way for an upgrade, or an app that may be bound to its pod IP only."""
+def calls_for_fallback(error: ForwardError) -> bool:
+    """No right to the transport, no way for it through a middlebox, or an address that the app is not on."""
     return isinstance(error, Forbidden | Unsupported | Refused) and not isinstance(error, PodGone)
+
+
+def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) -> ForwardError:
+    """Of a transport's failure and its fallback's, the one that tells the user what to mend."""
+    if isinstance(first, Refused) and isinstance(second, Forbidden | Refused | Unsupported | NoEndpoint):
+        return first
+    if first and isinstance(second, Forbidden):
+        return copy_error(first, f"; nor does {fallback.title} work: {second}")
+    return second

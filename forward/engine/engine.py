@@ -99,7 +99,7 @@ class Engine:
         ]
         try:
             for forward in new:
-                forward.context._hold_targets()
+                forward.context.hold_targets()
             self._bind(unbound, [forward for forward in old if forward not in heirs])
         except BaseException:
             for forward in new:

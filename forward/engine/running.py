@@ -7,7 +7,7 @@ import trio
 
 from forward.dial.dialer import TargetStatus
 from forward.errors import Cut, ForwardError, Overloaded, Timeout
-from forward.forwarders.context import Context, DialersFor, Forwarder
+from forward.forwarders.context import DialersFor, EngineContext, Forwarder
 from forward.forwarders.stats import Stats
 from forward.net.listen import Listener
 from forward.net.peer import is_reset
@@ -20,6 +20,8 @@ log = logging.getLogger("forward")
 
 # Past the limit, this many clients at a time are told why. The rest are just reset.
 MAX_REFUSING = 128
+# A far client that has sent FIN has most likely left, so up to this many do not count toward the limit.
+MAX_DEPARTED = 256
 # Nobody reads from a client whose upload is stalled, so its reset is looked for after this many still ticks.
 RESET_TICKS = 5
 
@@ -44,7 +46,7 @@ class Forward:
         poller: Poller | None,
     ) -> None:
         self.spec, self.stats = spec, stats
-        self.context = Context(spec, dialers_for, stats)
+        self.context = EngineContext(spec, dialers_for, stats)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
@@ -54,10 +56,10 @@ class Forward:
     def targets(self) -> dict[Target, TargetStatus]:
         """How each of its targets stands. Not for use once it has ended."""
         http = self.spec.protocol == "http"
-        return {target: self.context._dialer(target).status(http=http) for target in self.spec.targets}
+        return {target: self.context.dialer(target).status(http=http) for target in self.spec.targets}
 
     def accept(self, client: SocketStream) -> None:
-        if self.stats.active < self.spec.max_connections:
+        if self._has_room():
             connection = self._connections[client] = _Connection()
             client.poller = self._poller
             self.stats.opened(client)
@@ -106,6 +108,11 @@ class Forward:
             elif connection.still_ticks % RESET_TICKS == 0 and is_reset(client.socket):
                 connection.scope.cancel()
 
+    def _has_room(self) -> bool:
+        if (excess := self.stats.active - self.spec.max_connections) < 0:
+            return True
+        return excess < MAX_DEPARTED and excess < sum(client.is_far for client in self._connections)
+
     async def _serve(self, client: SocketStream, scope: trio.CancelScope) -> None:
         try:
             with scope:
@@ -144,5 +151,5 @@ class Forward:
 
     def _end_if_done(self) -> None:
         if self.context.draining and not self._connections:
-            self.context._release_targets()
+            self.context.release_targets()
             self.ended.set()

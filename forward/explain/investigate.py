@@ -15,15 +15,18 @@ from forward.explain.rights import review, smallest_role
 from forward.explain.trials import try_transport
 from forward.explain.verdict import decide
 from forward.kube.client import ApiClient
+from forward.plan import plan
 from forward.spec import ClusterSpec
-from forward.target import Target, Transport, join_host_port
+from forward.target import Target, join_host_port
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: float) -> Report:
     """`timeout` is for each step. Only a `ConfigError` is raised: every other fault is in the report."""
-    transports = _candidates(target, protocol)
+    planned = plan(target, http=protocol == "http")
+    if not (transports := [spec.name for spec in planned.transports]):
+        raise ConfigError(f"{planned.why}; add --protocol http")
     report = Report(str(target), target.namespace, target.port, protocol)
     choice = None
     async with open_dialers(cluster) as dialers:
@@ -38,18 +41,6 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
     report.choice = choice
     report.role = smallest_role(target, protocol, choice or transports[0])
     return report
-
-
-def _candidates(target: Target, protocol: str) -> list[Transport]:
-    """In the order of preference."""
-    by_proxy = target.transport == "proxy" or (target.kind == "node" and target.transport == "auto")
-    if by_proxy and protocol != "http":
-        raise ConfigError(f"{target} is reached by /proxy, which carries only HTTP; add --protocol http")
-    if by_proxy:
-        return ["proxy"]
-    if target.transport != "auto":
-        return [target.transport]
-    return ["portforward", "proxy"] if protocol == "http" else ["portforward"]
 
 
 async def _greet(api: ApiClient, found: Apiserver, timeout: float) -> None:
@@ -75,8 +66,8 @@ async def _greet(api: ApiClient, found: Apiserver, timeout: float) -> None:
 
 
 async def _examine(
-    dialers: Dialers, target: Target, transports: list[Transport], report: Report, timeout: float
-) -> Transport | None:
+    dialers: Dialers, target: Target, transports: list[str], report: Report, timeout: float
+) -> str | None:
     with trio.move_on_after(timeout) as limit:
         await follow(dialers.api, target, report.path)
     if limit.cancelled_caught:

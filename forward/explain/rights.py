@@ -9,8 +9,9 @@ import trio
 from forward.errors import ForwardError
 from forward.explain.report import Permission
 from forward.kube.client import ApiClient, Object
-from forward.manifests.rbac import EVERYWHERE, Right, role_rules, target_rights
-from forward.target import Target, Transport
+from forward.kube.rights import EVERYWHERE, Right
+from forward.manifests.rbac import role_rules, target_rights
+from forward.target import Target
 
 REVIEW_SECONDS = 5
 
@@ -18,7 +19,7 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 async def review(
-    api: ApiClient, target: Target, protocol: str, transports: Sequence[Transport]
+    api: ApiClient, target: Target, protocol: str, transports: Sequence[str]
 ) -> list[Permission]:
     permissions: dict[Right, Permission] = {}
     for transport in transports:
@@ -31,7 +32,7 @@ async def review(
     return list(permissions.values())
 
 
-def smallest_role(target: Target, protocol: str, transport: Transport) -> Object:
+def smallest_role(target: Target, protocol: str, transport: str) -> Object:
     is_node = target.kind == "node"
     metadata = {"name": f"forward-{target.name or target.kind}"[:253].rstrip("-.")}
     return {

@@ -17,12 +17,12 @@ from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.net.stream import Stream
 from forward.net.tls import client_context, start_tls
+from forward.plan import TRANSPORTS
 from forward.resolve.declared import look_up
-from forward.resolve.rules import proxy_endpoints, stream_endpoints
+from forward.resolve.rules import rule_for
 from forward.spec import Timeouts
 from forward.target import Target
-from forward.transports.apiproxy import send_proxied
-from forward.transports.direct import open_direct
+from forward.transports.interface import RequestTransport, StreamTransport
 
 MAX_ENDPOINTS = 4
 # Port-forward reports a refusal, but never a success. So a silent pod gets this long, and as long again as
@@ -48,8 +48,7 @@ async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout
     outcomes: dict[Endpoint, Outcome] = {}
 
     async def find() -> _Success:
-        rule = proxy_endpoints if target.transport == "proxy" else stream_endpoints
-        endpoints.extend((await look_up(dialers.api, target, rule))[:MAX_ENDPOINTS])
+        endpoints.extend((await look_up(dialers.api, target, rule_for(target)))[:MAX_ENDPOINTS])
         return _Success("found")
 
     async def reach(endpoint: Endpoint) -> None:
@@ -84,12 +83,11 @@ async def _reach(dialers: Dialers, target: Target, protocol: str, endpoint: Endp
     started = perf_counter()
     host = (target.name or "localhost").encode()
     request = Request(b"GET", b"/", [(b"Host", host), (b"User-Agent", b"kube-forward")])
-    if target.transport == "proxy":
-        return await _answer(partial(send_proxied, dialers.api, endpoint, target.scheme, request))
-    if target.transport == "direct":
-        stream = await open_direct(endpoint)
-    else:
-        stream = await dialers.tunnels.open(endpoint, Timeouts.half_close)
+    transport = dialers.transport(TRANSPORTS[target.transport])
+    if isinstance(transport, RequestTransport):
+        return await _answer(partial(transport.send, endpoint, target.scheme, request))
+    assert isinstance(transport, StreamTransport)
+    stream = await transport.open(endpoint, Timeouts())
     with closing(stream):
         if protocol == "tcp":
             return await _listen(stream, REFUSAL_SECONDS + perf_counter() - started)

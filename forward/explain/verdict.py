@@ -3,21 +3,22 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from forward.dial.fallback import calls_for_proxy
+from forward.dial.fallback import calls_for_fallback
 from forward.errors import Cut, Forbidden, NoEndpoint, Refused, Timeout
 from forward.explain.report import Path
 from forward.explain.trials import Outcome
-from forward.target import Target, Transport
+from forward.plan import plan
+from forward.target import Target
 
-Outcomes = Mapping[Transport, list[Outcome]]
+Outcomes = Mapping[str, list[Outcome]]
 
 
-def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[Transport | None, str]:
+def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[str | None, str]:
     """`outcomes` is in the order of preference. For `tcp` it may hold /proxy, as evidence only."""
     first = next(iter(outcomes))
     error = outcomes[first][0].error
     if _works(outcomes[first]):
-        return first, _why_first(target) + _some_fail(outcomes[first])
+        return first, plan(target, http=protocol == "http").why + _some_fail(outcomes[first])
     assert error is not None
     proxied = outcomes.get("proxy", []) if first != "proxy" else []
     # A server that is not HTTP takes the apiserver's connection and then breaks it.
@@ -32,7 +33,7 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
         cause += ", nor on its IP" * is_closed + "; check the app's port and address, and that it is up"
     if _works(proxied):
         fallback = (
-            "" if calls_for_proxy(error) else "; auto does not fall back for that: use --transport proxy"
+            "" if calls_for_fallback(error) else "; auto does not fall back for that: use --transport proxy"
         )
         return "proxy", f"port-forward failed: {cause}{fallback}"
     if isinstance(error, NoEndpoint):
@@ -47,14 +48,6 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
 
 def _works(outcomes: list[Outcome]) -> bool:
     return any(outcome.trial.works for outcome in outcomes)
-
-
-def _why_first(target: Target) -> str:
-    if target.transport != "auto":
-        return "it was asked for"
-    if target.kind == "node":
-        return "port-forward cannot reach a node"
-    return "it is the fastest, and leaves messages intact"
 
 
 def _some_fail(outcomes: list[Outcome]) -> str:

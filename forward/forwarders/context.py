@@ -1,6 +1,7 @@
 """The door between the engine and a forwarder, built in or plugged in."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
@@ -9,9 +10,8 @@ import trio
 
 from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
-from forward.errors import ConfigError, ForwardError, printable
+from forward.errors import ClientCut, ConfigError, ForwardError, printable
 from forward.forwarders.stats import Stats
-from forward.net.pump import ClientCut
 from forward.net.stream import Stream
 from forward.spec import ForwardSpec
 from forward.target import Target
@@ -26,28 +26,36 @@ LOG_LINES = 20
 LOG_SECONDS = 10
 
 
-class Context:
+class Context(ABC):
     """What a forward's connections can use."""
 
+    spec: ForwardSpec
+    draining = False
+    """Whether the forward is ending, so that a connection should close when that is convenient."""
+
+    @abstractmethod
+    async def open_stream(self, target: Target | None = None) -> trio.abc.HalfCloseableStream:
+        """Connect to the forward's target, or to another."""
+
+    @abstractmethod
+    def report(self, error: ForwardError) -> None:
+        """Count and log a failure that was handled. One that leaves `handle` is reported for you."""
+
+
+class EngineContext(Context):
+    """The one `Context` that there is. What it adds is for the engine and the built-in forwarders."""
+
     def __init__(self, spec: ForwardSpec, dialers_for: DialersFor, stats: Stats) -> None:
-        self.spec = spec
-        self.draining = False
-        """Whether the forward is ending, so that a connection should close when that is convenient."""
-        self._dialers_for, self._stats = dialers_for, stats
-        self._held: dict[int, Dialer] = {}  # by the id of one of the spec's targets, whose hash is slow
+        self.spec, self.stats, self._dialers_for = spec, stats, dialers_for
+        self._held: dict[Target, Dialer] = {}
         self._log_renews_at = 0.0
         self._logged = 0
 
-    async def open_stream(self, target: Target | None = None) -> trio.abc.HalfCloseableStream:
-        """Connect to the forward's target, or to another."""
-        return await self._open_stream(target)
-
     def report(self, error: ForwardError) -> None:
-        """Count and log a failure that was handled. One that leaves `handle` is reported for you."""
         if isinstance(error, ClientCut):
             log.debug("%s: %s", self.spec.name, error)
             return
-        self._stats.failed(error)
+        self.stats.failed(error)
         if (now := trio.current_time()) >= self._log_renews_at:
             self._log_renews_at, self._logged = now + LOG_SECONDS, 0
         self._logged += 1
@@ -56,24 +64,23 @@ class Context:
             extra = {"forward": self.spec.name, "reason": error.reason}
             log.warning("%s: %s%s", self.spec.name, printable(str(error)), more, extra=extra)
 
-    async def _open_stream(self, target: Target | None = None) -> Stream:
+    async def open_stream(self, target: Target | None = None) -> Stream:
         started = perf_counter()
-        stream = await self._dialer(target).open_stream(self.spec.timeouts)
-        self._stats.connect_seconds.observe(perf_counter() - started)
+        stream = await self.dialer(target).open_stream(self.spec.timeouts)
+        self.stats.connect_seconds.observe(perf_counter() - started)
         return stream
 
-    def _dialer(self, target: Target | None = None) -> Dialer:
+    def dialer(self, target: Target | None = None) -> Dialer:
         if (target := target or self.spec.target) is None:
             raise ConfigError(f"the forward {self.spec.name} has no target")
-        return self._held.get(id(target)) or self._dialers_for(target.cluster).get(target)
+        return self._held.get(target) or self._dialers_for(target.cluster).get(target)
 
-    def _hold_targets(self) -> None:
-        for target in (self.spec.target, *(route.target for route in self.spec.routes)):
-            if target and id(target) not in self._held:
-                dialer = self._held[id(target)] = self._dialer(target)
-                dialer.hold()
+    def hold_targets(self) -> None:
+        for target in self.spec.targets:
+            self._held[target] = self.dialer(target)
+            self._held[target].hold()
 
-    def _release_targets(self) -> None:
+    def release_targets(self) -> None:
         while self._held:
             self._held.popitem()[1].release()
 

@@ -6,6 +6,7 @@ from forward.errors import ConfigError
 from forward.forwarders.context import Context
 from forward.forwarders.registry import read_options
 from forward.net.pump import pump
+from forward.plan import plan
 from forward.spec import ForwardSpec
 
 
@@ -16,12 +17,8 @@ class TcpForwarder:
             raise ConfigError("routes need the protocol http")
         if spec.target is None:
             raise ConfigError("a tcp forward needs a target")
-        if spec.target.transport == "proxy" or (
-            spec.target.kind == "node" and spec.target.transport != "direct"
-        ):
-            raise ConfigError(
-                f"{spec.target} is reached by /proxy, which carries only HTTP; use the protocol http"
-            )
+        if not (planned := plan(spec.target, http=False)).transports:
+            raise ConfigError(f"{planned.why}; use the protocol http")
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
         await pump(client, await context.open_stream())

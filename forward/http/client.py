@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
 from forward.errors import ConfigError, Cut, ForwardError
-from forward.http.messages import REPLAY_LIMIT, Body, Headers, Request, header, without
-from forward.net.stream import SLICE, Stream
+from forward.http.messages import Body, Headers, Request, header, without
+from forward.net.stream import REPLAY_LIMIT, SLICE, Stream
 from forward.wire.http1 import BodyWriter, Head, Malformed, Reader, Truncated, request_head
 
+if TYPE_CHECKING:
+    from forward.http.pool import ConnectionPool
+
 MAX_HEAD = 256 * 1024
+
+
+class Lease(Protocol):
+    """What a request holds until its response is closed: its place in an endpoint's load."""
+
+    def release(self) -> None: ...
 
 
 class Connection:
@@ -135,8 +145,7 @@ class _Upload:
             await self._send(chunk)
         while body.source:
             if body.replayable and body.size > REPLAY_LIMIT:
-                await self._stream.confirm()
-                body.forget()
+                body.forget()  # the last `drain` would have raised a refusal
             try:
                 chunk = await body.pull()
             except Exception as error:
@@ -175,8 +184,9 @@ class ClientResponse:
         self.trailers: Headers = []
         self.connect_seconds: float | None = None
         """Set by a dialer that had to open a stream for the request."""
-        self.on_reusable: Callable[[Connection], None] | None = None
-        self.on_close: Callable[[], None] | None = None
+        self.pool: ConnectionPool | None = None
+        """Where the connection goes at `close`, if it can serve another request."""
+        self.lease: Lease | None = None
         self._connection, self._keep_alive = connection, head.keep_alive
         self._peeked = b""
         self._complete = not connection._reader.in_body
@@ -228,9 +238,9 @@ class ClientResponse:
         """After the response's end: see the rest of the request's body to a server that said yes early."""
         if not (upload := self._connection._upload):
             return
-        self._keep_alive &= upload.is_whole  # the pool may close a connection at any time
         await upload.ended.wait()
-        if upload.is_whole and not (self._keep_alive or upload.body.replayable or self._closed):
+        # The pool may close a connection at any time. What is small enough to keep fits in the pod's socket.
+        if upload.is_whole and upload.body.size > REPLAY_LIMIT and not self._closed:
             await self._connection.stream.deliver()
 
     def detach(self) -> Stream:
@@ -240,17 +250,16 @@ class ClientResponse:
         return self._connection.stream
 
     def close(self) -> None:
-        if on_close := self.on_close:
-            self.on_close = None
-            on_close()
+        if self.lease:
+            self.lease.release()
         if self._closed:
             return
         self._closed = True
         connection, upload = self._connection, self._connection._upload
         if not self._complete or (upload and not upload.is_whole):
             connection.abort()
-        elif self.on_reusable and self._keep_alive and self.status != 101 and not connection._reader.pending:
-            self.on_reusable(connection)
+        elif self.pool and self._keep_alive and self.status != 101 and not connection._reader.pending:
+            self.pool.put(connection)
         else:
             connection.stream.close()
 

@@ -3,11 +3,9 @@
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from forward.net.stream import REPLAY_LIMIT
 from forward.wire.http1 import Header as Header
 from forward.wire.http1 import Headers as Headers
-
-# How much of what was sent is kept, so that it can be sent to another endpoint after a refusal.
-REPLAY_LIMIT = 64 * 1024
 
 _IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"])
 _HOP_BY_HOP = frozenset(

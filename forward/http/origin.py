@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import trio
 
-from forward.errors import Cut, Refused, Unavailable
+from forward.concurrency.breaker import CircuitBreaker
+from forward.errors import Cut, Refused, Unavailable, copy_error
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool
@@ -19,8 +20,6 @@ from forward.target import join_host_port
 CONNECT_SECONDS = 8
 # A request that is small cannot meet backpressure, so a link that leaves it unacknowledged is dead.
 ACK_SECONDS = 12
-# After a failed connect, one caller in this time tries again and the others fail at once.
-PROBE_SECONDS = 0.5
 # How long a connection may have been idle for a request that cannot be repeated.
 FRESH_SECONDS = 1
 
@@ -43,8 +42,7 @@ class Origin:
         """When a connect last worked after one had failed."""
         self._session: ssl.SSLSession | None = None
         self._next_session, self._session_pause = float("-inf"), 1
-        self._outage: str | None = None
-        self._next_probe = 0.0
+        self._breaker = CircuitBreaker()
 
     async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
         """`request` has a path for its target, and its `Host` already."""
@@ -58,9 +56,9 @@ class Origin:
             request = request.readdressed(
                 b"http://" + self.authority + request.target, request.headers + login
             )
-        fresh = float("-inf") if request.stays_repeatable else trio.current_time() - FRESH_SECONDS
+        may_reuse = request.stays_repeatable or self.pool.was_used_within(FRESH_SECONDS)
         # A proxy is chosen anew for each request, so connections to one are not kept.
-        if not proxy and (connection := self.pool.take(fresh)):
+        if may_reuse and not proxy and (connection := self.pool.take(request)):
             try:
                 return await self._exchange(connection, request, nursery, pooled=True)
             except Cut:
@@ -84,7 +82,7 @@ class Origin:
         if response.status == 101:
             limit_ack_wait(connection.stream, 0)
         elif pooled:
-            response.on_reusable = self.pool.put
+            response.pool = self.pool
         return response
 
     def _keep_session(self, stream: TlsStream) -> None:
@@ -96,23 +94,25 @@ class Origin:
             self._session_pause = min(self._session_pause * 2, 3600)
 
     async def _connect(self, proxy: egress.Proxy | None) -> Connection:
-        if self._outage:
-            if trio.current_time() < self._next_probe:
-                raise Unavailable(self._outage)
-            self._next_probe = trio.current_time() + PROBE_SECONDS
+        breaker, server = self._breaker, self.authority.decode()
+        if outage := breaker.cause:
+            if not breaker.may_probe:
+                raise copy_error(outage)
+            breaker.trip(outage)  # so that the others go on failing while this one probes
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 stream = await self._open_stream(proxy)
-                if self._outage:
-                    self._outage, self.recovered_at = None, trio.current_time()
+                if breaker.is_open:
+                    breaker.reset()
+                    self.recovered_at = trio.current_time()
                 return Connection(stream)
-            self._outage = f"{self.authority.decode()} did not answer within {CONNECT_SECONDS} s"
+            problem = f"{server} did not answer within {CONNECT_SECONDS} s"
         except (Refused, Unavailable) as error:
-            self._outage = str(error)
+            problem = str(error)
         except Cut as error:
-            self._outage = f"cannot connect to {self.authority.decode()}: {error}"
-        self._next_probe = trio.current_time() + PROBE_SECONDS
-        raise Unavailable(self._outage)
+            problem = f"cannot connect to {server}: {error}"
+        breaker.trip(Unavailable(problem))
+        raise Unavailable(problem)
 
     async def _open_stream(self, proxy: egress.Proxy | None) -> Stream:
         host, port, tls, server_name, proxy_url = self.address

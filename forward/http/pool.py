@@ -3,28 +3,32 @@
 import trio
 
 from forward.http.client import Connection
+from forward.http.messages import Request
 
 MAX_IDLE = 64
 # Under the 20 s after which the most impatient load balancers drop a connection.
 IDLE_SECONDS = 15
-# A connection that was read this recently is not looked at again, which under load saves a system call.
-UNCHECKED_SECONDS = 0.002
 
 
 class ConnectionPool:
     def __init__(self) -> None:
         self.idle: list[Connection] = []
         """The longest idle first."""
+        self.has_met_closed = False
+        """Whether a request has gone out on a connection that the server had closed."""
         self._closed = False
 
-    def take(self, used_since: float = float("-inf")) -> Connection | None:
-        """The connection that was used last, unless that was before `used_since`."""
-        while self.idle and self.idle[-1].idle_since >= used_since:
+    def take(self, request: Request) -> Connection | None:
+        """The connection that was used last, if one is safe for `request`."""
+        while self.idle:
             connection = self.idle.pop()
-            if trio.current_time() < connection.idle_since + UNCHECKED_SECONDS or connection.is_usable():
+            if connection.is_usable():
                 return connection
             connection.stream.close()
         return None
+
+    def was_used_within(self, seconds: float) -> bool:
+        return bool(self.idle) and self.idle[-1].idle_since >= trio.current_time() - seconds
 
     def put(self, connection: Connection) -> None:
         if self._closed or len(self.idle) >= MAX_IDLE:
@@ -33,9 +37,9 @@ class ConnectionPool:
             connection.idle_since = trio.current_time()
             self.idle.append(connection)
 
-    def sweep(self, idle_seconds: float = IDLE_SECONDS) -> None:
+    def sweep(self, idle_seconds: float | None = None) -> None:
         """Close the connections that have expired, or that the server has closed."""
-        oldest = trio.current_time() - idle_seconds
+        oldest = trio.current_time() - (idle_seconds or IDLE_SECONDS)
         idle, self.idle = self.idle, []
         for connection in idle:
             if connection.idle_since > oldest and connection.is_usable():

@@ -14,6 +14,8 @@ class Endpoint(NamedTuple):
     namespace: str = ""
     uid: str = ""
     address: str = ""
+    scheme: str = ""
+    """Set only for a URL's host."""
 
     def __str__(self) -> str:
         return f"{self.kind} {join_host_port(self.name, self.port)}"

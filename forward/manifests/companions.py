@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from forward.manifests.rbac import EVERYWHERE, Right, role_rules
+from forward.kube.rights import EVERYWHERE, Right
+from forward.manifests.rbac import role_rules
 
 LABEL, MANAGER = "app.kubernetes.io/managed-by", "forward-inject"
 

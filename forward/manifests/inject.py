@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from forward.errors import ConfigError
+from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests import companions, container
 from forward.manifests.bundle import Bundle
 from forward.manifests.documents import join_documents, new_document, split_documents, styled
-from forward.manifests.rbac import EVERYWHERE, Right, forward_rights, ingress_rights
+from forward.manifests.rbac import forward_rights, ingress_rights
 from forward.manifests.workload import OPT_OUT, WORKLOADS, Workload, dig, is_workload
 
 # Any other document passes through unread, however large or odd it is.

@@ -1,46 +1,25 @@
 """The smallest rights that forwards need. The chart's `_rbac.tpl` follows the same rules."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+from forward.kube.rights import EVERYWHERE, Right, is_fully_named
+from forward.plan import plan
 from forward.spec import ForwardSpec, IngressSpec
 from forward.target import KINDS, Target
+from forward.transports.interface import transport_class
 
 LOOKUP = ("list", "watch")
-PROXY = ("get", "create", "update", "patch", "delete")
-"""The apiserver authorizes a proxied request by its HTTP method."""
-
-EVERYWHERE = "*"
-"""In place of a namespace: it takes a ClusterRole."""
-
-
-@dataclass(frozen=True)
-class Right:
-    group: str
-    resource: str
-    verbs: tuple[str, ...]
-    name: str | None = None
-    """None for every object."""
-    namespace: str | None = None
-    """None for the caller's own namespace."""
 
 
 def target_rights(target: Target, protocol: str) -> list[Right]:
-    """What it takes to reach `target` by its transport."""
+    """What it takes to find `target`, and to reach it by each transport of its plan."""
     if target.kind == "url":
         return []
-    transports = _transports(target, protocol)
-    namespace = EVERYWHERE if target.kind == "node" else target.namespace
-    rights = [] if transports == {"proxy"} and _is_fully_named(target) else _lookups(target, transports)
-    if "portforward" in transports:
-        rights.append(
-            Right("", "pods/portforward", ("create",), target.name if target.kind == "pod" else None)
-        )
-    if "proxy" in transports:
-        kind = target.kind if target.kind in ("service", "node") else "pod"
-        rights.append(Right("", f"{kind}s/proxy", PROXY, _proxy_id(target)))
-    return [Right(each.group, each.resource, each.verbs, each.name, namespace) for each in rights]
+    transports = plan(target, http=protocol == "http").transports or plan(target, http=True).transports
+    rights = _lookups(target, any(spec.carries_bytes for spec in transports))
+    return rights + [right for spec in transports for right in transport_class(spec).rights(target)]
 
 
 def forward_rights(forward: ForwardSpec) -> list[Right]:
@@ -72,58 +51,31 @@ def role_rules(rights: Iterable[Right]) -> list[dict[str, Any]]:
     ]
 
 
-def _transports(target: Target, protocol: str) -> set[str]:
-    if target.transport != "auto":
-        return {target.transport}
-    if target.kind == "node":
-        return {"proxy"}
-    # `auto` never sends a target that is to be verified through the apiserver's proxy, which does not verify.
-    return {"portforward", "proxy"} if protocol == "http" and not target.tls else {"portforward"}
-
-
-def _is_fully_named(target: Target) -> bool:
-    """Whether the proxy's URL can be written without a lookup."""
-    ports: dict[str, bool] = {
-        "service": target.port is not None,
-        "pod": isinstance(target.port, int),
-        "node": True,
-    }
-    return target.name is not None and ports.get(target.kind, False)
-
-
-def _lookups(target: Target, transports: set[str]) -> list[Right]:
-    rights = [Right(KINDS[target.kind][0], f"{target.kind}s", LOOKUP, target.name)]
-    if target.kind == "service" and transports != {"proxy"}:
-        rights.append(Right("discovery.k8s.io", "endpointslices", LOOKUP))
+def _lookups(target: Target, needs_pods: bool) -> list[Right]:
+    if is_fully_named(target) and not needs_pods:
+        return []
+    namespace = EVERYWHERE if target.kind == "node" else target.namespace
+    rights = [Right(KINDS[target.kind][0], f"{target.kind}s", LOOKUP, target.name, namespace)]
+    if target.kind == "service" and needs_pods:
+        rights.append(Right("discovery.k8s.io", "endpointslices", LOOKUP, None, namespace))
     if target.kind not in ("service", "pod", "node"):
-        rights.append(Right("", "pods", LOOKUP))
+        rights.append(Right("", "pods", LOOKUP, None, namespace))
     return rights
-
-
-def _proxy_id(target: Target) -> str | None:
-    """RBAC takes the URL's whole `scheme:name:port` segment for the object's name."""
-    if not _is_fully_named(target):
-        return None
-    if target.scheme == "https":
-        return f"https:{target.name}:{target.port or ''}"
-    return f"{target.name}:{target.port}" if target.port else target.name
 
 
 def _gateway_rights(forward: ForwardSpec) -> list[Right]:
-    needs: dict[str, tuple[str, ...]] = {"services": LOOKUP, "pods": LOOKUP}
-    transport = str(forward.options.get("transport")).lower()
+    """Its clients name any pod or Service. Only with `allowNodes` does the apiserver pick a pod."""
+    transport = str(forward.options.get("transport") or "auto").lower()
     allows_nodes = str(forward.options.get("allowNodes")).lower() in ("true", "yes", "on")
-    if transport != "proxy":
-        needs["pods/portforward"] = ("create",)
-    if transport != "portforward":
-        needs["pods/proxy"] = PROXY
-        if allows_nodes:  # with no pod to rule out, the apiserver picks one
-            needs["services/proxy"] = PROXY
-    rights = [
-        Right("", resource, verbs, None, str(namespace))
-        for namespace in forward.options.get("allowNamespaces") or [EVERYWHERE]
-        for resource, verbs in needs.items()
-    ]
+    rights = []
+    for namespace in map(str, forward.options.get("allowNamespaces") or [EVERYWHERE]):
+        rights += [Right("", resource, LOOKUP, None, namespace) for resource in ("services", "pods")]
+        for kind in ("pod", "service") if allows_nodes else ("pod",):
+            anything = Target(kind, selector="any", transport=transport)
+            used = target_rights(anything, "http")
+            rights += [replace(right, namespace=namespace) for right in used if right.verbs != LOOKUP]
     if allows_nodes:
-        rights.append(Right("", "nodes/proxy", PROXY, None, EVERYWHERE))
-    return rights
+        rights += [
+            right for right in target_rights(Target.node(selector="any"), "http") if right.verbs != LOOKUP
+        ]
+    return list(dict.fromkeys(rights))

@@ -8,7 +8,7 @@ import trio
 
 from forward.errors import Cut
 from forward.net.sockets import reset_on_close
-from forward.net.stream import Data, Stream
+from forward.net.stream import SLICE, Data, Stream
 
 
 class ForeignStream(Stream):
@@ -27,7 +27,7 @@ class ForeignStream(Stream):
 
     async def _readable(self) -> None:
         with _as_cut():
-            self._received = bytes(await self._inner.receive_some())
+            self._received = bytes(await self._inner.receive_some(SLICE))
 
     def write(self, data: Data) -> None:
         self._queue.append(data)
@@ -37,12 +37,12 @@ class ForeignStream(Stream):
             while self._queue:
                 await self._inner.send_all(self._queue.popleft())
 
-    async def send_eof(self) -> None:
+    async def send_eof(self, *, maybe_closed: bool = False) -> None:
         if isinstance(self._inner, trio.abc.HalfCloseableStream):
             with _as_cut():
                 await self._inner.send_eof()
 
-    def _write_eof(self) -> None:
+    def write_eof(self, *, maybe_closed: bool = False) -> None:
         raise NotImplementedError("a foreign stream ends through send_eof")
 
     def peer_has_left(self) -> bool | None:

@@ -20,9 +20,6 @@ class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._steps: dict[int, tuple[Step, Registration]] = {}
-        self._deferred: list[tuple[Step, Registration]] | None = (
-            None  # a list while several sockets are being read
-        )
 
     async def run(self) -> None:
         with self._epoll:
@@ -31,17 +28,9 @@ class Poller:
                 taken = 0
                 while taken < STEPS_PER_TURN and (events := self._epoll.poll(0)):
                     taken += len(events)
-                    self._serve(events)
-
-    def _serve(self, events: list[tuple[int, int]]) -> None:
-        self._deferred = [] if len(events) > 1 else None
-        for descriptor, _ in events:
-            if (entry := self._steps.get(descriptor)) and not entry[0]():
-                entry[1].end()
-        deferred, self._deferred = self._deferred, None
-        for step, registration in deferred or ():
-            if not step():
-                registration.end()
+                    for descriptor, _ in events:
+                        if (entry := self._steps.get(descriptor)) and not entry[0]():
+                            entry[1].end()
 
     def _add(self, descriptor: int, step: Step, registration: "Registration") -> None:
         self._epoll.register(descriptor, select.EPOLLIN)
@@ -58,9 +47,9 @@ class Registration:
 
     def __init__(self, poller: Poller) -> None:
         self.has_ended = False
+        self.on_end: list[Callable[[], None]] = []
         self._poller = poller
         self._descriptors: list[int] = []
-        self._on_end: list[Callable[[], None]] = []
         self._sleeper: trio.lowlevel.Task | None = None
 
     def add(self, descriptor: int, step: Step) -> None:
@@ -74,27 +63,14 @@ class Registration:
         else:
             self._descriptors.append(descriptor)
 
-    def after_reads(self, step: Step) -> bool:
-        """From within a step: finish it once all ready sockets are read, for the reason in `outbox`."""
-        if (deferred := self._poller._deferred) is None:
-            return step()
-        deferred.append((step, self))
-        return True
-
-    def on_end(self, callback: Callable[[], None]) -> None:
-        if self.has_ended:
-            callback()
-        else:
-            self._on_end.append(callback)
-
     def end(self) -> None:
         if self.has_ended:
             return
         self.has_ended = True
         for descriptor in self._descriptors:
             self._poller._remove(descriptor)
-        while self._on_end:
-            self._on_end.pop()()
+        while self.on_end:
+            self.on_end.pop()()
         if sleeper := self._sleeper:
             self._sleeper = None
             trio.lowlevel.reschedule(sleeper)

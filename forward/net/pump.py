@@ -1,10 +1,12 @@
-"""Copies bytes both ways between two streams."""
+"""Copies bytes both ways between two streams, in two modes.
 
-from functools import partial
+A connection starts as a *dialogue*: its one task sleeps, and the poller copies small messages. Most end so.
+A large message, backpressure, a half-close or an error turns it into *bulk* for good: a task for each way.
+"""
 
 import trio
 
-from forward.errors import Cut, ForwardError, ungrouped
+from forward.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
 from forward.net.poller import Registration
 from forward.net.stream import Stream
@@ -12,13 +14,7 @@ from forward.net.stream import Stream
 # After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
 FIRST_LOOK = 0.05
 SLOWEST_LOOK = 1.0
-# This many small messages in a row are a dialogue, which the poller takes over.
-DIALOGUE = 8
 SMALL = 16 * 1024
-
-
-class ClientCut(Cut):
-    """The client broke off, which is its own business and no fault of the forward."""
 
 
 async def pump(client: trio.abc.Stream, upstream: trio.abc.Stream) -> None:
@@ -46,7 +42,6 @@ class _Direction:
 
     def __init__(self, source: Stream, sink: Stream) -> None:
         self.source, self.sink = source, sink
-        self.registration: Registration | None = None
         self.has_ended = False
         self.must_drain = False
         self.read_error: Exception | None = None
@@ -65,11 +60,6 @@ class _Direction:
         if len(data) >= SMALL:
             self.source.unread(data)
             return False
-        if self.registration and self.sink.poller:
-            return self.registration.after_reads(partial(self._pass_on, data))
-        return self._pass_on(data)
-
-    def _pass_on(self, data: bytes) -> bool:
         try:
             self.sink.write(data)
         except Exception:
@@ -91,35 +81,33 @@ class _Pump:
 
     async def run(self) -> None:
         up, down = _Direction(self._client, self._upstream), _Direction(self._upstream, self._client)
-        # Most connections are small messages from start to end, and so never need a second task. The
-        # client's first bytes go first, so that they leave in the flight that opens the upstream.
-        if self._client.poller and up.step():
-            await self._converse(up, down)
-        if not up.is_all_over():
-            with ungrouped():
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._carry, down, nursery.cancel_scope)
-                    await self._carry(up, nursery.cancel_scope)
-        if self._failure is None:
-            for stream in (self._upstream, self._client):
-                if isinstance(stream, ForeignStream):
-                    await stream.aclose()
-                elif not stream.closed:  # `aclose` would add a pass of the event loop
-                    await stream.deliver()
-                    stream.close()
-            return
-        if isinstance(self._failure, ClientCut):
-            await self._upstream.deliver()
-        raise self._failure
+        try:
+            await self._dialogue(up, down)
+            if not up.is_all_over():
+                await self._bulk(up, down)
+            if isinstance(self._failure, ClientCut):
+                await self._upstream.deliver()
+            if self._failure:
+                raise self._failure
+        finally:
+            # An error's traceback holds these objects and their buffers, so keeping it would be a cycle.
+            self._failure = up.read_error = down.read_error = None
+        for stream in (self._upstream, self._client):
+            await stream.aclose()
 
-    async def _converse(self, *directions: _Direction) -> None:
-        """Sleep while the poller copies small messages."""
-        if poller := self._client.poller:
-            registration = Registration(poller)
-            for direction in directions:
-                direction.registration = registration
+    async def _dialogue(self, up: _Direction, down: _Direction) -> None:
+        # The client's first bytes go first, so that they leave in the flight that opens the upstream.
+        if self._client.poller and up.step():
+            registration = Registration(self._client.poller)
+            for direction in (up, down):
                 direction.source.register(registration, direction.step)
             await registration.wait()
+
+    async def _bulk(self, up: _Direction, down: _Direction) -> None:
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._carry, down, nursery.cancel_scope)
+                await self._carry(up, nursery.cancel_scope)
 
     async def _carry(self, direction: _Direction, both: trio.CancelScope) -> None:
         source, sink = direction.source, direction.sink
@@ -139,12 +127,13 @@ class _Pump:
 
     async def _copy(self, direction: _Direction) -> bool:
         """Return True at the source's end, False if the sink broke. The source's errors are raised."""
-        source, sink, small = direction.source, direction.sink, 0
-        data = None if direction.must_drain or direction.read_error else source.read()
+        source, sink = direction.source, direction.sink
+        if direction.read_error:
+            raise direction.read_error
+        data = None if direction.must_drain else source.read()
         while data != b"":
             try:
                 if data:
-                    small = small + 1 if len(data) < SMALL else 0
                     sink.write(data)
                 if data or direction.must_drain:
                     data, direction.must_drain = None, False  # an idle connection holds no buffer
@@ -152,32 +141,22 @@ class _Pump:
             except ForwardError as error:
                 self._fail(sink, error)
                 return False
-            if direction.read_error:
-                raise direction.read_error
-            if small == DIALOGUE:
-                small = 0
-                await self._converse(direction)
-            else:
-                data = await source.receive()
+            data = await source.receive()
         return True
 
     async def _half_close(self, source: Stream, sink: Stream) -> None:
         """Pass the end on, and return once the source's peer is known to have left."""
-        if source.peer_has_left():
+        if left := source.peer_has_left():
             return
         try:
-            await sink.send_eof()
+            await sink.send_eof(maybe_closed=left is None)
         except ForwardError as error:
             self._fail(sink, error)
             await trio.sleep_forever()
         pause = FIRST_LOOK
-        await trio.sleep(pause)
-        while (left := source.peer_has_left()) is False:
-            pause = min(pause * 2, SLOWEST_LOOK)
+        while not left:
             await trio.sleep(pause)
-        if left is None:
-            sink.expect_no_answer()
-            await trio.sleep_forever()
+            left, pause = source.peer_has_left(), min(pause * 2, SLOWEST_LOOK)
 
     def _fail(self, stream: Stream, error: ForwardError) -> None:
         if self._failure is None:

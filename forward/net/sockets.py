@@ -13,7 +13,6 @@ import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
 from forward.errors import Cut, Refused, Unavailable
-from forward.net.heap import expect_large_blocks
 from forward.net.peer import peer_has_closed
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
@@ -32,8 +31,11 @@ class SocketStream(Stream):
         self.socket = sock
         self.bytes_received = 0
         self.bytes_sent = 0
+        self.is_far = False
+        """Whether `peer_has_left` was asked, and could not tell."""
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
+        self._has_dropped = False
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
         self._registration: Registration | None = None
@@ -50,7 +52,6 @@ class SocketStream(Stream):
         self.bytes_received += size
         if size == self._read_size:
             self._read_size = min(size * 4, LARGEST_READ)
-            expect_large_blocks()
         elif not size and self._failure:
             raise Cut(self._failure)
         elif size < 1024:
@@ -72,11 +73,11 @@ class SocketStream(Stream):
 
     async def drain(self) -> None:
         while self._queue:
-            if self.closed:
-                raise trio.ClosedResourceError("the stream is closed")
             self._is_known_to_trio = True
             await wait_writable(self._fd)
             self._flush()
+        if self._has_dropped:
+            raise trio.ClosedResourceError("the stream is closed")
 
     def register(self, registration: Registration, step: Step) -> None:
         if self._unread or self.closed:
@@ -86,7 +87,7 @@ class SocketStream(Stream):
             registration.add(self._fd, step)
 
     def is_drained(self) -> bool:
-        return not self._queue
+        return not (self._queue or self._has_dropped)
 
     def _flush(self) -> None:
         while self._queue:
@@ -106,7 +107,7 @@ class SocketStream(Stream):
         self.bytes_sent += sent
         return sent
 
-    def _write_eof(self) -> None:
+    def write_eof(self, *, maybe_closed: bool = False) -> None:
         try:
             self.socket.shutdown(socket.SHUT_WR)
         except OSError as error:
@@ -125,16 +126,25 @@ class SocketStream(Stream):
     def _release(self) -> None:
         if not self.closed:
             self.closed = True
-            if self._is_known_to_trio:
-                notify_closing(self._fd)
-            if self._registration:
-                self._registration.end()
+            self.wake()
+            self._has_dropped = bool(self._queue)
+            self._queue.clear()
             self.socket.close()
 
+    def wake(self) -> None:
+        """Raise `ClosedResourceError` in whoever waits on the socket, and leave it open."""
+        if self._is_known_to_trio:
+            notify_closing(self._fd)
+        if self._registration:
+            self._registration.end()
+
     def peer_has_left(self) -> bool | None:
-        return peer_has_closed(self.socket)
+        left = peer_has_closed(self.socket)
+        self.is_far = left is None
+        return left
 
     def unsent(self) -> int:
+        """How many written bytes the next hop has yet to acknowledge."""
         with suppress(OSError, ValueError):
             return int(struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))[0])
         return 0
@@ -181,13 +191,20 @@ def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def limit_ack_wait(stream: Stream, seconds: int) -> None:
-    """Give up when sent bytes go unacknowledged this long, under backpressure too. 0 is never."""
+def socket_under(stream: Stream) -> SocketStream:
+    """The socket at the bottom of a stream that this machine accepted or connected."""
     while isinstance(stream, Layer):
         stream = stream.inner
-    if isinstance(stream, SocketStream) and hasattr(socket, "TCP_USER_TIMEOUT"):
+    assert isinstance(stream, SocketStream)
+    return stream
+
+
+def limit_ack_wait(stream: Stream, seconds: int) -> None:
+    """Give up when sent bytes go unacknowledged this long, under backpressure too. 0 is never."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
         with suppress(OSError):
-            stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+            sock = socket_under(stream).socket
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
 
 
 def describe(error: BaseException) -> str:

@@ -18,6 +18,8 @@ Data = bytes | bytearray | memoryview
 
 # How much `send_all` hands to `write` at a time, and so how much can be queued behind a slow peer.
 SLICE = 256 * 1024
+# How much of what was sent is kept, so that it can be sent to another endpoint after a late refusal.
+REPLAY_LIMIT = 64 * 1024
 
 
 class Stream(trio.abc.HalfCloseableStream):
@@ -50,7 +52,8 @@ class Stream(trio.abc.HalfCloseableStream):
         """Wait until there is room to write more. Not a checkpoint if there is."""
 
     @abstractmethod
-    def _write_eof(self) -> None: ...
+    def write_eof(self, *, maybe_closed: bool = False) -> None:
+        """End this direction, once drained. `maybe_closed` marks a relayed FIN that may be a close."""
 
     @abstractmethod
     def close(self) -> None:
@@ -100,18 +103,8 @@ class Stream(trio.abc.HalfCloseableStream):
         """After the end was read: whether the peer closed, rather than half-closed. None if unknown."""
         return None
 
-    def expect_no_answer(self) -> None:
-        """After `send_eof`: the sender has most likely left, so spend nothing on waiting for more."""
-
-    async def confirm(self) -> None:
-        """Wait until the endpoint has taken what was written so far, or raise `Refused`."""
-
     async def deliver(self) -> None:
-        """Before closing: wait until what was written has arrived, if closing would lose it. Drops input."""
-
-    def unsent(self) -> int:
-        """How many written bytes the next hop has yet to acknowledge, where the system tells."""
-        return 0
+        """Wait until what was written has arrived, if closing could lose it. May drop input meanwhile."""
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and range(max_bytes).stop < 1:  # `range` rejects what is not an integer
@@ -139,13 +132,13 @@ class Stream(trio.abc.HalfCloseableStream):
             await trio.lowlevel.checkpoint()
             await self.drain()
 
-    async def send_eof(self) -> None:
+    async def send_eof(self, *, maybe_closed: bool = False) -> None:
         with self._exclusive("_sending"):
             await trio.lowlevel.checkpoint()
             if not self._sent_eof:
                 await self.drain()
                 self._sent_eof = True
-                self._write_eof()
+                self.write_eof(maybe_closed=maybe_closed)
 
     async def aclose(self) -> None:
         try:
@@ -195,8 +188,8 @@ class Layer(Stream):
     def is_drained(self) -> bool:
         return self.inner.is_drained()
 
-    def _write_eof(self) -> None:
-        self.inner._write_eof()
+    def write_eof(self, *, maybe_closed: bool = False) -> None:
+        self.inner.write_eof(maybe_closed=maybe_closed)
 
     def close(self) -> None:
         self.closed = True
@@ -211,12 +204,3 @@ class Layer(Stream):
 
     def peer_has_left(self) -> bool | None:
         return self.inner.peer_has_left()
-
-    def expect_no_answer(self) -> None:
-        self.inner.expect_no_answer()
-
-    async def confirm(self) -> None:
-        await self.inner.confirm()
-
-    def unsent(self) -> int:
-        return self.inner.unsent()

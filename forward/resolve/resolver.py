@@ -33,10 +33,6 @@ class Resolver:
         self._on_change = on_change
         self._stale = trio.Event()
 
-    def fix(self, endpoint: Endpoint) -> None:
-        """In place of `run`, for a target that needs no lookup."""
-        self._publish((endpoint,), None)
-
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:
         target = await self._in_namespace(mirrors)
         with closing(View(mirrors, lambda: self._stale.set())) as view:
@@ -46,7 +42,7 @@ class Resolver:
                 await self._stale.wait()
 
     async def _in_namespace(self, mirrors: Mirrors) -> Target:
-        while not self.target.namespace:
+        while not self.target.namespace and self.target.kind != "url":
             try:
                 return replace(self.target, namespace=await mirrors.api.default_namespace())
             except Exception as error:

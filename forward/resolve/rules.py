@@ -6,7 +6,9 @@ from typing import TypeVar
 from forward.errors import ConfigError, Forbidden, ForwardError, NotFound
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
+from forward.kube.rights import is_fully_named
 from forward.kube.watch import Query
+from forward.plan import plan
 from forward.resolve.mirrors import View
 from forward.resolve.ports import find_port, first_port, number_of, service_port_wanted
 from forward.target import KINDS, Target
@@ -27,8 +29,17 @@ class OnHostNetwork(ForwardError):
     reason = "rejected"
 
 
+def rule_for(target: Target) -> Rule:
+    """The rule that finds endpoints for the target's preferred transport."""
+    return stream_endpoints if plan(target, http=True).transports[0].carries_bytes else proxy_endpoints
+
+
 def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
     """Where a port-forward or a direct connection can go."""
+    if target.kind == "url":
+        return [
+            Endpoint("host", str(target.name), target.port, address=str(target.name), scheme=target.scheme)
+        ]
     if target.kind == "service":
         if target.name and target.host_network:
             view.expect(_slices_query(target, [target.name]))
@@ -68,16 +79,10 @@ def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
 
 def _findable_by_apiserver(target: Target) -> Endpoint | None:
     """The one endpoint of a target that needs no lookup, and so no right but the one to proxy."""
-    if not target.name or target.hostname:
+    if not is_fully_named(target) or target.hostname or not (target.host_network or target.kind == "node"):
         return None
-    if target.kind == "node":
-        return Endpoint("node", target.name, target.port)
-    findable = (
-        isinstance(target.port, int) if target.kind == "pod" else target.kind == "service" and target.port
-    )
-    if findable and target.host_network:
-        return Endpoint(target.kind, target.name, target.port, str(target.namespace))
-    return None
+    namespace = "" if target.kind == "node" else str(target.namespace)
+    return Endpoint(target.kind, str(target.name), target.port, namespace)
 
 
 def collection(kind: str, namespace: str | None) -> str:
@@ -142,7 +147,7 @@ def _sliced_endpoints(target: Target, ports: dict[str, Object], slices: list[Obj
         if port := ports.get(piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
             for endpoint in _ready_in_slice(target, piece, port):
                 found.setdefault((endpoint.uid or endpoint.address, endpoint.port), endpoint)
-    if target.transport == "direct":
+    if plan(target, http=True).transports[0].dials_addresses:
         return list(found.values())
     pods = [endpoint for endpoint in found.values() if endpoint.kind == "pod"]
     if found and not pods:

@@ -1,1 +1,1 @@
-"""Ways to reach one endpoint: port-forward, the apiserver's /proxy path, and directly."""
+"""Ways to reach one endpoint. Each fits `interface`, and has a row in `forward.plan`."""

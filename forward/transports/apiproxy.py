@@ -7,10 +7,14 @@ import trio
 
 from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.http.client import ClientResponse
-from forward.http.messages import Request
+from forward.http.messages import Request, header
 from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
+from forward.kube.rights import EVERYWHERE, Right, is_fully_named
 from forward.kube.status import api_error
+from forward.plan import UNVERIFIED
+from forward.target import Target
+from forward.transports.interface import RequestTransport
 
 _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
 # The apiserver would take these for our own, and obey them with our rights.
@@ -19,44 +23,66 @@ _BEARER_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
 _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
 
 
-async def send_proxied(
-    api: ApiClient, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
-) -> ClientResponse:
-    """Return the app's response. The apiserver's own are raised, so that nobody takes them for the app's."""
-    if request.method not in _METHODS:
-        raise Unsupported(
-            f"the apiserver's /proxy does not carry {printable(request.method)}; use port-forward"
-        )
-    prefix = proxy_prefix(endpoint, scheme)
-    headers = [
-        (name, value)
-        for name, value in request.headers
-        if (key := name.lower()) != b"host"
-        and not key.startswith(_STEERING)
-        and not (key == b"sec-websocket-protocol" and _BEARER_PROTOCOL in value)
-    ]
-    response = await api.send(request.readdressed(prefix + confine(request.target), headers), nursery)
-    try:
-        status = await peek_status(response) if response.status >= 400 else None
-        if status and (error := _apiservers_own(api, endpoint, response.status, status)):
-            raise error
-    except BaseException:
-        response.close()
-        await response.wait_uploaded()
-        raise
-    if 300 <= response.status < 400 or response.status == 201:
-        response.headers = [
-            (name, value.replace(prefix, b"", 1) if name.lower() == b"location" else value)
-            for name, value in response.headers
+class ApiProxy(RequestTransport):
+    @staticmethod
+    def rights(target: Target) -> list[Right]:
+        """RBAC goes by a request's method, and takes the whole `scheme:name:port` for the object's name."""
+        kind = target.kind if target.kind in ("service", "node") else "pod"
+        name = _address(target.scheme, str(target.name), target.port) if is_fully_named(target) else None
+        namespace = EVERYWHERE if kind == "node" else target.namespace
+        return [Right("", f"{kind}s/proxy", ("get", "create", "update", "patch", "delete"), name, namespace)]
+
+    def objection(self, target: Target, request: Request) -> str | None:
+        if target.tls:
+            return UNVERIFIED
+        if header(request.headers, b"authorization") is not None:
+            return "the apiserver's /proxy would drop the Authorization header"
+        if b"?" in request.target and header(request.headers, b"upgrade"):
+            return "the apiserver's /proxy would drop the query of an upgrade"
+        return None
+
+    async def send(
+        self, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
+    ) -> ClientResponse:
+        """The apiserver's own responses are raised, so that nobody takes them for the app's."""
+        if request.method not in _METHODS:
+            raise Unsupported(
+                f"the apiserver's /proxy does not carry {printable(request.method)}; use port-forward"
+            )
+        prefix = proxy_prefix(endpoint, scheme)
+        headers = [
+            (name, value)
+            for name, value in request.headers
+            if (key := name.lower()) != b"host"
+            and not key.startswith(_STEERING)
+            and not (key == b"sec-websocket-protocol" and _BEARER_PROTOCOL in value)
         ]
-    return response
+        response = await self.api.send(
+            request.readdressed(prefix + confine(request.target), headers), nursery
+        )
+        try:
+            status = await peek_status(response) if response.status >= 400 else None
+            if status and (error := _apiservers_own(self.api, endpoint, response.status, status)):
+                raise error
+        except BaseException:
+            response.close()
+            await response.wait_uploaded()
+            raise
+        if 300 <= response.status < 400 or response.status == 201:
+            response.headers = [
+                (name, value.replace(prefix, b"", 1) if name.lower() == b"location" else value)
+                for name, value in response.headers
+            ]
+        return response
 
 
 def proxy_prefix(endpoint: Endpoint, scheme: str) -> bytes:
-    port = "" if endpoint.port is None else endpoint.port
-    address = f"https:{endpoint.name}:{port}" if scheme == "https" else f"{endpoint.name}:{port}".rstrip(":")
     scope = f"namespaces/{endpoint.namespace}/" if endpoint.namespace else ""
-    return f"/api/v1/{scope}{endpoint.kind}s/{address}/proxy".encode()
+    return f"/api/v1/{scope}{endpoint.kind}s/{_address(scheme, endpoint.name, endpoint.port)}/proxy".encode()
+
+
+def _address(scheme: str, name: str, port: int | str | None) -> str:
+    return f"https:{name}:{port or ''}" if scheme == "https" else f"{name}:{port or ''}".rstrip(":")
 
 
 def confine(target: bytes) -> bytes:

@@ -5,14 +5,17 @@ from forward.kube.endpoint import Endpoint
 from forward.net.egress import open_connection
 from forward.net.sockets import connect_tcp
 from forward.net.stream import Stream
+from forward.spec import Timeouts
+from forward.transports.interface import StreamTransport
 
 
-async def open_direct(endpoint: Endpoint, *, url_scheme: str | None = None) -> Stream:
-    """The caller bounds the wait. Only a URL's host goes by an egress proxy: a pod's address is local."""
-    assert isinstance(endpoint.port, int)
-    try:
-        if url_scheme:
-            return await open_connection(endpoint.address, endpoint.port, secure=url_scheme == "https")
-        return await connect_tcp(endpoint.address, endpoint.port)
-    except Unavailable as error:
-        raise Refused(str(error)) from error  # this endpoint's own trouble, and not worth waiting out
+class Direct(StreamTransport):
+    async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
+        assert isinstance(endpoint.port, int)
+        try:
+            if endpoint.scheme:  # only a URL's host goes by an egress proxy, since a pod's address is local
+                secure = endpoint.scheme == "https"
+                return await open_connection(endpoint.address, endpoint.port, secure=secure)
+            return await connect_tcp(endpoint.address, endpoint.port)
+        except Unavailable as error:
+            raise Refused(str(error)) from error  # this endpoint's own trouble, and not worth waiting out

@@ -11,11 +11,11 @@ import sys
 
 import trio
 
-from forward.cli import logs
-from forward.cli.process import prepare_to_serve
-from forward.dial import requests
+from forward.cli import heap, logs
+from forward.cli.process import run_server
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
+from forward.http import pool
 from forward.spec import ClusterSpec, ForwardSpec
 from forward.target import Target
 from forward.transports.portforward import pool as portforward
@@ -63,7 +63,7 @@ async def serve(forwards):
 
 if __name__ == "__main__":
     if idle := int(sys.argv[1]):
-        portforward.IDLE_TICKS = requests.IDLE_SECONDS = idle
+        portforward.IDLE_TICKS = pool.IDLE_SECONDS = idle
     logs.start()
-    prepare_to_serve()
-    trio.run(serve, sys.argv[2:])
+    heap.expect_large_blocks()
+    run_server(serve, sys.argv[2:])

@@ -24,9 +24,15 @@ class Runtime:
         self.pings, self._buffer = [], b""
 
     def connect(self, patience=15):
-        channel = Channel(self.tunnel, POD, patience, lambda _: None)
+        channel = Channel(self.tunnel, POD, patience, self)
         self.error_id, self.data_id = self.tunnel.pair.error_id, self.tunnel.pair.data_id
         return channel
+
+    def note_lingering(self, channel):
+        pass
+
+    def take_back(self, channel):
+        pass
 
     def heard(self):
         """What has arrived since the last call: SYN, PING, FIN or a payload for each frame."""
@@ -274,9 +280,10 @@ async def test_closing_waits_for_the_receipt_and_wakes_a_receiver(runtime, nurse
     await trio.testing.wait_all_tasks_blocked()
     nursery.start_soon(close)
     await trio.testing.wait_all_tasks_blocked()
-    assert "closed" not in events
-    runtime.heard()
-    runtime.answer_pings()
-    await trio.testing.wait_all_tasks_blocked(0.01)
+    for _ in range(2):  # a pod that has said nothing takes two
+        assert "closed" not in events
+        runtime.heard()
+        runtime.answer_pings()
+        await trio.testing.wait_all_tasks_blocked(0.01)
     assert sorted(events) == ["closed", "woken"]
     assert runtime.tunnel.is_ready

@@ -9,7 +9,6 @@ import trio
 
 import forward
 from forward import Target
-from forward.net.pump import DIALOGUE
 from forward.resolve.mirrors import MAX_NARROW_WATCHES
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import Peer, echo, greet, web
@@ -181,7 +180,7 @@ async def test_a_long_dialogue_through_a_local_port_meets_every_ending(ending):
 
     async with cluster_of(pod) as (api, cluster), cluster.forward_tcp(WEB) as local:
         client = await trio.open_tcp_stream("127.0.0.1", local.port)
-        for _ in range(3 * DIALOGUE):
+        for _ in range(24):
             await client.send_all(b"?")
             assert await client.receive_some() == b"?"
         async with client:

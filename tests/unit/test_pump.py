@@ -13,7 +13,7 @@ from forward import Cut, pump
 from forward.concurrency.nurseries import open_background
 from forward.errors import ungrouped
 from forward.net.poller import Poller
-from forward.net.pump import DIALOGUE, SMALL
+from forward.net.pump import SMALL
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
 
 sizes = st.lists(st.sampled_from([1, 100, 16384, 70_000, 600_000]), max_size=5)
@@ -139,21 +139,21 @@ async def say(speaker, listener, size):
 
 
 @given(
-    opening=st.sampled_from([[], [SMALL] + [1] * DIALOGUE]),
+    opening=st.sampled_from([[], [SMALL] + [1] * 8]),
     sizes=st.lists(st.sampled_from([1, 1, 1, 500, 20_000, 900_000]), max_size=8),
     settles=st.booleans(),
     ending=st.integers(0, 3),
 )
 async def test_a_dialogue_survives_any_turn_and_any_ending(opening, sizes, settles, ending):
-    """The openings leave one task or two in the poller. The endings: either side, closing or breaking."""
+    """The openings leave the pump in either mode. The endings: either side, closing or breaking."""
     poller = new_poller()
     async with pumped(poller=poller) as (*ends, errors):
-        for size in opening + sizes + [1] * DIALOGUE * settles:
+        for size in opening + sizes + [1] * 8 * settles:
             await say(*ends, size)
             await say(*reversed(ends), size)
         if poller and settles:
             await trio.testing.wait_all_tasks_blocked()
-            assert len(poller._steps) == 2
+            assert len(poller._steps) == (2 if max(opening + sizes, default=0) < SMALL else 0)
         leaver, other = ends[ending % 2], ends[1 - ending % 2]
         if ending < 2:
             await leaver.send_all(b"bye")
@@ -236,7 +236,7 @@ async def test_a_reset_that_a_write_finds_first_is_passed_on(victim):
     for _ in range(20):  # the order in which the two tasks wake is trio's to choose
         async with pumped(poller=new_poller()) as (*ends, errors):
             await say(*ends, 40_000)
-            for _ in range(DIALOGUE + 1):
+            for _ in range(9):
                 await say(ends[1 - victim], ends[victim], 1)
             await trio.testing.wait_all_tasks_blocked()
             ends[1 - victim].write(b"hello")

@@ -4,8 +4,8 @@ import os
 
 import trio
 
-from forward.errors import ConfigError, Cut
-from forward.forwarders.context import Context
+from forward.errors import ClientCut, ConfigError, Cut
+from forward.forwarders.context import Context, EngineContext
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
 from forward.forwarders.gateway.socks import serve_socks
@@ -13,7 +13,6 @@ from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.forwarder import HttpServer
 from forward.forwarders.http.handler import DRAINING_TICKS, FIRST_REQUEST_TICKS
 from forward.forwarders.registry import read_options
-from forward.net.pump import ClientCut
 from forward.net.stream import Stream
 from forward.spec import ForwardSpec
 from forward.wire import socks
@@ -39,7 +38,7 @@ class GatewayForwarder(HttpServer):
         super().__init__(router, log_access=options["accessLog"])
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
-        assert isinstance(client, Stream)
+        assert isinstance(client, Stream) and isinstance(context, EngineContext)
         if not (start := await _peek(client, context)):
             return
         if self._token:

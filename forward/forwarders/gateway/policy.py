@@ -6,9 +6,13 @@ from typing import Any
 
 from forward.errors import ConfigError, printable
 from forward.forwarders.http.failures import Rejection
-from forward.target import Target, Transport
+from forward.plan import TRANSPORTS, transports_reaching
+from forward.target import Target
 
-_TRANSPORTS: dict[str, Transport] = {"auto": "auto", "portforward": "portforward", "proxy": "proxy"}
+
+def gateway_transports() -> list[str]:
+    """Those that keep to RBAC and the audit log, as the ones that `auto` may take do."""
+    return ["auto", *(name for name, spec in TRANSPORTS.items() if "pod" in spec.automatic)]
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Policy:
     clusters: tuple[str, ...] = ()
     """Beside the default one."""
     nodes: bool = False
-    transport: Transport = "auto"
+    transport: str = "auto"
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Policy":
@@ -27,10 +31,9 @@ class Policy:
             raise ConfigError("the option allowNamespaces is empty; name some, or leave it out to allow all")
         for namespace in namespaces:
             Target("service", "any", namespace=namespace)  # checks the name
-        transport = _TRANSPORTS.get(str(options["transport"] or "auto").lower())
-        if transport is None:
+        if (transport := str(options["transport"] or "auto").lower()) not in (known := gateway_transports()):
             raise ConfigError(
-                f"a gateway's transport is one of {', '.join(_TRANSPORTS)}, not {options['transport']!r}"
+                f"a gateway's transport is one of {', '.join(known)}, not {options['transport']!r}"
             )
         return cls(namespaces, _names(options, "allowClusters"), options["allowNodes"], transport)
 
@@ -41,8 +44,9 @@ class Policy:
         if target.kind == "node":
             if not self.nodes:
                 raise _refusal("nodes", "--allow-nodes or allowNodes")
-            if self.transport == "portforward":
-                raise Rejection("port-forward cannot reach a node; give the gateway the transport auto", 403)
+            if self.transport not in ("auto", *transports_reaching("node")):
+                title = TRANSPORTS[self.transport].title
+                raise Rejection(f"{title} cannot reach a node; give the gateway the transport auto", 403)
         elif self.namespaces and target.namespace not in self.namespaces:
             raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
         return replace(target, cluster=cluster, transport=self.transport, host_network=self.nodes)

@@ -2,15 +2,15 @@
 
 import trio
 
-from forward.errors import Cut, ForwardError, printable
-from forward.forwarders.context import Context
+from forward.errors import ClientCut, Cut, ForwardError, printable
+from forward.forwarders.context import EngineContext
 from forward.forwarders.gateway.addresses import cluster_host
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.downstream import lingering_close
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.handler import access_log
-from forward.net.pump import ClientCut, pump
+from forward.net.pump import pump
 from forward.net.stream import Stream
 from forward.target import Target, join_host_port
 from forward.wire.socks import Reply, SocksError, SocksServer, encode_reply
@@ -30,7 +30,7 @@ _REPLIES = {
 
 
 async def serve_socks(
-    client: Stream, context: Context, policy: Policy, token: Token | None, *, log_access: bool
+    client: Stream, context: EngineContext, policy: Policy, token: Token | None, *, log_access: bool
 ) -> None:
     handshake = SocksServer(token.is_login if token else None)
     try:
@@ -41,7 +41,7 @@ async def serve_socks(
     target, reply = None, Reply.GENERAL_FAILURE
     try:
         target = policy.admit(cluster_host(handshake.host, handshake.port))
-        upstream = await context._open_stream(target)
+        upstream = await context.open_stream(target)
         reply = Reply.SUCCEEDED
     except ForwardError as error:
         context.report(error)
@@ -74,7 +74,7 @@ async def _shake_hands(client: Stream, handshake: SocksServer) -> None:
     raise SocksError(f"it did not end within {HANDSHAKE_SECONDS} s")
 
 
-def _log(context: Context, handshake: SocksServer, reply: Reply, target: Target | None) -> None:
+def _log(context: EngineContext, handshake: SocksServer, reply: Reply, target: Target | None) -> None:
     fields = {
         "forward": context.spec.name,
         "method": "SOCKS",

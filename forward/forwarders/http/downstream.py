@@ -5,12 +5,11 @@ from contextlib import suppress
 
 import trio
 
-from forward.errors import Cut, ForwardError
+from forward.errors import ClientCut, Cut, ForwardError
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.outbox import Outbox
 from forward.http.client import ClientResponse
 from forward.http.messages import Body, Header, Headers, Request, end_to_end, without
-from forward.net.pump import ClientCut
 from forward.net.stream import Stream
 from forward.wire.http1 import Malformed, Reader, Truncated, chunk, last_chunk, response_head
 
@@ -52,8 +51,6 @@ class Downstream:
         reader = self._reader
         self.has_answered, self.body_bytes, self._body = False, 0, None
         try:
-            if not (reader.in_head or reader.ended):
-                await self._fill(look_first=True)  # a busy client has asked already, which saves a wait
             while (head := reader.head()) is None:
                 if reader.ended:
                     return None
@@ -125,9 +122,9 @@ class Downstream:
             await self._fill()
         return data
 
-    async def _fill(self, *, look_first: bool = False) -> None:
+    async def _fill(self) -> None:
         try:
-            data = (look_first and self.stream.read()) or await self.stream.receive()
+            data = await self.stream.receive()
             self._reader.feed(data)
             self.moved += len(data)
         except Cut as error:

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from forward.errors import ForwardError, printable
 from forward.http.messages import Header
+from forward.wire.http1 import response_head
 
 # By `ForwardError.reason`: the status, and the error type of RFC 9209.
 _ANSWERS = {
@@ -52,5 +53,4 @@ def failure_response(error: ForwardError, *, with_body: bool = True) -> tuple[in
         (b"Connection", b"close"),
         *extra,
     ]
-    head = b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())
-    return status, head + b"".join(b"%s: %s\r\n" % item for item in headers) + b"\r\n" + body * with_body
+    return status, response_head(status, HTTPStatus(status).phrase.encode(), headers) + body * with_body

@@ -7,13 +7,15 @@ from time import perf_counter
 
 import trio
 
-from forward.errors import Cut, ForwardError, Unsupported, printable, ungrouped
-from forward.forwarders.context import Context
+from forward.errors import ClientCut, Cut, ForwardError, Unsupported, printable, ungrouped
+from forward.forwarders.context import EngineContext
 from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream, lingering_close
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.http.messages import Request, end_to_end
-from forward.net.pump import ClientCut, pump
+from forward.net.pump import pump
+from forward.net.sockets import socket_under
 from forward.net.stream import Stream
+from forward.plan import plan
 from forward.target import Target
 
 access_log = logging.getLogger("forward.access")
@@ -36,7 +38,9 @@ _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTI
 class Handler:
     """Its timeouts are counted by `tick`, which costs a request nothing."""
 
-    def __init__(self, downstream: Downstream, context: Context, route: Router, *, log_access: bool) -> None:
+    def __init__(
+        self, downstream: Downstream, context: EngineContext, route: Router, *, log_access: bool
+    ) -> None:
         self._downstream, self._context, self._route, self._log_access = (
             downstream,
             context,
@@ -107,14 +111,14 @@ class Handler:
         try:
             target = self._route(request, downstream.stream)
             if request.method == b"CONNECT":
-                upstream = await context._open_stream(target)
+                upstream = await context.open_stream(target)
                 status = self._count(request, 200, started)
                 return await self._switch(upstream, 200, b"Connection established", [])
-            response = await context._dialer(target).send(request, uploads, context.spec.timeouts)
+            response = await context.dialer(target).send(request, uploads, context.spec.timeouts)
             try:
                 status = self._count(request, response.status, started)
                 if response.connect_seconds is not None:
-                    context._stats.connect_seconds.observe(response.connect_seconds)
+                    context.stats.connect_seconds.observe(response.connect_seconds)
                 if status == 101:
                     headers = end_to_end(response.headers, upgrade=True)
                     return await self._switch(response.detach(), 101, response.reason, headers)
@@ -152,18 +156,14 @@ class Handler:
     async def _pass_http2(self, request: Request) -> None:
         self._switched = True
         spec = self._context.spec
-        if (
-            spec.routes
-            or not spec.target
-            or spec.target.scheme != "http"
-            or not self._context._dialer().has_streams
-        ):
+        target = None if spec.routes else spec.target
+        if not (target and target.scheme == "http" and plan(target, http=False).transports):
             raise Unsupported(
                 "a client spoke HTTP/2 (gRPC?), which is passed through only to a single plain-text target"
                 " that is not behind /proxy; give it a tcp forward"
             )
         self._downstream.give_back(HTTP2_PREFACE)
-        await pump(self._downstream.stream, await self._context._open_stream())
+        await pump(self._downstream.stream, await self._context.open_stream())
 
     def _check_on_client(self) -> None:
         """Nobody reads from a client that waits for its response, so a long poll would outlive it."""
@@ -175,7 +175,7 @@ class Handler:
         if data:
             client.unread(data)
         elif data is not None:
-            self._ticks += not client.unsent()  # a slow reader's pause is not the app's silence
+            self._ticks += not socket_under(client).unsent()  # a slow reader's pause is not the app's silence
             left = client.peer_has_left()
             # A request with a body is given time to arrive, even if nobody waits for the answer.
             patient = left is None or (
@@ -192,7 +192,7 @@ class Handler:
         self._scope.cancel()
 
     def _count(self, request: Request, status: int, started: float) -> int:
-        stats = self._context._stats
+        stats = self._context.stats
         stats.requests[_METHODS.get(request.method, "other"), status] += 1
         stats.request_seconds.observe(perf_counter() - started)
         return status

@@ -1,30 +1,33 @@
-"""One TCP connection to a pod, on a borrowed tunnel. The container runtime's quirks end here."""
+"""One TCP connection to a pod, on a borrowed tunnel: the I/O around the table in `state`."""
 
-import re
-from collections.abc import Callable
+from typing import Protocol
 
 import trio
 
-from forward.errors import Cut, ForwardError, PodGone, Refused, TunnelLost, printable
+from forward.errors import ClientCut, Cut, ForwardError, Refused, TunnelLost
 from forward.kube.endpoint import Endpoint
 from forward.net.poller import Registration, Step
 from forward.net.sockets import LARGEST_READ
-from forward.net.stream import Data, Stream
+from forward.net.stream import REPLAY_LIMIT, Data, Stream
+from forward.transports.portforward.failures import classify
+from forward.transports.portforward.state import Client, Event, Pod
 from forward.transports.portforward.tunnel import INBOX_LIMIT, MAX_RECEIPTS, Tunnel
 from forward.wire import spdy
 
-# An upload asks for a receipt after this much, and pauses while two are due. Without that window, a pod that
-# closes under a backed-up upload leaves the runtime with a socket and the queued data for good.
+# A pod that closes under more than 50 queued frames leaves the runtime with a socket and the data for good.
+# So an upload asks for a receipt after this much, and pauses while two are due.
 WINDOW_FRAMES = 16
 WINDOW_BYTES = 2 * 1024 * 1024
 
-# The runtime never passes a FIN on to the pod. It closes the whole connection a second later instead.
-RUNTIME_GRACE = 0.9
-# On closing: how long a pod may take over one window of the upload, and how much it may say meanwhile.
+# In `deliver`: how long a pod may take over one window of the upload, and how much it may say meanwhile.
 DELIVERY_SECONDS = 60
 MAX_DISCARDED = 64 * 1024 * 1024
 # An upload this large may still be in the pod's socket, where a reset would destroy it.
 BULK = 256 * 1024
+# In ticks of a second: how long the runtime's verdict may follow the data's end.
+VERDICT_TICKS = 5
+# Every runtime that we know takes half a second or more to pass a pod's close on.
+QUICKEST_CLOSE = 0.4
 
 # A download comes in frames of 32 KiB, and waking for each costs more than its bytes do. So once the pod has
 # sent this much unprompted, a read of middling size is followed by a pause in which more can gather.
@@ -32,57 +35,47 @@ GATHER_AFTER = 1024 * 1024
 GATHER_SIZES = range(16 * 1024, LARGEST_READ // 2)
 GATHER_SECONDS = 0.001
 
-_PREAMBLE = re.compile(
-    r"^error forwarding port \d+ to pod [^:]*: |failed to execute portforward in network namespace \S+ "
-)
-_POD_GONE = re.compile(
-    r"(failed to|could not) find sandbox|namespace for sandbox .* is closed|is not running"
-)
-_NOT_DIALLED = re.compile(r"failed to (connect to|dial) ")
+
+class Lender(Protocol):
+    def note_lingering(self, channel: "Channel") -> None: ...
+    def take_back(self, channel: "Channel") -> None: ...
 
 
 class Channel(Stream):
-    def __init__(
-        self, tunnel: Tunnel, endpoint: Endpoint, patience: float, on_close: Callable[["Channel"], None]
-    ) -> None:
-        """`patience` is the half-close timeout."""
+    def __init__(self, tunnel: Tunnel, endpoint: Endpoint, half_close_timeout: float, lender: Lender) -> None:
         assert isinstance(endpoint.port, int)
-        self.tunnel = tunnel
-        self._endpoint, self._patience, self._on_close = endpoint, patience, on_close
-        self._pair, self._opening = tunnel.begin(endpoint.port)
-        self._frames = self._bytes = 0
-        self._frames_at_receipt = self._bytes_at_receipt = 0
-        self._unanswered_frames = 0
-        self._eof_received: int | None = None  # how much had arrived at `send_eof`
-        self._last_received = self._quiet_ticks = 0
-        self._fin: tuple[float, int] | None = None  # when ours left, and how much had arrived by then
+        self.tunnel, self.endpoint = tunnel, endpoint
+        self.pair, self._opening = tunnel.begin(endpoint.port)
+        self.opened_at = trio.current_time()
+        self._half_close_timeout, self._lender, self._ending = half_close_timeout, lender, self.pair.ending
+        self._frames = self._bytes = self._frames_at_receipt = self._bytes_at_receipt = 0
+        self._unanswered_frames = self._received_at_tick = self._quiet_ticks = self._verdict_ticks = 0
         self._download_from = GATHER_AFTER
-        self._reported = self._closing = self._lets_gather = False
+        self._is_confirmed = self._has_reported = self._has_discarded = self._lets_gather = False
 
     def _read(self) -> bytes | None:
-        if self._closing:
-            raise trio.ClosedResourceError("the stream is closed")
-        pair = self._pair
-        if not pair.inbox:
-            if self._opening:
-                return None
-            self.tunnel.poll()
+        self._check_open()
+        pair = self.pair
+        if not (pair.inbox or self._opening):
+            self._poll()
+        if self._has_discarded:
+            raise Cut(f"{self.endpoint} went on sending when nobody was to read it")
         if pair.inbox:
             data = b"".join(pair.inbox)
             pair.inbox.clear()
             pair.inbox_size = 0
             self._lets_gather = len(data) in GATHER_SIZES and pair.received > self._download_from
             return data
-        if not (pair.ended or self.tunnel.failure):
+        if self._ending.outcome is None:
             return None
-        if error := self._verdict():
+        if error := self._error():
             raise error
         return b""
 
     async def _readable(self) -> None:
         if self._opening:
             self._send()  # the server may be the one to speak first
-        if self._pair.inbox or self._pair.ended or self._closing:
+        if self.pair.inbox or self._ending.outcome or self.closed:
             await trio.lowlevel.checkpoint()
         elif self._lets_gather:
             self._lets_gather = False
@@ -91,116 +84,121 @@ class Channel(Stream):
             await self.tunnel.wait()
 
     def write(self, data: Data) -> None:
-        pair = self._pair
-        if self._closing:
-            raise trio.ClosedResourceError("the stream is closed")
-        if pair.data_ended or not data:
-            return  # nothing would read the frame; `drain` says why
+        self._check_open()
+        pair = self.pair
+        if not (self._ending.pod_listens and data):
+            return  # a frame that nobody reads would block a worker; `drain` says what happened
+        if len(data) > WINDOW_BYTES:  # a frame's length has only 24 bits
+            for start in range(0, len(data), WINDOW_BYTES):
+                self.write(memoryview(data)[start : start + WINDOW_BYTES])
+            return
+        # A pod that answers is reading, so a dialogue of small frames is spared the PINGs.
         self._unanswered_frames = 1 if pair.spoke_last else self._unanswered_frames + 1
         pair.spoke_last = False
         self._download_from = pair.received + GATHER_AFTER
         self._frames += 1
         self._bytes += len(data)
-        # A pod that answers is reading, so a dialogue of small frames is spared the PINGs.
-        full = (
-            self._unanswered_frames >= WINDOW_FRAMES or self._bytes - self._bytes_at_receipt >= WINDOW_BYTES
-        )
-        self._send(spdy.data_header(pair.data_id, len(data)), data, self._ask_receipt() if full else b"")
+        unconfirmed = self._bytes - self._bytes_at_receipt
+        is_full = self._unanswered_frames >= WINDOW_FRAMES or unconfirmed >= WINDOW_BYTES
+        self._send(spdy.data_header(pair.data_id, len(data)), data, self._ask_receipt() if is_full else b"")
 
     async def drain(self) -> None:
-        tunnel, pair = self.tunnel, self._pair
-        if not self._closing:
-            await tunnel.drain()
+        tunnel, pair, ending = self.tunnel, self.pair, self._ending
+        self._check_open()
+        await tunnel.drain()
+        if self._bytes > REPLAY_LIMIT and not (pair.received or self._is_confirmed):
+            await self._confirm()
         # Receipts cannot pass a download that nobody reads, and that must not hold up the upload.
-        while tunnel.receipts_due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and self._is_live():
-            await self._hear()
-        if pair.data_ended or pair.error_ended or tunnel.failure or self._closing:
-            while not (pair.ended or tunnel.failure or self._closing):
-                await self._hear()
-            if self._closing:
-                raise trio.ClosedResourceError("the stream is closed")
-            raise self._verdict() or Cut(f"{self._endpoint} has closed the connection")
+        while tunnel.receipts_due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and ending.pod_listens:
+            await self._wait_and_poll()
+        if not ending.pod_listens:
+            while ending.outcome is None:
+                await self._wait_and_poll()
+            raise self._error() or Cut(f"{self.endpoint} has closed the connection")
+
+    def is_drained(self) -> bool:
+        is_sure = self._bytes <= REPLAY_LIMIT or bool(self.pair.received) or self._is_confirmed
+        return is_sure and self._ending.pod_listens and not self.closed and self.tunnel.is_drained()
 
     def register(self, registration: Registration, step: Step) -> None:
         if self._opening:
             self._send()  # the server may be the one to speak first
-        if self._unread or self._pair.inbox or not self._is_live():
+        if self._unread or self.pair.inbox or self.closed or not self._ending.pod_listens:
             registration.end()
         else:
-            self.tunnel.register(registration, lambda: step() and self._is_live())
+            self.tunnel.register(registration, lambda: step() and self._ending.pod_listens)
 
-    def is_drained(self) -> bool:
-        return self._is_live() and self.tunnel.is_drained()
-
-    async def confirm(self) -> None:
-        if self._pair.received:
-            return
-        self._send(self._ask_receipt())
-        while self.tunnel.receipts_due and not self._pair.received and self._is_live():
-            await self._hear()
-        if not self._pair.received:
-            await self.drain()
-
-    async def send_eof(self) -> None:
-        if self._is_live() or self.closed:
-            await super().send_eof()
+    async def send_eof(self, *, maybe_closed: bool = False) -> None:
+        if self._ending.pod_listens or self.closed:
+            await super().send_eof(maybe_closed=maybe_closed)
         else:
             await trio.lowlevel.checkpoint()  # the pod's own end is for the receiver to hear
             self._sent_eof = True
 
-    def _write_eof(self) -> None:
-        """Hold the FIN back, or an answer that takes over a second would be lost. `tick` lets it go."""
-        self._eof_received = self._pair.received
-        self._send(self._ask_receipt())
-
-    def expect_no_answer(self) -> None:
-        pair = self._pair
-        if pair.spoke_last and pair.received == self._eof_received and self.tunnel.is_awaited:
-            self._send_fin()
+    def write_eof(self, *, maybe_closed: bool = False) -> None:
+        self._ending.handle(Event.CLOSE_OR_HALF_CLOSE if maybe_closed else Event.HALF_CLOSE)
+        self._send(self._last_receipt())
+        if maybe_closed:
+            self._lender.note_lingering(self)
 
     def peer_has_left(self) -> bool:
-        return True
+        return True  # the runtime passes no half-close on
+
+    def evict(self) -> None:
+        """Give up on a client that has probably left, unless the pod has said more since its FIN."""
+        if not self.pair.inbox:
+            self._poll()
+        if not self.pair.inbox:
+            self._ending.handle(Event.EVICT)
+            self.tunnel.wake()
 
     def tick(self) -> None:
         """Once a second."""
+        tunnel, pair, ending = self.tunnel, self.pair, self._ending
+        tunnel.tick()
+        if not ending.pod_listens and ending.outcome is None and tunnel.is_awaited:
+            self._verdict_ticks += 1
+            if self._verdict_ticks > VERDICT_TICKS:
+                tunnel.fail(f"the runtime did not say within {VERDICT_TICKS} s how the connection had ended")
+        elif ending.is_lingering and self._half_close_timeout:
+            is_moving = pair.received != self._received_at_tick or pair.inbox or tunnel.receipts_due
+            self._received_at_tick = pair.received
+            self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
+            if self._quiet_ticks >= self._half_close_timeout / (3 if pair.spoke_last else 1):
+                ending.handle(Event.QUIET_AFTER_ANSWER if pair.spoke_last else Event.QUIET_WITHOUT_ANSWER)
+                tunnel.wake()
         self._send()
-        self.tunnel.tick()
-        if self._eof_received is None or not self._patience:
-            return
-        pair = self._pair
-        moving = pair.received != self._last_received or pair.inbox or self.tunnel.receipts_due
-        self._last_received = pair.received
-        self._quiet_ticks = 0 if moving else self._quiet_ticks + 1
-        if self._quiet_ticks >= self._patience / (3 if pair.spoke_last else 1):
-            self._send_fin()
 
     async def deliver(self) -> None:
-        """Closing a tunnel loses what the runtime has yet to take, so wait for the receipt."""
-        if self._closing:
+        """Closing a tunnel loses what the runtime has yet to take, so this waits for a receipt."""
+        tunnel, pair, ending = self.tunnel, self.pair, self._ending
+        if self.closed or not self._frames:
             return
-        self._closing = True
-        tunnel, pair = self.tunnel, self._pair
-        if self._bytes >= BULK and not self._fin:
-            await self._settle_bulk()
-        self._finish(force_receipt=tunnel.is_awaited)  # which wakes a receiver, to find the stream closed
+        was_answered = pair.spoke_last and not (pair.inbox or tunnel.receipts_due or self._sent_eof)
+        self._send(self._last_receipt())
         await self._await_receipts()
-        if pair.data_ended and not pair.received and not self._reported:
-            with trio.move_on_after(DELIVERY_SECONDS):
-                while not (pair.ended or tunnel.failure):
-                    await self._discard()
-        if not self._reported and self._frames and (pair.error or tunnel.failure):
-            error = self._verdict()
+        if not (pair.received or self._is_confirmed) and ending.pod_listens:
+            self._send(tunnel.ask_receipt())  # for the reason in `_confirm`
+            await self._await_receipts()
+        if self._bytes >= BULK and not was_answered:
+            await self._await_silence()
+        while not (pair.received or ending.pod_listens or ending.outcome):
+            await self._discard()
+        if not self._has_reported and ending.outcome in (Pod.FAILED, Pod.LOST):
+            error = self._error()
             if isinstance(error, Refused) or (error and tunnel.failure and tunnel.receipts_due):
                 raise error
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = self._closing = True
-            self._finish()
-            if self.tunnel.is_awaited or self._pair.error:
-                self.tunnel.close()
-            self.tunnel.end()
-            self._on_close(self)
+        if self.closed:
+            return
+        self.closed = True
+        self._ending.handle(Event.CLOSE)
+        self._send(self._last_receipt())
+        if self._ending.pod in (Pod.FAILING, Pod.FAILED):
+            self.tunnel.close()
+        self.tunnel.end()
+        self._lender.take_back(self)
 
     def abort(self) -> None:
         """The runtime cannot reset a pod's connection, so this only spares it the rest of an upload."""
@@ -208,53 +206,72 @@ class Channel(Stream):
             self.tunnel.close()
         self.close()
 
-    async def _settle_bulk(self) -> None:
-        """Keep the connection open while a pod that talks as it reads works through the upload."""
-        pair = self._pair
-        if pair.spoke_last and not pair.inbox and not self.tunnel.receipts_due and self._eof_received is None:
-            return  # it has answered, and the answer was read
-        self._send(self._ask_receipt())
-        await self._await_receipts()
-        limit, heard = pair.received + INBOX_LIMIT, 0
-        with trio.move_on_after(DELIVERY_SECONDS):
-            while heard < pair.received < limit and not self._is_over():
-                heard = pair.received
-                with trio.move_on_after(1):
-                    while pair.received == heard and not self._is_over():
-                        await self._discard()
+    async def _confirm(self) -> None:
+        """Wait until the pod is known to have taken the connection, or the runtime has ended it.
+
+        containerd 2 frees its worker just before it reports a pod that is gone, so one receipt can overtake
+        that news. A second one cannot.
+        """
+        for _ in range(2):
+            self._send(self._ask_receipt() or self.tunnel.ask_receipt())
+            while self.tunnel.receipts_due and self._ending.pod_listens and not self.pair.received:
+                await self._wait_and_poll()
+            if self.pair.received or not self._ending.pod_listens:
+                return
+        self._is_confirmed = True
 
     async def _await_receipts(self) -> None:
-        tunnel, pair = self.tunnel, self._pair
+        tunnel, pair = self.tunnel, self.pair
         limit = pair.received + MAX_DISCARDED
-        while (due := tunnel.receipts_due) and not self._is_over():
+        while (due := tunnel.receipts_due) and self._ending.pod_listens:
             with trio.move_on_after(DELIVERY_SECONDS) as wait:
-                while tunnel.receipts_due == due and not self._is_over():
+                while tunnel.receipts_due == due and self._ending.pod_listens:
                     await self._discard()
                     if pair.received > limit:
                         tunnel.fail("the pod went on sending and did not read the upload")
             if wait.cancelled_caught:
                 tunnel.fail(f"the pod did not read the upload for {DELIVERY_SECONDS} s")
 
+    async def _await_silence(self) -> None:
+        """A pod that talks as it reads would be reset by our close, and lose what it has yet to read."""
+        pair = self.pair
+        limit, heard = pair.received + INBOX_LIMIT, 0
+        with trio.move_on_after(DELIVERY_SECONDS):
+            while heard < pair.received < limit and self._ending.pod_listens:
+                heard = pair.received
+                with trio.move_on_after(1):
+                    while pair.received == heard and self._ending.pod_listens:
+                        await self._discard()
+
     async def _discard(self) -> None:
-        self._pair.inbox.clear()  # `inbox_size` stays, and tells the tunnel how much went unread
+        self._has_discarded |= bool(self.pair.inbox)
+        self.pair.inbox.clear()  # `inbox_size` stays, and tells the tunnel how much went unread
+        await self._wait_and_poll()
+
+    async def _wait_and_poll(self) -> None:
+        await self.tunnel.wait()
+        self._check_open()  # the tunnel may have another borrower by now
+        self._poll()
+
+    def _poll(self) -> None:
+        self.tunnel.poll()
+        if self._ending.owes_fin:
+            self._send()
+
+    def _check_open(self) -> None:
         if self.closed:
             raise trio.ClosedResourceError("the stream is closed")
-        await self._hear()
-
-    async def _hear(self) -> None:
-        await self.tunnel.wait()
-        if not self.closed:
-            self.tunnel.poll()
-
-    def _is_over(self) -> bool:
-        return bool(self._pair.data_ended or self._pair.error_ended or self.tunnel.failure)
-
-    def _is_live(self) -> bool:
-        return not (self._is_over() or self._closing)
 
     def _send(self, *frames: Data) -> None:
-        if flight := b"".join((self._opening, *frames)):
-            self._opening = b""
+        """Every frame leaves here, behind the opening ones and the FIN if those are due."""
+        lead, self._opening = self._opening, b""
+        if self._ending.owes_fin:
+            self._ending.note_fin_sent()
+            lead += spdy.data_header(self.pair.data_id, 0, fin=True)
+            if self.closed and not any(frames):
+                self.tunnel.write_soon(lead)
+                return
+        if flight := b"".join((lead, *frames)):
             self.tunnel.write(flight)
 
     def _ask_receipt(self) -> bytes:
@@ -264,48 +281,34 @@ class Channel(Stream):
         self._unanswered_frames = 0
         return self.tunnel.ask_receipt()
 
-    def _send_fin(self, *then: bytes, may_wait: bool = False) -> None:
-        fin = b"" if self._fin or self._pair.ended else spdy.data_header(self._pair.data_id, 0, fin=True)
-        self._fin = self._fin or (trio.current_time(), self._pair.received)
-        if may_wait:  # for the next connection's first flight, which saves every hop a packet each way
-            self.tunnel.deferred += fin
-        else:
-            self._send(fin, *then)
+    def _last_receipt(self) -> bytes:
+        """A pod that has answered was being copied to, and the runtime takes one frame even if the pod has
+        closed since. So a single frame that was answered cannot block a worker, and needs no receipt."""
+        is_safe = self._frames == 1 and self.pair.spoke_last and self._bytes <= REPLAY_LIMIT
+        return b"" if is_safe else self._ask_receipt()
 
-    def _finish(self, *, force_receipt: bool = False) -> None:
-        if force_receipt:
-            self._send_fin(self._ask_receipt() or self.tunnel.ask_receipt())
-        elif self._frames == 1 and self._pair.spoke_last:
-            # One late frame does no harm, and this one was answered.
-            self._send_fin(may_wait=self.tunnel.is_in_demand)
-        else:
-            self._send_fin(self._ask_receipt())
-
-    def _verdict(self) -> ForwardError | None:
-        """Once the connection is over: why, unless it ended in good order."""
-        pair, self._reported = self._pair, True
-        if pair.error:
-            text = _PREAMBLE.sub("", printable(pair.error))
-            if pair.received:
-                return Cut(f"{self._endpoint}: {text}")
-            if _POD_GONE.search(text):
-                return PodGone(f"{self._endpoint} is gone")
-            if _NOT_DIALLED.search(text):
-                cause = "connection refused" if "refused" in text else text
-                return Refused(
-                    f"{self._endpoint}: {cause}; nothing listens on that port of the pod's localhost"
-                )
-            return Cut(f"{self._endpoint}: {text}")
-        if not pair.ended:
-            return TunnelLost(f"the tunnel to {self._endpoint} broke: {self.tunnel.failure}")
-        if self._fin and trio.current_time() > self._fin[0] + RUNTIME_GRACE:
-            if not pair.spoke_last:
+    def _error(self) -> ForwardError | None:
+        """Once there is an outcome: what to raise for it, unless it is a clean end."""
+        pair, pod, self._has_reported = self.pair, self.endpoint, True
+        match self._ending.outcome:
+            case Pod.FAILED:
+                return classify(pair.error, pod, has_answered=bool(pair.received))
+            case Pod.LOST:
+                return TunnelLost(f"the tunnel to {pod} broke: {self.tunnel.failure}")
+            case Client.EVICTED:
+                return ClientCut(f"the client sent FIN and has probably left; {pod} had no more to say")
+            case Client.UNANSWERED:
                 return Cut(
-                    f"{self._endpoint} did not answer within {self._patience:g} s of the client's half-close,"
+                    f"{pod} did not answer within {self._half_close_timeout:g} s of the client's half-close,"
                     " which port-forward cannot pass on"
                 )
-            if pair.received > self._fin[1]:
-                return Cut(
-                    f"{self._endpoint} was still answering when the client's half-close ended the stream"
+            case Client.CUT_SHORT:
+                return Cut(f"{pod} was still answering when the client's half-close ended the stream")
+            case Pod.ENDED_WITHOUT_VERDICT if (
+                not pair.received and pair.ended_at < self.opened_at + QUICKEST_CLOSE
+            ):
+                text = (
+                    f"{pod}: the connection ended at once; the port is closed, or the runtime cannot forward"
                 )
+                return Cut(text) if self._frames else Refused(text)
         return None

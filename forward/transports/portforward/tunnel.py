@@ -15,7 +15,9 @@ import trio
 
 from forward.errors import Cut
 from forward.net.poller import Registration, Step
+from forward.net.sockets import socket_under
 from forward.net.stream import Data, Stream
+from forward.transports.portforward.state import Client, Ending, Event
 from forward.wire import spdy
 
 WORKERS = 5
@@ -34,6 +36,8 @@ DEAD_TICKS = 11
 MAX_UNANSWERED = 15
 MAX_RECEIPTS = 2
 
+_OPEN = Client.OPEN
+
 
 @dataclass(slots=True)
 class Pair:
@@ -45,14 +49,10 @@ class Pair:
     inbox_size: int = 0
     received: int = 0
     spoke_last: bool = False
-    data_ended: bool = False
     error: bytes = b""
-    error_ended: bool = False
-
-    @property
-    def ended(self) -> bool:
-        """The data's end means nothing by itself: the runtime says afterwards whether it was a failure."""
-        return self.error_ended and (self.data_ended or bool(self.error))
+    ending: Ending = field(default_factory=Ending)
+    ended_at: float = 0
+    """When the data's FIN came."""
 
 
 class Tunnel:
@@ -66,8 +66,7 @@ class Tunnel:
         self.idle_ticks = 0
         self.is_in_demand = False
         """Whether another connection is likely to follow the present one at once."""
-        self.deferred = b""
-        """Frames that go with the next write, or at the next tick."""
+        self._deferred = b""
         self._link = link
         self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
         self._followers = trio.lowlevel.ParkingLot()
@@ -107,7 +106,9 @@ class Tunnel:
         """Whatever else arrives for the connection is dropped."""
         if self.pair:
             self._stale = self.pair.inbox_size
+            self.pair.inbox.clear()
         self.pair = None
+        self.wake()
 
     def ask_receipt(self) -> bytes:
         """Returns the PINGs, for the caller to send next."""
@@ -116,13 +117,20 @@ class Tunnel:
         return pings
 
     def write(self, frames: Data) -> None:
-        if self.deferred:
-            frames, self.deferred = self.deferred + frames, b""
+        if self._deferred:
+            frames, self._deferred = self._deferred + frames, b""
         if not self.failure:
             try:
                 self._link.write(frames)
             except Cut as error:
                 self.fail(str(error))
+
+    def write_soon(self, frames: bytes) -> None:
+        """Under demand they wait for the next connection or tick, which saves every hop a packet each way."""
+        if self.is_in_demand:
+            self._deferred += frames
+        else:
+            self.write(frames)
 
     async def drain(self) -> None:
         try:
@@ -141,27 +149,30 @@ class Tunnel:
             try:
                 await self._link.readable()
             except trio.ClosedResourceError:
-                pass  # by `fail`
+                pass  # by `wake` or `close`
             finally:
-                self._stop_leading()
+                self._stop_waiting()
 
     def register(self, registration: Registration, step: Step) -> None:
-        """As `wait` in a loop, with `step` doing the polling."""
+        """As `wait` in a loop, with `step` doing the polling. For a connection that has just one task."""
 
-        def as_leader() -> bool:
+        def as_reader() -> bool:
             self.is_awaited = False
             go_on = step()
             self.is_awaited = not registration.has_ended
-            if self._followers:
-                self._followers.unpark_all()
             return go_on
 
-        if self.is_awaited:
+        if self.is_awaited or registration.has_ended:
             registration.end()
         else:
             self.is_awaited = True
-            registration.on_end(self._stop_leading)
-            self._link.register(registration, as_leader)
+            registration.on_end.append(self._stop_waiting)
+            self._link.register(registration, as_reader)
+
+    def wake(self) -> None:
+        """End every `wait`, since the connection's state has changed."""
+        if self.is_awaited:
+            socket_under(self._link).wake()
 
     def is_drained(self) -> bool:
         return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()
@@ -186,21 +197,21 @@ class Tunnel:
 
     def tick(self) -> None:
         """Once a second: keep the link alive, and find out if it is not."""
-        if self.deferred:
+        if self._deferred:
             self.write(b"")
         stalled = self.pair is not None and self.pair.inbox_size >= INBOX_LIMIT
         if not stalled:
             self.poll()
         self._quiet_ticks += 1
         # On a slow link a PING waits behind the upload, whose progress is then the sign of life.
-        unsent, self._unsent = self._unsent, self._link.unsent() if self._receipts else 0
+        unsent, self._unsent = self._unsent, socket_under(self._link).unsent() if self._receipts else 0
         if unsent > 1024 and abs(unsent - self._unsent) > 1024:
             self._quiet_ticks = 0
         elif stalled or len(self._unanswered) >= MAX_UNANSWERED or len(self._receipts) > MAX_RECEIPTS:
             # Backpressure: no answer could get through. An empty frame still keeps load balancers content.
             if self.pair and self._quiet_ticks >= PING_TICKS:
                 self._quiet_ticks = 0
-                if not self._link.unsent():
+                if not socket_under(self._link).unsent():
                     self.write(spdy.data_header(self.pair.error_id, 0))
         elif self._quiet_ticks >= DEAD_TICKS:
             self.fail(f"it has been silent for {DEAD_TICKS} s")
@@ -209,15 +220,18 @@ class Tunnel:
 
     def fail(self, why: str) -> None:
         if not self.failure:
-            self.failure, self.is_lost = why, True
+            self.is_lost = True
             self._link.abort()
+            self.close(why)
 
-    def close(self) -> None:
+    def close(self, why: str = "it was closed") -> None:
         if not self.failure:
-            self.failure = "it was closed"
+            self.failure = why
             self._link.close()
+            if self.pair:
+                self.pair.ending.handle(Event.TUNNEL_LOST)
 
-    def _stop_leading(self) -> None:
+    def _stop_waiting(self) -> None:
         self.is_awaited = False
         if self._followers:
             self._followers.unpark_all()
@@ -235,10 +249,17 @@ class Tunnel:
                 pair.inbox_size += len(payload)
                 pair.received += len(payload)
                 pair.spoke_last = True
-            pair.data_ended |= fin
+                if pair.ending.client is not _OPEN:
+                    pair.ending.handle(Event.DATA)
+            if fin:
+                pair.ended_at = trio.current_time()
+                pair.ending.handle(Event.DATA_FIN)
         elif pair and stream_id == pair.error_id:
-            pair.error = (pair.error + payload)[:MAX_ERROR_TEXT]
-            pair.error_ended |= fin
+            if payload:
+                pair.error = (pair.error + payload)[:MAX_ERROR_TEXT]
+                pair.ending.handle(Event.ERROR_TEXT)
+            if fin:
+                pair.ending.handle(Event.ERROR_FIN)
         else:
             self._stale += len(payload)
 
@@ -246,9 +267,8 @@ class Tunnel:
         if isinstance(frame, spdy.GoAway):
             raise Cut("the container runtime ended it")
         if isinstance(frame, spdy.Reset):
-            if (pair := self.pair) and frame.stream_id in (pair.error_id, pair.data_id) and not pair.ended:
-                pair.error = pair.error or b"the container runtime reset the stream"
-                pair.error_ended = True
+            if (pair := self.pair) and frame.stream_id in (pair.error_id, pair.data_id):
+                pair.ending.handle(Event.RESET)
         elif isinstance(frame, spdy.Ping) and frame.id % 2 == 0:
             self.write(spdy.ping(frame.id))
         elif isinstance(frame, spdy.Ping):

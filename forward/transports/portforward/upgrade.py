@@ -1,9 +1,5 @@
 """Opens a tunnel's link: plain SPDY, which is faster, or SPDY in WebSocket where only that gets through."""
 
-import base64
-import hashlib
-import os
-
 import trio
 
 from forward.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
@@ -17,7 +13,6 @@ UPGRADE_SECONDS = 10
 
 _PROTOCOL = b"portforward.k8s.io"
 _WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + _PROTOCOL
-_WEBSOCKET_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 # What the apiserver and the kubelet answer when the trouble is not the kind of upgrade.
 _NOT_THE_UPGRADE = (401, 404, 429, 500, 503, 504)
 
@@ -56,19 +51,21 @@ class Upgrader:
         return (await self._upgrade(b"POST", path, headers)).detach()
 
     async def _websocket(self, path: bytes) -> Stream:
-        from forward.net.websocket import WebSocketStream  # most clusters never need its library
+        # Most clusters never need this library.
+        from websockets.utils import accept_key, generate_key
 
-        key = base64.b64encode(os.urandom(16))
+        from forward.net.websocket import WebSocketStream
+
+        key = generate_key()
         headers = [
             (b"Upgrade", b"websocket"),
             (b"Sec-WebSocket-Version", b"13"),
-            (b"Sec-WebSocket-Key", key),
+            (b"Sec-WebSocket-Key", key.encode()),
             (b"Sec-WebSocket-Protocol", _WEBSOCKET_PROTOCOL),
         ]
         response = await self._upgrade(b"GET", path, headers)
-        accept = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_SALT, usedforsecurity=False).digest())
         answered = [header(response.headers, b"sec-websocket-" + name) for name in (b"accept", b"protocol")]
-        if answered != [accept, _WEBSOCKET_PROTOCOL]:
+        if answered != [accept_key(key).encode(), _WEBSOCKET_PROTOCOL]:
             response.close()
             raise ApiError("this apiserver does not carry SPDY inside WebSocket", 400)
         return WebSocketStream(response.detach())

@@ -6,21 +6,19 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.errors import ForwardError, Refused, TunnelLost, copy_error
-from forward.http.messages import REPLAY_LIMIT
-from forward.kube.endpoint import Endpoint
 from forward.net.poller import Registration, Step
-from forward.net.stream import Data, Layer, Stream
+from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
+from forward.transports.interface import StreamTransport
 
 
-class ReplayStream(Layer):
-    """Port-forward reports a refusal only after the first bytes have left, so those are kept until then."""
+class FailoverStream(Layer):
+    """Counts as its endpoint's load until it closes, and keeps its first bytes while a refusal may come."""
 
-    def __init__(
-        self, inner: Stream, attempts: Attempts, open_: Callable[[Endpoint], Awaitable[Stream]]
-    ) -> None:
+    def __init__(self, inner: Stream, transport: StreamTransport, attempts: Attempts) -> None:
         super().__init__(inner)
-        self._attempts, self._open = attempts, open_
-        self._kept: list[Data] | None = []
+        self._transport, self._attempts = transport, attempts
+        self._kept: list[Data] | None = [] if transport.refuses_late else None
+        self._maybe_closed = False
         self._kept_size = 0
         self._refusal: ForwardError | None = None
         self._fatal: ForwardError | None = None
@@ -35,7 +33,7 @@ class ReplayStream(Layer):
         try:
             data = self.inner.read()
         except (Refused, TunnelLost) as error:
-            self._note(error)
+            self._note_refusal(error)
             return None
         if data:
             self._kept = None
@@ -57,11 +55,10 @@ class ReplayStream(Layer):
     async def drain(self) -> None:
         if self._kept is None:
             await self.inner.drain()
-        elif self._kept_size > REPLAY_LIMIT:
-            await self.confirm()
-            await self.inner.drain()
-        else:
-            await self._persist(lambda stream: stream.drain())
+            return
+        await self._across_moves(lambda stream: stream.drain())
+        if self._kept_size > REPLAY_LIMIT:
+            self._kept = None
 
     def register(self, registration: Registration, step: Step) -> None:
         if self._refusal:
@@ -74,24 +71,21 @@ class ReplayStream(Layer):
             return False
         return self.inner.is_drained()
 
-    async def confirm(self) -> None:
-        await self._persist(lambda stream: stream.confirm())
-        self._kept = None
-
     async def deliver(self) -> None:
         if self._fatal is None and (self._kept or not self._refusal):
-            await self._persist(lambda stream: stream.deliver())
+            await self._across_moves(lambda stream: stream.deliver())
 
-    async def send_eof(self) -> None:
+    async def send_eof(self, *, maybe_closed: bool = False) -> None:
         if self._kept is None:
             self._sent_eof = True
-            await self.inner.send_eof()
+            await self.inner.send_eof(maybe_closed=maybe_closed)
         else:
-            await super().send_eof()
+            await super().send_eof(maybe_closed=maybe_closed)
 
-    def _write_eof(self) -> None:
+    def write_eof(self, *, maybe_closed: bool = False) -> None:
+        self._maybe_closed = maybe_closed
         if not self._refusal:
-            super()._write_eof()
+            self.inner.write_eof(maybe_closed=maybe_closed)
 
     def close(self) -> None:
         if self._move_scope:
@@ -103,7 +97,8 @@ class ReplayStream(Layer):
         self.inner.abort()
         self.close()
 
-    async def _persist(self, step: Callable[[Stream], Awaitable[None]]) -> None:
+    async def _across_moves(self, step: Callable[[Stream], Awaitable[None]]) -> None:
+        """Do `step` on the present stream, and again on each that takes its place."""
         while True:
             await self._move()
             stream = self.inner
@@ -111,21 +106,23 @@ class ReplayStream(Layer):
                 return await step(stream)
             except (Refused, TunnelLost) as error:
                 if stream is self.inner:
-                    self._note(error)
+                    self._note_refusal(error)
             except trio.ClosedResourceError:
                 if self.closed or (stream is self.inner and not self._refusal):
                     raise
 
-    def _note(self, error: ForwardError) -> None:
+    def _note_refusal(self, error: ForwardError) -> None:
         # Whether bytes got through a lost tunnel is unknown, so only a stream that sent none may move.
         if self._kept is None or (self._kept and isinstance(error, TunnelLost)):
             raise error
-        self._refusal = self._refusal or error
+        self._refusal = self._refusal or copy_error(error)
 
     async def _move(self) -> None:
         if not self._refusal:
             return
-        self._moving = self._moving or trio.Lock()
+        if self._moving is None:
+            self._moving = trio.Lock()
+            self._attempts.restart_clock()  # the stream may have lain unused for longer than its timeout
         async with self._moving:  # the sender and the receiver both find out
             if self._refusal and not self._fatal and not self.closed:
                 with trio.CancelScope() as self._move_scope:
@@ -139,13 +136,13 @@ class ReplayStream(Layer):
         self.inner.close()
         try:
             if self._attempts.endpoint:  # not after a move that was cancelled
-                self._attempts.failed(refusal)
-            self.inner = await self._attempts.connect(self._open)
+                self._attempts.failed(copy_error(refusal))
+            self.inner = await self._attempts.connect(self._transport)
         except ForwardError as error:
-            self._fatal = error
+            self._fatal = copy_error(error)
             return
         self._refusal = None
         if self._kept:
             self.inner.write(b"".join(self._kept))
         if self._sent_eof:
-            self.inner._write_eof()
+            self.inner.write_eof(maybe_closed=self._maybe_closed)

@@ -1,0 +1,25 @@
+"""A permission, as RBAC grants it."""
+
+from dataclasses import dataclass
+
+from forward.target import Target
+
+EVERYWHERE = "*"
+"""In place of a namespace: it takes a ClusterRole."""
+
+
+@dataclass(frozen=True)
+class Right:
+    group: str
+    resource: str
+    verbs: tuple[str, ...]
+    name: str | None = None
+    """None for every object."""
+    namespace: str | None = None
+    """None for the caller's own namespace."""
+
+
+def is_fully_named(target: Target) -> bool:
+    """Whether the apiserver can find the target's port by itself, so that /proxy needs no lookup."""
+    ports = {"service": target.port is not None, "pod": isinstance(target.port, int), "node": True}
+    return target.name is not None and ports.get(target.kind, False)

@@ -1,0 +1,93 @@
+"""Which transports there are, and which of them serve a target.
+
+The dialer, RBAC, `explain`, the flags and the config's checks all ask here. A new transport is a class that
+fits `transports.interface`, and a row in the table.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+PODS = frozenset({"pod"})
+EVERYTHING = frozenset({"pod", "node", "url"})
+
+
+@dataclass(frozen=True)
+class TransportSpec:
+    """What is known of a transport without loading it. A Service or a workload counts as `pod` here."""
+
+    name: str
+    title: str
+    """What messages call it."""
+    home: str
+    """Its class, as `module:name`."""
+    reaches: frozenset[str]
+    automatic: frozenset[str] = frozenset()
+    """For which of those `auto` may choose it."""
+    carries_bytes: bool = True
+    """If not, it carries HTTP/1.1 requests alone, and the backend's certificate is out of our sight."""
+    dials_addresses: bool = False
+    """Whether an endpoint may be an address with no pod behind it."""
+
+
+_PACKAGE = "forward.transports"
+
+# In `auto`'s order. It never takes `direct` into the cluster, since that goes round RBAC and the audit log.
+# fmt: off
+TRANSPORTS = {spec.name: spec for spec in (
+    TransportSpec("portforward", "port-forward", f"{_PACKAGE}.portforward:PortForward", PODS, PODS),
+    TransportSpec("proxy", "/proxy", f"{_PACKAGE}.apiproxy:ApiProxy", PODS | {"node"}, PODS | {"node"},
+                  carries_bytes=False),
+    TransportSpec("direct", "direct", f"{_PACKAGE}.direct:Direct", EVERYTHING, EVERYTHING - {"pod", "node"},
+                  dials_addresses=True),
+)}
+# fmt: on
+
+
+class _Target(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def transport(self) -> str: ...
+    @property
+    def tls(self) -> object: ...
+
+
+class Plan(NamedTuple):
+    transports: tuple[TransportSpec, ...]
+    """The first is preferred, and the others are fallbacks."""
+    why: str
+    """The reason for the first, or for there being none."""
+    passed_over: str | None = None
+    """Why a fallback that would otherwise serve is left out."""
+
+
+def plan(target: _Target, *, http: bool) -> Plan:
+    """The transports for a target's HTTP requests, or else for its raw streams."""
+    if target.transport == "auto":
+        found = [spec for spec in TRANSPORTS.values() if _family(target.kind) in spec.automatic]
+        why = _WHY_FIRST[_family(target.kind)]
+    else:
+        found, why = [TRANSPORTS[target.transport]], "it was asked for"
+    streaming = tuple(spec for spec in found if spec.carries_bytes)
+    if not (http or streaming):
+        return Plan((), f"{target} is reached by the apiserver's {found[0].title}, which carries only HTTP")
+    if http and target.tls and 0 < len(streaming) < len(found):
+        return Plan(streaming, why, UNVERIFIED)
+    return Plan(tuple(found) if http else streaming, why)
+
+
+def transports_reaching(kind: str) -> list[str]:
+    return [name for name, spec in TRANSPORTS.items() if _family(kind) in spec.reaches]
+
+
+UNVERIFIED = "the apiserver's /proxy would not verify the backend's certificate"
+
+_WHY_FIRST = {
+    "pod": "it is the fastest, and leaves messages intact",
+    "node": "port-forward cannot reach a node",
+    "url": "the target is a URL",
+}
+
+
+def _family(kind: str) -> str:
+    return kind if kind in EVERYTHING else "pod"

@@ -1,0 +1,27 @@
+"""What a runtime's error text means. Only a text that proves that no byte was delivered allows a retry."""
+
+import re
+
+from forward.errors import Cut, ForwardError, PodGone, Refused, printable
+from forward.kube.endpoint import Endpoint
+
+_PREAMBLE = re.compile(
+    r"^error forwarding port \d+ to pod [^:]*: "
+    r"|(failed to execute portforward in|port forward into) network namespace \S+ "
+)
+_POD_GONE = re.compile(
+    r"(failed to|could not) find sandbox|namespace for sandbox .* is closed"  # containerd and CRI-O
+    r"|is not running|PodSandbox with ID .* not found|namespace path of sandbox .* is empty"  # CRI-O
+    r"|container not running|No such container"  # cri-dockerd
+)
+_NOT_DIALLED = re.compile(r"failed to (connect to|dial) |socat\[\d+\] E connect\(")
+
+
+def classify(words: bytes, endpoint: Endpoint, *, has_answered: bool) -> ForwardError:
+    text = _PREAMBLE.sub("", printable(words)) or "the container runtime reset the stream"
+    if not has_answered and _POD_GONE.search(text):
+        return PodGone(f"{endpoint} is gone")
+    if not has_answered and _NOT_DIALLED.search(text):
+        cause = "connection refused" if "refused" in text else text
+        return Refused(f"{endpoint}: {cause}; nothing listens on that port of the pod's localhost")
+    return Cut(f"{endpoint}: {text}")

@@ -1,0 +1,49 @@
+"""Which clients to give up on, of those that have sent FIN from another machine.
+
+Such a FIN may be a half-close, so its channel lingers. Far more often it is a close, and then the channel
+holds a tunnel and a connection in the pod for nobody. An evicted client is reset, in case it was listening.
+"""
+
+from collections.abc import Iterable
+
+import trio
+
+from forward.transports.portforward.channel import Channel
+
+# For each cluster. A FIN that follows the pod's answer is nearly always a close, so fewer of those are kept.
+MAX_ANSWERED = 64
+MAX_UNANSWERED = 128
+# An app that serves one connection at a time is held by one that lingers. A newer one then goes unanswered.
+HELD_UP_SECONDS = 0.5
+
+
+class Lingering:
+    def __init__(self) -> None:
+        self._answered: dict[Channel, None] = {}  # the oldest first
+        self._unanswered: dict[Channel, None] = {}
+
+    def add(self, channel: Channel) -> None:
+        is_answered = channel.pair.spoke_last
+        channels = self._answered if is_answered else self._unanswered
+        channels[channel] = None
+        if len(channels) > (MAX_ANSWERED if is_answered else MAX_UNANSWERED):
+            self._evict(next(iter(channels)))
+
+    def discard(self, channel: Channel) -> None:
+        self._answered.pop(channel, None)
+        self._unanswered.pop(channel, None)
+
+    def make_way(self, channels: Iterable[Channel]) -> None:
+        """Evict the answered channels that may be holding up one of these."""
+        if not self._answered:
+            return
+        late = trio.current_time() - HELD_UP_SECONDS
+        waiting = sorted((c for c in channels if not c.pair.received), key=lambda c: c.opened_at)
+        newest = {channel.endpoint: channel.opened_at for channel in waiting if channel.opened_at < late}
+        for channel in list(self._answered):
+            if channel.opened_at < newest.get(channel.endpoint, channel.opened_at):
+                self._evict(channel)
+
+    def _evict(self, channel: Channel) -> None:
+        self.discard(channel)
+        channel.evict()

@@ -1,0 +1,108 @@
+"""How a port-forwarded connection ends. No I/O and no clock: the channel feeds events, and acts on the state.
+
+A connection is two SPDY streams, *data* and *error*. Three facts about the runtime shape its end.
+
+1. It sends FIN on data whether the pod closed, reset or refused. Only then does it say which, by ending
+   the error stream empty or with a text. So the data's end means nothing until that *verdict* is in.
+2. It does not pass our FIN on to the pod. It closes the whole connection a second later, and calls that
+   clean even if it cut an answer. So the FIN of a client that may still listen is held back until the pod
+   has been quiet for a while, and after that FIN we judge the end ourselves.
+3. Teleport gives its verdict only once we have ended the data too. So our FIN also answers the runtime's.
+
+Each side has a state, and an event that its table does not list leaves that side as it is. Our FIN is due
+once either side is in `_FIN_IS_DUE`. The *outcome* is the state in which the pod's side comes to rest,
+unless the client's side has overruled it or was evicted.
+"""
+
+from enum import Enum, auto
+
+
+class Event(Enum):
+    HALF_CLOSE = auto()  # the client has no more to say, and still listens
+    CLOSE_OR_HALF_CLOSE = auto()  # a far client's FIN, which may be either
+    QUIET_AFTER_ANSWER = auto()  # the half-close timeout ran out, and the pod spoke last
+    QUIET_WITHOUT_ANSWER = auto()
+    EVICT = auto()  # by a rule in `lingering`
+    CLOSE = auto()
+    DATA = auto()  # from the pod
+    DATA_FIN = auto()
+    ERROR_TEXT = auto()
+    ERROR_FIN = auto()
+    RESET = auto()  # of either stream
+    TUNNEL_LOST = auto()
+
+
+class Client(Enum):
+    OPEN = auto()
+    HALF_CLOSED = auto()
+    MAYBE_GONE = auto()
+    ANSWERED = auto()
+    UNANSWERED = auto()
+    CUT_SHORT = auto()
+    EVICTED = auto()
+    CLOSED = auto()
+
+
+class Pod(Enum):
+    OPEN = auto()
+    NO_VERDICT = auto()  # the error stream has ended first, as older Teleports end it at the start
+    AWAITING_VERDICT = auto()
+    FAILING = auto()  # the text has begun
+    ENDED = auto()
+    ENDED_WITHOUT_VERDICT = auto()
+    FAILED = auto()
+    LOST = auto()
+
+
+_QUIET = {Event.QUIET_AFTER_ANSWER: Client.ANSWERED}
+_CLIENT = {
+    Client.OPEN: {Event.HALF_CLOSE: Client.HALF_CLOSED, Event.CLOSE_OR_HALF_CLOSE: Client.MAYBE_GONE},
+    Client.HALF_CLOSED: _QUIET | {Event.QUIET_WITHOUT_ANSWER: Client.UNANSWERED},
+    Client.MAYBE_GONE: {
+        **_QUIET,
+        Event.QUIET_WITHOUT_ANSWER: Client.EVICTED,
+        Event.EVICT: Client.EVICTED,
+        Event.DATA: Client.HALF_CLOSED,  # a client that has closed answers data with a reset, and so is found
+    },
+    Client.ANSWERED: {Event.DATA: Client.CUT_SHORT},
+}
+
+_BREAK = {Event.RESET: Pod.FAILED, Event.TUNNEL_LOST: Pod.LOST, Event.ERROR_TEXT: Pod.FAILING}
+_POD = {
+    Pod.OPEN: _BREAK | {Event.DATA_FIN: Pod.AWAITING_VERDICT, Event.ERROR_FIN: Pod.NO_VERDICT},
+    Pod.NO_VERDICT: _BREAK | {Event.DATA_FIN: Pod.ENDED_WITHOUT_VERDICT},
+    Pod.AWAITING_VERDICT: _BREAK | {Event.ERROR_FIN: Pod.ENDED},
+    Pod.FAILING: dict.fromkeys((Event.ERROR_FIN, Event.RESET, Event.TUNNEL_LOST), Pod.FAILED),
+}
+
+_FIN_IS_DUE = {Client.ANSWERED, Client.UNANSWERED, Client.CLOSED, Pod.AWAITING_VERDICT, Pod.FAILING}
+
+# These cut a connection that the runtime calls clean.
+_OVERRULING = (Client.UNANSWERED, Client.CUT_SHORT)
+
+
+class Ending:
+    """The last four fields follow from the first two, and are kept since every message reads some."""
+
+    __slots__ = ("_sent_fin", "client", "is_lingering", "outcome", "owes_fin", "pod", "pod_listens")
+
+    def __init__(self) -> None:
+        self.client, self.pod = Client.OPEN, Pod.OPEN
+        self.pod_listens = True
+        self.is_lingering = self.owes_fin = self._sent_fin = False
+        self.outcome: Client | Pod | None = None
+
+    def handle(self, event: Event) -> None:
+        self.pod = _POD.get(self.pod, {}).get(event, self.pod)
+        moves = _CLIENT.get(self.client, {})
+        self.client = Client.CLOSED if event is Event.CLOSE else moves.get(event, self.client)
+        sides, has_finished = (self.client, self.pod), self.pod not in _POD
+        self.pod_listens = self.pod in (Pod.OPEN, Pod.NO_VERDICT)
+        self.is_lingering = self.client in (Client.HALF_CLOSED, Client.MAYBE_GONE)
+        self.owes_fin = not (self._sent_fin or has_finished or _FIN_IS_DUE.isdisjoint(sides))
+        if self.outcome is None and (has_finished or self.client is Client.EVICTED):
+            is_ours = not has_finished or (self.client in _OVERRULING and self.pod is not Pod.FAILED)
+            self.outcome = self.client if is_ours else self.pod
+
+    def note_fin_sent(self) -> None:
+        self._sent_fin, self.owes_fin = True, False
