@@ -75,13 +75,6 @@ class FailoverStream(Layer):
         if self._fatal is None and (self._kept or not self._refusal):
             await self._across_moves(lambda stream: stream.deliver())
 
-    async def send_eof(self, *, maybe_closed: bool = False) -> None:
-        if self._kept is None:
-            self._sent_eof = True
-            await self.inner.send_eof(maybe_closed=maybe_closed)
-        else:
-            await super().send_eof(maybe_closed=maybe_closed)
-
     def write_eof(self, *, maybe_closed: bool = False) -> None:
         self._maybe_closed = maybe_closed
         if not self._refusal:

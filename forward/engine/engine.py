@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Container, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -81,16 +82,9 @@ class Engine:
 
     def _swap(self, old: list[Forward], prepared: list[_Prepared], drain: float) -> None:
         """Takes no checkpoint, so no client can come between the old and the new."""
-        stats = {forward.spec.name: forward.stats for forward in old}
+        stats = defaultdict(Stats, {forward.spec.name: forward.stats for forward in old})
         new = [
-            Forward(
-                spec,
-                forwarder,
-                self._dialers_for,
-                stats.get(spec.name) or Stats(),
-                self._nursery,
-                self._poller,
-            )
+            Forward(spec, forwarder, self._dialers_for, stats[spec.name], self._nursery, self._poller)
             for spec, forwarder, _ in prepared
         ]
         heirs = {forward: heir for forward in old for heir in new if _inherits(heir.spec, forward.spec)}

@@ -90,7 +90,7 @@ class Listener:
                 self._starved = True
                 return False
             self._crowded = client.fileno() >= ceiling - 1 or self._starved  # the lowest free one is given
-            self.on_accept(SocketStream(client))
+            self.on_accept(SocketStream(client, is_client=True))
         return True
 
 

@@ -32,15 +32,6 @@ class Poller:
                         if (entry := self._steps.get(descriptor)) and not entry[0]():
                             entry[1].end()
 
-    def _add(self, descriptor: int, step: Step, registration: "Registration") -> None:
-        self._epoll.register(descriptor, select.EPOLLIN)
-        self._steps[descriptor] = step, registration
-
-    def _remove(self, descriptor: int) -> None:
-        del self._steps[descriptor]
-        if not self._epoll.closed:
-            self._epoll.unregister(descriptor)
-
 
 class Registration:
     """One task's sleep while the poller runs its steps. Whatever ends one step ends them all."""
@@ -57,10 +48,11 @@ class Registration:
         if self.has_ended:
             return
         try:
-            self._poller._add(descriptor, step, self)
+            self._poller._epoll.register(descriptor, select.EPOLLIN)
         except (OSError, ValueError):
             self.end()  # out of kernel memory, or the poller has ended: the task can wait in the usual way
         else:
+            self._poller._steps[descriptor] = step, self
             self._descriptors.append(descriptor)
 
     def end(self) -> None:
@@ -68,7 +60,9 @@ class Registration:
             return
         self.has_ended = True
         for descriptor in self._descriptors:
-            self._poller._remove(descriptor)
+            del self._poller._steps[descriptor]
+            if not self._poller._epoll.closed:
+                self._poller._epoll.unregister(descriptor)
         while self.on_end:
             self.on_end.pop()()
         if sleeper := self._sleeper:

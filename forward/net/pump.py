@@ -159,5 +159,6 @@ class _Pump:
             left, pause = source.peer_has_left(), min(pause * 2, SLOWEST_LOOK)
 
     def _fail(self, stream: Stream, error: ForwardError) -> None:
-        if self._failure is None:
-            self._failure = ClientCut(f"the client broke off: {error}") if stream is self._client else error
+        if stream is self._client and not isinstance(error, ClientCut):
+            error = ClientCut(f"the client broke off: {error}")
+        self._failure = self._failure or error

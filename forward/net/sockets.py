@@ -12,7 +12,7 @@ from contextlib import suppress
 import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
-from forward.errors import Cut, Refused, Unavailable
+from forward.errors import ClientCut, Cut, Refused, Unavailable
 from forward.net.peer import peer_has_closed
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
@@ -26,9 +26,9 @@ LARGEST_READ = 512 * 1024
 class SocketStream(Stream):
     """A TCP or Unix socket, which it owns."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, *, is_client: bool = False) -> None:
         sock.setblocking(False)
-        self.socket = sock
+        self.socket, self._is_client = sock, is_client
         self.bytes_received = 0
         self.bytes_sent = 0
         self.is_far = False
@@ -53,7 +53,7 @@ class SocketStream(Stream):
         if size == self._read_size:
             self._read_size = min(size * 4, LARGEST_READ)
         elif not size and self._failure:
-            raise Cut(self._failure)
+            raise self._cut(self._failure)
         elif size < 1024:
             self._read_size = SMALLEST_READ
         return data
@@ -108,6 +108,7 @@ class SocketStream(Stream):
         return sent
 
     def write_eof(self, *, maybe_closed: bool = False) -> None:
+        self._flush()  # what is still queued has met an error, and the peer must not see a clean end
         try:
             self.socket.shutdown(socket.SHUT_WR)
         except OSError as error:
@@ -156,7 +157,10 @@ class SocketStream(Stream):
         # A broken pipe is not one: there the peer did end in good order.
         if error.errno not in (errno.EPIPE, errno.ENOTCONN):
             self._failure = self._failure or describe(error)
-        return Cut(describe(error))
+        return self._cut(describe(error))
+
+    def _cut(self, why: str) -> Cut:
+        return ClientCut(f"the client broke off: {why}") if self._is_client else Cut(why)
 
 
 async def connect_tcp(host: str, port: int) -> SocketStream:

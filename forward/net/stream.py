@@ -8,10 +8,11 @@ behind it. trio's own interface is built on those four, for everyone outside the
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import trio
 
+from forward.errors import Cut
 from forward.net.poller import Poller, Registration, Step
 
 Data = bytes | bytearray | memoryview
@@ -136,7 +137,8 @@ class Stream(trio.abc.HalfCloseableStream):
         with self._exclusive("_sending"):
             await trio.lowlevel.checkpoint()
             if not self._sent_eof:
-                await self.drain()
+                with suppress(Cut):  # the peer's own end is for the receiver to hear
+                    await self.drain()
                 self._sent_eof = True
                 self.write_eof(maybe_closed=maybe_closed)
 
@@ -162,19 +164,13 @@ class Stream(trio.abc.HalfCloseableStream):
 
 
 class Layer(Stream):
-    """A stream on top of another, to which it leaves all that it does not override."""
+    """A stream on top of another, to which it leaves all but reading and writing."""
 
     def __init__(self, inner: Stream) -> None:
         self.inner = inner
 
-    def _read(self) -> bytes | None:
-        return self.inner.read()
-
     async def _readable(self) -> None:
         await self.inner.readable()
-
-    def write(self, data: Data) -> None:
-        self.inner.write(data)
 
     async def drain(self) -> None:
         await self.inner.drain()

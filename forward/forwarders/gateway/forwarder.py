@@ -4,7 +4,7 @@ import os
 
 import trio
 
-from forward.errors import ClientCut, ConfigError, Cut
+from forward.errors import ConfigError
 from forward.forwarders.context import Context, EngineContext
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
@@ -73,10 +73,6 @@ async def _peek(client: Stream, context: Context) -> bytes:
         if context.draining and waited >= DRAINING_TICKS:
             break
         with trio.move_on_after(1):
-            try:
-                start = await client.receive()
-            except Cut as error:
-                raise ClientCut(f"the client broke off: {error}") from error
-            client.unread(start)
+            client.unread(start := await client.receive())
             return start
     return b""

@@ -53,23 +53,20 @@ async def serve_socks(
         return await lingering_close(client, encode_reply(reply))
     try:
         client.write(encode_reply(reply))
-    except Cut as error:
+    except Cut:
         upstream.abort()
-        raise ClientCut(f"the client broke off: {error}") from error
+        raise
     return await pump(client, upstream)
 
 
 async def _shake_hands(client: Stream, handshake: SocksServer) -> None:
     with trio.move_on_after(HANDSHAKE_SECONDS):
-        try:
-            while not handshake.done:
-                if not (data := await client.receive()):
-                    raise Cut("it left in the middle of a SOCKS handshake")
-                handshake.receive_data(data)
-                if answer := handshake.data_to_send():
-                    await client.send_all(answer)
-        except Cut as error:
-            raise ClientCut(f"the client broke off: {error}") from error
+        while not handshake.done:
+            if not (data := await client.receive()):
+                raise ClientCut("the client broke off: it left in the middle of a SOCKS handshake")
+            handshake.receive_data(data)
+            if answer := handshake.data_to_send():
+                await client.send_all(answer)
         return client.unread(handshake.trailing_data)
     raise SocksError(f"it did not end within {HANDSHAKE_SECONDS} s")
 

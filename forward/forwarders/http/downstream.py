@@ -123,26 +123,19 @@ class Downstream:
         return data
 
     async def _fill(self) -> None:
-        try:
-            data = await self.stream.receive()
-            self._reader.feed(data)
-            self.moved += len(data)
-        except Cut as error:
-            raise ClientCut(f"the client broke off: {error}") from error
+        self._reader.feed(data := await self.stream.receive())
+        self.moved += len(data)
 
     async def _write(self, data: bytes, *, via_outbox: bool = False) -> None:
         self.has_answered = True
         if not data:
             return
         self.moved += len(data)
-        try:
-            if via_outbox:
-                await self._outbox.write(self.stream, data)
-            else:
-                self.stream.write(data)
-            await self.stream.drain()
-        except Cut as error:
-            raise ClientCut(f"the client broke off: {error}") from error
+        if via_outbox:
+            await self._outbox.write(self.stream, data)
+        else:
+            self.stream.write(data)
+        await self.stream.drain()
 
 
 def _translate(error: Malformed | Truncated) -> ForwardError:

@@ -7,11 +7,11 @@ from time import perf_counter
 
 import trio
 
-from forward.errors import ClientCut, Cut, ForwardError, Unsupported, printable, ungrouped
+from forward.errors import ClientCut, Cut, ForwardError, Unsupported, copy_error, printable, ungrouped
 from forward.forwarders.context import EngineContext
 from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream, lingering_close
 from forward.forwarders.http.failures import Rejection, failure_response
-from forward.http.messages import Request, end_to_end
+from forward.http.messages import Headers, Request, end_to_end
 from forward.net.pump import pump
 from forward.net.sockets import socket_under
 from forward.net.stream import Stream
@@ -41,12 +41,8 @@ class Handler:
     def __init__(
         self, downstream: Downstream, context: EngineContext, route: Router, *, log_access: bool
     ) -> None:
-        self._downstream, self._context, self._route, self._log_access = (
-            downstream,
-            context,
-            route,
-            log_access,
-        )
+        self._downstream, self._context = downstream, context
+        self._route, self._log_access = route, log_access
         self._scope = trio.CancelScope()
         self._interruption: ForwardError | None = None
         self._request: Request | None = None
@@ -60,7 +56,7 @@ class Handler:
                 async with trio.open_nursery() as uploads:
                     await self._serve(uploads)
             if self._interruption:
-                raise self._interruption
+                raise copy_error(self._interruption)
         except ForwardError as error:
             if self._downstream.has_answered or self._switched or isinstance(error, ClientCut):
                 raise
@@ -124,9 +120,8 @@ class Handler:
                     return await self._switch(response.detach(), 101, response.reason, headers)
                 if request.edit_response:
                     response.headers = request.edit_response(response.headers)
-                await downstream.relay(
-                    response, last=context.draining or (status >= 300 and downstream.is_uploading)
-                )
+                is_last = context.draining or (status >= 300 and downstream.is_uploading)
+                await downstream.relay(response, last=is_last)
                 if request.body and status < 300:
                     # An app may accept a request before it has read the body.
                     self._delivering = True
@@ -142,9 +137,7 @@ class Handler:
             if self._log_access:
                 self._log(request.method, asked, status, target, started)
 
-    async def _switch(
-        self, upstream: Stream, status: int, reason: bytes, headers: list[tuple[bytes, bytes]]
-    ) -> None:
+    async def _switch(self, upstream: Stream, status: int, reason: bytes, headers: Headers) -> None:
         try:
             await self._downstream.switch(status, reason, headers)
         except BaseException:
@@ -171,19 +164,16 @@ class Handler:
         try:
             data = client.read()
         except Cut as error:
-            return self._interrupt(ClientCut(f"the client broke off: {error}"))
+            return self._interrupt(copy_error(error))
         if data:
             client.unread(data)
         elif data is not None:
             self._ticks += not socket_under(client).unsent()  # a slow reader's pause is not the app's silence
             left = client.peer_has_left()
             # A request with a body is given time to arrive, even if nobody waits for the answer.
-            patient = left is None or (
-                self._request and self._request.body and not self._downstream.has_answered
-            )
-            if left is not False and (
-                not patient or self._ticks > self._context.spec.timeouts.half_close > 0
-            ):
+            is_uploading = self._request and self._request.body and not self._downstream.has_answered
+            has_timed_out = self._ticks > self._context.spec.timeouts.half_close > 0
+            if (left and not is_uploading) or (left is not False and has_timed_out):
                 self._interrupt(ClientCut("the client left before its response had ended"))
         return None
 

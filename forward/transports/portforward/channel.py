@@ -128,13 +128,6 @@ class Channel(Stream):
         else:
             self.tunnel.register(registration, lambda: step() and self._ending.pod_listens)
 
-    async def send_eof(self, *, maybe_closed: bool = False) -> None:
-        if self._ending.pod_listens or self.closed:
-            await super().send_eof(maybe_closed=maybe_closed)
-        else:
-            await trio.lowlevel.checkpoint()  # the pod's own end is for the receiver to hear
-            self._sent_eof = True
-
     def write_eof(self, *, maybe_closed: bool = False) -> None:
         self._ending.handle(Event.CLOSE_OR_HALF_CLOSE if maybe_closed else Event.HALF_CLOSE)
         self._send(self._last_receipt())
