@@ -1,0 +1,54 @@
+"""The table of a port-forwarded connection's end."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forward.transports.portforward.state import Client, Ending, Event, Pod
+
+
+def after(events):
+    ending = Ending()
+    for name in events.split():
+        ending.handle(Event[name])
+    return ending
+
+
+@pytest.mark.parametrize(
+    ("events", "outcome", "owes_fin"),
+    [
+        ("DATA_FIN", None, True),
+        ("DATA_FIN ERROR_FIN", Pod.ENDED, False),
+        ("DATA_FIN ERROR_TEXT ERROR_FIN", Pod.FAILED, False),
+        ("DATA_FIN TUNNEL_LOST", Pod.LOST, False),
+        ("ERROR_TEXT", None, True),
+        ("ERROR_TEXT RESET", Pod.FAILED, False),
+        ("ERROR_FIN DATA", None, False),
+        ("HALF_CLOSE", None, False),
+        ("HALF_CLOSE EVICT", None, False),
+        ("HALF_CLOSE QUIET_AFTER_ANSWER", None, True),
+        ("HALF_CLOSE QUIET_AFTER_ANSWER DATA_FIN ERROR_FIN", Pod.ENDED, False),
+        ("HALF_CLOSE QUIET_AFTER_ANSWER DATA DATA_FIN ERROR_FIN", Client.CUT_SHORT, False),
+        ("HALF_CLOSE QUIET_WITHOUT_ANSWER DATA_FIN ERROR_FIN", Client.UNANSWERED, False),
+        ("CLOSE_OR_HALF_CLOSE EVICT", Client.EVICTED, False),
+        ("CLOSE_OR_HALF_CLOSE DATA EVICT", None, False),
+        ("CLOSE_OR_HALF_CLOSE EVICT CLOSE", Client.EVICTED, True),
+    ],
+)
+def test_an_order_of_events_has_its_outcome(events, outcome, owes_fin):
+    assert (after(events).outcome, after(events).owes_fin) == (outcome, owes_fin)
+
+
+@given(st.lists(st.sampled_from(Event), max_size=10))
+def test_any_order_sends_one_fin_at_most_and_keeps_its_first_outcome(events):
+    ending, fins, outcomes = Ending(), 0, set()
+    for event in [*events, Event.TUNNEL_LOST]:
+        ending.handle(event)
+        outcomes |= {ending.outcome} - {None}
+        if ending.owes_fin:
+            ending.note_fin_sent()
+            fins += 1
+    assert fins <= 1
+    assert len(outcomes) == 1
+    if ending.outcome is Pod.ENDED:
+        assert {Event.DATA_FIN, Event.ERROR_FIN} <= set(events)
