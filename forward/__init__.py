@@ -8,107 +8,72 @@ import importlib
 import logging
 from typing import TYPE_CHECKING
 
-__all__ = [
-    "ApiError",
-    "Cluster",
-    "ConfigError",
-    "Conflict",
-    "Context",
-    "CredentialsError",
-    "Cut",
-    "Event",
-    "Forbidden",
-    "ForwardError",
-    "ForwardSpec",
-    "Forwarder",
-    "Headers",
-    "Invalid",
-    "ListenError",
-    "LocalPort",
-    "NoEndpoint",
-    "NotFound",
-    "Overloaded",
-    "Refused",
-    "Resource",
-    "Response",
-    "ResponseError",
-    "StreamResponse",
-    "Target",
-    "Timeout",
-    "Tls",
-    "TlsError",
-    "Unauthorized",
-    "Unavailable",
-    "Unsupported",
-    "connect",
-    "pump",
-    "read_proxy_vars_from_env",
-    "reconcile_ingress",
-]
-
 if TYPE_CHECKING:
     from forward import aio as aio
     from forward import httpx as httpx
     from forward import sync as sync
-    from forward.cluster import Cluster, LocalPort, connect
-    from forward.errors import (
-        ApiError,
-        ConfigError,
-        Conflict,
-        CredentialsError,
-        Cut,
-        Forbidden,
-        ForwardError,
-        Invalid,
-        ListenError,
-        NoEndpoint,
-        NotFound,
-        Overloaded,
-        Refused,
-        Timeout,
-        TlsError,
-        Unauthorized,
-        Unavailable,
-        Unsupported,
-    )
-    from forward.forwarders.context import Context, Forwarder
-    from forward.kube.watch import Event
-    from forward.library.exchange import StreamResponse
-    from forward.library.resource import Resource
-    from forward.library.response import Headers, Response, ResponseError
-    from forward.manifests.publish import reconcile_ingress
-    from forward.net.proxy_env import read_proxy_vars_from_env
-    from forward.net.pump import pump
-    from forward.spec import ForwardSpec
-    from forward.target import Target, Tls
+    from forward.cluster import Cluster as Cluster
+    from forward.cluster import LocalPort as LocalPort
+    from forward.cluster import connect as connect
+    from forward.errors import ApiError as ApiError
+    from forward.errors import ConfigError as ConfigError
+    from forward.errors import Conflict as Conflict
+    from forward.errors import CredentialsError as CredentialsError
+    from forward.errors import Cut as Cut
+    from forward.errors import Forbidden as Forbidden
+    from forward.errors import ForwardError as ForwardError
+    from forward.errors import Invalid as Invalid
+    from forward.errors import ListenError as ListenError
+    from forward.errors import NoEndpoint as NoEndpoint
+    from forward.errors import NotFound as NotFound
+    from forward.errors import Overloaded as Overloaded
+    from forward.errors import Refused as Refused
+    from forward.errors import Timeout as Timeout
+    from forward.errors import TlsError as TlsError
+    from forward.errors import Unauthorized as Unauthorized
+    from forward.errors import Unavailable as Unavailable
+    from forward.errors import Unsupported as Unsupported
+    from forward.forwarders.context import Context as Context
+    from forward.forwarders.context import Forwarder as Forwarder
+    from forward.kube.watch import Event as Event
+    from forward.library.exchange import StreamResponse as StreamResponse
+    from forward.library.resource import Resource as Resource
+    from forward.library.response import Headers as Headers
+    from forward.library.response import Response as Response
+    from forward.library.response import ResponseError as ResponseError
+    from forward.manifests.publish import reconcile_ingress as reconcile_ingress
+    from forward.net.proxy_env import read_proxy_vars_from_env as read_proxy_vars_from_env
+    from forward.net.pump import pump as pump
+    from forward.spec import ForwardSpec as ForwardSpec
+    from forward.target import Target as Target
+    from forward.target import Tls as Tls
 else:
-    # The home of each name that is not in `errors`.
-    _HOMES = {
-        "Cluster": "cluster",
-        "Context": "forwarders.context",
-        "Event": "kube.watch",
-        "ForwardSpec": "spec",
-        "Forwarder": "forwarders.context",
-        "Headers": "library.response",
-        "LocalPort": "cluster",
-        "Resource": "library.resource",
-        "Response": "library.response",
-        "ResponseError": "library.response",
-        "StreamResponse": "library.exchange",
-        "Target": "target",
-        "Tls": "target",
-        "connect": "cluster",
-        "pump": "net.pump",
-        "read_proxy_vars_from_env": "net.proxy_env",
-        "reconcile_ingress": "manifests.publish",
+    _EXPORTS = {
+        "cluster": "Cluster LocalPort connect",
+        "errors": (
+            "ApiError ConfigError Conflict CredentialsError Cut Forbidden ForwardError Invalid ListenError"
+            " NoEndpoint NotFound Overloaded Refused Timeout TlsError Unauthorized Unavailable Unsupported"
+        ),
+        "forwarders.context": "Context Forwarder",
+        "kube.watch": "Event",
+        "library.exchange": "StreamResponse",
+        "library.resource": "Resource",
+        "library.response": "Headers Response ResponseError",
+        "manifests.publish": "reconcile_ingress",
+        "net.proxy_env": "read_proxy_vars_from_env",
+        "net.pump": "pump",
+        "spec": "ForwardSpec",
+        "target": "Target Tls",
     }
+    _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name in ("aio", "httpx", "sync"):
             return importlib.import_module(f"forward.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'forward' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"forward.{_HOMES.get(name, 'errors')}"), name)
+        globals()[name] = getattr(importlib.import_module(f"forward.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
