@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from forward import cluster
-from forward.cluster import Content, Kubeconfig
+from forward.cluster import Content
 from forward.kube.watch import Event
 from forward.library import exchange, resource
 from forward.library.awaiting import enter, lend, open_portal, run
 from forward.library.call import Call, Options, prepare
+from forward.library.facade import Facade, Inner, adapt_function, adapt_method
 from forward.library.far_stream import FarStream
 from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.library.portal import Portal
@@ -25,49 +26,63 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def connect(
-    *,
-    kubeconfig: Kubeconfig = None,
-    context: str | None = None,
-    namespace: str | None = None,
-    configuration: object | None = None,
-    trusted: bool | None = None,
-) -> AbstractAsyncContextManager[Cluster]:
-    """As `forward.connect`. The work is done in a thread, which ends with the block."""
-    return _open_cluster(
-        cluster.connect(
-            kubeconfig=kubeconfig,
-            context=context,
-            namespace=namespace,
-            configuration=configuration,
-            trusted=trusted,
-        )
-    )
-
-
 @asynccontextmanager
 async def _open_cluster(manager: AbstractAsyncContextManager[cluster.Cluster]) -> AsyncIterator[Cluster]:
+    """As `forward.connect`. The work is done in a thread, which ends with the block."""
     async with open_portal() as portal, enter(portal, manager) as inner:
         yield Cluster(portal, inner)
 
 
-def _block(
-    method: Callable[Concatenate[cluster.Cluster, P], AbstractAsyncContextManager[T]],
-) -> Callable[Concatenate[Cluster, P], AbstractAsyncContextManager[T]]:
-    """A method of the trio `Cluster`, with its signature, whose block is entered in the portal's thread."""
+connect = adapt_function(cluster.connect, _open_cluster)
+
+
+def _verb(
+    method: Callable[Concatenate[Inner, P], Awaitable[T]],
+) -> Callable[Concatenate[Facade[Inner], P], Coroutine[Any, Any, T]]:
+    """A method of the inner object, with its signature, that runs in the portal's thread."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
-    def wrapper(self: Cluster, /, *args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return enter(self._portal, method(self._inner, *args, **kwargs))
+    async def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await run(self._portal, partial(method, self._inner, *args, **kwargs))
 
     return wrapper
 
 
-class Cluster:
+class Resource(Facade[resource.Resource]):
+    """One kind of object; see `forward.Resource`."""
+
+    list = _verb(resource.Resource.list)
+    get = _verb(resource.Resource.get)
+    create = _verb(resource.Resource.create)
+    update = _verb(resource.Resource.update)
+    patch = _verb(resource.Resource.patch)
+    apply = _verb(resource.Resource.apply)
+    delete = _verb(resource.Resource.delete)
+
+    @asynccontextmanager
+    async def watch(
+        self,
+        *,
+        label_selector: Selector | None = None,
+        field_selector: str | None = None,
+        timeout: float | None = None,
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        manager = resource.open_events(self._inner, label_selector, field_selector, timeout)
+        async with enter(self._portal, manager) as inner:
+            yield _Events(self._portal, inner)
+
+
+class _Events(Facade[resource.Events], AsyncIterator[Event]):
+    async def __anext__(self) -> Event:
+        return await run(self._portal, self._inner.receive, self._inner.put_back)
+
+
+class Cluster(Facade[cluster.Cluster]):
     """One cluster, for as long as its `connect()` block lasts."""
 
     def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
-        self._portal, self._inner, self._lifetime = portal, inner, cluster.lifetime_of(inner)
+        super().__init__(portal, inner)
+        self._lifetime = cluster.lifetime_of(inner)
 
     async def request(
         self,
@@ -96,33 +111,15 @@ class Cluster:
         """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
         return stream_call(self, prepare(method, target, path, content, **options), content)
 
-    def api(
-        self,
-        resource: str,
-        *,
-        namespace: str | None = None,
-        all_namespaces: bool = False,
-        api_version: str | Sequence[str] | None = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> Resource:
-        """A resource by plural, kind, short name or `plural.group`."""
-        inner = self._inner.api(
-            resource,
-            namespace=namespace,
-            all_namespaces=all_namespaces,
-            api_version=api_version,
-            timeout=timeout,
-        )
-        return Resource(self._portal, inner)
-
     async def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
         far = await run(self._portal, partial(FarStream.open, self._lifetime, opening), FarStream.abort)
         return Stream(self._portal, far)
 
-    forward_tcp = _block(cluster.Cluster.forward_tcp)
-    forward_http = _block(cluster.Cluster.forward_http)
+    api = adapt_method(cluster.Cluster.api, Resource)
+    forward_tcp = adapt_method(cluster.Cluster.forward_tcp, enter)
+    forward_http = adapt_method(cluster.Cluster.forward_http, enter)
 
 
 @asynccontextmanager
@@ -157,29 +154,22 @@ class StreamResponse(ResponseHead):
         return await run(self._portal, partial(self._inner.read, max_size), self._inner.put_back)
 
 
-class Stream:
+class Stream(Facade[FarStream]):
     """Bytes to and from a pod, for one sender and one receiver at a time."""
 
-    def __init__(self, portal: Portal, far: FarStream) -> None:
-        self._portal, self._far = portal, far
-
-    async def send_all(self, data: bytes, *, timeout: float | None = None) -> None:
-        await run(self._portal, partial(self._far.send_all, data, timeout))
+    send_all = _verb(FarStream.send_all)
+    send_eof = _verb(FarStream.send_eof)
 
     async def receive_some(self, max_bytes: int | None = None, *, timeout: float | None = None) -> bytes:
         """Wait for bytes; `b""` is the end."""
         return await run(
-            self._portal, partial(self._far.receive_some, max_bytes, timeout), self._far.put_back
+            self._portal, partial(self._inner.receive_some, max_bytes, timeout), self._inner.put_back
         )
-
-    async def send_eof(self) -> None:
-        """Say that nothing more will be sent. The pod can still answer."""
-        await run(self._portal, self._far.send_eof)
 
     async def aclose(self) -> None:
         """Close, once what was sent has been delivered."""
-        if not self._far.closed:
-            await run(self._portal, self._far.aclose)
+        if not self._inner.closed:
+            await run(self._portal, self._inner.aclose)
 
     def __aiter__(self) -> Self:
         return self
@@ -196,51 +186,4 @@ class Stream:
         if kind is None:
             await self.aclose()
         else:
-            self._portal.soon(self._far.abort)
-
-
-def _verb(
-    method: Callable[Concatenate[resource.Resource, P], Awaitable[T]],
-) -> Callable[Concatenate[Resource, P], Coroutine[Any, Any, T]]:
-    """A method of the trio `Resource`, with its signature, that runs in the portal's thread."""
-
-    @wraps(method, assigned=("__name__", "__doc__"))
-    async def wrapper(self: Resource, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await run(self._portal, partial(method, self._inner, *args, **kwargs))
-
-    return wrapper
-
-
-class Resource:
-    """One kind of object; see `forward.Resource`."""
-
-    def __init__(self, portal: Portal, inner: resource.Resource) -> None:
-        self._portal, self._inner = portal, inner
-
-    list = _verb(resource.Resource.list)
-    get = _verb(resource.Resource.get)
-    create = _verb(resource.Resource.create)
-    update = _verb(resource.Resource.update)
-    patch = _verb(resource.Resource.patch)
-    apply = _verb(resource.Resource.apply)
-    delete = _verb(resource.Resource.delete)
-
-    @asynccontextmanager
-    async def watch(
-        self,
-        *,
-        label_selector: Selector | None = None,
-        field_selector: str | None = None,
-        timeout: float | None = None,
-    ) -> AsyncIterator[AsyncIterator[Event]]:
-        manager = resource.open_events(self._inner, label_selector, field_selector, timeout)
-        async with enter(self._portal, manager) as inner:
-            yield _Events(self._portal, inner)
-
-
-class _Events(AsyncIterator[Event]):
-    def __init__(self, portal: Portal, inner: resource.Events) -> None:
-        self._portal, self._inner = portal, inner
-
-    async def __anext__(self) -> Event:
-        return await run(self._portal, self._inner.receive, self._inner.put_back)
+            self._portal.soon(self._inner.abort)

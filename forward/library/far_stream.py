@@ -27,7 +27,7 @@ class FarStream:
     def closed(self) -> bool:
         return self._stream.closed
 
-    async def send_all(self, data: bytes, timeout: float | None) -> None:
+    async def send_all(self, data: bytes, *, timeout: float | None = None) -> None:
         with self._using(timeout, "the target did not take the data"):
             await self._stream.send_all(data)
 
@@ -36,6 +36,7 @@ class FarStream:
             return await self._stream.receive_some(max_bytes)
 
     async def send_eof(self) -> None:
+        """Say that nothing more will be sent. The pod can still answer."""
         with self._using(None, ""):
             await self._stream.send_eof()
 
