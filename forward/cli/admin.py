@@ -36,13 +36,7 @@ _COMMON = options.combine(
 
 
 @click.command(cls=options.KubectlCommand)
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    help="Format.",
-)
+@click.option("-o", "--output", type=options.one_of("text", "json"), default="text", help="Format.")
 @_COMMON
 def status(output: str, admin: Listen) -> None:
     """Show the forwards of a running `forward run`.
@@ -69,13 +63,7 @@ def status(output: str, admin: Listen) -> None:
 
 
 @click.command(cls=options.KubectlCommand)
-@click.option(
-    "--timeout",
-    type=options.Duration(),
-    default="30s",
-    show_default=True,
-    help="When to give up. 0s is never.",
-)
+@options.duration_option("--timeout", 30, "When to give up. 0s is never.")
 @_COMMON
 def wait(timeout: float, admin: Listen) -> None:
     """Wait until a `forward run` is ready.

@@ -31,13 +31,13 @@ _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
 @options.selector_option
 @click.option(
     "--protocol",
-    type=click.Choice(["tcp", "http"], case_sensitive=False),
+    type=options.one_of("tcp", "http"),
     help="tcp connects; http sends GET /. Default: tcp, unless the rest calls for http.",
 )
 @options.transport_option()
 @options.scheme_option
-@click.option("--timeout", type=options.Duration(), default="5s", show_default=True, help="For each step.")
-@click.option("-o", "--output", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
+@options.duration_option("--timeout", 5, "For each step.")
+@click.option("-o", "--output", type=options.one_of("text", "json"), default="text")
 @options.cluster_options
 def command(cluster: ClusterSpec, **flags: Any) -> None:
     """Show why a target can or cannot be reached. Exits 1 if no transport works.

@@ -36,13 +36,7 @@ from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 @click.option("--token-file", type=click.Path(), help="What clients must send. Required off loopback.")
 @options.transport_option(gateway_transports())
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
-@click.option(
-    "--connect-timeout",
-    type=options.Duration(),
-    default=f"{Timeouts.connect:g}s",
-    show_default=True,
-    help="Each request's wait for a ready pod.",
-)
+@options.duration_option("--connect-timeout", Timeouts.connect, "Each request's wait for a ready pod.")
 @options.cluster_options
 def gateway(cluster: ClusterSpec, **flags: Any) -> None:
     """Reach any Service through one port: HTTP proxy, SOCKS5, kubectl proxy's paths, or a browser.

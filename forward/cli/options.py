@@ -51,6 +51,15 @@ def combine(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
+def one_of(*words: str) -> click.Choice[str]:
+    return click.Choice(list(dict.fromkeys(words)), case_sensitive=False)
+
+
+def duration_option(name: str, default: float | str, help: str) -> Decorator:
+    shown = default if isinstance(default, str) else f"{default:g}s"
+    return click.option(name, type=Duration(), default=shown, show_default=True, help=help)
+
+
 def _be_verbose(ctx: click.Context, param: click.Parameter, value: int) -> None:
     if value:
         logging.getLogger("forward").setLevel(logging.DEBUG)
@@ -95,16 +104,14 @@ selector_option: Decorator = click.option(
 )
 
 scheme_option: Decorator = click.option(
-    "--scheme",
-    type=click.Choice(["http", "https"], case_sensitive=False),
-    default="http",
-    help="What the backend speaks.",
+    "--scheme", type=one_of("http", "https"), default="http", help="What the backend speaks."
 )
 
 
 def transport_option(names: Iterable[str] = TRANSPORTS) -> Decorator:
-    kind = click.Choice(list(dict.fromkeys(["auto", *names])), case_sensitive=False)
-    return click.option("--transport", type=kind, default="auto", help="The way to the target.")
+    return click.option(
+        "--transport", type=one_of("auto", *names), default="auto", help="The way to the target."
+    )
 
 
 _CLUSTER_FLAGS = combine(

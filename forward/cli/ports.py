@@ -24,7 +24,6 @@ from forward.target import Target, parse_port
 
 log = logging.getLogger("forward")
 
-_DURATION = options.Duration()
 _COMMON = options.combine(
     options.target_argument,
     click.argument("ports", nargs=-1, metavar="[LOCAL:]REMOTE... [-- COMMAND...]"),
@@ -32,39 +31,19 @@ _COMMON = options.combine(
     click.option(
         "--address", multiple=True, help="Local addresses, with commas between. Default: localhost."
     ),
-    click.option(
-        "--pod-running-timeout",
-        type=_DURATION,
-        default="1m",
-        show_default=True,
-        help="The wait for a ready pod at the start.",
-    ),
-    click.option(
-        "--connect-timeout",
-        type=_DURATION,
-        default=f"{Timeouts.connect:g}s",
-        show_default=True,
-        help="Each connection's wait for a ready pod.",
-    ),
+    options.duration_option("--pod-running-timeout", "1m", "The wait for a ready pod at the start."),
+    options.duration_option("--connect-timeout", Timeouts.connect, "Each connection's wait for a ready pod."),
     click.option(
         "--idle-timeout",
-        type=_DURATION,
+        type=options.Duration(),
         default=Timeouts.idle,
         help="Reset a connection that is idle this long. Default: never.",
     ),
-    click.option(
-        "--half-close-timeout",
-        type=_DURATION,
-        default=f"{Timeouts.half_close:g}s",
-        show_default=True,
-        help="The wait for a silent pod after a client's half-close.",
+    options.duration_option(
+        "--half-close-timeout", Timeouts.half_close, "The wait for a silent pod after a client's half-close."
     ),
-    click.option(
-        "--drain-timeout",
-        type=_DURATION,
-        default=f"{Shutdown.drain:g}s",
-        show_default=True,
-        help="The time that open connections get after SIGTERM.",
+    options.duration_option(
+        "--drain-timeout", Shutdown.drain, "The time that open connections get after SIGTERM."
     ),
     click.option(
         "--max-connections",

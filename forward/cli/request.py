@@ -33,12 +33,10 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 @click.option("-H", "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="May be repeated.")
 @click.option("-d", "--data", metavar="TEXT|@FILE|@-", help="The body; @- is standard input.")
 @click.option("-i", "--include", is_flag=True, help="Print the status and the headers too.")
-@click.option(
+@options.duration_option(
     "--timeout",
-    type=options.Duration(),
-    default=f"{DEFAULT_TIMEOUT:g}s",
-    show_default=True,
-    help="The longest wait: for a ready pod, for the answer, for more of it. 0 is no limit.",
+    DEFAULT_TIMEOUT,
+    "The longest wait: for a ready pod, for the answer, for more of it. 0 is no limit.",
 )
 @options.selector_option
 @options.scheme_option

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--check", is_flag=True, help="Validate the file and exit. Needs no cluster.")
 @click.option(
     "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
+    type=options.one_of("text", "json"),
     help="Log lines in this format. Default: a live table on a terminal, else text.",
 )
 @options.cluster_options
