@@ -11,7 +11,7 @@ from forward.concurrency.nurseries import open_background
 from forward.daemon.state import State
 from forward.errors import ForwardError
 from forward.kube.watch import Query, Watch
-from forward.manifests.reconcile import collection_of, reconcile_ingress
+from forward.manifests.ingress import collection_of, reconcile_ingress
 from forward.spec import ForwardSpec, IngressSpec
 
 log = logging.getLogger("forward")

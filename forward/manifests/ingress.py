@@ -1,13 +1,25 @@
-"""The Ingress that publishes the routes with an external URL. The chart's `ingress.yaml` renders the same."""
+"""Builds and keeps the Ingress that publishes the routes. The chart's `ingress.yaml` renders the same."""
 
+import json
 from collections.abc import Iterable
-from typing import Any
+from urllib.parse import quote
 
-from forward.errors import ConfigError
+from forward.errors import ConfigError, Conflict, NotFound
+from forward.kube.client import ApiClient, Object
 from forward.spec import ForwardSpec, IngressSpec
 
+MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "forward"
+# Annotations of our own: for which Service it is kept, and which optional fields we set. Controllers and
+# admission add theirs, so a field that is not in the config is removed only if it once was.
+OWNER = "kube-forward/service"
+ANNOTATIONS_SET = "kube-forward/annotations"
+CLASS_SET = "kube-forward/class"
 
-def build_ingress(spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> dict[str, Any] | None:
+# Replicas race for the same write, and all but one must look again.
+ATTEMPTS = 4
+
+
+def build_ingress(spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> Object | None:
     """One rule for each host, or None if no route has an external URL.
 
     The Service that `spec` names must offer each forward on the port that the forward listens on.
@@ -42,7 +54,38 @@ def build_ingress(spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> dict[st
     }
 
 
-def _path(path: str, port: int, service: str) -> dict[str, Any]:
+async def reconcile_ingress(api: ApiClient, spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> str:
+    """Return `created`, `updated`, `unchanged`, `deleted` or `absent`. Raise `Conflict` for another's."""
+    wanted = build_ingress(spec, forwards)
+    collection = await collection_of(api, spec)
+    path = f"{collection}/{quote(spec.name, safe='')}"
+    attempts = ATTEMPTS
+    while True:
+        try:
+            live = await api.call("GET", path)
+        except NotFound:
+            live = None
+        if live and (marks := _marks(live)) != (MANAGER, spec.service):
+            if wanted is None:
+                return "absent"
+            raise Conflict(
+                f"the Ingress {spec.name} belongs to {_owner(*marks)}, so it is left as it is;"
+                " delete it, or choose another name",
+                409,
+            )
+        try:
+            return await _write(api, collection, path, live, wanted and _merged(live or {}, wanted, spec))
+        except (Conflict, NotFound):
+            if not (attempts := attempts - 1):
+                raise
+
+
+async def collection_of(api: ApiClient, spec: IngressSpec) -> str:
+    namespace = spec.namespace or await api.default_namespace()
+    return f"/apis/networking.k8s.io/v1/namespaces/{quote(namespace, safe='')}/ingresses"
+
+
+def _path(path: str, port: int, service: str) -> Object:
     return {
         "path": path,
         "pathType": "Prefix",
@@ -50,5 +93,51 @@ def _path(path: str, port: int, service: str) -> dict[str, Any]:
     }
 
 
-def _present(**fields: object) -> dict[str, Any]:
+def _present(**fields: object) -> Object:
     return {name: value for name, value in fields.items() if value}
+
+
+async def _write(api: ApiClient, collection: str, path: str, live: Object | None, new: Object | None) -> str:
+    """Every write fails if the object is no longer the one that was found to be ours."""
+    if new == live:
+        return "unchanged" if live else "absent"
+    if live is None:
+        await api.call("POST", collection, {"fieldManager": MANAGER}, body=json.dumps(new).encode())
+        return "created"
+    if new is None:
+        seen = {key: live["metadata"][key] for key in ("uid", "resourceVersion")}
+        await api.call("DELETE", path, body=json.dumps({"preconditions": seen}).encode())
+        return "deleted"
+    await api.call("PUT", path, {"fieldManager": MANAGER}, body=json.dumps(new).encode())
+    return "updated"
+
+
+def _merged(live: Object, wanted: Object, spec: IngressSpec) -> Object:
+    """`wanted`, with what others may add to `live`: labels, annotations, status and the default class."""
+    metadata = live.get("metadata", {})
+    before = metadata.get("annotations") or {}
+    ours = {ANNOTATIONS_SET, CLASS_SET, *before.get(ANNOTATIONS_SET, "").split(",")}
+    marks = {
+        OWNER: spec.service,
+        ANNOTATIONS_SET: ",".join(sorted(spec.annotations)),
+        CLASS_SET: spec.class_name,
+    }
+    annotations = {key: value for key, value in before.items() if key not in ours}
+    annotations |= {**spec.annotations, **{key: value for key, value in marks.items() if value}}
+    labels = (metadata.get("labels") or {}) | {MANAGED_BY: MANAGER}
+    rules = wanted["spec"]
+    if CLASS_SET not in before and (default := live.get("spec", {}).get("ingressClassName")):
+        rules = {"ingressClassName": default} | rules
+    metadata = metadata | wanted["metadata"] | {"labels": labels, "annotations": annotations}
+    return live | wanted | {"metadata": metadata, "spec": rules}
+
+
+def _owner(manager: str | None, service: str | None) -> str:
+    if manager == MANAGER and service:
+        return f"the forward behind the Service {service}"
+    return manager or "someone else"
+
+
+def _marks(live: Object) -> tuple[str | None, str | None]:
+    metadata = live.get("metadata") or {}
+    return (metadata.get("labels") or {}).get(MANAGED_BY), (metadata.get("annotations") or {}).get(OWNER)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from forward.cluster import Cluster, lifetime_of
 from forward.config.routes import parse_external_url
 from forward.errors import ConfigError
-from forward.manifests import reconcile
+from forward.manifests import ingress
 from forward.spec import ForwardSpec, IngressSpec, Listen, Route
 from forward.target import Target
 
@@ -38,7 +38,7 @@ async def reconcile_ingress(
         raise ConfigError("reconcile_ingress runs under trio, and takes the cluster of forward.connect()")
     if not (name and service):
         raise ConfigError("an Ingress needs a name and a service")
-    return await reconcile.reconcile_ingress(lifetime_of(cluster).api, spec, _as_forwards(urls, service))
+    return await ingress.reconcile_ingress(lifetime_of(cluster).api, spec, _as_forwards(urls, service))
 
 
 def _as_forwards(urls: Mapping[str, int], service: str) -> list[ForwardSpec]:
