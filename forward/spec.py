@@ -9,6 +9,8 @@ from typing import Any
 from forward.errors import ConfigError
 from forward.target import Target, join_host_port
 
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
 

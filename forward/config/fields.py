@@ -9,7 +9,6 @@ from forward.config.sections import Syntax
 from forward.errors import ConfigError
 from forward.plan import TRANSPORTS
 
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
@@ -44,7 +43,7 @@ def _one_of(*words: str) -> Syntax:
 
 
 def _flag(value: object) -> bool:
-    if (flag := _FLAGS.get(_text(value).lower())) is None:
+    if (flag := spec.BOOLEANS.get(_text(value).lower())) is None:
         raise ConfigError("write true or false")
     return flag
 

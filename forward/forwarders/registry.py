@@ -8,7 +8,7 @@ from typing import Any
 
 from forward.errors import ConfigError
 from forward.forwarders.context import Forwarder
-from forward.spec import ForwardSpec
+from forward.spec import BOOLEANS, ForwardSpec
 
 GROUP = "forward.forwarders"
 
@@ -40,14 +40,11 @@ def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, An
         if value is None:
             continue
         if isinstance(defaults[key], bool):
-            value = _BOOLEANS.get(str(value).lower())
+            value = BOOLEANS.get(str(value).lower())
             if value is None:
                 raise ConfigError(f"the option {key} is true or false, not {spec.options[key]!r}")
         options[key] = value
     return options
-
-
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @cache
