@@ -120,12 +120,10 @@ def _path(report: Report) -> Iterator[Line]:
 def _rights(report: Report) -> Iterator[Line]:
     for right in report.rights:
         name = f" named {right.name}" if right.name else ""
+        what = f"{right.resource}{name} (for {', '.join(right.transports)})"
         for mark, verbs in (("ok", right.held), ("no", right.missing), ("?", right.unknown)):
             if verbs:
-                yield (
-                    mark,
-                    f"{', '.join(verbs)} on {right.resource}{name} (for {', '.join(right.transports)})",
-                )
+                yield mark, f"{', '.join(verbs)} on {what}"
 
 
 def _trials(report: Report) -> Iterator[Line]:

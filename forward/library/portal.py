@@ -53,16 +53,6 @@ class Job(Generic[T]):
         if not self._started:
             self._end()
 
-    async def _run(self) -> None:
-        error = None
-        try:
-            with self._scope:
-                await self.work()
-        except BaseException as failure:
-            error = failure
-        finally:
-            self._end(error)
-
     def _end(self, error: BaseException | None = None) -> None:
         self._error, self.ended, self.ready = error, True, True
         self._notify()
@@ -160,7 +150,13 @@ class Portal:
             job._end(self._crash)
 
     async def _work_on(self, job: Job[Any]) -> None:
-        await job._run()
+        error = None
+        try:
+            with job._scope:
+                await job.work()
+        except BaseException as failure:
+            error = failure
+        job._end(error)
         self._jobs.remove(job)
 
     def _stop(self) -> None:
