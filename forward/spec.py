@@ -117,6 +117,8 @@ class ForwardSpec:
     """The protocol's own settings."""
     folder: Path = Path()
     """Where relative paths in `options` start."""
+    hostnames: tuple[str, ...] = ()
+    """The names by which clients are to find `listen`."""
 
     @property
     def targets(self) -> tuple[Target, ...]:
