@@ -13,7 +13,7 @@ from forward.errors import printable
 MAX_QUEUED = 10_000
 FLUSH_SECONDS = 1
 
-_FIELDS = ("forward", "reason", "method", "path", "status", "bytes", "seconds", "target")
+_FIELDS = ("forward", "cluster", "reason", "method", "path", "status", "bytes", "seconds", "target")
 
 
 class TextFormatter(logging.Formatter):

@@ -27,6 +27,11 @@ class Credentials:
         self._next_forced = -math.inf
         self._renewal: _Renewal | None = None
 
+    @property
+    def rotations(self) -> int:
+        """How often the kubeconfig, or a file that it names, has changed. Not a plugin's new token."""
+        return self._loader.rotations
+
     async def current(self) -> Access:
         """Raises `ConfigError` or `CredentialsError`. Not a checkpoint while the answer is at hand."""
         while self._result is None or trio.current_time() >= self._good_until:

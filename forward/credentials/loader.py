@@ -27,6 +27,7 @@ _EXPIRED_ON_ARRIVAL = 10
 
 class Loader:
     def __init__(self, spec: ClusterSpec) -> None:
+        self.rotations = 0
         self._source = Kubeconfig(spec) if spec.configuration is None else OfficialClient(spec)
         self._profile: Profile | None = None
         self._problem: str | None = None
@@ -78,6 +79,8 @@ class Loader:
         elif old:
             profile = replace(profile, issuer=old.issuer)  # it may hold a newer refresh token than the file
         self._source.pin()
+        if old and old != profile:
+            self.rotations += 1
         self._profile, self._problem = profile, None
         return profile
 

@@ -136,10 +136,11 @@ def is_trusted(request: h11.Request, sock: socket.socket) -> bool:
     if sock.family == socket.AF_UNIX:
         return True
     try:
-        peer = sock.getpeername()[0].removeprefix("::ffff:")
+        # Istio's proxy passes on any pod's connection from 127.0.0.6, but to this pod's own address.
+        ends = [end[0].removeprefix("::ffff:") for end in (sock.getpeername(), sock.getsockname())]
     except OSError:
         return False
-    return is_loopback(peer) and is_loopback(host_name(headers.get(b"host", b"localhost")))
+    return all(map(is_loopback, [*ends, host_name(headers.get(b"host", b"localhost"))]))
 
 
 async def _read_head(client: SocketStream) -> h11.Request | None:

@@ -73,6 +73,13 @@ def clusters_of(spec: ForwardSpec) -> set[str]:
     return names | set(map(str, allowed)) if isinstance(allowed, list) else names
 
 
+def clusters_needed(spec: ForwardSpec) -> set[str | None]:
+    """Those that it cannot do without. None is the default cluster."""
+    targets = (target for target in spec.targets if target.kind != "url")
+    needs_default = spec.protocol == "gateway" or any(target.cluster is None for target in targets)
+    return {None, *clusters_of(spec)} if needs_default else {*clusters_of(spec)}
+
+
 async def _close_after(cluster: _Open, users: Sequence[Forward]) -> None:
     for forward in users:
         await forward.ended.wait()

@@ -16,6 +16,13 @@ from forward.forwarders.stats import BUCKETS, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+# All that a connection can meet. A series that starts at 1 shows no increase, so an alert would miss it.
+REASONS = (
+    *("api", "config", "conflict", "credentials", "cut", "error", "forbidden", "invalid", "no_endpoint"),
+    *("not_found", "overloaded", "pod_gone", "refused", "rejected", "response", "timeout", "tls"),
+    *("unauthorized", "unavailable", "unsupported"),
+)
+
 _BOUNDS = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
 _PROCESS = ProcessCollector(registry=None)
 
@@ -30,7 +37,7 @@ class _Snapshot(Collector):
 
 async def render(state: State) -> str:
     """The counters are read in one step of the event loop, and put into words in a thread."""
-    snapshot = _Snapshot([*_of_forwards(visible_forwards(state)), *_of_process(state)])
+    snapshot = _Snapshot([*_of_forwards(visible_forwards(state)), *_of_clusters(state), *_of_process(state)])
     return (await in_thread(lambda: generate_latest(snapshot))).decode()
 
 
@@ -60,7 +67,7 @@ def _of_forwards(forwards: Iterable[Forward]) -> list[Metric]:
         active.add_metric([name], stats.active)
         moved.add_metric([name, "received"], stats.bytes_received)
         moved.add_metric([name, "sent"], stats.bytes_sent)
-        for reason, count in stats.errors.items():
+        for reason, count in (dict.fromkeys(REASONS, 0) | stats.errors).items():
             errors.add_metric([name, reason], count)
         for (method, code), count in stats.requests.items():
             requests.add_metric([name, method, str(code)], count)
@@ -78,12 +85,24 @@ def _observe(family: HistogramMetricFamily, name: str, histogram: Histogram) -> 
         )
 
 
-def _of_process(state: State) -> Iterator[Metric]:
+def _of_clusters(state: State) -> list[Metric]:
+    up = GaugeMetricFamily(
+        "forward_cluster_up", "Whether the apiserver answers, and takes the credentials.", labels=["cluster"]
+    )
+    last_success = GaugeMetricFamily(
+        "forward_cluster_last_success_timestamp_seconds", "When it last did.", labels=["cluster"]
+    )
+    for name, health in state.health.items():
+        up.add_metric([name or ""], health.is_up)
+        last_success.add_metric([name or ""], health.api.last_success or 0)
     tunnels = GaugeMetricFamily("forward_tunnels", "Open port-forward tunnels.", labels=["cluster", "state"])
     for name, dialers in state.clusters.all().items():
         tunnels.add_metric([name or "", "idle"], dialers.tunnels.idle)
         tunnels.add_metric([name or "", "in_use"], dialers.tunnels.lent)
-    yield tunnels
+    return [up, last_success, tunnels]
+
+
+def _of_process(state: State) -> Iterator[Metric]:
     reloads = CounterMetricFamily("forward_config_reloads", "Reloads of the config file.", labels=["result"])
     for result, count in state.reloads.items():
         reloads.add_metric([result], count)

@@ -14,6 +14,7 @@ from forward.daemon.admin import Admin
 from forward.daemon.clusters import Clusters
 from forward.daemon.ingress import IngressKeeper
 from forward.daemon.missing import report_missing_targets
+from forward.daemon.monitor import monitor_clusters
 from forward.daemon.reload import Reloader
 from forward.daemon.source import Source
 from forward.daemon.state import State
@@ -65,6 +66,7 @@ class Daemon:
         await self.reloader.apply(await in_thread(self._source.load, abandon_on_cancel=True))
         nursery.start_soon(self.reloader.follow)
         nursery.start_soon(report_missing_targets, self.state)
+        nursery.start_soon(monitor_clusters, self.state)
         nursery.start_soon(IngressKeeper(self.state).run)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.daemon.clusters import Clusters
+from forward.daemon.health import Health
 from forward.engine import Engine
 from forward.spec import Config
 
@@ -24,6 +25,8 @@ class State:
     reloads: Counter[str] = field(default_factory=lambda: Counter(success=0, failure=0))
     reload_error: str | None = None
     """Why the file is not the config in force."""
+    health: dict[str | None, Health] = field(default_factory=dict)
+    """Of the clusters in use. None is the default one."""
     ingress_result: str | None = None
     ingress_error: str | None = None
     stopping: trio.Event = field(default_factory=trio.Event)

@@ -3,10 +3,12 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from forward.daemon.clusters import clusters_needed
+from forward.daemon.health import Health
 from forward.daemon.state import State
 from forward.dial.dialer import TargetStatus
 from forward.engine import Forward
-from forward.errors import printable
+from forward.errors import ForwardError, printable
 from forward.target import Target
 
 Json = dict[str, Any]
@@ -18,12 +20,21 @@ def objections(state: State, *, with_causes: bool = True) -> list[str]:
         return ["draining"]
     if state.loaded_at is None:
         return ["starting"]
+
+    def cause(problem: ForwardError) -> str:
+        return printable(str(problem)) if with_causes else problem.reason
+
     found = []
     for name, forward in state.engine.forwards.items():
-        for status in forward.targets().values() if forward.spec.required else ():
+        if not forward.spec.required:
+            continue
+        for cluster, health in state.health.items():
+            if (problem := health.lasting_problem) and cluster in clusters_needed(forward.spec):
+                found.append(f"{name} needs {health.title}, which is down: {cause(problem)}")
+        for status in forward.targets().values():
             if not status.endpoints:
-                cause = status.problem and (str(status.problem) if with_causes else status.problem.reason)
-                found.append(f"{name} has no endpoint: {printable(cause or 'it is being looked up')}")
+                why = cause(status.problem) if status.problem else "it is being looked up"
+                found.append(f"{name} has no endpoint: {why}")
     return found
 
 
@@ -47,6 +58,7 @@ def describe(state: State) -> Json:
             "reloads": dict(state.reloads),
             "error": state.reload_error,
         },
+        "clusters": [_cluster(*each) for each in state.health.items()],
         "forwards": [_forward(forward) for forward in visible_forwards(state)],
         "ingress": {
             "name": ingress and ingress.name,
@@ -55,6 +67,17 @@ def describe(state: State) -> Json:
         }
         if ingress or state.ingress_error
         else None,
+    }
+
+
+def _cluster(name: str | None, health: Health) -> Json:
+    outage = health.outage
+    return {
+        "name": name,
+        "up": health.is_up,
+        "problem": str(outage.problem) if outage else None,
+        "downSince": _time(outage.since if outage else None),
+        "lastSuccessAt": _time(health.api.last_success),
     }
 
 

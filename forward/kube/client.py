@@ -1,6 +1,8 @@
 """Requests to one apiserver, with its credentials."""
 
 import json
+import math
+import time
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlencode
@@ -32,6 +34,10 @@ class ApiClient:
         self.watches = 0
         """How many watches are open or being polled."""
         self.has_answered = False
+        self.succeeded_at = -math.inf
+        """When the apiserver last gave any answer but a 401 or a 5xx, by trio's clock."""
+        self.last_success: float | None = None
+        """The same moment by the wall clock."""
         self._nursery = nursery
         self._origin: Origin | None = None
 
@@ -135,11 +141,14 @@ class ApiClient:
             self._origin = Origin(address)
         headers = [(b"Host", self._origin.authority), *access.headers, *request.headers]
         try:
-            return await self._origin.send(
+            response = await self._origin.send(
                 request.readdressed(access.prefix.encode() + request.target, headers), nursery
             )
         except Unavailable as error:
             raise Unavailable(f"the apiserver is out of reach: {error}") from error
+        if response.status != 401 and response.status < 500:
+            self.succeeded_at, self.last_success = trio.current_time(), time.time()
+        return response
 
 
 def parse_object(text: bytes) -> Object:

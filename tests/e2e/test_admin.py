@@ -14,8 +14,11 @@ from tests.support.waiting import wait_until
 
 PAGE = (cluster.ROOT / "docs/running.md").read_text()
 ECHO = {"name": "echo", "listen": 0, "target": {"name": "app", "port": "echo"}}
+ISTIO = "127.0.0.6"  # where its proxy connects from, on behalf of any pod
 METRICS = {
     "forward_bytes_total": {"forward", "direction"},
+    "forward_cluster_last_success_timestamp_seconds": {"cluster"},
+    "forward_cluster_up": {"cluster"},
     "forward_config_last_reload_successful": set(),
     "forward_config_reloads_total": {"result"},
     "forward_connect_duration_seconds": {"forward"},
@@ -81,6 +84,8 @@ def test_the_metrics_count_what_happened(used):
         'forward_http_requests_total{code="418",forward="web",method="GET"}': 1,
         'forward_http_requests_total{code="200",forward="web",method="other"}': 1,
         'forward_http_request_duration_seconds_count{forward="web"}': 2,
+        'forward_errors_total{forward="echo",reason="refused"}': 0,
+        'forward_cluster_up{cluster=""}': 1,
         "forward_ready": 1,
     }
     assert {series: used.metric(series) for series in expected} == expected
@@ -91,12 +96,12 @@ def test_the_metrics_count_what_happened(used):
 def test_status_has_the_promised_keys_and_tells_the_truth(used, module_forward, kubectl):
     status = json.loads(module_forward.run("status", "-o=json", "--admin", f"unix:{used.socket}").stdout)
     echo, _, closed, _ = status["forwards"]
-    keys = [
-        " ".join(each) for each in (status, status["config"], status["ingress"], echo, echo["targets"][0])
-    ]
+    parts = status, status["config"], *status["clusters"], status["ingress"], echo, echo["targets"][0]
+    keys = [" ".join(each) for each in parts]
     assert keys == [
-        "ready reasons config forwards ingress",
+        "ready reasons config clusters forwards ingress",
         "file loadedAt reloads error",
+        "name up problem downSince lastSuccessAt",
         "name result error",
         "name protocol address addresses state required endpoints transport why targets connections bytes"
         " errors lastError lastErrorAt",
@@ -118,8 +123,8 @@ def test_wait_follows_readyz_and_a_stranger_learns_little(forward, namespace, tm
     process.wait_for_log("no service is named late")
     assert [fetch(port, path).status for path in ("/startup", "/livez", "/readyz")] == [200, 200, 503]
 
-    def from_afar(method, path):
-        connection = HTTPConnection(cluster.NODE_IP, port, timeout=20)
+    def from_afar(method, path, source=cluster.NODE_IP):
+        connection = HTTPConnection(cluster.NODE_IP, port, timeout=20, source_address=(source, 0))
         connection.request(method, path, headers={"Host": "localhost"})
         with connection.getresponse() as response:
             return response.status, response.read().decode()
@@ -127,6 +132,7 @@ def test_wait_follows_readyz_and_a_stranger_learns_little(forward, namespace, tm
     assert from_afar("GET", "/readyz") == (503, "late has no endpoint: not_found\n")
     asked = [("GET", "/livez"), ("GET", "/metrics"), ("GET", "/status"), ("POST", "/quit")]
     assert [from_afar(*each)[0] for each in asked] == [200, 200, 403, 403]
+    assert [from_afar(*each, source=ISTIO)[0] for each in asked] == [200, 200, 403, 403]
 
     hasty = forward.run("wait", "--timeout", "0.1s", "--admin", f"0.0.0.0:{port}")
     assert hasty.status == 1

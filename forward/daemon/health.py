@@ -1,0 +1,111 @@
+"""Whether one cluster answers, and takes our credentials.
+
+Any answer but a 401 or a 5xx shows that it does, a narrow Role's 403 too. So a cluster in use costs no
+request of its own: it is probed only once such answers have stopped. Only a probe finds it down, since
+other requests also fail for the sake of one node or pod.
+"""
+
+import logging
+import math
+import time
+from typing import NamedTuple
+
+import trio
+
+from forward.errors import ForwardError, Timeout, as_forward_error
+from forward.kube.client import ApiClient
+from forward.kube.watch import WATCH_SECONDS
+
+log = logging.getLogger("forward")
+
+# With no answer for this long a cluster is down. Rounding to ticks adds up to 1.5 s.
+SILENT_SECONDS = 13
+# How long it may be quiet before it is probed. A watch gets an answer each time that it is renewed.
+QUIET_SECONDS = 5
+WATCHED_QUIET_SECONDS = WATCH_SECONDS + 0.5
+PROBE_SECONDS = 10
+# Open tunnels outlast a restart of the control plane, so a short outage takes no pod out of its Service.
+GRACE_SECONDS = 15
+
+
+class Outage(NamedTuple):
+    problem: ForwardError
+    since: float
+    """By the wall clock."""
+    grace_ends: float
+    """By trio's."""
+
+
+class Health:
+    """Its owner calls `tick` every second, and `close`."""
+
+    def __init__(self, name: str | None, api: ApiClient, nursery: trio.Nursery) -> None:
+        self.api = api
+        self.title = "the default cluster" if name is None else f"the cluster {name}"
+        self.outage: Outage | None = None
+        self._name, self._nursery = name, nursery
+        self._probe: trio.CancelScope | None = None
+        self._probed_at = -math.inf
+        self._overdue_at = math.inf
+        self._logged_reasons: set[str] = set()
+        self._rotations = api.credentials.rotations
+
+    @property
+    def is_up(self) -> bool:
+        return self.outage is None and self.api.last_success is not None
+
+    @property
+    def lasting_problem(self) -> ForwardError | None:
+        """Why it is down, once it has been for long enough to make its `required` forwards unready."""
+        return self.outage.problem if self.outage and trio.current_time() >= self.outage.grace_ends else None
+
+    def tick(self) -> None:
+        now = trio.current_time()
+        self._note_good_news()
+        if now >= self._overdue_at and not (self.outage or self._has_answered):
+            self._fail(Timeout("the apiserver is silent, or a login to it has not finished"))
+        quiet = WATCHED_QUIET_SECONDS if self.api.watches and not self.outage else QUIET_SECONDS
+        if self._probe is None and now >= max(self.api.succeeded_at, self._probed_at) + quiet:
+            self._probe, self._probed_at = trio.CancelScope(), now
+            self._overdue_at = now + SILENT_SECONDS - quiet
+            self._nursery.start_soon(self._run_probe, self._probe)
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.cancel()
+
+    @property
+    def _has_answered(self) -> bool:
+        """Since the last probe began, and to any request."""
+        return self.api.succeeded_at >= self._probed_at
+
+    async def _run_probe(self, scope: trio.CancelScope) -> None:
+        """It may outlast the verdict: cancelling it would end a login that the user is in the middle of."""
+        with scope:
+            try:
+                # Any user may read this path, and unlike /version it is not public.
+                await self.api.call("GET", "/api", timeout=PROBE_SECONDS)
+            except Exception as error:
+                if not self._has_answered:
+                    self._fail(as_forward_error(error))
+            self._note_good_news()
+        self._probe = None
+
+    def _fail(self, problem: ForwardError) -> None:
+        outage = self.outage or Outage(problem, time.time(), trio.current_time() + GRACE_SECONDS)
+        self.outage = outage._replace(problem=problem)
+        if problem.reason not in self._logged_reasons:
+            self._logged_reasons.add(problem.reason)
+            self._log(logging.ERROR, f"is down: {problem}", reason=problem.reason)
+
+    def _note_good_news(self) -> None:
+        if self._rotations != self.api.credentials.rotations:
+            self._rotations = self.api.credentials.rotations
+            self._log(logging.INFO, "has a rotated kubeconfig or token, which is now in use")
+        if self.outage and self._has_answered:
+            self._log(logging.INFO, f"is up again, after {time.time() - self.outage.since:.0f} s")
+            self.outage = None
+            self._logged_reasons.clear()
+
+    def _log(self, level: int, news: str, **fields: str) -> None:
+        log.log(level, "%s %s", self.title, news, extra={"cluster": self._name or "", **fields})
