@@ -84,6 +84,8 @@ class Target:
     """Whether pods that share their node's network count as endpoints."""
     guess_port: bool = False
     """Without a port, take a Service's usual one for the scheme, or a pod's first."""
+    admin_ports: bool = True
+    """Whether a port named `forward-admin`, a sidecar's admin server, counts as an endpoint."""
 
     def __post_init__(self) -> None:
         if self.kind == "url":

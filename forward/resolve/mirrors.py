@@ -104,6 +104,7 @@ class View:
         self._mirrors = mirrors
         self._joined: set[Query] = set()
         self._seen: set[Query] = set()
+        self._answers: dict[Query, list[Object]] = {}
 
     def expect(self, query: Query) -> None:
         """Start on objects that will be asked for, so that two lists run side by side."""
@@ -111,20 +112,28 @@ class View:
 
     def objects(self, query: Query) -> list[Object]:
         """Raises `Pending` until the objects are known, or the error that keeps them from being."""
-        if self._mirrors.should_share(query):
-            with suppress(Forbidden):  # a Role may name just some objects
-                return self._synced(Query(query.path)).select(query)
-        return self._synced(query).objects or []
+        objects = self._answers[query] = self._look_up(query)
+        return objects
+
+    def looked_at(self, path: str) -> list[Object]:
+        """The objects of one collection that have been handed out since the last `drop_unseen`."""
+        return [item for query, items in self._answers.items() if query.path == path for item in items]
 
     def drop_unseen(self) -> None:
         """Stop watching whatever was not looked at since the last call."""
         for query in self._joined - self._seen:
             self._mirrors.leave(query, self)
-        self._joined, self._seen = self._seen, set()
+        self._joined, self._seen, self._answers = self._seen, set(), {}
 
     def close(self) -> None:
         self._seen = set()
         self.drop_unseen()
+
+    def _look_up(self, query: Query) -> list[Object]:
+        if self._mirrors.should_share(query):
+            with suppress(Forbidden):  # a Role may name just some objects
+                return self._synced(Query(query.path)).select(query)
+        return self._synced(query).objects or []
 
     def _synced(self, query: Query) -> _Mirror:
         mirror = self._join(query)

@@ -9,6 +9,7 @@ import trio
 
 from forward.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.kube.endpoint import Endpoint
+from forward.resolve.admin_ports import without_admin_ports
 from forward.resolve.hints import with_hint
 from forward.resolve.mirrors import Mirrors, Pending, View
 from forward.resolve.rules import Absent, Rule
@@ -52,7 +53,10 @@ class Resolver:
 
     async def _resolve(self, mirrors: Mirrors, rule: Rule, target: Target, view: View) -> None:
         try:
-            endpoints = tuple(dict.fromkeys(rule(target, view)))
+            found = rule(target, view)
+            if not target.admin_ports:
+                found = without_admin_ports(target, found, view)
+            endpoints = tuple(dict.fromkeys(found))
         except Pending:
             return  # the last endpoints stand for the moment that a new list takes
         except Absent as error:

@@ -85,6 +85,42 @@ def extras(module_namespace):
     return {"namespace": module_namespace.name, "number": number}
 
 
+@pytest.fixture(scope="module")
+def sidecar(module_namespace):
+    """A pod whose sidecar declares an admin port, and answers any path on it."""
+    script = "cd /tmp; for p in metrics status; do echo $p > $p; done; exec /busybox httpd -f -p 9091"
+    common = {"image": "localhost/host:1"}
+    container = common | {
+        "name": "forward",
+        "restartPolicy": "Always",
+        "command": ["/busybox", "sh", "-c", script],
+        "ports": [{"name": "forward-admin", "containerPort": 9091}],
+        "startupProbe": {"tcpSocket": {"port": 9091}, "periodSeconds": 1, "failureThreshold": 60},
+    }
+    app = common | {"name": "app", "command": ["/busybox", "sleep", "3600"]}
+    metadata = {"name": "sidecar", "labels": {"app": "sidecar"}}
+    pod = {"initContainers": [container], "containers": [app], "terminationGracePeriodSeconds": 0}
+    service = {"selector": {"app": "sidecar"}, "ports": [{"port": 80, "targetPort": 9091}]}
+    module_namespace.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod},
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
+    )
+    wait_until(lambda: module_namespace.endpoints("sidecar"), 90, what="the pod")
+    return {"service": "sidecar", "namespace": module_namespace.name}
+
+
+@pytest.mark.parametrize("flags", [[], ["--allow-nodes"]], ids=["by pods", "by slices"])
+def test_a_sidecars_admin_port_gives_its_metrics_and_no_more(forward, sidecar, flags):
+    port = start(forward, *flags)
+    for mode in ("path", "proxy", "browser"):
+        assert curl(port, mode, "/metrics", **sidecar) == (200, "metrics\n")
+        status, body = curl(port, mode, "/status", **sidecar)
+        assert (status, "a port named forward-admin" in body) == (403, True)
+    for mode in ("connect", "socks"):
+        assert curl(port, mode, "/metrics", **sidecar) == (0, "")
+        assert curl(port, mode)[0] == 200
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_curl_reaches_a_service(port, mode, kubectl):
     status, body = curl(port, mode, "/a%2Fb?c=d", "-d", "hello")

@@ -324,6 +324,70 @@ async def test_a_socks_client_is_told_why_it_is_refused(host, number, reply):
         assert (await talk(port, socks_request(host, number)))[2:4] == bytes([5, reply])
 
 
+def add_sidecar(api):
+    """Returns the paths that its admin port has been asked for."""
+    asked = []
+    admin = web(lambda head, _: asked.append(head.target) or b"admin")
+    api.add_pod("side", {9091: admin, 9092: admin, 80: web(b"app")}, {"app": "side"}, {"forward-admin": 9091})
+    ports = {("named", 1): "forward-admin", ("number", 2): 9091, ("forward-admin", 3): 9092, ("app", 4): 80}
+    api.add_service("side", {"app": "side"}, ports)
+    api.add_service("only", {"app": "side"}, {80: 9091})
+    headless = api.add_service("headless", {"app": "side"}, {80: 80})
+    headless["spec"]["clusterIP"] = "None"
+    api.put(headless)
+    return asked
+
+
+ADMIN_IDS = [
+    *("pods/side", "pods/side:9091", "pods/side:forward-admin", "pods/http:side:09091"),
+    *("services/only", "services/side:1", "services/side:named", "services/side:2", "services/side:3"),
+]
+ADMIN_HOSTS = [("side", 1), ("side", 2), ("side", 3), ("side.side", 2), ("headless", 9091)]
+
+
+async def status_of(port, line, *headers, host="localhost"):
+    head = "\r\n".join([f"{line} HTTP/1.1", f"Host: {host}", "Connection: close", *headers, "\r\n"])
+    return int((await talk(port, head.encode())).split()[1])
+
+
+@pytest.mark.parametrize("transport", ["auto", "proxy"])
+@pytest.mark.parametrize("nodes", [False, True])
+async def test_no_name_of_an_admin_port_leads_to_its_own_paths(nodes, transport):
+    async with running(allowNodes=nodes, transport=transport) as (api, port):
+        asked = add_sidecar(api)
+        ways = [(f"/api/v1/namespaces/default/{each}/proxy", "localhost") for each in ADMIN_IDS]
+        ways += [(f"http://{name}.default.svc:{number}", "any") for name, number in ADMIN_HOSTS[:-1]]
+        ways += [("", f"{each}.default.localhost") for each in ("only", "named.side", "forward-admin.side")]
+        for prefix, host in ways:
+            for path in ("/quit", "/status?a", "//quit", "/metrics/../quit", "/%71uit"):
+                assert await status_of(port, f"POST {prefix}{path}", host=host) == 403, (prefix, host, path)
+            upgrade = "Connection: upgrade", "Upgrade: any"
+            assert await status_of(port, f"GET {prefix}/metrics", *upgrade, host=host) == 403
+            assert await status_of(port, f"GET {prefix}/metrics", host=host) == 200
+        assert set(asked) == {b"/metrics"}
+        assert await status_of(port, "POST http://side.default.svc:4/quit") == 200
+
+
+@pytest.mark.parametrize("nodes", [False, True])
+async def test_no_raw_stream_reaches_an_admin_port(nodes):
+    async with running(allowNodes=nodes) as (api, port):
+        add_sidecar(api)
+        for name, number in ADMIN_HOSTS:
+            assert await status_of(port, f"CONNECT {name}.default.svc:{number}") == 403
+            assert (await talk(port, socks_request(f"{name}.default.svc".encode(), number)))[2:4] == b"\5\2"
+        assert not any(tunnel.connections for tunnel in api.tunnels)
+
+
+async def test_a_port_that_cannot_be_checked_gets_no_raw_stream_but_proxy_needs_no_new_right():
+    async with running(allowNodes=True) as (api, port):
+        api.forbid(resource="pods")
+        assert await status_of(port, "CONNECT web.default.svc:7") == 502
+    async with running(allowNodes=True, transport="proxy") as (api, port):
+        for resource in ("pods", "services", "endpointslices"):
+            api.forbid(resource=resource)
+        assert await status_of(port, f"GET {PATH}/status") == 200
+
+
 async def test_a_socks_handshake_that_stalls_is_ended(monkeypatch):
     monkeypatch.setattr(socks, "HANDSHAKE_SECONDS", 0.05)
     async with running() as (_, port):

@@ -8,6 +8,10 @@ from forward.errors import ConfigError, printable
 from forward.forwarders.http.failures import Rejection
 from forward.plan import TRANSPORTS, transports_reaching
 from forward.target import Target
+from forward.transports.apiproxy import confine
+
+# What a sidecar's admin server keeps for its own pod.
+_ADMIN_PATHS = (b"/quit", b"/status")
 
 
 def gateway_transports() -> list[str]:
@@ -37,8 +41,8 @@ class Policy:
             )
         return cls(namespaces, _names(options, "allowClusters"), options["allowNodes"], transport)
 
-    def admit(self, target: Target, cluster: str | None = None) -> Target:
-        """Return the target as it is to be dialed, or raise `Rejection`."""
+    def admit(self, target: Target, cluster: str | None = None, *, path: bytes | None = None) -> Target:
+        """Return the target as it is to be dialed, or raise `Rejection`. A raw stream has no `path`."""
         if cluster is not None and cluster not in self.clusters:
             raise _refusal(f"the cluster {printable(cluster, 100)!r}", "--allow-context or allowClusters")
         if target.kind == "node":
@@ -49,7 +53,15 @@ class Policy:
                 raise Rejection(f"{title} cannot reach a node; give the gateway the transport auto", 403)
         elif self.namespaces and target.namespace not in self.namespaces:
             raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
-        return replace(target, cluster=cluster, transport=self.transport, host_network=self.nodes)
+        # The apiserver's /proxy would decode and clean the path, so it is compared in that form.
+        is_harmless = path is not None and confine(path).partition(b"?")[0] not in _ADMIN_PATHS
+        return replace(
+            target,
+            cluster=cluster,
+            transport=self.transport,
+            host_network=self.nodes,
+            admin_ports=is_harmless,
+        )
 
 
 def _names(options: Mapping[str, Any], key: str) -> tuple[str, ...]:

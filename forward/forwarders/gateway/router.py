@@ -44,7 +44,9 @@ class GatewayRouter:
         if len(clusters) > 1:
             raise Rejection("the request has more than one X-Cluster-ID")
         request.headers = without(end_to_end(request.headers, upgrade=True), _CLUSTER)
-        return self._policy.admit(target, clusters.pop() if clusters else None)
+        is_raw = request.method == b"CONNECT" or header(request.headers, b"upgrade") is not None
+        path = None if is_raw else request.target
+        return self._policy.admit(target, clusters.pop() if clusters else None, path=path)
 
     def _by_connect(self, request: Request) -> Target:
         self._authenticate(request, 407, _AS_PROXY)
