@@ -16,6 +16,8 @@ _COMMANDS = {
     "tcp": "ports",
     "http": "ports",
     "run": "run",
+    "discover": "hostnames",
+    "hosts": "hostnames",
     "gateway": "gateway",
     "request": "request",
     "explain": "explain",

@@ -5,11 +5,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from forward import spec
 from forward.config import model
+from forward.config.hostnames import Addresses, implied_by_hostnames
 from forward.config.place import Place
 from forward.config.routes import build_route
+from forward.names import spellings
 from forward.plan import TRANSPORTS
 from forward.target import Target, Tls
 
@@ -19,6 +22,7 @@ class Builder:
         self._file = file
         self._folder = folder
         self._read_ca = read_ca
+        self._addresses = Addresses()
         self._claims: dict[Hashable, Place] = {}
         self._listeners: dict[int | str, list[tuple[spec.Listen, Place]]] = {}
 
@@ -42,7 +46,7 @@ class Builder:
 
     def _forward(self, forward: model.Forward, at: Place) -> spec.ForwardSpec:
         self._claim(("name", forward.name), at / "name", f"the name {forward.name}")
-        listen = self._listen(forward.listen, at / "listen")
+        listen = self._listen(self._addresses.assign(forward, at), at / "listen")
         if forward.routes and forward.protocol in ("tcp", "gateway"):
             raise (at / "routes").error("routes need `protocol: http`")
         if forward.protocol == "tcp" and forward.target and forward.target.tls:
@@ -56,7 +60,7 @@ class Builder:
             forward.name,
             listen=listen,
             protocol=forward.protocol,
-            target=self._target(forward.target, at / "target") if forward.target else None,
+            target=self._own_target(forward, at / "target"),
             routes=tuple(
                 self._route(each, forward, at / "routes" / i) for i, each in enumerate(forward.routes)
             ),
@@ -65,7 +69,18 @@ class Builder:
             timeouts=spec.Timeouts(**vars(forward.timeouts)),
             options=forward.options,
             folder=self._folder,
+            hostnames=tuple(forward.hostnames),
         )
+
+    def _own_target(self, forward: model.Forward, at: Place) -> Target | None:
+        written = forward.target or model.Target(at)
+        implied = implied_by_hostnames(forward, written)
+        if not (forward.target or implied):
+            return None
+        target = self._target(written, at, **implied)
+        if target.kind == "url" and any(target.name in spellings(name) for name in forward.hostnames):
+            raise (at / "url").error(f"{target.name} is in hostnames, so it would lead back to this forward")
+        return target
 
     def _route(self, written: model.Route, forward: model.Forward, at: Place) -> spec.Route:
         route = build_route(written, self._target(written.target, at / "target"), at)
@@ -77,7 +92,7 @@ class Builder:
                 raise (at / "externalUrl").error("an Ingress needs the forward to listen on a fixed TCP port")
         return route
 
-    def _target(self, target: model.Target, at: Place) -> Target:
+    def _target(self, target: model.Target, at: Place, **implied: Any) -> Target:
         if target.tls and target.transport in TRANSPORTS and not TRANSPORTS[target.transport].carries_bytes:
             raise (at / "tls").error("the apiserver's /proxy verifies no backend; drop this or the transport")
         tls = self._tls(target.tls, at / "tls") if target.tls else None
@@ -90,7 +105,8 @@ class Builder:
         if target.cluster is not None:
             self._check_cluster(target.cluster, at / "cluster")
         with at.blamed():
-            return Target(**{k: v for k, v in vars(target).items() if k not in ("url", "tls")}, tls=tls)
+            written = {k: v for k, v in vars(target).items() if k not in ("url", "tls")}
+            return Target(**written | implied, tls=tls)
 
     def _tls(self, tls: model.Tls, at: Place) -> Tls:
         with (at / "caFile").blamed():

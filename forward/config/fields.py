@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
-from forward import spec, target
+from forward import names, spec, target
 from forward.config.sections import Syntax
 from forward.errors import ConfigError
 from forward.plan import TRANSPORTS
@@ -88,6 +88,7 @@ Name = Annotated[
 ]
 ObjectName = Annotated[str, _matching(_OBJECT_NAME, _LOWER_CASE_ONLY)]
 Namespace = Annotated[str, _matching(_DNS_LABEL, _LOWER_CASE_ONLY)]
+Hostname = Annotated[str, Syntax(lambda v: names.parse_hostname(_text(v)), type="string")]
 Flag = Annotated[bool, Syntax(_flag, type="boolean")]
 Count = Annotated[int, _number_or("[0-9]+", _count, minimum=1)]
 Version = Annotated[int, Syntax(_version, enum=[1, "1"])]

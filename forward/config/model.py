@@ -50,6 +50,10 @@ class Timeouts(Section):
 class Forward(Section):
     name: fields.Name = _key("Names it in logs and metrics.", ...)
     listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", ...)
+    hostnames: list[fields.Hostname] = _key(
+        "Names that lead here. A bare port gets its own address, and a cluster DNS name implies the target.",
+        [],
+    )
     protocol: fields.Protocol = _key("tcp, http, gateway, or a plug-in's name.", "tcp")
     target: Target | None = _key("Where connections go; for http, the requests that no route takes.")
     routes: list[Route] = _key("For http: by host, then by the longest path.", [])

@@ -1,19 +1,52 @@
-"""Says in the log why a target has never had an endpoint. Once it has had one, its resolver speaks."""
+"""Says in the log what a forward is still without: an endpoint, or its names in /etc/hosts."""
 
 import logging
+from pathlib import Path
 
 import trio
 
+from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
 from forward.engine import Forward
+from forward.names import host_aliases
 from forward.target import Target
 
 log = logging.getLogger("forward")
 
 LOOK_SECONDS = 1
+HOSTS = Path("/etc/hosts")
+
+
+async def report_missing_hostnames(state: State) -> None:
+    while True:
+        changed = state.changed
+        if aliases := host_aliases(state.config.forwards):
+            listed = await in_thread(_read_hosts)
+            if missing := [
+                name for at, names in aliases.items() for name in names if (at, name) not in listed
+            ]:
+                more = f" and {len(missing) - 1} more name(s)" if missing[1:] else ""
+                log.warning(
+                    "%s does not lead here for %s%s; add the lines of forward hosts or, for a sidecar,"
+                    " make a new pod",
+                    HOSTS,
+                    missing[0],
+                    more,
+                )
+        await changed.wait()
+
+
+def _read_hosts() -> set[tuple[str, str]]:
+    try:
+        text = HOSTS.read_text(errors="replace").lower()
+    except OSError:
+        return set()
+    lines = (line.partition("#")[0].split() for line in text.splitlines())
+    return {(words[0], name) for words in lines for name in words[1:]}
 
 
 async def report_missing_targets(state: State) -> None:
+    """Says why a target has never had an endpoint. Once it has had one, its resolver speaks."""
     said: dict[Forward, dict[Target, str | None]] = {}  # the last words on each target that is missing
     while True:
         said = {

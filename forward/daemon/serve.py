@@ -13,7 +13,7 @@ from forward.concurrency.threads import in_thread
 from forward.daemon.admin import Admin
 from forward.daemon.clusters import Clusters
 from forward.daemon.ingress import IngressKeeper
-from forward.daemon.missing import report_missing_targets
+from forward.daemon.missing import report_missing_hostnames, report_missing_targets
 from forward.daemon.monitor import monitor_clusters
 from forward.daemon.reload import Reloader
 from forward.daemon.source import Source
@@ -66,6 +66,7 @@ class Daemon:
         await self.reloader.apply(await in_thread(self._source.load, abandon_on_cancel=True))
         nursery.start_soon(self.reloader.follow)
         nursery.start_soon(report_missing_targets, self.state)
+        nursery.start_soon(report_missing_hostnames, self.state)
         nursery.start_soon(monitor_clusters, self.state)
         nursery.start_soon(IngressKeeper(self.state).run)
 

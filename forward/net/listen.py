@@ -137,7 +137,9 @@ def _bind_tcp(listen: Listen) -> list[socket.socket]:
                 sockets.pop().close()
             attempts -= 1
             if not attempts or error.errno != errno.EADDRINUSE:
-                raise _failure(join_host_port(host, port), error) from error
+                raise _failure(
+                    join_host_port(host, port), error, _loopback_cure(host, port, error)
+                ) from error
     return sockets
 
 
@@ -189,6 +191,17 @@ def _close(sock: socket.socket, path: str | None) -> None:
             os.unlink(path)
 
 
-def _failure(address: str, error: OSError) -> ListenError:
-    cure = _CURES.get(error.errno or 0)
+def _loopback_cure(host: str, port: int, error: OSError) -> str | None:
+    """For the address of a host name, whose clients cannot be told to use another, or another port."""
+    if not host.startswith("127.") or host == "127.0.0.1":
+        return None
+    return {
+        errno.EADDRNOTAVAIL: f"macOS has only 127.0.0.1 until you run: sudo ifconfig lo0 alias {host}",
+        errno.EACCES: f"run as root, or on Linux set the sysctl net.ipv4.ip_unprivileged_port_start={port}",
+        errno.EADDRINUSE: "stop what holds it, which may be a server that listens on all addresses",
+    }.get(error.errno or 0)
+
+
+def _failure(address: str, error: OSError, cure: str | None = None) -> ListenError:
+    cure = cure or _CURES.get(error.errno or 0)
     return ListenError(f"cannot listen on {address}: {describe(error)}" + (f"; {cure}" if cure else ""))

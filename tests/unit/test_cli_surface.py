@@ -27,6 +27,8 @@ SURFACE = {
     "tcp": PORTS,
     "http": f"{PORTS} --scheme --access-log --forwarded-headers",
     "run": f"{KUBECTL} -f --file --check --log-format",
+    "discover": f"{KUBECTL} -l --selector",
+    "hosts": "-f --file -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
         --access-log --connect-timeout""",
     "request": f"{TARGET} remote path -X --request -H --header -d --data -i --include --timeout --scheme",

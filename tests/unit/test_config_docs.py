@@ -15,7 +15,7 @@ from tests.schemas import ROOT, generated
 
 PAGE = (ROOT / "docs/config.md").read_text()
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-FROZEN = (Path(__file__).parent / "data/config-v1.yaml").read_text()
+FROZEN = [path.read_text() for path in sorted((Path(__file__).parent / "data").glob("config-v1*.yaml"))]
 SCHEMA = json.loads((ROOT / "docs/forward.schema.json").read_text())
 
 
@@ -28,7 +28,7 @@ def test_the_schemas_are_current():
         assert path.read_text() == text, "run: python -m tests.schemas"
 
 
-@pytest.mark.parametrize("text", [*EXAMPLES, FROZEN], ids=lambda text: text[:8])
+@pytest.mark.parametrize("text", [*EXAMPLES, *FROZEN], ids=lambda text: text[:8])
 def test_an_example_passes_the_loader_and_the_schema(text):
     assert parse(text).forwards
     jsonschema.validate(yaml.safe_load(text), SCHEMA)
@@ -43,8 +43,8 @@ def test_a_misspelt_key_gives_the_error_that_the_page_shows_and_fails_the_schema
         jsonschema.validate(yaml.safe_load(misspelt), SCHEMA)
 
 
-def test_every_key_is_in_the_reference_and_in_the_frozen_file():
+def test_every_key_is_in_the_reference_and_in_a_frozen_file():
     keys = {key for section in (SCHEMA, *SCHEMA["$defs"].values()) for key in section["properties"]}
     described = {key for cell in re.findall(r"^\| (`.*?) \|", PAGE, re.M) for key in re.findall(r"\w+", cell)}
     assert keys <= described
-    assert keys <= set(re.findall(r"(\w+):", FROZEN))
+    assert keys <= set(re.findall(r"(\w+):", "".join(FROZEN)))

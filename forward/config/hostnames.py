@@ -1,0 +1,72 @@
+"""What a forward's `hostnames` imply: its address, and the parts of its target that it leaves out."""
+
+from ipaddress import ip_address
+from typing import Any
+
+from forward import spec
+from forward.config import model
+from forward.config.place import Place
+from forward.names import address_for, reached_at, short_name, spellings, target_for_host
+
+
+class Addresses:
+    """Gives each forward its address, and sees that a name leads to just one."""
+
+    def __init__(self) -> None:
+        self._first_names: dict[str, tuple[str, Place]] = {}  # by the address that each was turned into
+        self._addresses: dict[str, tuple[str, Place]] = {}  # by name
+
+    def assign(self, forward: model.Forward, at: Place) -> spec.Listen:
+        listen = forward.listen
+        if not forward.hostnames:
+            return listen
+        if str((at / "listen").node).strip().isdigit():  # once parsed, it looks like localhost:PORT
+            listen = spec.Listen(
+                listen.port, (self._own_address(forward.hostnames[0], at / "hostnames" / 0),)
+            )
+        elif listen.path is not None or not _is_address(reached_at(listen)):
+            raise (at / "listen").error("a host name needs an IP address to lead to; write PORT or IP:PORT")
+        for index, name in enumerate(forward.hostnames):
+            for spelling in spellings(name):
+                self._claim(spelling, reached_at(listen), at / "hostnames" / index)
+        return listen
+
+    def _own_address(self, name: str, at: Place) -> str:
+        address = address_for(name)
+        rival, other = self._first_names.setdefault(address, (short_name(name), at))
+        if rival != short_name(name):
+            raise at.error(
+                f"{name} and {rival} on line {other.line} collide, as both come to {address};"
+                " give one an address of your choice, as in listen: 127.0.1.1:PORT"
+            )
+        return address
+
+    def _claim(self, name: str, address: str, at: Place) -> None:
+        earlier, other = self._addresses.setdefault(name, (address, at))
+        if earlier != address:
+            raise at.error(
+                f"{name} would have two addresses, {address} here and {earlier} on line {other.line};"
+                " give both forwards the same first name, or the same host in listen"
+            )
+
+
+def implied_by_hostnames(forward: model.Forward, target: model.Target) -> dict[str, Any]:
+    """The fields of the target that the first cluster DNS name fills in."""
+    named = next(filter(None, (target_for_host(name, None) for name in forward.hostnames)), None)
+    if named is None or forward.protocol == "gateway" or target.url or target.kind in ("node", "host"):
+        return {}
+    implied = {
+        "namespace": target.namespace or named.namespace,
+        "port": target.port or forward.listen.port or None,
+    }
+    if target.kind == "pod" and target.selector is None:
+        return implied | {"name": target.name or named.hostname or named.name}
+    name = target.name or (None if target.selector else named.name)
+    return implied | {"name": name, "hostname": named.hostname}
+
+
+def _is_address(host: str) -> bool:
+    try:
+        return bool(ip_address(host))
+    except ValueError:
+        return False

@@ -1,0 +1,115 @@
+"""`forward discover`, `hosts` and `run` together, with curl finding the names in /etc/hosts."""
+
+import pytest
+import yaml
+
+from tests.support import cluster
+from tests.support.process import FORWARD
+from tests.support.waiting import wait_until
+
+ROLES = {
+    "slices": {"services": "list watch", "endpointslices.discovery.k8s.io": "list watch"},
+    "pods": {"services": "list", "pods": "list"},
+}
+
+
+@pytest.fixture(scope="module")
+def data(module_namespace):
+    """Two pods of a StatefulSet, which answer with their names, behind Services of every sort."""
+    container = {
+        "name": "db",
+        "image": "localhost/host:1",
+        "command": [
+            "/busybox",
+            "sh",
+            "-c",
+            "/busybox hostname > /tmp/index.html; exec /busybox httpd -fp 8080 -h /tmp",
+        ],
+        "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},
+    }
+    labels = {"app": "db"}
+    pod = {
+        "metadata": {"labels": labels},
+        "spec": {"containers": [container], "terminationGracePeriodSeconds": 0},
+    }
+    members = {"serviceName": "db", "replicas": 2, "podManagementPolicy": "Parallel"}
+    udp = {"name": "udp", "port": 53, "protocol": "UDP"}
+    ports = [{"name": f"p{port}", "port": port, "targetPort": 8080} for port in (80, 8080)]
+    services = {
+        "db": {"clusterIP": "None", "selector": labels, "ports": [{"port": 8080}]},
+        "front": {"selector": labels, "ports": [*ports, udp]},
+        "dns": {"selector": labels, "ports": [udp]},
+        "alias": {"type": "ExternalName", "externalName": "example.com", "ports": [{"port": 80}]},
+    }
+    module_namespace.apply(
+        *(
+            {
+                "apiVersion": "v1",
+                "kind": "Service",
+                "metadata": {"name": name, "labels": {"is": name}},
+                "spec": spec,
+            }
+            for name, spec in services.items()
+        ),
+        {
+            "apiVersion": "apps/v1",
+            "kind": "StatefulSet",
+            "metadata": {"name": "db"},
+            "spec": members | {"selector": {"matchLabels": labels}, "template": pod},
+        },
+    )
+    wait_until(
+        lambda: all(len(module_namespace.endpoints(s)) == 2 for s in ("db", "front")), 90, what="two pods"
+    )
+    return module_namespace.name
+
+
+def names_in(config):
+    return [each["name"] for each in yaml.safe_load(config)["forwards"]]
+
+
+def with_hosts(file):
+    """Runs a command that sees `file` as /etc/hosts."""
+    return "unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', file
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_unchanged_clients_reach_a_namespace_by_its_names(forward, spawn, account, data, tmp_path, role):
+    kubeconfig = account(ROLES[role] | {"pods/portforward": "create"}, data)
+    found = forward.run("discover", "--kubeconfig", kubeconfig)
+    assert names_in(found.stdout) == ["db-8080", "db-0.db-8080", "db-1.db-8080", "front-80", "front-8080"]
+    assert "service/alias is only a DNS alias" in found.stderr and "dns has no TCP port" in found.stderr
+    config, hosts = tmp_path / "forward.yaml", tmp_path / "hosts"
+    config.write_text(found.stdout)
+    hosts.write_text(forward.run("hosts", "-f", config).stdout)
+    process = spawn(*with_hosts(hosts), FORWARD, "run", "-f", config, "--kubeconfig", kubeconfig)
+    process.wait_for_log("front-8080: listening")
+
+    def curl(*hosts_and_ports):
+        urls = (f"http://{each}/" for each in hosts_and_ports)
+        return cluster.run(*with_hosts(hosts), "curl", "-qsS", "-m20", "--noproxy", "*", *urls).split()
+
+    for member in ("db-0", "db-1"):
+        spellings = (f"{member}.db.{data}{end}:8080" for end in ("", ".svc", ".svc.cluster.local"))
+        assert curl(*spellings) == [member] * 3
+    for service in (f"front.{data}.svc", f"front.{data}:8080", f"db.{data}.svc:8080"):
+        assert curl(service) in (["db-0"], ["db-1"])
+    assert "warning" not in process.stderr
+
+
+def test_discover_takes_labels_and_does_without_members_if_it_must(forward, account, data):
+    assert names_in(forward.run("discover", "-n", data, "-l", "is=front").stdout) == [
+        "front-80",
+        "front-8080",
+    ]
+    narrow = forward.run("discover", "-l", "is=db", "--kubeconfig", account({"services": "list"}, data))
+    assert names_in(narrow.stdout) == ["db-8080"]
+    assert "members of headless services are left out" in narrow.stderr
+    refused = forward.run("discover", "--kubeconfig", account({"pods": "list"}, data))
+    assert (refused.status, refused.stdout) == (1, "")
+    assert 'cannot list resource "services"' in refused.stderr
+
+
+def test_discover_leaves_out_the_apiserver(forward):
+    names = names_in(forward.run("discover").stdout)
+    assert "web-80" in names and "kubernetes-443" not in names
