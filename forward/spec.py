@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,10 @@ class ClusterSpec:
     as_user: str | None = None
     as_uid: str | None = None
     as_groups: tuple[str, ...] = ()
+
+    def beside(self, default: "ClusterSpec") -> "ClusterSpec":
+        """A config's named cluster as it is opened: with no kubeconfig of its own, it has the default's."""
+        return self if self.kubeconfig else replace(self, kubeconfig=default.kubeconfig)
 
 
 @dataclass(frozen=True)

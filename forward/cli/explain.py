@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 import trio
+from click.core import ParameterSource
 
 from forward.cli import options
 from forward.cli.ports import parse_port_pair
 from forward.errors import printable
-from forward.explain import Report, explain
+from forward.explain import Finding, Report, explain, explain_forwards
 from forward.plan import plan
 from forward.spec import ClusterSpec
 from forward.target import Target
@@ -26,8 +27,11 @@ _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
 
 
 @click.command("explain", cls=options.KubectlCommand)
-@options.target_argument
-@click.argument("remote")
+@options.optional_target_argument
+@click.argument("remote", required=False)
+@click.option(
+    "-f", "--file", type=click.Path(), help="Explain a config's forwards, or the one that TARGET names."
+)
 @options.selector_option
 @click.option(
     "--protocol",
@@ -46,7 +50,12 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
     Examples:
       forward explain svc/postgres 5432
       forward explain service -l role=frontend 80 --protocol http -o json
+      forward explain -f forward.yaml db
     """
+    if flags["file"] is not None:
+        sys.exit(_explain_file(cluster, flags))
+    if flags["remote"] is None:
+        raise click.UsageError(f"Missing argument '{'REMOTE' if flags['target'] else 'TARGET'}'.")
     target = Target.parse(
         flags["target"],
         selector=flags["selector"],
@@ -62,9 +71,40 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
     sys.exit(0 if report.choice else 1)
 
 
+def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
+    from forward.daemon.source import Source
+
+    for name in ("remote", "selector", "protocol", "transport", "scheme"):
+        if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
+            written = "REMOTE" if name == "remote" else f"--{name}"
+            raise click.UsageError(f"{written} does not go with -f, where the config says what to reach")
+    config = Source(flags["file"]).load()
+    findings = trio.run(explain_forwards, config, cluster, flags["target"], flags["timeout"] or math.inf)
+    if flags["output"] == "json":
+        click.echo(json.dumps([asdict(finding) for finding in findings], indent=2))
+    else:
+        click.echo("\n\n".join(_render_findings(findings)))
+    return 1 if any(finding.works is False for finding in findings) else 0
+
+
+def _render_findings(findings: list[Finding]) -> Iterator[str]:
+    """Each in full, and then a line for each, which stays on the screen."""
+    summary = [click.style("== Summary", bold=True)]
+    for finding in findings:
+        title = finding.forward + (f", in the cluster {finding.cluster}" if finding.cluster else "")
+        if report := finding.report:
+            yield f"{click.style(f'== {title}', bold=True)}\n{render(report)}"
+        outcome = f"{report.target} by {report.choice}" if report and report.choice else finding.why
+        summary.append(
+            _format(({True: "ok", False: "FAIL", None: "?"}[finding.works], f"{title}: {outcome}"))
+        )
+    yield "\n".join(summary)
+
+
 def render(report: Report) -> str:
     where = f" in namespace {report.namespace}" if report.namespace else ""
-    parts = [f"{report.target}, port {report.port}{where}, as {report.protocol}"]
+    port = f"port {report.port}" if report.port else "its only port"
+    parts = [f"{report.target}, {port}{where}, as {report.protocol}"]
     verdict = ("ok", f"{report.choice}: {report.why}") if report.choice else ("FAIL", report.why)
     for title, lines in {
         "Apiserver": [*_apiserver(report)],

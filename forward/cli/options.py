@@ -88,6 +88,9 @@ def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> 
 
 
 target_argument: Decorator = click.argument("target", shell_complete=_complete_target)
+optional_target_argument: Decorator = click.argument(
+    "target", required=False, shell_complete=_complete_target
+)
 
 verbose_option: Decorator = click.option(
     "-v",

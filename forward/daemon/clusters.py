@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import trio
 
@@ -59,8 +59,7 @@ class Clusters:
             self._nursery.start_soon(_close_after, before[name], users)
 
     async def _keep_open(self, spec: ClusterSpec, *, task_status: trio.TaskStatus[_Open]) -> None:
-        own = spec if spec.kubeconfig else replace(spec, kubeconfig=self._default_spec.kubeconfig)
-        async with open_dialers(own) as dialers:
+        async with open_dialers(spec.beside(self._default_spec)) as dialers:
             unused = trio.Event()
             task_status.started(_Open(spec, dialers, unused))
             await unused.wait()

@@ -4,7 +4,8 @@
 at the first fault: each notes it in the `Report`, which `verdict` then sums up.
 """
 
+from forward.explain.forwards import Finding, explain_forwards
 from forward.explain.investigate import explain
 from forward.explain.report import Report
 
-__all__ = ["Report", "explain"]
+__all__ = ["Finding", "Report", "explain", "explain_forwards"]

@@ -26,7 +26,7 @@ def without_admin_ports(target: Target, endpoints: list[Endpoint], view: View) -
     """Those of a rule's endpoints that are no admin port. Raises if that leaves none."""
     if target.kind == "node" or not endpoints:
         return endpoints
-    if not endpoints[0].uid:
+    if not any(endpoint.uid for endpoint in endpoints):
         # The apiserver is left to find the pod, which takes no right to look. It dials the pod's own address,
         # so where we may not look, the admin server still refuses.
         with suppress(Forbidden, NotFound, ConfigError):
@@ -44,8 +44,8 @@ def _filter(target: Target, endpoints: list[Endpoint], view: View) -> list[Endpo
     }
     path = collection("pod", target.namespace)
     pods = {pod["metadata"]["name"]: [pod] for pod in view.looked_at(path)}
-    allowed, refused = [], None
-    for endpoint in endpoints:
+    allowed, refused = [endpoint for endpoint in endpoints if endpoint.kind != "pod"], None
+    for endpoint in (each for each in endpoints if each.kind == "pod"):
         for pod in pods.get(endpoint.name) or view.objects(Query(path, endpoint.name)):
             names = {
                 port.get("name") for port in pod["spec"].get("ports", ()) if number_of(port) == endpoint.port

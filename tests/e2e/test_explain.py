@@ -7,6 +7,7 @@ import yaml
 
 from tests.support import cluster
 from tests.support.clients import free_port
+from tests.support.running import save
 from tests.support.waiting import wait_until
 
 
@@ -109,3 +110,41 @@ def test_an_apiserver_that_is_away_or_refuses_the_credentials_is_the_whole_answe
     (tmp_path / "config").write_text(json.dumps(cluster.kubeconfig({"token": "stale-token"})))
     stale = explain("svc/web", "80", "--kubeconfig", tmp_path / "config")
     assert "log in again" in stale["why"] and "stale-token" not in json.dumps(stale)
+
+
+def test_it_explains_each_forward_of_a_config_in_its_own_cluster(forward, account, tmp_path):
+    web = {"name": "web", "namespace": "default"}
+    routes = [
+        {"path": "/a", "target": {"name": "app", "port": 81}},
+        {"target": {"url": "http://127.0.0.1:1"}},
+    ]
+    forwards = [
+        {"name": "web", "listen": 80, "hostnames": ["web.default.svc"]},
+        {"name": "routed", "listen": 0, "protocol": "http", "routes": routes},
+        {"name": "gateway", "listen": 0, "protocol": "gateway"},
+        *({"name": name, "listen": 0, "target": web | {"cluster": name}} for name in ("narrow", "lost")),
+    ]
+    clusters = {"narrow": {"kubeconfig": str(account({})), "trusted": True}, "lost": {"kubeconfig": "absent"}}
+    file = save(tmp_path / "forward.yaml", {"clusters": clusters, "forwards": forwards})
+
+    every = forward.run("explain", "-f", file, "-o", "json")
+    found = json.loads(every.stdout)
+    assert [(each["forward"], each["cluster"], each["works"]) for each in found] == [
+        ("web", None, True),
+        ("routed", None, True),
+        ("routed", None, None),
+        ("gateway", None, None),
+        ("narrow", "narrow", False),
+        ("lost", "lost", False),
+    ]
+    assert (every.status, found[1]["report"]["choice"]) == (1, "proxy")
+    assert "cannot" in found[4]["why"] and "absent" in found[5]["why"]
+
+    one, misspelt, mixed, bare = (
+        forward.start("explain", *words)
+        for words in (["-f", file, "web"], ["-f", file, "wbe"], ["-f", file, "--transport=auto"], ["svc/web"])
+    )
+    assert [each.wait() for each in (one, misspelt, mixed, bare)] == [0, 2, 2, 2]
+    assert one.stdout.endswith("== Summary\n  ok    web: service/web by portforward\n")
+    assert "did you mean web?" in misspelt.stderr
+    assert "--transport does not go with -f" in mixed.stderr and "REMOTE" in bare.stderr

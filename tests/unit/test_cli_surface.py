@@ -32,7 +32,7 @@ SURFACE = {
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
         --access-log --connect-timeout""",
     "request": f"{TARGET} remote path -X --request -H --header -d --data -i --include --timeout --scheme",
-    "explain": f"{TARGET} remote --protocol --scheme --timeout -o --output",
+    "explain": f"{TARGET} remote -f --file --protocol --scheme --timeout -o --output",
     "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac",
     "status": f"{ADMIN} -o --output",
     "wait": f"{ADMIN} --timeout",
