@@ -110,6 +110,13 @@ def test_discover_takes_labels_and_does_without_members_if_it_must(forward, acco
     assert 'cannot list resource "services"' in refused.stderr
 
 
+def test_a_member_that_is_not_there_is_named(forward, data):
+    config = f"forwards: [{{name: a, listen: 8080, hostnames: [db-2.db.{data}.svc]}}]"
+    explained = forward.run("explain", "-f", "/dev/stdin", input=config)
+    assert explained.status == 1
+    assert "service/db has no ready pod with the hostname db-2" in explained.stdout
+
+
 def test_discover_leaves_out_the_apiserver(forward):
     names = names_in(forward.run("discover").stdout)
     assert "web-80" in names and "kubernetes-443" not in names

@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,8 @@ from forward.daemon.status import describe, objections
 from forward.errors import ForwardError, Timeout, Unauthorized
 from forward.kube.watch import WATCH_SECONDS
 from forward.library import response  # noqa: F401  # it defines an error
-from forward.spec import ClusterSpec
+from forward.spec import ClusterSpec, ForwardSpec
+from forward.target import Target
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import echo
 from tests.support.running import save
@@ -187,6 +189,14 @@ async def test_a_gateway_uses_the_default_cluster_and_those_that_it_allows(run):
     _, state = await run(gateway | {"required": True})
     await seconds_until(lambda: ups(state) == {None: False, "spare": True} and objections(state))
     assert objections(state, with_causes=False) == ["g needs the default cluster, which is down: config"]
+
+
+async def test_a_plug_in_that_picks_its_targets_uses_the_clusters_that_it_has_picked(run):
+    _, state = await run()
+    await seconds_until(lambda: state.loaded_at)
+    state.config = replace(state.config, forwards=(ForwardSpec("mine", protocol="plug-in"),))
+    state.clusters.dialers("spare").get(Target.pod("pod", port=7))
+    await seconds_until(lambda: ups(state) == {"spare": True})
 
 
 async def test_a_cluster_that_a_reload_leaves_unused_is_no_longer_reported(run, tmp_path):
