@@ -43,10 +43,10 @@ def _filter(target: Target, endpoints: list[Endpoint], view: View) -> list[Endpo
         if port.get("name") == ADMIN_PORT_NAME
     }
     path = collection("pod", target.namespace)
-    pods = {pod["metadata"]["name"]: [pod] for pod in view.looked_at(path)}
+    pods = {pod["metadata"]["uid"]: [pod] for pod in view.looked_at(path)}
     allowed, refused = [endpoint for endpoint in endpoints if endpoint.kind != "pod"], None
     for endpoint in (each for each in endpoints if each.kind == "pod"):
-        for pod in pods.get(endpoint.name) or view.objects(Query(path, endpoint.name)):
+        for pod in pods.get(endpoint.uid) or view.objects(Query(path, endpoint.name)):
             names = {
                 port.get("name") for port in pod["spec"].get("ports", ()) if number_of(port) == endpoint.port
             }
