@@ -11,7 +11,7 @@ ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(shell command -v 
 HELM ?= $(or $(shell command -v helm),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forward-cluster/bin/helm)
 DIST ?= dist
 
-.PHONY: demo test lint soak bench constraints image dist
+.PHONY: demo test lint fuzz soak bench constraints image dist
 
 demo: $(VENV)/.product
 	@$(WITH_CLUSTER) --minimal --optional $(BIN)/python -m tests.demo
@@ -24,6 +24,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.test
+	$(BIN)/pytest tests/unit -m hypothesis --hypothesis-profile=long --timeout=0 -n auto $(ARGS)
 
 soak: $(VENV)/.test
 	@$(WITH_CLUSTER) $(BIN)/python -m tests.soak $(ARGS)

@@ -14,6 +14,10 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+# For `make fuzz`.
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=2000, print_blob=True
+)
 settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")

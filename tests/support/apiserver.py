@@ -21,13 +21,17 @@ from dataclasses import dataclass
 
 import h11
 import trio
+from websockets.utils import accept_key
 
 from tests.support import rest
 from tests.support.exchange import Peer
+from tests.support.links import Link, WebSocketLink
 from tests.support.objects import Store
 from tests.support.proxy import proxy
 from tests.support.rest import Refusal, Request
-from tests.support.runtime import PodGone, Tunnel
+from tests.support.runtime import MANNERS, PodGone
+
+PORT_FORWARD = "portforward.k8s.io"
 
 
 @dataclass
@@ -52,10 +56,16 @@ class Watch:
 
 
 class Apiserver(Store):
-    """With `tls`, it serves HTTPS under `self.ca`, and demands `self.token`, which may be changed."""
+    """With `tls`, it serves HTTPS under `self.ca`, and demands `self.token`, which may be changed.
 
-    def __init__(self, tls=False):
+    `manner` is a key of `runtime.MANNERS`, and `second` is how long the runtime's second lasts.
+    """
+
+    def __init__(self, tls=False, manner="containerd-1.6", second=1):
         super().__init__()
+        self.manner, self.second = manner, second
+        self.konnectivity = False  # whether /proxy dials through it
+        self._links, self._lost_sandboxes, self._swallowed = [], {}, {}
         self.requests, self.tunnels, self.watches, self.faults = [], [], [], []
         self.page_size = None  # makes pages shorter than asked for
         self.token = self.ca = self._tls = None
@@ -73,6 +83,7 @@ class Apiserver(Store):
     @contextlib.asynccontextmanager
     async def running(self):
         async with trio.open_nursery() as nursery:
+            self._pods = nursery
             listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
             await nursery.start(trio.serve_listeners, self._serve, listeners)
             self.port = listeners[0].socket.getsockname()[1]
@@ -205,6 +216,19 @@ class Apiserver(Store):
         for scope in self._connections:
             scope.cancel()
 
+    def freeze_tunnels(self):
+        """Open tunnels go silent, as when a VPN drops."""
+        for link in self._links:
+            link.frozen = True
+
+    def swallow_spdy(self, status=None, websocket_too=False):
+        """Stand behind a proxy that answers such an upgrade itself: with `status`, or never."""
+        self._swallowed = dict.fromkeys(["SPDY/3.1", *["websocket"] * websocket_too], status)
+
+    def lose_sandbox(self, name, wording=0, namespace="default"):
+        """The runtime loses a pod that is still listed as ready. `wording` picks how it says so."""
+        self._lost_sandboxes[self.get("pods", name, namespace)["metadata"]["uid"]] = wording
+
     def _doom_watches(self, fate):
         for watch in self.watches:
             watch.fate = watch.fate or fate
@@ -308,21 +332,35 @@ class Apiserver(Store):
             done.cancel()
 
     async def _port_forward(self, peer, request):
+        upgrade = request.headers.get("upgrade")
+        if upgrade in self._swallowed:
+            if status := self._swallowed[upgrade]:
+                return await peer.respond(status, b"<html>no upstream</html>")
+            await _until_hangup(peer)
+            raise trio.BrokenResourceError
         uid = rest.find(self, "pods", request.name, request.namespace)["metadata"]["uid"]
-        if request.headers.get("upgrade") != "SPDY/3.1":
-            raise Refusal(400, "Upgrade request required")
+        if uid in self._lost_sandboxes:
+            return await peer.respond(500, f'pod not found ("{request.name}_{request.namespace}")'.encode())
 
         def find_handler(port):
             pod = self.get("pods", request.name, request.namespace)
-            if not pod or pod["metadata"]["uid"] != uid:
-                raise PodGone
+            if not pod or pod["metadata"]["uid"] != uid or uid in self._lost_sandboxes:
+                raise PodGone(self._lost_sandboxes.get(uid, 0))
             return self.handlers.get(uid, {}).get(port)
 
-        protocol = ("X-Stream-Protocol-Version", "portforward.k8s.io")
-        headers = [("Connection", "Upgrade"), ("Upgrade", "SPDY/3.1"), protocol]
-        self.tunnels.append(tunnel := Tunnel(peer.stream, find_handler))
+        self._links.append(link := Link(peer.stream))
+        headers = [("Connection", "Upgrade"), ("Upgrade", upgrade)]
+        if upgrade == "SPDY/3.1":
+            headers.append(("X-Stream-Protocol-Version", PORT_FORWARD))
+        elif (protocol := request.headers.get("sec-websocket-protocol")) == f"SPDY/3.1+{PORT_FORWARD}":
+            accept = accept_key(request.headers["sec-websocket-key"])
+            headers += [("Sec-WebSocket-Protocol", protocol), ("Sec-WebSocket-Accept", accept)]
+            link = WebSocketLink(link)
+        else:
+            raise Refusal(400, "Upgrade request required")
+        self.tunnels.append(tunnel := MANNERS[self.manner](link, find_handler, self._pods, self.second))
         await peer.send(h11.InformationalResponse(status_code=101, headers=headers))
-        await tunnel.serve()
+        return await tunnel.serve()
 
 
 async def _until_hangup(peer):

@@ -44,7 +44,10 @@ async def proxy(api, peer, request):
     """Plain requests only: no upgrades, no TLS to the pod, and no rewriting but for `Authorization`."""
     uid, port = _backend(api, request)
     if not (handler := api.handlers.get(uid, {}).get(port)):
-        raise Refusal(503, f"error trying to reach service: dial tcp :{port}: connect: connection refused")
+        cause = f"dial tcp :{port}: connect: connection refused"
+        if api.konnectivity:
+            cause = f"proxy error from 127.0.0.1:6443 while dialing :{port}, code 502: 502 Bad Gateway"
+        raise Refusal(503, f"error trying to reach service: {cause}")
     ours, theirs = trio.testing.lockstep_stream_pair()
     pod = Peer(ours, h11.CLIENT)
     headers = [(n, v) for n, v in request.headers.items() if n not in {"authorization", *_HOP_BY_HOP}]

@@ -1,201 +1,291 @@
-"""The container runtime's side of port-forward: SPDY/3.1, as containerd speaks it.
+"""The far end of a port-forward, in the manner of each container runtime, and of Teleport in front of one.
 
-Like containerd it has no flow control, never passes a half-close on, and cuts a connection one second after
-the client's FIN. Unlike it, it announces a pod's close at once, and late DATA does no harm.
+`MANNERS` names them. Each class follows the upstream files that it cites, and the faults follow from that:
+a pod's close shows a second late, a connection is cut a second after a FIN, and DATA that nobody reads any
+more holds its worker for good.
 """
 
 import contextlib
-import struct
-import zlib
 
 import trio
 
-SYN_STREAM, SYN_REPLY, RST_STREAM, PING, GOAWAY = 1, 2, 3, 6, 7
-FIN = 1
+from tests.support.pod_socket import PodSocket
+from tests.support.spdy import Session
 
-# The header dictionary of the SPDY/3 specification, which kubectl compresses with.
-_WORDS = (
-    "options,head,post,put,delete,trace,accept,accept-charset,accept-encoding,accept-language,accept-ranges,"
-    "age,allow,authorization,cache-control,connection,content-base,content-encoding,content-language,"
-    "content-length,content-location,content-md5,content-range,content-type,date,etag,expect,expires,from,"
-    "host,if-match,if-modified-since,if-none-match,if-range,if-unmodified-since,last-modified,location,"
-    "max-forwards,pragma,proxy-authenticate,proxy-authorization,range,referer,retry-after,server,te,trailer,"
-    "transfer-encoding,upgrade,user-agent,vary,via,warning,www-authenticate,method,get,status,200 OK,version,"
-    "HTTP/1.1,url,public,set-cookie,keep-alive,origin"
-)
-DICTIONARY = b"".join(struct.pack("!I", len(word)) + word.encode() for word in _WORDS.split(",")) + (
-    b"100101201202205206300302303304305306307402405406407408409410411412413414415416417502504505"
-    b"203 Non-Authoritative Information204 No Content301 Moved Permanently400 Bad Request401 Unauthorized"
-    b"403 Forbidden404 Not Found500 Internal Server Error501 Not Implemented503 Service Unavailable"
-    b"Jan Feb Mar Apr May Jun Jul Aug Sept Oct Nov Dec 00:00:00 Mon, Tue, Wed, Thu, Fri, Sat, Sun, GMT"
-    b"chunked,text/html,image/png,image/jpg,image/gif,application/xml,application/xhtml+xml,text/plain,"
-    b"text/javascript,publicprivatemax-age=gzip,deflate,sdchcharset=utf-8charset=iso-8859-1,utf-,*,enq=0."
-)
+FRAME = 32 * 1024
 
 
 class PodGone(Exception):
     pass
 
 
-class PodStream(trio.abc.Stream):
-    """One forwarded connection, as a pod's handler sees it."""
+class RuntimeFailure(Exception):
+    """A pod's handler raises it to have the runtime fail in these words."""
 
-    def __init__(self, tunnel, stream_id):
-        self._tunnel, self._id = tunnel, stream_id
-        self.inbox, self._received = trio.open_memory_channel(50)
-        self._rest = b""
-        self.ended = trio.CancelScope()  # by the handler, or by the client
+
+class _Server:
+    """One tunnel. `find_handler(port)` gives a pod's handler, or None, or raises PodGone.
+
+    Handlers run in the nursery `pods`, since a pod outlives its tunnels. `second` is the runtime's one wait.
+    """
+
+    def __init__(self, link, find_handler, pods, second):
+        self.connections = 0
         self.closed = False
+        self._find_handler, self._pods, self._second = find_handler, pods, second
+        self._session, self._pairs = Session(link, self._pair_up), {}
 
-    async def send_all(self, data):
-        for start in range(0, len(data), 32768):
-            if self.closed:
-                raise trio.BrokenResourceError
-            await self._tunnel.send_data(self._id, bytes(data[start : start + 32768]))
-
-    async def wait_send_all_might_not_block(self):
-        await trio.lowlevel.checkpoint()
-
-    async def receive_some(self, max_bytes=None):
-        await trio.lowlevel.checkpoint_if_cancelled()
-        with contextlib.suppress(trio.EndOfChannel):
-            self._rest = self._rest or await self._received.receive()
-        data = self._rest[:max_bytes]
-        self._rest = self._rest[len(data) :]
-        return data
-
-    def stop_reading(self):
-        self._received.close()
-
-    async def aclose(self):
-        self.ended.cancel()
-        await trio.lowlevel.checkpoint()
-
-
-class Tunnel:
-    """One upgraded connection. `find_handler(port)` gives a pod's handler, or None, or raises PodGone."""
-
-    def __init__(self, stream, find_handler):
-        self._stream, self._find_handler = stream, find_handler
-        self._buffer = bytearray()
-        self._inflate, self._deflate = zlib.decompressobj(zdict=DICTIONARY), zlib.compressobj()
-        self._pairs, self._streams = {}, {}
-        self._outbox, self._outgoing = trio.open_memory_channel(0)
-        self.connections = self.pings = 0
-        self.closed = False
+    @property
+    def pings(self):
+        return self._session.pings
 
     async def serve(self):
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._write)
-                with contextlib.suppress(EOFError):
-                    await self._read(nursery)
-                nursery.cancel_scope.cancel()
+            async with trio.open_nursery() as self._nursery:
+                await self._run()
+                self._nursery.cancel_scope.cancel()
         finally:
             self.closed = True
 
-    async def send_data(self, stream_id, data, flags=0):
-        await self._outbox.send(struct.pack("!II", stream_id, flags << 24 | len(data)) + data)
+    async def _run(self):
+        await self._session.run()
 
-    async def _send_control(self, kind, payload):
-        await self._outbox.send(struct.pack("!HHI", 0x8003, kind, len(payload)) + payload)
-
-    async def _write(self):  # a task of its own, so that a cancelled handler cannot leave half a frame
-        async for frame in self._outgoing:
-            await self._stream.send_all(frame)
-
-    async def _take(self, size):
-        while len(self._buffer) < size:
-            if not (data := await self._stream.receive_some(1 << 18)):
-                raise EOFError
-            self._buffer += data
-        data = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        return data
-
-    async def _read(self, nursery):
-        while True:
-            first, second = struct.unpack("!II", await self._take(8))
-            flags, payload = second >> 24, await self._take(second & 0xFFFFFF)
-            kind, subject = first & 0xFFFF, int.from_bytes(payload[:4], "big")
-            if not first >> 31:
-                if stream := self._streams.get(first):
-                    with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                        if payload:
-                            await stream.inbox.send(payload)
-                    if flags & FIN:
-                        stream.ended.deadline = trio.current_time() + 1
-            elif kind == SYN_STREAM:
-                await self._open(nursery, subject, self._headers(payload[10:]))
-            elif kind == RST_STREAM and subject in self._streams:
-                self._streams[subject].ended.cancel()
-            elif kind == PING:
-                self.pings += 1
-                await self._send_control(PING, payload)
-            elif kind == GOAWAY:
-                return
-
-    def _headers(self, block):
-        data, position, words = self._inflate.decompress(block), 4, []
-        while position < len(data):
-            end = position + 4 + int.from_bytes(data[position : position + 4], "big")
-            words.append(data[position + 4 : end].decode())
-            position = end
-        return dict(zip(words[::2], words[1::2], strict=True))
-
-    async def _open(self, nursery, stream_id, headers):
-        no_headers = self._deflate.compress(bytes(4)) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
-        await self._send_control(SYN_REPLY, struct.pack("!I", stream_id) + no_headers)
-        pair = self._pairs.setdefault(headers["requestid"], {})
-        pair[headers["streamtype"]] = stream_id
-        if headers["streamtype"] == "data":
-            self._streams[stream_id] = PodStream(self, stream_id)
+    def _pair_up(self, stream):
+        pair = self._pairs.setdefault(stream.headers["requestid"], {})
+        pair[stream.headers["streamtype"]] = stream
         if len(pair) == 2:
-            del self._pairs[headers["requestid"]]
+            del self._pairs[stream.headers["requestid"]]
             self.connections += 1
-            nursery.start_soon(self._forward, nursery, int(headers["port"]), pair["data"], pair["error"])
+            self._nursery.start_soon(self._handle, int(stream.headers["port"]), pair["data"], pair["error"])
 
-    async def _forward(self, nursery, port, data_id, error_id):
-        stream, problem = self._streams[data_id], None
 
-        async def run(handler):
-            nonlocal problem
-            try:
-                await handler(stream)
-            except ConnectionResetError:
-                problem = _in_pod(
-                    f"read tcp4 127.0.0.1:40000->127.0.0.1:{port}: read: connection reset by peer"
-                )
-            except trio.BrokenResourceError:
-                pass  # it wrote after the end
-            finally:
-                stream.stop_reading()
-                stream.ended.cancel()
+class Containerd16(_Server):
+    """sandbox_portforward_linux.go, and portforward/httpstream.go."""
 
+    GONE = (
+        'failed to find sandbox "5a4d" in store: not found',
+        'network namespace for sandbox "5a4d" is closed',
+    )
+    PREFIX = 'failed to execute portforward in network namespace "/var/run/netns/cni-0": '
+    REFUSED = (
+        'failed to connect to localhost:{port} inside namespace "5a4d", '
+        "IPv4: dial tcp4 127.0.0.1:{port}: connect: connection refused "
+        "IPv6 dial tcp6 [::1]:{port}: connect: connection refused "
+    )
+    BROKEN = "tcp4 127.0.0.1:40000->127.0.0.1:{port}: {error}"
+
+    async def _handle(self, port, data, errors):
         try:
-            if handler := self._find_handler(port):
-                nursery.start_soon(run, handler)
-                with stream.ended:
-                    await trio.sleep_forever()
+            problem = await self._forward(port, self._find_handler(port), data)
+        except PodGone as gone:
+            problem = self.GONE[gone.args[0] % len(self.GONE)]
+        text = problem and f"error forwarding port {port} to pod 5a4d, uid : {problem}".encode()
+        await self._report(text, data, errors)
+
+    async def _forward(self, port, handler, data):
+        """Return what went wrong, if anything."""
+        problem = await self._relay(port, handler, data) if handler else self.REFUSED.format(port=port)
+        await data.close()
+        return problem and self.PREFIX + problem
+
+    async def _report(self, text, data, errors):
+        if text:
+            await errors.write(text)
+        await errors.close()
+        await data.close()
+
+    async def _relay(self, port, handler, data):
+        ours, theirs = PodSocket.pair()
+        self._pods.start_soon(_run_pod, handler, theirs)
+        report, results = trio.open_memory_channel(2)
+
+        async def copy(direction):
+            try:
+                await direction(data, ours)
+            except trio.BrokenResourceError as broken:
+                [error] = broken.args
+                known = not isinstance(error, RuntimeFailure)
+                report.send_nowait(self.BROKEN.format(port=port, error=error) if known else str(error))
             else:
-                problem = _in_pod(
-                    f'failed to connect to localhost:{port} inside namespace "sandbox", '
-                    f"IPv4: dial tcp4 127.0.0.1:{port}: connect: connection refused "
-                    f"IPv6 dial tcp6 [::1]:{port}: connect: connection refused "
-                )
-        except PodGone:
-            problem = 'failed to find sandbox "sandbox" in store: not found'
-        if problem:
-            stream.stop_reading()
-        stream.closed = True
-        stream.inbox.close()
-        del self._streams[data_id]
-        await self.send_data(data_id, b"", FIN)
-        if problem:
-            text = f"error forwarding port {port} to pod sandbox, uid : {problem}"
-            await self.send_data(error_id, text.encode())
-        await self.send_data(error_id, b"", FIN)
+                report.send_nowait(None)
+
+        # Nothing stops the copies at the end. So the upward one takes one late frame, and then fails.
+        self._nursery.start_soon(copy, self._copy_up)
+        self._nursery.start_soon(copy, self._copy_down)
+        with contextlib.closing(ours):
+            return await self._await_end(results)
+
+    async def _await_end(self, results):
+        problem, other = await results.receive(), None
+        with trio.move_on_after(self._second):
+            other = await results.receive()
+        return problem or other
+
+    async def _copy_up(self, data, pod):
+        while frame := await data.read():
+            await pod.send_all(frame)
+
+    async def _copy_down(self, data, pod):
+        while chunk := await pod.receive_some(FRAME):
+            await data.write(chunk)
 
 
-def _in_pod(problem):
-    return f'failed to execute portforward in network namespace "/var/run/netns/cni-0": {problem}'
+class Containerd17(Containerd16):
+    """A reset or a broken pipe resets both streams, with no text."""
+
+    async def _report(self, text, data, errors):
+        if text and text.endswith((b"reset by peer", b"broken pipe")):
+            await data.reset()
+            await errors.reset()
+        else:
+            await super()._report(text, data, errors)
+
+
+class Containerd21(Containerd16):
+    """Any failure resets both streams. The worker is freed first, so PINGs can overtake the text."""
+
+    async def _report(self, text, data, errors):
+        if not text:
+            return await super()._report(text, data, errors)
+        data.stop_input()
+        await trio.sleep(self._second / 100)
+        await errors.write(text)
+        await data.reset()
+        return await errors.reset()
+
+
+class Crio(Containerd16):
+    """server/container_portforward.go, and internal/oci/runtime_oci_linux.go. It drains the data stream."""
+
+    GONE = (
+        "PodSandbox with ID starting with 5a4d not found: ID does not exist",
+        "network namespace path of sandbox 5a4d is empty",
+        "could not find sandbox 5a4d",
+        "sandbox 5a4d is not running",
+    )
+    PREFIX = 'port forward into network namespace "/var/run/netns/0c1e": '
+    REFUSED = (
+        "failed to connect to localhost:{port} inside namespace 5a4d: "
+        "dial tcp [::1]:{port}: connect: connection refused"
+    )
+
+    async def _report(self, text, data, errors):
+        data.stop_input()
+        await trio.sleep(self._second / 100)
+        await super()._report(text, data, errors)
+
+
+class Kata(Crio):
+    """CRI-O's internal/oci/runtime_vm.go, which forwards nothing."""
+
+    async def _forward(self, port, handler, data):
+        return None
+
+
+class CriDockerd(Containerd16):
+    """streaming/streaming_others.go. It runs socat, whose input is a pipe that is filled from the start."""
+
+    GONE = ("container not running (5a4d)", "Error response from daemon: No such container: 5a4d")
+    PREFIX = "exit status 1: 2025/01/01 12:00:00 socat[4242] E "
+    REFUSED = "connect(5, AF=2 127.0.0.1:{port}, 16): Connection refused\n"
+    BROKEN = "{error}\n"
+    PIPE = 64 * 1024
+
+    async def _forward(self, port, handler, data):
+        if handler:
+            problem = await self._relay(port, handler, data)
+            return problem and self.PREFIX + problem
+        with trio.move_on_after(self._second / 50):  # socat starts
+            taken = 0
+            while taken < self.PIPE and (frame := await data.read()):
+                taken += len(frame)
+            await trio.sleep_forever()
+        return self.PREFIX + self.REFUSED.format(port=port)
+
+    async def _await_end(self, results):
+        if problem := await results.receive():
+            return problem
+        with trio.move_on_after(self._second / 2):
+            return await results.receive()
+        return None
+
+    async def _copy_up(self, data, pod):
+        await super()._copy_up(data, pod)
+        await pod.send_eof()
+
+
+class Teleport(_Server):
+    """lib/kube/proxy/portforward_spdy.go. It answers PINGs, and has its own tunnel to containerd 1.6."""
+
+    async def _run(self):
+        ours, theirs = PodSocket.pair()
+        self._onward = Session(ours)
+        runtime = Containerd16(theirs, self._find_handler, self._pods, self._second)
+        self._nursery.start_soon(runtime.serve)
+        self._nursery.start_soon(self._onward.run)
+        await super()._run()
+
+    async def _handle(self, port, data, errors):
+        onward = []
+        with trio.move_on_after(30 * self._second):
+            onward = [await self._onward.open(stream.headers) for stream in (errors, data)]
+        if onward:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._join_errors, errors, onward[0])
+                await _join(data, onward[1])
+        else:
+            await errors.write(f"error creating error stream for port {port}".encode())
+        await data.close()
+        await errors.close()
+
+    async def _join_errors(self, ours, theirs):
+        await theirs.close()
+        while text := await theirs.read():
+            await ours.write(text)
+
+
+class OldTeleport(Teleport):
+    """Before July 2025 it joined the error streams like the data streams, so the client's FIN ends both."""
+
+    async def _join_errors(self, ours, theirs):
+        await _join(ours, theirs, after_end=False)
+
+
+async def _join(one, other, after_end=True):
+    """Teleport's ProxyConn: the end of either direction sends a FIN both ways, and the other copy goes on."""
+
+    async def copy(source, sink):
+        while frame := await source.read():
+            if after_end or not sink.finished:
+                await sink.write(frame)
+        await one.close()
+        await other.close()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(copy, one, other)
+        await copy(other, one)
+
+
+async def _run_pod(handler, stream):
+    try:
+        await handler(stream)
+    except ConnectionResetError:
+        stream.reset()
+    except RuntimeFailure as failure:
+        stream.reset(failure)
+    except trio.BrokenResourceError:
+        pass  # it wrote after the end
+    finally:
+        stream.close()
+
+
+MANNERS = {
+    "containerd-1.6": Containerd16,
+    "containerd-1.7": Containerd17,
+    "containerd-2.1": Containerd21,
+    "cri-o": Crio,
+    "cri-dockerd": CriDockerd,
+    "kata": Kata,
+    "teleport": Teleport,
+    "old-teleport": OldTeleport,
+}

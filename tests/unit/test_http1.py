@@ -133,7 +133,7 @@ values = st.sampled_from(
 colons = st.sampled_from([b": "] * 5 + [b":"])
 
 
-@settings(max_examples=1000)
+@settings(max_examples=20 * settings.default.max_examples)
 @given(st.booleans(), st.lists(st.tuples(names, colons, values), max_size=3), st.booleans())
 def test_a_plain_head_reads_exactly_as_h11_reads_it(of_requests, fields, with_host):
     start = first_line(of_requests) if with_host else first_line(of_requests).partition(b"\n")[0] + b"\n"

@@ -1,0 +1,68 @@
+"""trio's own checks of a stream, on what `open_stream` gives by each transport."""
+
+import contextlib
+
+import pytest
+import trio
+import trio.testing
+
+from forward import Target
+from tests.support.scripted import WEB, cluster_of
+
+
+@contextlib.asynccontextmanager
+async def direct_streams():
+    [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    target = Target.pod("here", port=listener.socket.getsockname()[1], transport="direct")
+    async with listener, cluster_of() as (api, cluster):
+        pod = api.add_pod("here", {})
+        api.put(pod | {"status": pod["status"] | {"podIP": "127.0.0.1"}})
+
+        async def make():
+            return await cluster.open_stream(target), await listener.accept()
+
+        yield make
+
+
+@contextlib.asynccontextmanager
+async def forwarded_streams(websocket):
+    """The pod's side is joined to a socket, so that only the product's stream is on trial."""
+    arrive, arrivals = trio.open_memory_channel(1)
+
+    async def pod(stream):
+        ours, theirs = (trio.SocketStream(sock) for sock in trio.socket.socketpair())
+        await stream.send_all(b"!")
+        await arrive.send(theirs)
+
+        async def copy(source, sink):
+            with contextlib.suppress(trio.BrokenResourceError):
+                async for data in source:
+                    await sink.send_all(data)
+            nursery.cancel_scope.cancel()
+
+        async with ours, trio.open_nursery() as nursery:
+            nursery.start_soon(copy, stream, ours)
+            nursery.start_soon(copy, ours, stream)
+
+    async with cluster_of(pod, second=0.05) as (api, cluster):
+        if websocket:
+            api.swallow_spdy(400)
+
+        async def make():
+            stream = await cluster.open_stream(WEB)
+            await stream.receive_some(1)  # port-forward connects on first use
+            return stream, await arrivals.receive()
+
+        yield make
+
+
+async def test_direct_is_a_half_closeable_stream():
+    async with direct_streams() as make:
+        await trio.testing.check_half_closeable_stream(make, None)
+
+
+@pytest.mark.parametrize("websocket", [False, True])
+async def test_port_forward_is_a_two_way_stream(websocket):
+    """It cannot pass a half-close on."""
+    async with forwarded_streams(websocket) as make:
+        await trio.testing.check_two_way_stream(make, None)
