@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import ClassVar, TypeVar
 
 import trio
@@ -167,24 +166,20 @@ def printable(text: str | bytes, limit: int = 1000) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-@contextmanager
-def ungrouped() -> Iterator[None]:
+class ungrouped(AbstractContextManager[None]):
     """Around a nursery: raise its first error as itself, with any others as notes."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        _, failures = group.split(trio.Cancelled)
-        if failures is None:
-            raise
+
+    def __exit__(self, _kind: object, group: BaseException | None, _traceback: object) -> None:
+        if not isinstance(group, BaseExceptionGroup) or not (failures := group.split(trio.Cancelled)[1]):
+            return
         # One level only: a group that the caller's own code raised is the caller's to see.
         first, *others = failures.exceptions
         for other in others:
             first.add_note(f"at the same time: {other!r}")
-    else:
-        return
-    context = first.__context__
-    try:
-        raise first
-    finally:
-        first.__context__ = context  # `raise` has replaced it with the group
-        del first  # or the traceback keeps this frame alive in a cycle
+        context = first.__context__
+        try:
+            raise first
+        finally:
+            first.__context__ = context  # `raise` has replaced it with the group
+            # The traceback holds this frame. A cycle would keep the other frames' buffers until a collection.
+            del first, failures, group, _traceback

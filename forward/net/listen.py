@@ -12,7 +12,7 @@ from contextlib import suppress
 import trio
 
 from forward.errors import ListenError
-from forward.net.sockets import SocketStream, describe, keep_alive
+from forward.net.sockets import SocketStream, describe, keep_alive, reset_on_close
 from forward.spec import Listen
 from forward.target import join_host_port
 
@@ -152,6 +152,7 @@ def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
         # Accepted sockets inherit these, which saves system calls on each.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(sock, idle=30, interval=10)
+        reset_on_close(sock)  # until a close in good order, so that our death never looks like an end
         sock.bind((host, port))
         sock.listen(BACKLOG)
     except OSError:

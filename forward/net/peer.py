@@ -41,7 +41,7 @@ def is_reset(sock: socket.socket) -> bool:
 
 def _events(sock: socket.socket) -> int:
     poller = select.poll()
-    poller.register(sock, 0)
+    poller.register(sock, select.POLLHUP)  # macOS reports nothing for an empty mask
     return sum(events for _, events in poller.poll(0))
 
 

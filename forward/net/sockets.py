@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+import sys
 import termios
 from collections import deque
 from contextlib import suppress
@@ -13,6 +14,7 @@ import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
 from forward.errors import ClientCut, Cut, Refused, Unavailable
+from forward.net.budget import budget
 from forward.net.peer import peer_has_closed
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
@@ -21,6 +23,8 @@ from forward.target import join_host_port
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
 LARGEST_READ = 512 * 1024
+
+_SO_NWRITE = 0x1024
 
 
 class SocketStream(Stream):
@@ -35,6 +39,7 @@ class SocketStream(Stream):
         """Whether `peer_has_left` was asked, and could not tell."""
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
+        self._held = 0  # of the budget
         self._has_dropped = False
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
@@ -42,6 +47,8 @@ class SocketStream(Stream):
         self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
     def _read(self) -> bytes | None:
+        if self._read_size > SMALLEST_READ:
+            self._read_size = max(min(self._read_size, budget.share(self.bytes_received)), SMALLEST_READ)
         try:
             data = self.socket.recv(self._read_size)
         except BlockingIOError:
@@ -64,12 +71,16 @@ class SocketStream(Stream):
         self._is_known_to_trio = True
         await wait_readable(self._fd)
 
+    def shrink_reads(self) -> None:
+        """For a read that nobody is waiting for, whose bytes may lie long."""
+        self._read_size = SMALLEST_READ
+
     def write(self, data: Data) -> None:
         if self._queue:
-            self._queue.append(memoryview(data))
             self._flush()
-        elif (sent := self._send(data)) < len(data):
+        if (sent := 0 if self._queue else self._send(data)) < len(data):
             self._queue.append(memoryview(data)[sent:])
+            self._charge(max(len(data) - SMALLEST_READ, 0))  # the view keeps all of it alive
 
     async def drain(self) -> None:
         while self._queue:
@@ -96,6 +107,12 @@ class SocketStream(Stream):
                 self._queue[0] = self._queue[0][sent:]
                 return
             self._queue.popleft()
+        self._charge(-self._held)
+
+    def _charge(self, size: int) -> None:
+        if size:
+            self._held += size
+            budget.add(size)
 
     def _send(self, data: Data) -> int:
         try:
@@ -118,6 +135,7 @@ class SocketStream(Stream):
         if self._queue:
             self.abort()  # part of what was written will never arrive
         else:
+            reset_on_close(self.socket, False)
             self._release()
 
     def abort(self) -> None:
@@ -130,6 +148,7 @@ class SocketStream(Stream):
             self.wake()
             self._has_dropped = bool(self._queue)
             self._queue.clear()
+            self._charge(-self._held)
             self.socket.close()
 
     def wake(self) -> None:
@@ -147,6 +166,8 @@ class SocketStream(Stream):
     def unsent(self) -> int:
         """How many written bytes the next hop has yet to acknowledge."""
         with suppress(OSError, ValueError):
+            if sys.platform == "darwin":  # where the ioctl is for terminals alone
+                return self.socket.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
             return int(struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))[0])
         return 0
 
@@ -181,9 +202,10 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
     return SocketStream(sock)
 
 
-def reset_on_close(sock: socket.socket | trio.socket.SocketType) -> None:
+def reset_on_close(sock: socket.socket | trio.socket.SocketType, resets: bool = True) -> None:
+    """That goes for the kernel's own close too, when the process dies."""
     with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
 
 
 def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:

@@ -3,7 +3,7 @@
 from forward.errors import Refused, Unavailable
 from forward.kube.endpoint import Endpoint
 from forward.net.egress import open_connection
-from forward.net.sockets import connect_tcp
+from forward.net.sockets import connect_tcp, reset_on_close, socket_under
 from forward.net.stream import Stream
 from forward.spec import Timeouts
 from forward.transports.interface import StreamTransport
@@ -15,7 +15,10 @@ class Direct(StreamTransport):
         try:
             if endpoint.scheme:  # only a URL's host goes by an egress proxy, since a pod's address is local
                 secure = endpoint.scheme == "https"
-                return await open_connection(endpoint.address, endpoint.port, secure=secure)
-            return await connect_tcp(endpoint.address, endpoint.port)
+                stream = await open_connection(endpoint.address, endpoint.port, secure=secure)
+            else:
+                stream = await connect_tcp(endpoint.address, endpoint.port)
         except Unavailable as error:
             raise Refused(str(error)) from error  # this endpoint's own trouble, and not worth waiting out
+        reset_on_close(socket_under(stream).socket)
+        return stream

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import trio
 
-from forward.errors import ClientCut, Cut, ForwardError, Refused, TunnelLost
+from forward.errors import ClientCut, Cut, ForwardError, Refused, TunnelLost, copy_error
 from forward.kube.endpoint import Endpoint
 from forward.net.poller import Registration, Step
 from forward.net.sockets import LARGEST_READ
@@ -18,8 +18,12 @@ from forward.wire import spdy
 # So an upload asks for a receipt after this much, and pauses while two are due.
 WINDOW_FRAMES = 16
 WINDOW_BYTES = 2 * 1024 * 1024
+MAX_FRAME = WINDOW_BYTES // WINDOW_FRAMES
+# A window takes minutes on a slow link, and the tunnel would be taken for dead. So a PING follows each
+# `MAX_FRAME` of bytes, unless this much has gone in the last seconds.
+FAST_UPLOAD = 4 * WINDOW_BYTES
 
-# In `deliver`: how long a pod may take over one window of the upload, and how much it may say meanwhile.
+# In `deliver`: how long the upload may stand still, and how much it may say meanwhile.
 DELIVERY_SECONDS = 60
 MAX_DISCARDED = 64 * 1024 * 1024
 # An upload this large may still be in the pod's socket, where a reset would destroy it.
@@ -50,7 +54,7 @@ class Channel(Stream):
         self._half_close_timeout, self._lender, self._ending = half_close_timeout, lender, self.pair.ending
         self._frames = self._bytes = self._frames_at_receipt = self._bytes_at_receipt = 0
         self._unanswered_frames = self._received_at_tick = self._quiet_ticks = self._verdict_ticks = 0
-        self._download_from = GATHER_AFTER
+        self._download_from, self._bytes_a_while_ago = GATHER_AFTER, 0
         self._is_confirmed = self._has_reported = self._has_discarded = self._lets_gather = False
 
     def _read(self) -> bytes | None:
@@ -69,7 +73,7 @@ class Channel(Stream):
         if self._ending.outcome is None:
             return None
         if error := self._error():
-            raise error
+            raise copy_error(error)  # raising a local would make a cycle through this frame
         return b""
 
     async def _readable(self) -> None:
@@ -85,22 +89,13 @@ class Channel(Stream):
 
     def write(self, data: Data) -> None:
         self._check_open()
-        pair = self.pair
         if not (self._ending.pod_listens and data):
             return  # a frame that nobody reads would block a worker; `drain` says what happened
-        if len(data) > WINDOW_BYTES:  # a frame's length has only 24 bits
-            for start in range(0, len(data), WINDOW_BYTES):
-                self.write(memoryview(data)[start : start + WINDOW_BYTES])
-            return
-        # A pod that answers is reading, so a dialogue of small frames is spared the PINGs.
-        self._unanswered_frames = 1 if pair.spoke_last else self._unanswered_frames + 1
-        pair.spoke_last = False
-        self._download_from = pair.received + GATHER_AFTER
-        self._frames += 1
-        self._bytes += len(data)
-        unconfirmed = self._bytes - self._bytes_at_receipt
-        is_full = self._unanswered_frames >= WINDOW_FRAMES or unconfirmed >= WINDOW_BYTES
-        self._send(spdy.data_header(pair.data_id, len(data)), data, self._ask_receipt() if is_full else b"")
+        if len(data) <= MAX_FRAME:
+            self._write_frame(data)
+        else:
+            for start in range(0, len(data), MAX_FRAME):
+                self._write_frame(memoryview(data)[start : start + MAX_FRAME])
 
     async def drain(self) -> None:
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
@@ -109,7 +104,7 @@ class Channel(Stream):
         if self._bytes > REPLAY_LIMIT and not (pair.received or self._is_confirmed):
             await self._confirm()
         # Receipts cannot pass a download that nobody reads, and that must not hold up the upload.
-        while tunnel.receipts_due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and ending.pod_listens:
+        while tunnel.receipts_due >= MAX_RECEIPTS and not pair.is_full and ending.pod_listens:
             await self._wait_and_poll()
         if not ending.pod_listens:
             while ending.outcome is None:
@@ -140,7 +135,7 @@ class Channel(Stream):
     def evict(self) -> None:
         """Give up on a client that has probably left, unless the pod has said more since its FIN."""
         if not self.pair.inbox:
-            self._poll()
+            self._poll(is_ahead=True)
         if not self.pair.inbox:
             self._ending.handle(Event.EVICT)
             self.tunnel.wake()
@@ -149,6 +144,7 @@ class Channel(Stream):
         """Once a second."""
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         tunnel.tick()
+        self._bytes_a_while_ago = (self._bytes_a_while_ago + self._bytes) // 2
         if not ending.pod_listens and ending.outcome is None and tunnel.is_awaited:
             self._verdict_ticks += 1
             if self._verdict_ticks > VERDICT_TICKS:
@@ -199,6 +195,20 @@ class Channel(Stream):
             self.tunnel.close()
         self.close()
 
+    def _write_frame(self, data: Data) -> None:
+        pair, pings = self.pair, b""
+        # A pod that answers is reading, so a dialogue of small frames is spared the PINGs.
+        self._unanswered_frames = 1 if pair.spoke_last else self._unanswered_frames + 1
+        pair.spoke_last = False
+        self._download_from = pair.received + GATHER_AFTER
+        self._frames += 1
+        self._bytes += len(data)
+        if self._unanswered_frames >= WINDOW_FRAMES or self._bytes - self._bytes_at_receipt >= WINDOW_BYTES:
+            pings = self._ask_receipt()
+        elif self._bytes % MAX_FRAME < len(data) and self._bytes - self._bytes_a_while_ago < FAST_UPLOAD:
+            pings = self.tunnel.ping()
+        self._send(spdy.data_header(pair.data_id, len(data)), data, pings)
+
     async def _confirm(self) -> None:
         """Wait until the pod is known to have taken the connection, or the runtime has ended it.
 
@@ -216,9 +226,10 @@ class Channel(Stream):
     async def _await_receipts(self) -> None:
         tunnel, pair = self.tunnel, self.pair
         limit = pair.received + MAX_DISCARDED
-        while (due := tunnel.receipts_due) and self._ending.pod_listens:
+        while tunnel.receipts_due and self._ending.pod_listens:
+            oldest = tunnel.oldest_ping
             with trio.move_on_after(DELIVERY_SECONDS) as wait:
-                while tunnel.receipts_due == due and self._ending.pod_listens:
+                while tunnel.receipts_due and tunnel.oldest_ping == oldest and self._ending.pod_listens:
                     await self._discard()
                     if pair.received > limit:
                         tunnel.fail("the pod went on sending and did not read the upload")
@@ -244,10 +255,10 @@ class Channel(Stream):
     async def _wait_and_poll(self) -> None:
         await self.tunnel.wait()
         self._check_open()  # the tunnel may have another borrower by now
-        self._poll()
+        self._poll(is_ahead=True)
 
-    def _poll(self) -> None:
-        self.tunnel.poll()
+    def _poll(self, *, is_ahead: bool = False) -> None:
+        self.tunnel.poll(is_ahead=is_ahead)
         if self._ending.owes_fin:
             self._send()
 

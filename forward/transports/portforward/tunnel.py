@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.errors import Cut
+from forward.net.budget import budget
 from forward.net.poller import Registration, Step
 from forward.net.sockets import socket_under
 from forward.net.stream import Data, Stream
@@ -32,8 +33,8 @@ MAX_ERROR_TEXT = 4096
 # In ticks of a second: a quiet tunnel is pinged this often, and is dead when it has been quiet this long.
 PING_TICKS = 3
 DEAD_TICKS = 11
-# A stuck worker's queue holds 50 frames, and one more stops the session. Uploads take up to 32 places.
-MAX_UNANSWERED = 15
+# A stuck worker's queue holds 50 frames, and one more stops the session. Uploads take up to 35 places.
+MAX_UNANSWERED = 12
 MAX_RECEIPTS = 2
 
 _OPEN = Client.OPEN
@@ -54,6 +55,10 @@ class Pair:
     ended_at: float = 0
     """When the data's FIN came."""
 
+    @property
+    def is_full(self) -> bool:
+        return self.inbox_size > min(INBOX_LIMIT, budget.share(self.received) // 16)
+
 
 class Tunnel:
     def __init__(self, link: Stream) -> None:
@@ -67,7 +72,7 @@ class Tunnel:
         self.is_in_demand = False
         """Whether another connection is likely to follow the present one at once."""
         self._deferred = b""
-        self._link = link
+        self._link, self._socket = link, socket_under(link)
         self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
         self._followers = trio.lowlevel.ParkingLot()
         self._connections = 0
@@ -76,11 +81,16 @@ class Tunnel:
         self._receipts: deque[int] = deque()  # the last PING of each that is still due
         self._stale = 0
         self._quiet_ticks = 0
-        self._unsent = 0
+        self._unsent = self._acknowledged = 0
 
     @property
     def receipts_due(self) -> int:
         return len(self._receipts)
+
+    @property
+    def oldest_ping(self) -> int:
+        """The first that is unanswered. It rises as the runtime takes frames."""
+        return min(self._unanswered, default=self._next_ping)
 
     @property
     def is_spent(self) -> bool:
@@ -112,7 +122,7 @@ class Tunnel:
 
     def ask_receipt(self) -> bytes:
         """Returns the PINGs, for the caller to send next."""
-        pings = b"".join([self._ping() for _ in range(WORKERS)])
+        pings = b"".join([self.ping() for _ in range(WORKERS)])
         self._receipts.append(self._next_ping - 2)
         return pings
 
@@ -172,15 +182,20 @@ class Tunnel:
     def wake(self) -> None:
         """End every `wait`, since the connection's state has changed."""
         if self.is_awaited:
-            socket_under(self._link).wake()
+            self._socket.wake()
 
     def is_drained(self) -> bool:
         return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()
 
-    def poll(self) -> None:
-        """Take in what has arrived, unless that would leave a waiting task with nothing to wake it."""
+    def poll(self, *, is_ahead: bool = False) -> None:
+        """Take in what has arrived, unless that would leave a waiting task with nothing to wake it.
+
+        `is_ahead` is for anyone but the receiver, who may not be there to take the payload.
+        """
         if self.is_awaited or self.failure:
             return
+        if is_ahead:
+            self._socket.shrink_reads()
         try:
             if (data := self._link.read()) is None:
                 return
@@ -199,24 +214,25 @@ class Tunnel:
         """Once a second: keep the link alive, and find out if it is not."""
         if self._deferred:
             self.write(b"")
-        stalled = self.pair is not None and self.pair.inbox_size >= INBOX_LIMIT
-        if not stalled:
-            self.poll()
+        is_stalled = self.pair is not None and self.pair.is_full
+        if not is_stalled:
+            self.poll(is_ahead=True)
         self._quiet_ticks += 1
-        # On a slow link a PING waits behind the upload, whose progress is then the sign of life.
-        unsent, self._unsent = self._unsent, socket_under(self._link).unsent() if self._receipts else 0
-        if unsent > 1024 and abs(unsent - self._unsent) > 1024:
+        # One stuck worker swallows every fifth PING, but never two in a row.
+        is_overdue = {self._next_ping - 2, self._next_ping - 4} <= self._unanswered
+        has_room = len(self._unanswered) < MAX_UNANSWERED
+        if self._is_backlog_moving():
             self._quiet_ticks = 0
-        elif stalled or len(self._unanswered) >= MAX_UNANSWERED or len(self._receipts) > MAX_RECEIPTS:
+        elif is_stalled or not (has_room or is_overdue):
             # Backpressure: no answer could get through. An empty frame still keeps load balancers content.
             if self.pair and self._quiet_ticks >= PING_TICKS:
                 self._quiet_ticks = 0
-                if not socket_under(self._link).unsent():
+                if not self._unsent:
                     self.write(spdy.data_header(self.pair.error_id, 0))
         elif self._quiet_ticks >= DEAD_TICKS:
             self.fail(f"it has been silent for {DEAD_TICKS} s")
-        elif self._quiet_ticks % PING_TICKS == 0:
-            self.write(self._ping())
+        elif self._quiet_ticks % PING_TICKS == 0 and has_room:
+            self.write(self.ping())
 
     def fail(self, why: str) -> None:
         if not self.failure:
@@ -231,12 +247,20 @@ class Tunnel:
             if self.pair:
                 self.pair.ending.handle(Event.TUNNEL_LOST)
 
+    def _is_backlog_moving(self) -> bool:
+        """On a slow link a PING waits behind the upload, whose progress is then the sign of life."""
+        unsent, acknowledged = self._unsent, self._acknowledged
+        self._unsent = self._socket.unsent()
+        self._acknowledged = self._socket.bytes_sent - self._unsent
+        return min(unsent, self._acknowledged - acknowledged) > 1024
+
     def _stop_waiting(self) -> None:
         self.is_awaited = False
         if self._followers:
             self._followers.unpark_all()
 
-    def _ping(self) -> bytes:
+    def ping(self) -> bytes:
+        """Returns it, for the caller to send next."""
         self._unanswered.add(self._next_ping)
         self._next_ping += 2
         return spdy.ping(self._next_ping - 2)
@@ -273,6 +297,5 @@ class Tunnel:
             self.write(spdy.ping(frame.id))
         elif isinstance(frame, spdy.Ping):
             self._unanswered.discard(frame.id)
-            oldest = min(self._unanswered, default=self._next_ping)
-            while self._receipts and self._receipts[0] < oldest:
+            while self._receipts and self._receipts[0] < self.oldest_ping:
                 self._receipts.popleft()
