@@ -11,6 +11,7 @@ import trio
 from forward.errors import ConfigError, Cut, ForwardError
 from forward.http.messages import Body, Headers, Request, header, without
 from forward.net.stream import REPLAY_LIMIT, SLICE, Stream
+from forward.net.tls import TlsStream
 from forward.wire.http1 import BodyWriter, Head, Malformed, Reader, Truncated, request_head
 
 if TYPE_CHECKING:
@@ -112,6 +113,9 @@ class Connection:
             if self._upload and self._upload.source_error:
                 raise self._upload.source_error from None
             raise Cut("the connection was closed under the response") from None
+        stream = self.stream
+        if not data and self._reader.in_body and isinstance(stream, TlsStream) and not stream.has_ended:
+            raise Cut("the connection closed in the middle of the response, with no TLS close")
         self.answering |= bool(data)
         self._reader.feed(data)
 

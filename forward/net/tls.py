@@ -23,7 +23,8 @@ class TlsStream(Layer):
         super().__init__(inner)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, False, server_name, session)
-        self._ended = False
+        self.has_ended = False
+        """Whether the server has sent close_notify, which alone proves that nothing was cut off."""
 
     @property
     def session(self) -> ssl.SSLSession | None:
@@ -52,7 +53,7 @@ class TlsStream(Layer):
         self.unread(b"".join(early))
 
     def _read(self) -> bytes | None:
-        if self._ended:
+        if self.has_ended:
             return b""
         if not (data := self.inner.read()):
             return data
@@ -61,34 +62,34 @@ class TlsStream(Layer):
         for start in range(0, len(data), _FEED):
             self._incoming.write(view[start : start + _FEED])
             self._decrypt(records)
-        return b"".join(records) if records or self._ended else None
+        return b"".join(records) if records or self.has_ended else None
 
     def _decrypt(self, records: list[bytes]) -> None:
         incoming, read = self._incoming, self._tls.read
         try:
             while incoming.pending:
                 if not (record := read(_RECORD)):
-                    self._ended = True
+                    self.has_ended = True
                     break
                 records.append(record)
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLZeroReturnError:
-            self._ended = True
+            self.has_ended = True
         except ssl.SSLError as error:
             raise Cut(f"TLS failed: {_describe(error)}") from error
 
     async def _readable(self) -> None:
-        if self._ended:
+        if self.has_ended:
             await trio.lowlevel.checkpoint()
         else:
             await self.inner.readable()
 
     def register(self, registration: Registration, step: Step) -> None:
-        if self._ended:
+        if self.has_ended:
             registration.end()
         else:
-            super().register(registration, lambda: step() and not self._ended)
+            super().register(registration, lambda: step() and not self.has_ended)
 
     def write(self, data: Data) -> None:
         try:

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import trio
+import trio.testing
 
 import forward
 from forward import Target
@@ -71,6 +72,28 @@ async def test_last_words_to_a_pod_that_refuses_reach_another():
                 await stream.send_all(b"bye")
             with trio.fail_after(10):
                 assert await receive.receive() == b"bye"
+
+
+async def test_a_stream_that_is_first_used_after_its_connect_timeout_still_moves(mock_clock):
+    mock_clock.rate = 1
+    async with cluster_of(None, echo) as (_, cluster):
+        streams = [await cluster.open_stream(WEB, timeout=5) for _ in range(2)]
+        mock_clock.jump(6)
+        for stream in streams:
+            await stream.send_all(b"x")
+            assert await stream.receive_some() == b"x"
+
+
+async def test_a_stream_that_hands_the_pump_16_mib_at_once_gets_them_through():
+    data, (near, far) = os.urandom(16 << 20), trio.testing.memory_stream_pair()
+    receive_all = far.receive_some
+    far.receive_some = lambda max_bytes=None: receive_all()
+    async with cluster_of(echo) as (_, cluster), trio.open_nursery() as nursery, near:
+        await near.send_all(data)
+        nursery.start_soon(forward.pump, far, await cluster.open_stream(WEB))
+        with trio.fail_after(60):
+            assert await read_exactly(near, len(data)) == data
+        nursery.cancel_scope.cancel()
 
 
 async def test_when_every_pod_refuses_each_is_tried_twice_and_the_cause_is_raised():

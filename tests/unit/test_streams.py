@@ -1,3 +1,4 @@
+import contextlib
 import os
 import socket
 import ssl
@@ -114,6 +115,21 @@ async def test_tls_carries_many_records_each_way_and_then_the_end(nursery):
     await client.send_all(data)
     assert await read_all(client) == data
     client.close()
+
+
+@pytest.mark.parametrize("says_close", [True, False])
+async def test_a_body_that_ends_with_its_connection_is_whole_only_after_a_tls_close(nursery, says_close):
+    client, server = await tls_pair(nursery)
+
+    async def answer():
+        await server.receive_some()
+        await server.send_all(b"HTTP/1.1 200 OK\r\n\r\nbody")
+        await (server.unwrap() if says_close else server.transport_stream.aclose())
+
+    nursery.start_soon(answer)
+    response = await Connection(client).send(Request(b"GET", b"/", [(b"Host", b"app.test")]), nursery)
+    with contextlib.closing(response), contextlib.nullcontext() if says_close else pytest.raises(Cut):
+        assert await response.receive_all(100) == b"body"
 
 
 @pytest.mark.parametrize(("ca", "name"), [(trustme.CA(), "app.test"), (CA, "other.test")])

@@ -147,8 +147,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(POD.encode())
 
     def page_accept(self, key, seconds):
-        """Say yes at once, then read the body after a pause, and note its size."""
-        self.reply(b"", 202, {"Connection": "close"})
+        """Say yes, then read the body after a pause, and note its size. Options: after (seconds), keep."""
+        time.sleep(float(self.options.get("after", 0)))
+        self.reply(b"", 202, {} if "keep" in self.options else {"Connection": "close"})
         time.sleep(float(seconds))
         record(key, self.digest_body()["size"])
 
