@@ -3,8 +3,11 @@
 import base64
 import inspect
 import math
+import os
 import ssl
+import sys
 import time
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -59,7 +62,7 @@ class OfficialClient:
             )
         if rejected or config.refresh_api_key_hook is None or time.monotonic() >= self._ask_at:
             try:
-                self._key = config.get_api_key_with_prefix("BearerToken", alias="authorization")
+                self._key = _api_key(config)
             except Exception as error:
                 raise CredentialsError(
                     f"the refresh hook of {_WHERE} failed: {printable(str(error))}"
@@ -88,9 +91,19 @@ class OfficialClient:
         return cluster | {"certificate-authority-data": f"{data}\n{more}"}
 
 
+def _api_key(config: Any) -> str | None:
+    """Runs the refresh hook. Release 36 renamed the key, and took the old name for an alias."""
+    get: Callable[..., str | None] = config.get_api_key_with_prefix
+    if "alias" not in inspect.signature(get).parameters:
+        return get("authorization")
+    if "authorization" in config.api_key_prefix and "BearerToken" not in config.api_key:
+        return get("authorization", alias="BearerToken")  # 36 finds no prefix under an alias
+    return get("BearerToken", alias="authorization")
+
+
 def _proxy_url(config: Any) -> str | None:
     """Only a proxy that was set on purpose: the client reads the environment by other rules than kubectl."""
-    if not config.proxy or getattr(config, "_proxy_from_env", False):
+    if not config.proxy or _is_proxy_from_environment(config):
         return None
     server = urlsplit(config.host)
     port = server.port or (443 if server.scheme == "https" else 80)
@@ -102,3 +115,11 @@ def _proxy_url(config: Any) -> str | None:
             login = quote(base64.b64decode(value.removeprefix("Basic ")), safe=":")
             return url.replace("://", f"://{login}@", 1)
     return url
+
+
+def _is_proxy_from_environment(config: Any) -> bool:
+    """The client has read the environment since release 34, and has noted when it did since 37."""
+    if getattr(sys.modules.get("kubernetes"), "__version__", "").startswith(("34.", "35.", "36.")):
+        names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
+        return config.proxy in map(os.environ.get, names)
+    return getattr(config, "_proxy_from_env", False)

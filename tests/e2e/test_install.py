@@ -3,14 +3,11 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.clients import fetch
-from tests.support.cluster import ROOT, outside, run
-
-PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+from tests.support.cluster import ROOT, run, uv
 
 
 @pytest.fixture(scope="module")
@@ -26,13 +23,6 @@ def repository(tmp_path_factory):
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Snapshot"]):
         run(*git, *command)
     return folder
-
-
-def uv(*arguments):
-    """uv installs from its cache in a moment. It does not read pip's settings, so pass the index on."""
-    index = os.environ.get("PIP_INDEX_URL") or run(*PIP, "config", "get", "global.index-url", check=False)
-    env = ({"UV_DEFAULT_INDEX": index.strip()} if index else {}) | dict(os.environ)
-    outside(Path(sys.executable).with_name("uv"), *arguments, env=env)
 
 
 def from_wheel(repository, folder):

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 from pathlib import Path
 
 import yaml
@@ -47,6 +48,14 @@ def run(*argv, input=None, check=True, timeout=180, **options):
 def outside(*argv, **options):
     """`run` in the machine's own network, where package indexes can be reached."""
     return run(CLUSTER, "outside", *argv, **options)
+
+
+def uv(*arguments):
+    """uv installs from its cache in a moment. It does not read pip's settings, so pass the index on."""
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    index = os.environ.get("PIP_INDEX_URL") or run(*pip, "config", "get", "global.index-url", check=False)
+    env = ({"UV_DEFAULT_INDEX": index.strip()} if index else {}) | dict(os.environ)
+    outside(Path(sys.executable).with_name("uv"), *arguments, env=env)
 
 
 class Kubectl:

@@ -62,6 +62,7 @@ async def test_the_refresh_hook_runs_off_the_event_loop_and_again_after_a_401(mo
 
 async def test_only_a_proxy_set_on_purpose_is_taken(monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "http://all:1")
+    monkeypatch.setenv("http_proxy", "http://not-for-https:1")
     config = Configuration("https://one.test")
     config.verify_ssl = False
     access = await load(config)

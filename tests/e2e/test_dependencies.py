@@ -1,0 +1,53 @@
+"""We declare what we import, and work with the oldest release of each that we allow."""
+
+import ast
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support.cluster import ROOT, uv
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+DECLARED = [Requirement(each) for each in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["httpx"]]
+# Between them, these use every dependency. All other tests run on the newest releases.
+SAMPLE = [
+    "tests/unit/test_cli_surface.py::test_a_switch_takes_every_value_that_go_does",
+    "tests/unit/test_config.py::test_a_version_1_file_keeps_its_meaning",
+    "tests/unit/test_text.py",
+    "tests/unit/test_credentials_official.py",
+    "tests/unit/test_library_arguments.py",
+    "tests/unit/test_library_httpx.py",
+    "tests/e2e/test_admin.py::test_the_metrics_count_what_happened",
+    "tests/e2e/test_egress.py::test_a_prefix_behind_a_gateway_that_passes_only_websocket_upgrades",
+    "tests/e2e/test_run.py::test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards",
+]
+
+
+def imported_packages():
+    for path in (ROOT / "forward").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module.partition(".")[0]
+
+
+def test_what_is_imported_is_what_is_declared():
+    providers = packages_distributions()
+    foreign = set(imported_packages()) - sys.stdlib_module_names - {"forward"}
+    used = {canonicalize_name(name) for package in foreign for name in providers[package]}
+    assert used == {canonicalize_name(each.name) for each in DECLARED}
+
+
+def test_the_oldest_releases_that_are_allowed_work(spawn, tmp_path):
+    folder = tmp_path / "oldest"
+    pins = [str(each).replace(">=", "==") for each in DECLARED]
+    uv("pip", "install", "--python", sys.executable, "--target", folder, *pins)
+    env = {"PYTHONPATH": folder}  # ahead of the newest, also in the commands that the tests start
+    probe = spawn(sys.executable, "-c", "import kubernetes; print(kubernetes.__version__)", env=env)
+    assert (probe.wait(), probe.stdout) == (0, "28.1.0\n")
+    flags = ("-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}")
+    assert spawn(sys.executable, "-m", "pytest", *flags, *SAMPLE, env=env, cwd=ROOT).wait(240) == 0
