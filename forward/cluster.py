@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import trio
 
+from forward.arguments import check_text, check_type
 from forward.concurrency.nurseries import open_background
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
@@ -75,7 +76,10 @@ class Cluster:
         content: Content = None,
         **options: Unpack[Options],
     ) -> AbstractAsyncContextManager[StreamResponse]:
-        """As `request`, but the body is read as it arrives, and `timeout` is for each wait."""
+        """As `request`, but the body is read as it arrives, and `timeout` is for each wait.
+
+        `body_timeout` replaces it once the head has arrived: give None to follow a log or events.
+        """
         return stream_call(self, prepare(method, target, path, content, **options), content)
 
     def api(
@@ -135,6 +139,8 @@ class Cluster:
         self, protocol: str, target: Target, listen: Listen, timeout: float
     ) -> AsyncIterator[LocalPort]:
         check_target(target)
+        check_type("host", listen.hosts[0], str, "an address as text")
+        check_text(host=listen.hosts[0])
         if type(listen.port) is not int or not 0 <= listen.port < 65536:
             raise ConfigError(f"{listen.port!r} is not a local port: give a number up to 65535, or 0 for any")
         name = f"{target} #{next(self._numbers)}"
@@ -185,6 +191,7 @@ def connect(
     # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
     if not isinstance(source, str | Mapping | None) or (isinstance(source, str) and _is_document(source)):
         raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
+    check_text(context=context, namespace=namespace)
     trusted = not isinstance(source, Mapping) if trusted is None else trusted
     return open_cluster(ClusterSpec(source, context, configuration, trusted, namespace))
 

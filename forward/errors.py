@@ -49,6 +49,8 @@ class Timeout(ForwardError):
     """Something did not happen within its time limit."""
 
     reason = "timeout"
+    phase = "connect"
+    """For a request, the wait that ran out: `connect`, `write`, `read` for the head, or `body`."""
 
 
 class NoEndpoint(ForwardError):

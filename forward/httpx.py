@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager
 from forward import aio, cluster, sync, target
 from forward.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
 from forward.library.call import Call, Limits
-from forward.library.exchange import Stalled, StreamResponse
+from forward.library.exchange import StreamResponse
 from forward.library.response import ResponseHead
 from forward.names import target_for_host
 
@@ -19,7 +19,12 @@ except ModuleNotFoundError as error:
 
 __all__ = ["AsyncTransport", "Transport"]
 
-_TIMEOUTS = {"connect": httpx.ConnectTimeout, "write": httpx.WriteTimeout, "read": httpx.ReadTimeout}
+_TIMEOUTS = {
+    "connect": httpx.ConnectTimeout,
+    "write": httpx.WriteTimeout,
+    "read": httpx.ReadTimeout,
+    "body": httpx.ReadTimeout,
+}
 _PORTS = {"http": 80, "https": 443}
 
 
@@ -29,6 +34,7 @@ class Transport(httpx.BaseTransport):
     def __init__(
         self, cluster: sync.Cluster, *, transport: str = "auto", tls: target.Tls | None = None
     ) -> None:
+        target.check_tls(tls)
         self._cluster, self._transport, self._tls = cluster, transport, tls
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
@@ -49,6 +55,7 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         transport: str = "auto",
         tls: target.Tls | None = None,
     ) -> None:
+        target.check_tls(tls)
         self._cluster, self._transport, self._tls = cluster, transport, tls
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -107,7 +114,10 @@ def _call(request: httpx.Request, transport: str, tls: target.Tls | None) -> Cal
     if found is None:
         raise httpx.ConnectError(f"{url.host!r} is not a Service's name; write it like web.default.svc")
     timeouts = request.extensions.get("timeout", {})
-    limits = (math.inf if timeouts.get(phase) is None else timeouts[phase] for phase in Limits._fields)
+    limits = (
+        math.inf if timeouts.get(phase) is None else timeouts[phase]
+        for phase in ("connect", "write", "read", "read")
+    )
     content = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
     return Call(request.method.encode(), found, url.raw_path, request.headers.raw, content, Limits(*limits))
 
@@ -122,9 +132,9 @@ def _as_httpx_errors() -> Iterator[None]:
     """An SDK decides by these types whether to try again: a connect error says that nothing arrived."""
     try:
         yield
-    except Stalled as error:
+    except Timeout as error:
         raise _TIMEOUTS[error.phase](str(error)) from error
-    except (Timeout, NoEndpoint) as error:
+    except NoEndpoint as error:
         raise httpx.ConnectTimeout(str(error)) from error
     except ConfigError as error:
         raise httpx.LocalProtocolError(str(error)) from error

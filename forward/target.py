@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
+from forward.arguments import Model, as_dict, check_text, check_type
 from forward.errors import ConfigError
 from forward.plan import TRANSPORTS, transports_reaching
 
@@ -50,6 +51,12 @@ class Tls:
     server_name: str | None = None
     """The name on the certificate. Default: `NAME.NAMESPACE.svc`, or a URL's host."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.ca, bytes):
+            object.__setattr__(self, "ca", self.ca.decode(errors="replace"))
+        check_type("ca", self.ca, str | None, "PEM text")
+        check_text(server_name=self.server_name)
+
 
 class _Options(TypedDict, total=False):
     namespace: str | None
@@ -88,6 +95,9 @@ class Target:
     """Whether a port named `forward-admin`, a sidecar's admin server, counts as an endpoint."""
 
     def __post_init__(self) -> None:
+        check_type("kind", self.kind, str, "text")
+        check_text(name=self.name, path=self.path, cluster=self.cluster)
+        check_tls(self.tls)
         if self.kind == "url":
             if not _HOST.fullmatch(self.name or ""):
                 raise ConfigError(f"{self.name!r} is not a host name")
@@ -150,6 +160,8 @@ class Target:
     @classmethod
     def url(cls, url: str, *, tls: Tls | None = None) -> Target:
         """A server that is reached directly, not through the apiserver."""
+        check_type("url", url, str, "text")
+        check_text(url=url)
         try:
             parts = urlsplit(url)
             port = parts.port
@@ -167,6 +179,7 @@ class Target:
     @classmethod
     def parse(cls, text: str, *, selector: Selector | None = None, **options: Unpack[_Options]) -> Target:
         """Read kubectl's `kind/name` or bare pod name; beside `selector`, a bare kind."""
+        check_type("text", text, str, "text such as svc/web")
         kind, slash, name = text.partition("/")
         if selector is None:
             return cls(kind, name, **options) if slash else cls("pod", text, **options)
@@ -175,18 +188,23 @@ class Target:
         return cls(kind, selector=parse_selector(selector), **options)
 
     @classmethod
-    def from_client_config(cls, client_config: Mapping[str, Any], *, transport: str = "auto") -> Target:
+    def from_client_config(
+        cls, client_config: Mapping[str, Any] | Model, *, transport: str = "auto"
+    ) -> Target:
         """Read the `clientConfig` of an admission webhook, CRD conversion or Cluster API extension."""
-        url, service = client_config.get("url"), client_config.get("service")
+        config = as_dict(client_config)
+        check_type("client_config", config, Mapping, "a dict or the official client's model")
+        url, service = config.get("url"), as_dict(config.get("service"))
         if bool(url) == bool(service):
             raise ConfigError("a clientConfig takes exactly one of url and service")
-        bundle = client_config.get("caBundle")
+        bundle = config.get("caBundle")
         tls = Tls(ca=_decode_bundle(bundle)) if bundle else None
         if not service:
             return cls.url(str(url), tls=tls)
         if not isinstance(service, Mapping) or not service.get("name") or not service.get("namespace"):
             raise ConfigError("a clientConfig's service needs a name and a namespace")
         path = service.get("path") or ""
+        check_text(path=path)
         return cls(
             "service",
             service["name"],
@@ -223,6 +241,7 @@ def parse_port(port: int | str) -> int | str:
 
 def parse_selector(selector: Selector) -> str:
     """Return a label selector, given as text or as a map, in kubectl's syntax."""
+    check_type("a label selector", selector, str | Mapping, "text or a dict")
     if isinstance(selector, str):
         text = selector.strip()
     else:
@@ -233,6 +252,10 @@ def parse_selector(selector: Selector) -> str:
     if not _SELECTOR.fullmatch(text):
         raise ConfigError(f"{text!r} is not a label selector; write it like app=web,tier!=cache")
     return text
+
+
+def check_tls(tls: object) -> None:
+    check_type("tls", tls, Tls | None, "a forward.Tls")
 
 
 def join_host_port(host: str, port: int | str | None) -> str:
@@ -255,6 +278,7 @@ def encode_path(path: str) -> str:
 
 
 def _decode_bundle(bundle: str | bytes) -> str:
+    check_type("caBundle", bundle, str | bytes, "PEM, or base64 of PEM")
     try:
         raw = bundle.encode() if isinstance(bundle, str) else bundle
         return (raw if b"-----BEGIN" in raw else base64.b64decode(raw)).decode()

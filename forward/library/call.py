@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from json import dumps
+from types import EllipsisType
 from typing import Any, NamedTuple, TypedDict
 from urllib.parse import quote, urlencode
 
+from forward.arguments import as_dict
 from forward.errors import ConfigError
 from forward.http.messages import Headers, header, without
 from forward.library.lifetime import DEFAULT_TIMEOUT, check_target, seconds
@@ -26,14 +28,16 @@ class Options(TypedDict, total=False):
     headers: Mapping[str, str] | Sequence[tuple[str, str]] | None
     json: Any
     timeout: float | None
+    body_timeout: float | None
 
 
 class Limits(NamedTuple):
-    """Seconds to reach an endpoint, for it to take more of the request, and for it to say more."""
+    """Seconds to reach an endpoint, for it to take more of the request, to answer, and to say more."""
 
     connect: float
     write: float
     read: float
+    body: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,12 +61,16 @@ def prepare(
     headers: Any = None,
     json: Any = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    body_timeout: float | EllipsisType | None = ...,
 ) -> Call:
     """Whatever `content` is besides bytes or text counts as a stream."""
     if not (isinstance(method, str) and _TOKEN.fullmatch(method)):
         raise ConfigError(f"{method!r} is not an HTTP method")
     check_target(target)
     method, limit = method.upper(), seconds(timeout)
+    limits = Limits(
+        limit, limit, limit, limit if body_timeout is ... else seconds(body_timeout, "body_timeout")
+    )
     fields = [_encode_header(name, value) for name, value in _pairs(headers)]
     defaults = {b"User-Agent": b"kube-forward"}
     if json is not None:
@@ -79,16 +87,20 @@ def prepare(
         if body or method in ("POST", "PUT", "PATCH"):
             fields.append((b"Content-Length", b"%d" % len(body)))
     fields += [(name, value) for name, value in defaults.items() if header(fields, name.lower()) is None]
-    return Call(
-        method.encode(), target, _encode_path(path, params), fields, body, Limits(limit, limit, limit)
-    )
+    return Call(method.encode(), target, _encode_path(path, params), fields, body, limits)
 
 
 def encode_json(value: object) -> bytes:
     try:
-        return dumps(value, separators=(",", ":"), allow_nan=False).encode()
+        return dumps(value, separators=(",", ":"), allow_nan=False, default=_encode_model).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"the body cannot be written as JSON: {error}") from None
+
+
+def _encode_model(value: object) -> object:
+    if (fields := as_dict(value)) is value:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return fields
 
 
 def _whole_body(content: object) -> bytes | None:
@@ -126,7 +138,10 @@ def _encode_path(path: str, params: Any) -> bytes:
     escaped = _encode(_LONE_PERCENT.sub("%25", "/" + path.removeprefix("/")), "the path")
     path = quote(escaped, safe="/%?:@!$&'()*+,;=[]")
     pairs = [
-        (name, _encode(str(value).lower() if isinstance(value, bool) else str(value), "params"))
+        (
+            _encode(str(name), "params"),
+            _encode(str(value).lower() if isinstance(value, bool) else str(value), "params"),
+        )
         for name, values in _pairs(params)
         for value in (values if isinstance(values, list | tuple) else [values])
         if value is not None

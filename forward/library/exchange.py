@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 import trio
 
+from forward.arguments import check_type
 from forward.errors import ConfigError, Cut, ForwardError, Timeout
 from forward.http.client import ClientResponse
 from forward.http.messages import Body, Request, header
@@ -15,18 +16,19 @@ from forward.library.lifetime import Lifetime
 from forward.library.response import MAX_SIZE, Headers, Response, ResponseError, ResponseHead
 from forward.spec import Timeouts
 
-Phase = Literal["connect", "write", "read"]
+Phase = Literal["connect", "write", "read", "body"]
 
 # The dialer knows why it reaches nothing, so it gets a moment longer than its own limit to say so.
 _GRACE = 0.1
 # For a cancelled body iterator to run its `finally`.
 _CLEANUP_SECONDS = 1
 
-_FAILED_TO = {"connect": "was not reached", "write": "took no more of the request", "read": "did not answer"}
-
-
-class Stalled(Timeout):
-    phase: Phase = "connect"
+_FAILED_TO = {
+    "connect": "was not reached",
+    "write": "took no more of the request",
+    "read": "did not answer",
+    "body": "answered, but sent no more of the body",
+}
 
 
 class _Exchange:
@@ -35,7 +37,7 @@ class _Exchange:
     def __init__(self, lifetime: Lifetime, call: Call, total: float) -> None:
         self.lifetime, self.call = lifetime, call
         self.response: ClientResponse | None = None
-        self._deadline = trio.current_time() + total
+        self._total, self._deadline = total, trio.current_time() + total
         self._phase: Phase = "connect"
         self._scope: trio.CancelScope | None = None
         self._starved = False
@@ -53,6 +55,7 @@ class _Exchange:
             body = self._streamed(chunks) if call.content is None else Body([call.content])
             request = Request(call.method, call.path, call.headers, body, on_sent=self._on_sent)
             self.response = await dialer.send(request, self.lifetime.nursery, Timeouts(call.limits.connect))
+        self._phase = "body"
         self.lifetime.own(self)
         return self.response
 
@@ -71,7 +74,11 @@ class _Exchange:
             raise self._failure
         if scope and scope.cancelled_caught:
             what = "was not given all of the body" if self._starved else _FAILED_TO[self._phase]
-            error = Stalled(f"{self.call.target} {what} within {getattr(self.call.limits, self._phase):g} s")
+            limit = getattr(self.call.limits, self._phase)
+            if scope.deadline >= self._deadline:
+                limit = self._total
+                what = "answered, but did not finish" if self._phase == "body" else what
+            error = Timeout(f"{self.call.target} {what} within {limit:g} s")
             error.phase = self._phase
             raise error
 
@@ -94,7 +101,8 @@ class _Exchange:
             self._scope.deadline = min(trio.current_time() + seconds, self._deadline) + grace
 
     def _on_sent(self, whole: bool) -> None:
-        self._phase = "read" if whole else "write"
+        if self.response is None:  # an upload may go on after the head has arrived
+            self._phase = "read" if whole else "write"
         self.renew()
 
     def _streamed(self, chunks: object) -> Body:
@@ -144,6 +152,7 @@ class ResponseReader:
         self._returned = b""
 
     async def read(self, max_size: int) -> bytes:
+        _check_size(max_size)
         await trio.lowlevel.checkpoint()
         return await self._read(max_size)
 
@@ -218,12 +227,17 @@ async def stream(
 
 async def request(lifetime: Lifetime, call: Call, chunks: object, max_size: int) -> Response:
     """Here the time limit is for the whole exchange."""
-    async with stream(lifetime, call, chunks, max(call.limits)) as reader:
+    _check_size(max_size)
+    async with stream(lifetime, call, chunks, call.limits.read) as reader:
         status, reason, headers = reader.head
         length = header(headers.raw, b"content-length")
         if length and int(length) > max_size and call.method != b"HEAD" and status != 304:
             raise reader._too_large(max_size)
         return Response(status, reason, headers, await reader._read(max_size))
+
+
+def _check_size(max_size: object) -> None:
+    check_type("max_size", max_size, int | float, "a number of bytes")
 
 
 def _is_cancellation(error: BaseException) -> bool:

@@ -28,10 +28,16 @@ class FarStream:
         return self._stream.closed
 
     async def send_all(self, data: bytes, *, timeout: float | None = None) -> None:
+        try:
+            memoryview(data).release()
+        except TypeError:
+            raise ConfigError(f"data takes bytes, not {type(data).__name__}") from None
         with self._using(timeout, "the target did not take the data"):
             await self._stream.send_all(data)
 
     async def receive_some(self, max_bytes: int | None, timeout: float | None) -> bytes:
+        if not (max_bytes is None or (isinstance(max_bytes, int) and max_bytes > 0)):
+            raise ConfigError(f"max_bytes takes a number above 0, not {max_bytes!r}")
         with self._using(timeout, "the target sent nothing"):
             return await self._stream.receive_some(max_bytes)
 

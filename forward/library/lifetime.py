@@ -75,9 +75,9 @@ def check_target(target: object) -> None:
         raise ConfigError(f"the target is a {type(target).__name__}; make one with forward.Target.parse")
 
 
-def seconds(timeout: float | None) -> float:
+def seconds(timeout: float | None, name: str = "timeout") -> float:
     if timeout is None:
         return math.inf
     if not (isinstance(timeout, int | float) and timeout > 0):
-        raise ConfigError(f"a timeout is a number of seconds above 0, or None for no limit, not {timeout!r}")
+        raise ConfigError(f"a {name} is a number of seconds above 0, or None for no limit, not {timeout!r}")
     return timeout

@@ -1,4 +1,4 @@
-"""The verbs of the Kubernetes API, for any resource. Objects are dicts."""
+"""The verbs of the Kubernetes API, for any resource. Objects are dicts, or on the way in models too."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import logging
 import math
 import re
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import trio
 
+from forward.arguments import Model, as_dict, check_text, check_type
 from forward.errors import ApiError, ConfigError, ForwardError, NotFound, Timeout, copy_error
 from forward.kube.client import Object
 from forward.kube.discovery import ResourceType, parse_api_version
@@ -27,12 +28,21 @@ from forward.target import Selector, parse_selector
 log = logging.getLogger("forward")
 
 T = TypeVar("T")
-Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Manifest = Mapping[str, Any] | Model
+Patch = Manifest | Sequence[Mapping[str, Any]]
 Propagation = Literal["Background", "Foreground", "Orphan"]
 
 FIELD_MANAGER = "kube-forward"
 # A request that was turned away with 429 and a time to wait has had no effect.
 THROTTLED_ATTEMPTS = 10
+# The core group's subresources that answer with no object, and what to use for them.
+_NOT_OBJECTS = {
+    "log": "the official client's read_namespaced_pod_log, or kubectl logs",
+    "exec": "the official client's stream, or kubectl exec",
+    "attach": "the official client's stream, or kubectl attach",
+    "portforward": "open_stream",
+    "proxy": "request",
+}
 
 
 class Resource:
@@ -54,6 +64,7 @@ class Resource:
             if all_namespaces:
                 raise ConfigError("give either a namespace or all_namespaces, not both")
         seconds(timeout)
+        check_type("api_version", api_version, str | Iterable | None, "text or a list of texts")
         versions = [api_version] if isinstance(api_version, str) else api_version or ()
         self._versions = [parse_api_version(version) for version in versions]
         self._lifetime, self._name, self._timeout = lifetime, name, timeout
@@ -67,6 +78,7 @@ class Resource:
         page_size: int = PAGE_SIZE,
     ) -> builtins.list[Object]:
         """Every object that matches, fetched `page_size` at a time."""
+        check_type("page_size", page_size, int | None, "a number")
 
         async def fetch(found: ResourceType) -> builtins.list[Object]:
             query = await self._query(found, label_selector, field_selector)
@@ -77,18 +89,21 @@ class Resource:
     async def get(self, name: str, *, subresource: str | None = None) -> Object:
         return await self._send("GET", _item(name, subresource))
 
-    async def create(self, body: Mapping[str, Any]) -> Object:
+    async def create(self, body: Manifest) -> Object:
         """Here and in `update` and `apply`, `apiVersion` and `kind` may be left out."""
-        return await self._send("POST", "", whole=body)
+        return await self._send("POST", "", whole=_whole(body))
 
-    async def update(self, body: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+    async def update(self, body: Manifest, *, subresource: str | None = None) -> Object:
         """Replace an object. Raises `Conflict` if it has changed since its `resourceVersion`."""
-        return await self._send("PUT", _item(_metadata(body).get("name"), subresource), whole=body)
+        whole = _whole(body)
+        return await self._send("PUT", _item(whole["metadata"].get("name"), subresource), whole=whole)
 
     async def patch(
         self, name: str, patch: Patch, *, strategic: bool = False, subresource: str | None = None
     ) -> Object:
         """A dict is a merge patch, or a `strategic` one; a list is a JSON patch."""
+        patch = as_dict(patch)
+        check_type("patch", patch, Mapping | Sequence, "a dict, a model or a list")
         kind = "json" if not isinstance(patch, Mapping) else "strategic-merge" if strategic else "merge"
         return await self._send(
             "PATCH", _item(name, subresource), part=patch, content_type=f"application/{kind}-patch+json"
@@ -96,18 +111,20 @@ class Resource:
 
     async def apply(
         self,
-        body: Mapping[str, Any],
+        body: Manifest,
         *,
         field_manager: str = FIELD_MANAGER,
         force: bool = False,
         subresource: str | None = None,
     ) -> Object:
         """Server-side apply. Raises `Conflict` for a field that another manager owns, unless `force`."""
+        check_text(field_manager=field_manager)
+        whole = _whole(body)
         return await self._send(
             "PATCH",
-            _item(_metadata(body).get("name"), subresource),
+            _item(whole["metadata"].get("name"), subresource),
             {"fieldManager": field_manager, "force": "true" if force else None},
-            whole=body,
+            whole=whole,
             content_type="application/apply-patch+yaml",
         )
 
@@ -115,6 +132,8 @@ class Resource:
         self, name: str, *, propagation: Propagation = "Background", grace_period: int | None = None
     ) -> None:
         """Begin an object's deletion, which finalizers and a grace period may hold up."""
+        check_text(propagation=propagation)
+        check_type("grace_period", grace_period, int | None, "a number of seconds")
         query = {"propagationPolicy": propagation, "gracePeriodSeconds": grace_period}
         await self._send("DELETE", _item(name, None), query)
 
@@ -141,9 +160,10 @@ class Resource:
         part: Patch | None = None,
         content_type: str = "application/json",
     ) -> Object:
-        namespace = self._namespace or (_metadata(whole).get("namespace") if whole is not None else None)
+        namespace = self._namespace or (whole["metadata"].get("namespace") if whole is not None else None)
 
         async def send(found: ResourceType) -> Object:
+            _check_is_object(found, item)
             body: object = part
             if whole is not None:
                 found = found if self._versions else _in_version_of(whole, found)
@@ -183,6 +203,7 @@ class Resource:
             raise
 
     async def _query(self, found: ResourceType, labels: Selector | None, fields: str | None) -> Query:
+        check_text(field_selector=fields)
         api = self._lifetime.api
         namespace = None if self._all_namespaces else self._namespace or await api.default_namespace()
         return Query(found.path(namespace), labels=parse_selector(labels) if labels else None, fields=fields)
@@ -255,10 +276,17 @@ async def open_events(
         yield events
 
 
-def _metadata(body: object) -> Mapping[str, Any]:
-    if isinstance(body, Mapping) and isinstance(metadata := body.get("metadata"), Mapping):
-        return metadata
-    raise ConfigError("an object is a dict that has a metadata dict")
+def _whole(body: Manifest) -> Object:
+    fields = as_dict(body)
+    if isinstance(fields, Mapping) and isinstance(metadata := as_dict(fields.get("metadata")), Mapping):
+        return {**fields, "metadata": metadata}
+    raise ConfigError("body takes a dict that has a metadata dict, or the official client's model")
+
+
+def _check_is_object(found: ResourceType, item: str) -> None:
+    subresource = item[1:].partition("/")[2]
+    if found.api_version == "v1" and (cure := _NOT_OBJECTS.get(subresource)):
+        raise ConfigError(f"{found.plural}/{subresource} is a stream of bytes, not an object; use {cure}")
 
 
 def _in_version_of(body: Mapping[str, Any], found: ResourceType) -> ResourceType:

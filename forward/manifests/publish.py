@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from forward.arguments import check_text, check_type
 from forward.cluster import Cluster, lifetime_of
 from forward.config.routes import parse_external_url
 from forward.errors import ConfigError
@@ -26,6 +27,10 @@ async def reconcile_ingress(
     Returns `created`, `updated`, `unchanged`, `deleted` or `absent`. Raises `Conflict` if an Ingress of that
     name was not made this way, or was made for another Service.
     """
+    check_text(
+        name=name, service=service, namespace=namespace, class_name=class_name, secret_name=secret_name
+    )
+    check_type("annotations", annotations, Mapping | None, "a dict")
     spec = IngressSpec(
         name=name,
         service=service,
@@ -46,6 +51,7 @@ def _as_forwards(urls: Mapping[str, int], service: str) -> list[ForwardSpec]:
         raise ConfigError('urls maps each URL to a port of the Service: {"https://shop.example.com": 8080}')
     forwards = []
     for url, port in urls.items():
+        check_text(urls=url)
         origin, host, path = parse_external_url(url)
         route = Route(target=Target.service(service), host=host, path=path, external_url=origin + path)
         forwards.append(ForwardSpec(url, listen=Listen(port), routes=(route,)))

@@ -219,6 +219,30 @@ def test_read_that_timed_out_loses_nothing(connected):
             assert await anext(response) == b"half"
 
 
+def test_body_has_a_limit_of_its_own_and_says_that_the_head_came(api, connected):
+    async def pausing(stream):
+        await cut(stream)
+        await trio.sleep(0.5)
+        await stream.send_all(b"rest")
+
+    api.call(api.add_pod, "logs", {80: pausing})
+    logs = Target.pod("logs", port=80)
+
+    @connected
+    async def _(cluster):
+        with pytest.raises(
+            forward.Timeout, match=r"answered, but sent no more of the body within 0\.1 s"
+        ) as caught:
+            async with cluster.stream("GET", HALF, body_timeout=0.1) as response:
+                await response.read()
+        assert type(caught.value) is forward.Timeout
+        await (await cluster.open_stream(logs)).aclose()  # so that the short limit is not spent on a lookup
+        async with cluster.stream("GET", logs, timeout=0.3, body_timeout=None) as response:
+            assert await response.read() == b"halfrest"
+        with pytest.raises(forward.Timeout, match=r"answered, but did not finish within 0\.3 s"):
+            await cluster.request("GET", HALF, timeout=0.3, body_timeout=None)
+
+
 def test_cut_or_oversized_body_never_passes_for_whole(connected):
     @connected
     async def _(cluster):

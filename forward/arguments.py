@@ -1,0 +1,43 @@
+"""What a program passes to the library: a check of its type, and the official client's models as dicts."""
+
+from collections.abc import Mapping
+from datetime import date
+from types import UnionType
+from typing import Any, Protocol
+
+from forward.errors import ConfigError
+
+
+class Model(Protocol):
+    """One of the official client's models, such as `V1ConfigMap`, from any of its releases."""
+
+    @property
+    def attribute_map(self) -> Mapping[str, str]: ...
+
+
+def as_dict(value: object) -> Any:
+    """A model's fields by their names in JSON, with any models inside left as they are. Else `value`."""
+    names = getattr(type(value), "attribute_map", None)
+    if not isinstance(names, dict):
+        return value
+    return {
+        key: field.isoformat() if isinstance(field, date) else field
+        for attribute, key in names.items()
+        if (field := getattr(value, attribute)) is not None
+    }
+
+
+def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """The message names the value's type only, as the value may be a credential."""
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name} takes {wanted}, not {type(value).__name__}")
+
+
+def check_text(**arguments: object) -> None:
+    """Each is None, or text that can be encoded: a lone surrogate cannot."""
+    for name, value in arguments.items():
+        check_type(name, value, str | None, "text")
+        try:
+            str(value).encode()
+        except UnicodeError:
+            raise ConfigError(f"{name} is not valid Unicode") from None
