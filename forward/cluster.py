@@ -1,8 +1,8 @@
 """The library under trio: `connect()`, and what it yields."""
 
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Unpack
@@ -10,20 +10,19 @@ from typing import Any, Unpack
 import trio
 
 from forward.arguments import check_text, check_type
-from forward.concurrency.nurseries import open_background
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
 from forward.errors import ConfigError
+from forward.http.messages import MAX_SIZE
 from forward.library import exchange
-from forward.library.call import Call, Options, prepare
+from forward.library.call import Call, Content, Options, prepare
 from forward.library.exchange import StreamResponse
-from forward.library.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, seconds
+from forward.library.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open_lifetime, seconds
 from forward.library.resource import Resource
-from forward.library.response import MAX_SIZE, Response
+from forward.library.response import Response
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.target import Target, join_host_port
 
-Content = bytes | str | AsyncIterable[bytes] | None
 Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
 
 # On leaving: for a thread that loads credentials to notice that they are no longer needed.
@@ -203,9 +202,8 @@ async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
         async with open_dialers(spec) as dialers, open_engine(lambda _name: dialers) as engine:
             credentials = dialers.api.credentials
             await credentials.current()
-            async with open_background() as nursery:
-                with closing(Lifetime(dialers, nursery)) as lifetime:
-                    yield Cluster(dialers, engine, lifetime)
+            async with open_lifetime(dialers) as lifetime:
+                yield Cluster(dialers, engine, lifetime)
     finally:
         if credentials:
             with trio.move_on_after(_THREAD_SECONDS, shield=True):

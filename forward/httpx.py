@@ -1,5 +1,6 @@
 """httpx transports, with which `client.get("http://web.default.svc/")` works from outside the cluster."""
 
+import logging
 import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
@@ -19,6 +20,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["AsyncTransport", "Transport"]
 
+log = logging.getLogger("forward")
+
 _TIMEOUTS = {
     "connect": httpx.ConnectTimeout,
     "write": httpx.WriteTimeout,
@@ -26,21 +29,29 @@ _TIMEOUTS = {
     "body": httpx.ReadTimeout,
 }
 _PORTS = {"http": 80, "https": 443}
+_UNVERIFIED = (
+    "the certificate of %s is not verified, since httpx passes no verify= or cert= to a transport; "
+    "give the transport tls=forward.Tls(ca_file=...), or tls=forward.Tls(verify=False) if you mean it"
+)
 
 
 class Transport(httpx.BaseTransport):
     """For `httpx.Client`. An https URL's certificate is verified if there is a `tls`, as for any target."""
 
     def __init__(
-        self, cluster: sync.Cluster, *, transport: str = "auto", tls: target.Tls | None = None
+        self,
+        cluster: sync.Cluster,
+        *,
+        transport: str = "auto",
+        tls: target.Tls | None = None,
+        token_file: target.FilePath | None = None,
     ) -> None:
-        target.check_tls(tls)
-        self._cluster, self._transport, self._tls = cluster, transport, tls
+        self._cluster, self._caller = cluster, _Caller(transport, tls, token_file)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         stack = ExitStack()
         with _as_httpx_errors():
-            call = _call(request, self._transport, self._tls)
+            call = self._caller.call(request)
             response = stack.enter_context(sync.stream_call(self._cluster, call, request.stream))
         return _response(response, _Body(response, stack))
 
@@ -54,14 +65,14 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         *,
         transport: str = "auto",
         tls: target.Tls | None = None,
+        token_file: target.FilePath | None = None,
     ) -> None:
-        target.check_tls(tls)
-        self._cluster, self._transport, self._tls = cluster, transport, tls
+        self._cluster, self._caller = cluster, _Caller(transport, tls, token_file)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         stack = AsyncExitStack()
         with _as_httpx_errors():
-            call = _call(request, self._transport, self._tls)
+            call = self._caller.call(request)
             manager = (
                 aio.stream_call(self._cluster, call, request.stream)
                 if isinstance(self._cluster, aio.Cluster)
@@ -100,26 +111,41 @@ class _AsyncBody(httpx.AsyncByteStream):
         await self._stack.aclose()
 
 
-def _call(request: httpx.Request, transport: str, tls: target.Tls | None) -> Call:
-    url = request.url
-    if url.scheme not in _PORTS:
-        raise httpx.UnsupportedProtocol("the URL must start with http:// or https://")
-    found = target_for_host(
-        url.host,
-        url.port or _PORTS[url.scheme],
-        scheme=url.scheme,
-        transport=transport,
-        tls=tls if url.scheme == "https" else None,
-    )
-    if found is None:
-        raise httpx.ConnectError(f"{url.host!r} is not a Service's name; write it like web.default.svc")
-    timeouts = request.extensions.get("timeout", {})
-    limits = (
-        math.inf if timeouts.get(phase) is None else timeouts[phase]
-        for phase in ("connect", "write", "read", "read")
-    )
-    content = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
-    return Call(request.method.encode(), found, url.raw_path, request.headers.raw, content, Limits(*limits))
+class _Caller:
+    """Turns httpx's requests into ours."""
+
+    def __init__(self, transport: str, tls: target.Tls | None, token_file: target.FilePath | None) -> None:
+        target.check_tls(tls)
+        self._transport, self._tls = transport, tls
+        self._token_file = target.check_path("token_file", token_file)
+        self._has_warned = False
+
+    def call(self, request: httpx.Request) -> Call:
+        found, timeouts = self._target(request.url), request.extensions.get("timeout", {})
+        phases = ("connect", "write", "read", "read")
+        limits = Limits(*(math.inf if timeouts.get(phase) is None else timeouts[phase] for phase in phases))
+        content = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
+        return Call(
+            request.method.encode(), found, request.url.raw_path, request.headers.raw, content, limits
+        )
+
+    def _target(self, url: httpx.URL) -> target.Target:
+        if url.scheme not in _PORTS:
+            raise httpx.UnsupportedProtocol("the URL must start with http:// or https://")
+        found = target_for_host(
+            url.host,
+            url.port or _PORTS[url.scheme],
+            scheme=url.scheme,
+            transport=self._transport,
+            tls=self._tls if url.scheme == "https" else None,
+            token_file=self._token_file,
+        )
+        if found is None:
+            raise httpx.ConnectError(f"{url.host!r} is not a Service's name; write it like web.default.svc")
+        if url.scheme == "https" and self._tls is None and not self._has_warned:
+            self._has_warned = True
+            log.warning(_UNVERIFIED, url.host)
+        return found
 
 
 def _response(head: ResponseHead, body: httpx.SyncByteStream | httpx.AsyncByteStream) -> httpx.Response:

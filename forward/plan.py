@@ -5,7 +5,7 @@ fits `transports.interface`, and a row in the table.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 PODS = frozenset({"pod"})
 EVERYTHING = frozenset({"pod", "node", "url"})
@@ -27,6 +27,8 @@ class TransportSpec:
     """If not, it carries HTTP/1.1 requests alone, and the backend's certificate is out of our sight."""
     dials_addresses: bool = False
     """Whether an endpoint may be an address with no pod behind it."""
+    is_private: bool = False
+    """Whether what it carries crosses no network in the clear, so that a token needs no TLS of its own."""
 
 
 _PACKAGE = "forward.transports"
@@ -34,7 +36,8 @@ _PACKAGE = "forward.transports"
 # In `auto`'s order. It never takes `direct` into the cluster, since that goes round RBAC and the audit log.
 # fmt: off
 TRANSPORTS = {spec.name: spec for spec in (
-    TransportSpec("portforward", "port-forward", f"{_PACKAGE}.portforward:PortForward", PODS, PODS),
+    TransportSpec("portforward", "port-forward", f"{_PACKAGE}.portforward:PortForward", PODS, PODS,
+                  is_private=True),
     TransportSpec("proxy", "/proxy", f"{_PACKAGE}.apiproxy:ApiProxy", PODS | {"node"}, PODS | {"node"},
                   carries_bytes=False),
     TransportSpec("direct", "direct", f"{_PACKAGE}.direct:Direct", EVERYTHING, EVERYTHING - {"pod", "node"},
@@ -49,7 +52,11 @@ class _Target(Protocol):
     @property
     def transport(self) -> str: ...
     @property
-    def tls(self) -> object: ...
+    def token_file(self) -> object: ...
+    @property
+    def scheme(self) -> str: ...
+    @property
+    def tls(self) -> Any: ...
 
 
 class Plan(NamedTuple):
@@ -71,16 +78,39 @@ def plan(target: _Target, *, http: bool) -> Plan:
     streaming = tuple(spec for spec in found if spec.carries_bytes)
     if not (http or streaming):
         return Plan((), f"{target} is reached by the apiserver's {found[0].title}, which carries only HTTP")
-    if http and target.tls and 0 < len(streaming) < len(found):
-        return Plan(streaming, why, UNVERIFIED)
-    return Plan(tuple(found) if http else streaming, why)
+    able = tuple(found) if http else streaming
+    fit = tuple(spec for spec in able if not objection(spec, target))
+    if 0 < len(fit) < len(able):
+        return Plan(fit, why, next(objection(spec, target) for spec in able if spec not in fit))
+    return Plan(able, why)
+
+
+def objection(spec: TransportSpec, target: _Target) -> str | None:
+    """Why a transport does not fit what the target says about its TLS and credentials."""
+    if spec.carries_bytes:
+        exposes_token = target.token_file and not (spec.is_private or is_verified(target))
+        return "a token is sent only over port-forward or verified TLS" if exposes_token else None
+    if has_credentials(target):
+        return "the apiserver's /proxy would use no client certificate, Secret or token"
+    return (
+        "the apiserver's /proxy would not verify the backend's certificate" if is_verified(target) else None
+    )
+
+
+def has_credentials(target: _Target) -> bool:
+    """Whether the backend is shown a token or a client certificate, which a Secret may hold."""
+    tls = target.tls
+    return bool(target.token_file or (tls and (tls.cert or tls.cert_file or tls.secret)))
+
+
+def is_verified(target: _Target) -> bool:
+    """A pod's certificate is seldom from a public authority, so it is verified only with a `tls`."""
+    return target.scheme == "https" and bool(target.tls.verify if target.tls else target.kind == "url")
 
 
 def transports_reaching(kind: str) -> list[str]:
     return [name for name, spec in TRANSPORTS.items() if _family(kind) in spec.reaches]
 
-
-UNVERIFIED = "the apiserver's /proxy would not verify the backend's certificate"
 
 _WHY_FIRST = {
     "pod": "it is the fastest, and leaves messages intact",

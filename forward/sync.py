@@ -9,6 +9,7 @@ from functools import partial, wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from forward import cluster
+from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
 from forward.library import exchange, resource
 from forward.library.blocking import Inbox, enter, lend, open_portal, run
@@ -17,7 +18,7 @@ from forward.library.facade import Facade, Inner, adapt_function, adapt_method
 from forward.library.far_stream import FarStream
 from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.library.portal import Portal
-from forward.library.response import MAX_SIZE, Response, ResponseHead
+from forward.library.response import Response, ResponseHead
 from forward.target import Selector, Target
 
 __all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]

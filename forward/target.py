@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,10 +14,11 @@ from urllib.parse import quote, urlsplit
 
 from forward.arguments import Model, as_dict, check_text, check_type
 from forward.errors import ConfigError
-from forward.plan import TRANSPORTS, transports_reaching
+from forward.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
 
 Scheme = Literal["http", "https"]
 Selector = str | Mapping[str, str]
+FilePath = str | os.PathLike[str]
 
 # Each kind's API group and short name, from which kubectl's spellings follow.
 KINDS = {
@@ -44,18 +46,43 @@ _SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
 
 @dataclass(frozen=True)
 class Tls:
-    """How to verify an HTTPS backend. Without `ca`, the system's authorities are used."""
+    """How to verify an HTTPS backend, and which certificate to show it.
+
+    The authorities and the client certificate each come from a file, else from PEM, else from the Secret.
+    Files and the Secret are followed as they change.
+    """
 
     ca: str | None = field(default=None, repr=False)
-    """Certificates, as PEM text."""
+    """Certificates, as PEM. Default: the system's authorities."""
     server_name: str | None = None
     """The name on the certificate. Default: `NAME.NAMESPACE.svc`, or a URL's host."""
+    _: KW_ONLY
+    cert: str | None = field(default=None, repr=False)
+    key: str | None = field(default=None, repr=False)
+    """May be left out where the certificate's PEM holds the key too."""
+    ca_file: FilePath | None = None
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    secret: str | None = None
+    """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`."""
+    verify: bool = True
 
     def __post_init__(self) -> None:
-        if isinstance(self.ca, bytes):
-            object.__setattr__(self, "ca", self.ca.decode(errors="replace"))
-        check_type("ca", self.ca, str | None, "PEM text")
-        check_text(server_name=self.server_name)
+        for name in ("ca", "cert", "key"):
+            object.__setattr__(self, name, _pem(name, getattr(self, name)))
+            object.__setattr__(
+                self, f"{name}_file", check_path(f"{name}_file", getattr(self, f"{name}_file"))
+            )
+        check_text(server_name=self.server_name, secret=self.secret)
+        check_type("verify", self.verify, bool, "True or False")
+        if self.secret is not None and not _NAME.fullmatch(self.secret):
+            raise ConfigError(
+                "secret takes the name of a Secret in the target's namespace, such as api-client"
+            )
+        if (self.key or self.key_file) and not (self.cert or self.cert_file):
+            raise ConfigError("a client key needs its certificate")
+        if not self.verify and (self.ca or self.ca_file):
+            raise ConfigError("a certificate authority is of no use without verification; drop one")
 
 
 class _Options(TypedDict, total=False):
@@ -64,6 +91,7 @@ class _Options(TypedDict, total=False):
     scheme: Scheme
     transport: str
     tls: Tls | None
+    token_file: FilePath | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +109,8 @@ class Target:
     scheme: Scheme = "http"
     transport: str = "auto"
     tls: Tls | None = None
+    token_file: FilePath | None = None
+    """Holds a bearer token for the HTTP requests that have no `Authorization`. Followed as it changes."""
     path: str = ""
     """Goes before the path of every HTTP request."""
     cluster: str | None = None
@@ -98,6 +128,7 @@ class Target:
         check_type("kind", self.kind, str, "text")
         check_text(name=self.name, path=self.path, cluster=self.cluster)
         check_tls(self.tls)
+        object.__setattr__(self, "token_file", check_path("token_file", self.token_file))
         if self.kind == "url":
             if not _HOST.fullmatch(self.name or ""):
                 raise ConfigError(f"{self.name!r} is not a host name")
@@ -117,6 +148,9 @@ class Target:
             raise ConfigError(f"{TRANSPORTS[self.transport].title} cannot reach a {self.kind}; {cure}")
         if self.kind == "node" and isinstance(self.port, str):
             raise ConfigError(f"a node's port is a number, not {self.port!r}")
+        if has_credentials(self) and (reason := objection(plan(self, http=True).transports[0], self)):
+            cure = "; use the transport direct" * (self.kind == "node" and self.transport == "auto")
+            raise ConfigError(f"cannot send credentials to {self} this way: {reason}{cure}")
 
     def _check_identity(self) -> None:
         if (self.name is None) == (self.selector is None):
@@ -158,7 +192,7 @@ class Target:
         return cls("node", name, selector=_optional_selector(selector), **options)
 
     @classmethod
-    def url(cls, url: str, *, tls: Tls | None = None) -> Target:
+    def url(cls, url: str, *, tls: Tls | None = None, token_file: FilePath | None = None) -> Target:
         """A server that is reached directly, not through the apiserver."""
         check_type("url", url, str, "text")
         check_text(url=url)
@@ -174,7 +208,8 @@ class Target:
         if port is None:
             port = 443 if parts.scheme == "https" else 80
         scheme = cast(Scheme, parts.scheme)
-        return cls("url", parts.hostname, port=port, scheme=scheme, tls=tls, path=encode_path(parts.path))
+        path = encode_path(parts.path)
+        return cls("url", parts.hostname, port=port, scheme=scheme, tls=tls, token_file=token_file, path=path)
 
     @classmethod
     def parse(cls, text: str, *, selector: Selector | None = None, **options: Unpack[_Options]) -> Target:
@@ -261,6 +296,26 @@ def check_tls(tls: object) -> None:
 def join_host_port(host: str, port: int | str | None) -> str:
     host = f"[{host}]" if ":" in host else host
     return host if port is None else f"{host}:{port}"
+
+
+def _pem(name: str, value: str | bytes | None) -> str | None:
+    check_type(name, value, str | bytes | None, f"PEM (a path goes in {name}_file)")
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    if name != "ca" and text is not None and "-----BEGIN" not in text:
+        raise ConfigError(f"{name} takes PEM; a path goes in {name}_file")
+    return text
+
+
+def check_path(name: str, value: FilePath | None) -> str | None:
+    """Absolute, since the file is read again later. No error quotes it: it may be the content."""
+    check_type(name, value, str | os.PathLike | None, "a path")
+    if value is None:
+        return None
+    if not (text := os.fsdecode(value)) or "\0" in text:
+        raise ConfigError(f"{name} takes a file's path")
+    if "\n" in text or text.startswith(("-----BEGIN", "LS0tLS1CRUdJT", "eyJ")):  # PEM, it in base64, a JWT
+        raise ConfigError(f"{name} takes a file's path, not its content")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _optional_selector(selector: Selector | None) -> str | None:

@@ -12,6 +12,7 @@ import trio
 from click.core import ParameterSource
 
 from forward.cli import options
+from forward.cli.backend import backend_options, backend_settings
 from forward.cli.ports import parse_port_pair
 from forward.errors import printable
 from forward.explain import Finding, Report, explain, explain_forwards
@@ -39,7 +40,7 @@ _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
     help="tcp connects; http sends GET /. Default: tcp, unless the rest calls for http.",
 )
 @options.transport_option()
-@options.scheme_option
+@backend_options
 @options.duration_option("--timeout", 5, "For each step.")
 @click.option("-o", "--output", type=options.one_of("text", "json"), default="text")
 @options.cluster_options
@@ -61,11 +62,12 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
         selector=flags["selector"],
         namespace=cluster.namespace or None,
         port=parse_port_pair(flags["remote"])[1],
-        scheme=flags["scheme"],
         transport=flags["transport"],
+        **backend_settings(flags),
     )
     http_only = not plan(target, http=False).transports
-    protocol = flags["protocol"] or ("http" if http_only or target.scheme == "https" else "tcp")
+    calls_for_http = http_only or target.scheme == "https" or target.token_file
+    protocol = flags["protocol"] or ("http" if calls_for_http else "tcp")
     report = trio.run(explain, cluster, target, protocol, flags["timeout"] or math.inf)
     click.echo(json.dumps(asdict(report), indent=2) if flags["output"] == "json" else render(report))
     sys.exit(0 if report.choice else 1)
@@ -74,9 +76,10 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
 def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
     from forward.daemon.source import Source
 
-    for name in ("remote", "selector", "protocol", "transport", "scheme"):
+    of_backend = [name for name in flags if name.startswith("backend_")]
+    for name in ("remote", "selector", "protocol", "transport", "scheme", *of_backend):
         if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
-            written = "REMOTE" if name == "remote" else f"--{name}"
+            written = "REMOTE" if name == "remote" else f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{written} does not go with -f, where the config says what to reach")
     config = Source(flags["file"]).load()
     findings = trio.run(explain_forwards, config, cluster, flags["target"], flags["timeout"] or math.inf)
@@ -111,6 +114,7 @@ def render(report: Report) -> str:
         "Path": [*_path(report)],
         "Rights": [*_rights(report)],
         "Transports": [*_trials(report)],
+        "Certificates": [*_certificates(report)],
         "Choice" if report.choice else "Nothing works": [verdict],
     }.items():
         if lines:
@@ -171,6 +175,14 @@ def _trials(report: Report) -> Iterator[Line]:
         to = f" to {trial.endpoint}" if trial.endpoint else ""
         outcome = f"{trial.transport}{to}, {_milliseconds(trial.seconds)}: {trial.detail}"
         yield "ok" if trial.works else "FAIL", outcome
+
+
+def _certificates(report: Report) -> Iterator[Line]:
+    for each in report.certificates:
+        names = f" (names: {', '.join(each.names)})" if each.names else ""
+        validity = "expires" if each.valid else "not valid now; its end is"
+        facts = f"{each.subject}{names}, issued by {each.issuer}, {validity} {each.expires}"
+        yield "" if each.valid else "FAIL", f"{each.owner}: {facts}"
 
 
 def _role(role: dict[str, Any]) -> Iterator[str]:

@@ -13,6 +13,7 @@ import click
 import trio
 
 from forward.cli import options
+from forward.cli.backend import backend_options, backend_settings
 from forward.cli.process import run_child, run_server, unless_signalled
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
@@ -73,7 +74,7 @@ def tcp(**params: Any) -> None:
 
 @click.command(cls=options.KubectlCommand)
 @options.transport_option()
-@options.scheme_option
+@backend_options
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @click.option("--forwarded-headers", is_flag=True, help="Add X-Forwarded-For, -Host and -Proto.")
 @_COMMON
@@ -84,6 +85,7 @@ def http(access_log: bool, forwarded_headers: bool, **params: Any) -> None:
     Examples:
       forward http service -l role=frontend 8080:80
       forward http svc/hook 8443:443 --scheme https
+      forward http svc/api 8080:443 --backend-secret api-client --backend-token-file token
     """
     _forward("http", {"accessLog": access_log, "forwardedHeaders": forwarded_headers}, **params)
 
@@ -111,8 +113,8 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         flags["target"],
         selector=flags["selector"],
         namespace=cluster.namespace or None,
-        scheme=flags.get("scheme", "http"),
         transport=flags["transport"],
+        **backend_settings(flags),
     )
     hosts = tuple(host.strip().strip("[]") for listed in flags["address"] for host in listed.split(","))
     template = ForwardSpec(

@@ -14,6 +14,7 @@ import click
 
 from forward import sync
 from forward.cli import options
+from forward.cli.backend import backend_options, backend_settings
 from forward.cluster import open_cluster
 from forward.errors import ConfigError, printable
 from forward.library.call import prepare
@@ -38,8 +39,13 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
     DEFAULT_TIMEOUT,
     "The longest wait: for a ready pod, for the answer, for more of it. 0 is no limit.",
 )
+@click.option(
+    "--body-timeout",
+    type=options.Duration(),
+    help="In place of --timeout once the answer has begun. 0 is no limit, for following a log.",
+)
 @options.selector_option
-@options.scheme_option
+@backend_options
 @options.transport_option()
 @options.cluster_options
 def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> None:
@@ -62,7 +68,10 @@ def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> 
             headers += [(name, value) for name, value in implied.items() if name.lower() not in given]
             method = flags["method"] or ("GET" if data is None else "POST")
             target = _parse_target(cluster, flags)
-            call = prepare(method, target, path, content, headers=headers, timeout=flags["timeout"] or None)
+            limits = {
+                key: flags[key] or None for key in ("timeout", "body_timeout") if flags[key] is not None
+            }
+            call = prepare(method, target, path, content, headers=headers, **limits)
             connected = stack.enter_context(sync.open_cluster(open_cluster(cluster)))
             response = stack.enter_context(sync.stream_call(connected, call, content))
             if flags["include"]:
@@ -77,14 +86,16 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
     if "://" in flags["target"]:
         if not flags["remote"].isdigit():
             raise ConfigError(f"a URL's port is a number, not {flags['remote']!r}")
-        return replace(Target.url(flags["target"]), port=flags["remote"], transport=flags["transport"])
+        settings = backend_settings(flags)
+        url = Target.url(flags["target"], tls=settings["tls"], token_file=settings["token_file"])
+        return replace(url, port=flags["remote"], transport=flags["transport"])
     return Target.parse(
         flags["target"],
         selector=flags["selector"],
         namespace=cluster.namespace or None,
         port=flags["remote"],
-        scheme=flags["scheme"],
         transport=flags["transport"],
+        **backend_settings(flags),
     )
 
 

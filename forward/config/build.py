@@ -14,14 +14,20 @@ from forward.config.place import Place
 from forward.config.routes import build_route
 from forward.names import spellings
 from forward.plan import TRANSPORTS
-from forward.target import Target, Tls
+from forward.target import Target, Tls, check_path
 
 
 class Builder:
-    def __init__(self, file: model.File, folder: Path, read_ca: Callable[[Path], str]) -> None:
+    def __init__(
+        self,
+        file: model.File,
+        folder: Path,
+        read_ca: Callable[[Path], str],
+        check_file: Callable[[Path], None],
+    ) -> None:
         self._file = file
         self._folder = folder
-        self._read_ca = read_ca
+        self._read_ca, self._check_file = read_ca, check_file
         self._addresses = Addresses()
         self._claims: dict[Hashable, Place] = {}
         self._listeners: dict[int | str, list[tuple[spec.Listen, Place]]] = {}
@@ -52,6 +58,10 @@ class Builder:
         if forward.protocol == "tcp" and forward.target and forward.target.tls:
             raise (at / "target" / "tls").error(
                 "a tcp forward passes bytes as they are, and verifies nothing; use `protocol: http`"
+            )
+        if forward.protocol == "tcp" and forward.target and forward.target.token_file:
+            raise (at / "target" / "tokenFile").error(
+                "a tcp forward passes bytes as they are, and adds no token; use `protocol: http`"
             )
         allowed = forward.options.get("allowClusters") if forward.protocol == "gateway" else None
         for index, name in enumerate(allowed if isinstance(allowed, list) else ()):
@@ -96,22 +106,44 @@ class Builder:
         if target.tls and target.transport in TRANSPORTS and not TRANSPORTS[target.transport].carries_bytes:
             raise (at / "tls").error("the apiserver's /proxy verifies no backend; drop this or the transport")
         tls = self._tls(target.tls, at / "tls") if target.tls else None
+        token_file = self._credential_file(target.token_file, at / "tokenFile")
         if target.url is not None:
-            for key in sorted(at.node.keys() - {"url", "tls", "transport"}):
+            for key in sorted(at.node.keys() - {"url", "tls", "tokenFile", "transport"}):
                 if at.node[key] is not None:
                     raise (at / key).error("this does not go with a url, which is reached directly; drop one")
             with (at / "url").blamed():
-                return replace(Target.url(target.url, tls=tls), transport=target.transport)
+                return replace(
+                    Target.url(target.url, tls=tls, token_file=token_file), transport=target.transport
+                )
         if target.cluster is not None:
             self._check_cluster(target.cluster, at / "cluster")
         with at.blamed():
-            written = {k: v for k, v in vars(target).items() if k not in ("url", "tls")}
-            return Target(**written | implied, tls=tls)
+            written = {k: v for k, v in vars(target).items() if k not in ("url", "tls", "token_file")}
+            return Target(**written | implied, tls=tls, token_file=token_file)
 
     def _tls(self, tls: model.Tls, at: Place) -> Tls:
         with (at / "caFile").blamed():
             ca = None if tls.ca_file is None else self._read_ca(self._path(tls.ca_file))
-        return Tls(ca=ca, server_name=tls.server_name)
+        cert_file = self._credential_file(tls.cert_file, at / "certFile")
+        key_file = self._credential_file(tls.key_file, at / "keyFile")
+        with at.blamed():
+            return Tls(
+                ca,
+                tls.server_name,
+                cert_file=cert_file,
+                key_file=key_file,
+                secret=tls.secret,
+                verify=tls.verify,
+            )
+
+    def _credential_file(self, text: str | None, at: Place) -> Path | None:
+        """It is read when it is used, so that a config holds no key, and a new key replaces no forward."""
+        if text is None:
+            return None
+        with at.blamed():
+            check_path("this", text)
+            self._check_file(self._path(text))
+        return self._path(text)
 
     def _check_cluster(self, name: str, at: Place) -> None:
         if name not in self._file.clusters:

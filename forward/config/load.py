@@ -1,5 +1,6 @@
 """A config file to a `Config`. Every error names the file, the line and the key."""
 
+import os
 import re
 import ssl
 from collections.abc import Callable
@@ -27,6 +28,12 @@ def read_ca(path: Path) -> str:
     return pem
 
 
+def check_file(path: Path) -> None:
+    """Without reading it, since that would empty a pipe."""
+    if not os.access(path, os.R_OK) or path.is_dir():
+        raise ConfigError(f"there is no readable file {path}")
+
+
 def parse_config(
     text: str,
     source: str,
@@ -34,6 +41,7 @@ def parse_config(
     check: Check | None = None,
     *,
     read_ca: Callable[[Path], str] = read_ca,
+    check_file: Callable[[Path], None] = check_file,
 ) -> Config:
     """Read a config, which errors call `source`, and the CA files that it names from `folder`. Blocks.
 
@@ -44,7 +52,7 @@ def parse_config(
         for key in [key for key in document if str(key).startswith("x-")]:
             del document[key]
     top = Place(source, document)
-    config = Builder(model.File(top), folder, read_ca).config(top)
+    config = Builder(model.File(top), folder, read_ca, check_file).config(top)
     for index, forward in enumerate(config.forwards):
         try:
             if check:

@@ -16,6 +16,12 @@ def _seconds(description: str, default: float) -> Any:
 class Tls(Section):
     ca_file: fields.Text | None = _key("A PEM file of the authorities to trust. Default: the system's.")
     server_name: fields.Text | None = _key("The name on the backend's certificate.")
+    cert_file: fields.Text | None = _key("A PEM file of the client certificate to show.")
+    key_file: fields.Text | None = _key("A PEM file of that certificate's key.")
+    secret: fields.ObjectName | None = _key(
+        "A Secret beside the target, with any of ca.crt, tls.crt and tls.key."
+    )
+    verify: fields.Flag = _key("Whether to verify the backend.", True)
 
 
 class Target(Section):
@@ -27,7 +33,8 @@ class Target(Section):
     cluster: fields.Name | None = _key("A name from clusters.")
     transport: fields.Transport = _key("How to reach it.", "auto")
     scheme: fields.Scheme = _key("What the backend speaks, for HTTP.", "http")
-    tls: Tls | None = _key("Verifies an HTTPS backend.")
+    tls: Tls | None = _key("Verifies an HTTPS backend, and shows it a certificate.")
+    token_file: fields.Text | None = _key("A file with a bearer token, for requests with no Authorization.")
     url: fields.Text | None = _key("A server to reach directly, in place of a cluster's object.")
 
 

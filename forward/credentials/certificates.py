@@ -23,16 +23,18 @@ class Certificates:
         except TlsError as error:
             raise ConfigError(f"{error}; check certificate-authority") from None
         if self.certificate and self.key:
-            try:
-                with memory_file(self.certificate) as certificate, memory_file(self.key) as key:
-                    context.load_cert_chain(certificate, key, _refuse_passphrase)
-            except ssl.SSLError as error:
-                raise ConfigError(_explain(error)) from None
-            except OSError as error:
-                raise ConfigError(
-                    f"cannot load the client certificate from /dev/fd: {error.strerror}"
-                ) from None
+            load_client_certificate(context, self.certificate, self.key)
         return context
+
+
+def load_client_certificate(context: ssl.SSLContext, certificate: str, key: str) -> None:
+    try:
+        with memory_file(certificate) as certificate_path, memory_file(key) as key_path:
+            context.load_cert_chain(certificate_path, key_path, _refuse_passphrase)
+    except ssl.SSLError as error:
+        raise ConfigError(_explain(error)) from None
+    except OSError as error:
+        raise ConfigError(f"cannot load the client certificate from /dev/fd: {error.strerror}") from None
 
 
 @contextmanager
@@ -46,14 +48,14 @@ def memory_file(text: str) -> Iterator[str]:
         os.set_blocking(writer, False)  # nobody reads yet, so what does not fit must fail rather than wait
     try:
         with open(writer, "wb") as file:
-            file.write(text.encode())
+            file.write(text.encode(errors="replace"))
         yield f"/dev/fd/{reader}"
     finally:
         os.close(reader)
 
 
 def _refuse_passphrase() -> str:
-    raise ConfigError("the client key is encrypted; save it without a passphrase, or use an exec plugin")
+    raise ConfigError("the client key is encrypted; save it without a passphrase")
 
 
 def _explain(error: ssl.SSLError) -> str:

@@ -4,7 +4,7 @@ import os
 from hashlib import sha256
 from pathlib import Path
 
-from forward.config.load import parse_config, read_ca
+from forward.config.load import check_file, parse_config, read_ca
 from forward.config.text import read_text
 from forward.errors import ConfigError
 from forward.forwarders.registry import make_forwarder
@@ -33,7 +33,12 @@ class Source:
         # A file is hashed before it is parsed, so a write in between is found by the next look.
         self.loaded = {self._file: _digest(self._file)}
         return parse_config(
-            read_text(self.path), self.path, self._file.parent, make_forwarder, read_ca=self._read_ca
+            read_text(self.path),
+            self.path,
+            self._file.parent,
+            make_forwarder,
+            read_ca=self._read_ca,
+            check_file=self._check_file,
         )
 
     def look(self) -> Contents:
@@ -42,6 +47,14 @@ class Source:
     def _read_ca(self, path: Path) -> str:
         self.loaded.setdefault(path, _digest(path))
         return read_ca(path)
+
+    def _check_file(self, path: Path) -> None:
+        """A key or token is followed by its forward, so only a missing one is watched here."""
+        try:
+            check_file(path)
+        except ConfigError:
+            self.loaded[path] = None
+            raise
 
 
 def _digest(path: Path) -> bytes | None:

@@ -1,28 +1,31 @@
-"""What a target says about its HTTP server: the base path, the host, and how to verify it."""
+"""What a target says about its HTTP server: the base path, the host, its TLS and its token."""
 
 import ssl
-from functools import partial
 
 import trio
 
-from forward.concurrency.threads import in_thread
+from forward.dial.credentials import BackendCredentials
 from forward.http.client import ClientResponse
 from forward.http.messages import Request, header, without
 from forward.http.origin import Address, Origin
 from forward.kube.endpoint import Endpoint
+from forward.kube.secrets import Secrets
 from forward.net.stream import Stream
-from forward.net.tls import client_context, start_tls
+from forward.net.tls import start_tls
 from forward.spec import Timeouts
 from forward.target import Target, Tls, join_host_port
 from forward.transports.interface import StreamTransport
 
 
 class Backend:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, secrets: Secrets) -> None:
         self._target, self._tls = target, target.tls or Tls()
         port = target.port if isinstance(target.port, int) else None
         self._host = join_host_port(target.name or "localhost", port).encode()
-        self._context: ssl.SSLContext | None = None
+        needs_any = target.scheme == "https" or target.token_file
+        self.credentials = BackendCredentials(target, secrets) if needs_any else None
+        self.context: ssl.SSLContext | None = None
+        """For new connections, as of the last `authenticate`."""
         self._origin: Origin | None = None
 
     def address(self, request: Request) -> Request:
@@ -36,23 +39,36 @@ class Backend:
             return request.readdressed(base + request.target[1:], request.headers)
         return request.readdressed(base.rstrip(b"/") + request.target, request.headers)
 
-    async def open(self, transport: StreamTransport, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
-        """A stream on which to speak HTTP to an endpoint."""
-        target = self._target
-        if (context := await self._tls_context()) is None:
-            return await transport.open(endpoint, timeouts)
-        is_service = target.kind == "service" and target.name
-        name = f"{target.name}.{endpoint.namespace}.svc" if is_service else endpoint.name
-        return await start_tls(
-            await transport.open(endpoint, timeouts), context, self._tls.server_name or name
+    async def authenticate(self, request: Request, timeout: float) -> Request:
+        """Bring `context` up to date, and add the token. For a backend that has `credentials`."""
+        assert self.credentials
+        access = await self.credentials.current(timeout)
+        self.context = access.tls
+        if access.authorization is None or header(request.headers, b"authorization") is not None:
+            return request
+        return request.readdressed(
+            request.target, [*request.headers, (b"Authorization", access.authorization)]
         )
 
+    def server_name(self, endpoint: Endpoint) -> str:
+        """The name that the endpoint's certificate must have."""
+        return self._tls.server_name or endpoint.service or endpoint.name
+
+    async def open(self, transport: StreamTransport, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
+        """A stream on which to speak HTTP to an endpoint."""
+        stream = await transport.open(endpoint, timeouts)
+        if self._target.scheme == "http":
+            return stream
+        assert self.context
+        return await start_tls(stream, self.context, self.server_name(endpoint))
+
     async def send_to_url(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
-        if self._origin is None:
+        if self._origin is None or self._origin.address.tls is not self.context:
             host, port = self._target.name, self._target.port
             assert host and isinstance(port, int)
-            address = Address(host, port, await self._tls_context(), self._tls.server_name)
-            self._origin = self._origin or Origin(address)
+            if self._origin:
+                self._origin.pool.close()
+            self._origin = Origin(Address(host, port, self.context, self._tls.server_name))
         headers = [(b"Host", self._origin.authority), *without(request.headers, b"host")]
         return await self._origin.send(request.readdressed(request.target, headers), nursery)
 
@@ -63,10 +79,5 @@ class Backend:
     def close(self) -> None:
         if self._origin:
             self._origin.pool.close()
-
-    async def _tls_context(self) -> ssl.SSLContext | None:
-        if self._context is None and self._target.scheme == "https":
-            # A pod's certificate is seldom from a public authority, so it is verified only on request.
-            verify = self._target.tls is not None or self._target.kind == "url"
-            self._context = await in_thread(partial(client_context, self._tls.ca, verify=verify))
-        return self._context
+        if self.credentials:
+            self.credentials.close()

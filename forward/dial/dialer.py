@@ -13,6 +13,7 @@ from forward.errors import Forbidden, ForwardError, Refused, Unsupported, copy_e
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
+from forward.kube.secrets import Secrets
 from forward.net.stream import Stream
 from forward.plan import TransportSpec, plan
 from forward.resolve.mirrors import Mirrors
@@ -34,13 +35,19 @@ class TargetStatus:
 class Dialer:
     """Looks its target up on first use. Its owner calls `tick` every second, and `close`."""
 
-    def __init__(self, target: Target, transports: Callable[[TransportSpec], Transport], mirrors: Mirrors):
+    def __init__(
+        self,
+        target: Target,
+        transports: Callable[[TransportSpec], Transport],
+        mirrors: Mirrors,
+        secrets: Secrets,
+    ):
         self.target = target
         self.holders = 0
         """How many listeners want it kept, and kept warm."""
         self.idle_ticks = 0
         self._stream_plan, self._request_plan = plan(target, http=False), plan(target, http=True)
-        self._backend = Backend(target)
+        self._backend = Backend(target, secrets)
         self._upstreams = {
             spec.name: Upstream(target, spec.name, transports(spec), self._backend, mirrors)
             for spec in self._request_plan.transports
@@ -66,6 +73,8 @@ class Dialer:
         request = self._backend.address(request)
         self._calls += 1
         try:
+            if self._backend.credentials:
+                request = await self._backend.authenticate(request, timeouts.connect)
             if self.target.kind == "url":
                 return await self._backend.send_to_url(request, nursery)
             # A fallback that has worked is used until the preferred transport is due another try.
@@ -82,6 +91,8 @@ class Dialer:
     async def wait_ready(self, timeout: float, *, http: bool) -> Endpoint:
         """Return an endpoint once there is a way to it, or raise what a connection would meet."""
         upstreams = self._planned(http=http)
+        if http and self._backend.credentials:
+            await self._backend.credentials.current(timeout)
         for upstream, fallback in pairwise(upstreams):
             try:
                 return await upstream.wait_ready(timeout)
@@ -106,6 +117,10 @@ class Dialer:
             upstream = self._fallback.upstream or self._planned(http=True)[1]
             why = f"{self._preferred.title} failed: {reason}"
         upstream.start()
+        if http and (credentials := self._backend.credentials):
+            credentials.prepare()
+            if credentials.problem:
+                return TargetStatus((), credentials.problem, upstream.name, why)
         return TargetStatus(upstream.resolver.endpoints, upstream.resolver.problem, upstream.name, why)
 
     def tick(self) -> None:

@@ -11,6 +11,7 @@ from forward.credentials.cache import Credentials
 from forward.dial.dialer import Dialer
 from forward.errors import ConfigError, Overloaded
 from forward.kube.client import ApiClient
+from forward.kube.secrets import Secrets
 from forward.plan import TRANSPORTS, TransportSpec
 from forward.resolve.mirrors import Mirrors
 from forward.spec import ClusterSpec
@@ -28,6 +29,7 @@ class Dialers:
         self.api = ApiClient(Credentials(spec), nursery)
         self._transports: dict[str, Transport] = {}
         self._mirrors = Mirrors(self.api, nursery)
+        self.secrets = Secrets(self.api, nursery)
         self._nursery = nursery
         self._dialers: dict[Target, Dialer] = {}
         self._closed = False
@@ -50,7 +52,7 @@ class Dialers:
             raise ConfigError("the cluster was used after its `connect()` block ended")
         if (dialer := self._dialers.get(target)) is None:
             self._make_room()
-            dialer = self._dialers[target] = Dialer(target, self.transport, self._mirrors)
+            dialer = self._dialers[target] = Dialer(target, self.transport, self._mirrors, self.secrets)
         dialer.idle_ticks = 0
         return dialer
 

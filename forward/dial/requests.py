@@ -22,13 +22,16 @@ class PooledRequests:
     """Speaks HTTP over a transport's streams, and keeps those for the next request."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self._context = backend, backend.context
         self._pools: dict[Endpoint, ConnectionPool] = {}
         self._unanswered: dict[Connection, tuple[ConnectionPool, float]] = {}  # new ones, and since when
 
     async def send(
         self, transport: StreamTransport, request: Request, nursery: trio.Nursery, attempts: Attempts
     ) -> ClientResponse:
+        if self._context is not self._backend.context:  # a busy connection would keep the old certificate
+            self._context = self._backend.context
+            self.keep_only(())
         may_reuse, started = True, perf_counter()
         while True:
             endpoint = await attempts.choose()

@@ -15,7 +15,7 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.net.stream import Stream
-from forward.plan import TRANSPORTS
+from forward.plan import TRANSPORTS, is_verified
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import rule_for
@@ -102,7 +102,7 @@ class Upstream:
         return Attempts(self.balancer, timeouts)
 
     async def _resolve(self, scope: trio.CancelScope) -> None:
-        if self._target.tls and isinstance(self._transport, RequestTransport):
+        if is_verified(self._target) and isinstance(self._transport, RequestTransport):
             log.warning("%s: %s does not verify the backend's certificate", self._target, self.title)
         with scope:
             await self.resolver.run(self._mirrors, rule_for(self.resolver.target))

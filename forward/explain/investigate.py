@@ -80,9 +80,11 @@ async def _examine(
         for transport in transports
     }
     report.trials = [outcome.trial for tried in outcomes.values() for outcome in tried]
+    report.certificates = [each for outcome in outcomes[transports[0]] for each in outcome.certificates]
     refused = all(type(outcome.error) is Refused for outcome in outcomes[transports[0]])
     if refused and target.transport == "auto" and "proxy" not in outcomes:
         # The apiserver dials the pod IP, which tells a closed port from one that is bound there alone.
-        outcomes["proxy"] = await try_transport(dialers, replace(target, transport="proxy"), "http", timeout)
+        anonymous = replace(target, transport="proxy", tls=None, token_file=None)
+        outcomes["proxy"] = await try_transport(dialers, anonymous, "http", timeout)
     choice, report.why = decide(target, report.protocol, report.path, outcomes)
     return choice

@@ -67,6 +67,18 @@ class Trial:
 
 
 @dataclass
+class Certificate:
+    owner: str
+    """`client`, or an endpoint."""
+    subject: str
+    names: list[str]
+    issuer: str
+    expires: str
+    valid: bool
+    """Whether the time is within its validity. The trials tell whether it is trusted."""
+
+
+@dataclass
 class Report:
     target: str
     namespace: str | None
@@ -76,6 +88,7 @@ class Report:
     path: Path = field(default_factory=Path)
     rights: list[Permission] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
+    certificates: list[Certificate] = field(default_factory=list)
     choice: str | None = None
     """The transport to use, or None if none works."""
     why: str = ""

@@ -2,27 +2,28 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 import trio
 
+from forward.dial.backend import Backend
 from forward.dial.dialers import Dialers
-from forward.errors import ForwardError, Timeout, printable, ungrouped
-from forward.explain.report import Trial
+from forward.errors import Cut, ForwardError, Timeout, TlsError, printable, ungrouped
+from forward.explain.certificates import describe_certificate, fetch_certificate
+from forward.explain.report import Certificate, Trial
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.net.stream import Stream
-from forward.net.tls import client_context, start_tls
 from forward.plan import TRANSPORTS
 from forward.resolve.declared import look_up
 from forward.resolve.rules import rule_for
 from forward.spec import Timeouts
 from forward.target import Target
-from forward.transports.interface import RequestTransport, StreamTransport
+from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 MAX_ENDPOINTS = 4
 # Port-forward reports a refusal, but never a success. So a silent pod gets this long, and as long again as
@@ -34,6 +35,7 @@ REFUSAL_SECONDS = 0.5
 class Outcome:
     trial: Trial
     error: ForwardError | None
+    certificates: list[Certificate] = field(default_factory=list)
 
 
 class _Success(NamedTuple):
@@ -47,20 +49,37 @@ async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout
     endpoints: list[Endpoint] = []
     outcomes: dict[Endpoint, Outcome] = {}
 
+    backend, transport = Backend(target, dialers.secrets), dialers.transport(TRANSPORTS[target.transport])
+    host = (target.name or "localhost").encode()
+    request = Request(b"GET", b"/", [(b"Host", host), (b"User-Agent", b"kube-forward")])
+    own: list[Certificate] = []
+
     async def find() -> _Success:
+        nonlocal request
+        if protocol == "http" and backend.credentials:
+            request = await backend.authenticate(request, timeout)
+            if pem := (await backend.credentials.current(timeout)).certificate:
+                own.append(describe_certificate("client", pem))
         endpoints.extend((await look_up(dialers.api, target, rule_for(target)))[:MAX_ENDPOINTS])
         return _Success("found")
 
     async def reach(endpoint: Endpoint) -> None:
-        step = partial(_reach, dialers, target, protocol, endpoint)
-        outcomes[endpoint] = await _timed(target, endpoint, step, timeout)
+        step = partial(_reach, transport, backend, target, endpoint, request if protocol == "http" else None)
+        outcome = outcomes[endpoint] = await _timed(target, endpoint, step, timeout)
+        has_shaken_hands = backend.context and isinstance(outcome.error, TlsError | Cut | None)
+        if has_shaken_hands and isinstance(transport, StreamTransport):
+            with trio.move_on_after(timeout):
+                if found := await fetch_certificate(transport, endpoint, backend.server_name(endpoint)):
+                    outcome.certificates.append(found)
 
-    if (lookup := await _timed(target, None, find, timeout)).error:
-        return [lookup]
-    async with trio.open_nursery() as nursery:
-        for endpoint in endpoints:
-            nursery.start_soon(reach, endpoint)
-    return [outcomes[endpoint] for endpoint in endpoints]
+    with closing(backend):
+        lookup = await _timed(target, None, find, timeout)
+        async with trio.open_nursery() as nursery:
+            for endpoint in endpoints:
+                nursery.start_soon(reach, endpoint)
+    tried = [outcomes[endpoint] for endpoint in endpoints] or [lookup]
+    tried[0].certificates[:0] = own
+    return tried
 
 
 async def _timed(
@@ -79,20 +98,19 @@ async def _timed(
     return Outcome(Trial(target.transport, where, failure is None, seconds, detail, reason), failure)
 
 
-async def _reach(dialers: Dialers, target: Target, protocol: str, endpoint: Endpoint) -> _Success:
+async def _reach(
+    transport: Transport, backend: Backend, target: Target, endpoint: Endpoint, request: Request | None
+) -> _Success:
+    """Without a request, it only connects."""
     started = perf_counter()
-    host = (target.name or "localhost").encode()
-    request = Request(b"GET", b"/", [(b"Host", host), (b"User-Agent", b"kube-forward")])
-    transport = dialers.transport(TRANSPORTS[target.transport])
     if isinstance(transport, RequestTransport):
+        assert request
         return await _answer(partial(transport.send, endpoint, target.scheme, request))
     assert isinstance(transport, StreamTransport)
-    stream = await transport.open(endpoint, Timeouts())
-    with closing(stream):
-        if protocol == "tcp":
+    if request is None:
+        with closing(await transport.open(endpoint, Timeouts())) as stream:
             return await _listen(stream, REFUSAL_SECONDS + perf_counter() - started)
-        if target.scheme == "https":
-            stream = await start_tls(stream, client_context(None, verify=False), host.decode())
+    with closing(await backend.open(transport, endpoint, Timeouts())) as stream:
         return await _answer(partial(Connection(stream).send, request))
 
 

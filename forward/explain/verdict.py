@@ -26,6 +26,8 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     cause = str(error)
     if type(error) is Refused and listens:
         cause = "the app listens on its pod IP only, and port-forward connects to the pod's loopback"
+        if protocol == "http" and (objection := plan(target, http=True).passed_over):
+            return None, f"{cause}; bind it to 0.0.0.0, since {objection}"
         if protocol == "tcp" or not _works(proxied):
             return None, f"{cause}; bind it to 0.0.0.0, or use forward http if it speaks HTTP"
     elif type(error) is Refused and first == "portforward":
@@ -40,7 +42,12 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
         cause += _why_no_pod(path)
     elif isinstance(error, Forbidden):
         cause = cause.removesuffix("; grant that in a Role") + "; the Role below would do"
-    elif isinstance(error, Cut | Timeout) and protocol == "http" and outcomes[first][0].trial.endpoint:
+    elif (
+        isinstance(error, Cut | Timeout)
+        and "certificate" not in cause
+        and protocol == "http"
+        and outcomes[first][0].trial.endpoint
+    ):
         other = "http" if target.scheme == "https" else "https"
         cause += f"; the port may not speak {target.scheme}: try --scheme {other} or --protocol tcp"
     return None, cause

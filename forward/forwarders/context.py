@@ -1,10 +1,13 @@
 """The door between the engine and a forwarder, built in or plugged in."""
 
+from __future__ import annotations
+
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, MutableMapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from time import perf_counter
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 import trio
 
@@ -12,9 +15,16 @@ from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
 from forward.errors import ClientCut, ConfigError, ForwardError, printable
 from forward.forwarders.stats import Stats
+from forward.http.messages import MAX_SIZE
 from forward.net.stream import Stream
 from forward.spec import ForwardSpec
 from forward.target import Target
+
+# No built-in forwarder uses the library, so it is imported when a plug-in first does.
+if TYPE_CHECKING:
+    from forward.library.call import Content, Options
+    from forward.library.exchange import StreamResponse
+    from forward.library.response import Response
 
 log = logging.getLogger("forward")
 
@@ -38,8 +48,44 @@ class Context(ABC):
         """Connect to the forward's target, or to another."""
 
     @abstractmethod
+    async def request(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        max_size: int = MAX_SIZE,
+        **options: Unpack[Options],
+    ) -> Response:
+        """As `Cluster.request`."""
+
+    @abstractmethod
+    def stream(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        **options: Unpack[Options],
+    ) -> AbstractAsyncContextManager[StreamResponse]:
+        """As `Cluster.stream`."""
+
+    @property
+    def log(self) -> logging.LoggerAdapter[logging.Logger]:
+        """Its lines go where the process's own do, and name the forward."""
+        return _ForwardLog(log.getChild("plugin"), {"forward": self.spec.name})
+
+    @abstractmethod
     def report(self, error: ForwardError) -> None:
         """Count and log a failure that was handled. One that leaves `handle` is reported for you."""
+
+
+class _ForwardLog(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: object, kwargs: MutableMapping[str, Any]) -> tuple[str, MutableMapping[str, Any]]:
+        extra = {**(kwargs.get("extra") or {}), **(self.extra or {})}
+        return f"{extra['forward']}: {msg}", {**kwargs, "extra": extra}
 
 
 class EngineContext(Context):
@@ -69,6 +115,41 @@ class EngineContext(Context):
         stream = await self.dialer(target).open_stream(self.spec.timeouts)
         self.stats.connect_seconds.observe(perf_counter() - started)
         return stream
+
+    async def request(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        max_size: int = MAX_SIZE,
+        **options: Unpack[Options],
+    ) -> Response:
+        from forward.library import call, exchange, lifetime
+
+        prepared = call.prepare(method, target, path, content, **options)
+        async with lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope:
+            return await exchange.request(scope, prepared, content, max_size)
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        method: str,
+        target: Target,
+        path: str = "/",
+        *,
+        content: Content = None,
+        **options: Unpack[Options],
+    ) -> AsyncIterator[StreamResponse]:
+        from forward.library import call, exchange, lifetime
+
+        prepared = call.prepare(method, target, path, content, **options)
+        async with (
+            lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope,
+            exchange.stream(scope, prepared, content) as reader,
+        ):
+            yield exchange.StreamResponse(reader)
 
     def dialer(self, target: Target | None = None) -> Dialer:
         if (target := target or self.spec.target) is None:

@@ -7,6 +7,9 @@ from forward.net.stream import REPLAY_LIMIT
 from forward.wire.http1 import Header as Header
 from forward.wire.http1 import Headers as Headers
 
+# Of a response's body that is read whole.
+MAX_SIZE = 64 * 1024 * 1024
+
 _IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"])
 _HOP_BY_HOP = frozenset(
     [b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade", b"te"]

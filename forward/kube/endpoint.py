@@ -14,6 +14,8 @@ class Endpoint(NamedTuple):
     namespace: str = ""
     uid: str = ""
     address: str = ""
+    service: str = ""
+    """The DNS name, `NAME.NAMESPACE.svc`, of the Service by which it was found."""
     scheme: str = ""
     """Set only for a URL's host."""
 

@@ -1,7 +1,7 @@
 """From a caller's arguments to an HTTP request. No I/O, so bad input is refused before anything is sent."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Mapping, Sequence
 from dataclasses import dataclass
 from json import dumps
 from types import EllipsisType
@@ -14,6 +14,7 @@ from forward.http.messages import Headers, header, without
 from forward.library.lifetime import DEFAULT_TIMEOUT, check_target, seconds
 from forward.target import Target
 
+Content = bytes | str | AsyncIterable[bytes] | None
 _Value = str | int | float | bool | None
 
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")

@@ -1,13 +1,14 @@
 """What lasts as long as one `connect()` block, and makes sure that nothing lasts longer."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from typing import Protocol
 from weakref import WeakSet
 
 import trio
 
+from forward.concurrency.nurseries import open_background
 from forward.dial.dialers import Dialers
 from forward.errors import ConfigError, Timeout
 from forward.kube.discovery import Discovery
@@ -64,6 +65,13 @@ class Lifetime:
             scope.cancel()
         for thing in list(self._owned):
             thing.abort()
+
+
+@asynccontextmanager
+async def open_lifetime(dialers: Dialers) -> AsyncIterator[Lifetime]:
+    async with open_background() as nursery:
+        with closing(Lifetime(dialers, nursery)) as lifetime:
+            yield lifetime
 
 
 def ended() -> ConfigError:

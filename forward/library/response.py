@@ -8,9 +8,6 @@ from typing import Any
 from forward.errors import ForwardError, printable
 from forward.http.messages import Header
 
-# Of a body that is read whole.
-MAX_SIZE = 64 * 1024 * 1024
-
 
 class ResponseError(ForwardError):
     """A target answered, but with an error status, too much, or something that is not JSON."""

@@ -38,10 +38,12 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         files[str(relative)] = read_ca(Path(path).parent / relative)
         return files[str(relative)]
 
-    config = parse_config(text, source, CONFIG.parent, _check, read_ca=take_ca)
+    config = parse_config(text, source, CONFIG.parent, _check, read_ca=take_ca, check_file=outside.append)
     if config.admin is None:
         text = _with_admin(text, source)
-        config = parse_config(text, f"{source} (with admin added)", CONFIG.parent, read_ca=take_ca)
+        config = parse_config(
+            text, f"{source} (with admin added)", CONFIG.parent, read_ca=take_ca, check_file=outside.append
+        )
     if not (config.admin and config.admin.port and {"0.0.0.0", "::"} & {*config.admin.hosts}):
         raise ConfigError(
             f"{source}: the kubelet probes the pod's own address; "

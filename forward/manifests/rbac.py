@@ -15,10 +15,12 @@ LOOKUP = ("list", "watch")
 
 def target_rights(target: Target, protocol: str) -> list[Right]:
     """What it takes to find `target`, and to reach it by each transport of its plan."""
+    secret = target.tls and target.tls.secret
+    rights = [Right("", "secrets", LOOKUP, secret, target.namespace)] if secret else []
     if target.kind == "url":
-        return []
+        return rights
     transports = plan(target, http=protocol == "http").transports or plan(target, http=True).transports
-    rights = _lookups(target, any(spec.carries_bytes for spec in transports))
+    rights += _lookups(target, any(spec.carries_bytes for spec in transports))
     return rights + [right for spec in transports for right in transport_class(spec).rights(target)]
 
 

@@ -1,5 +1,6 @@
 """A TLS client over any stream."""
 
+import re
 import ssl
 from contextlib import suppress
 
@@ -34,6 +35,11 @@ class TlsStream(Layer):
     @property
     def is_resumed(self) -> bool:
         return bool(self._tls.session_reused)
+
+    @property
+    def peer_certificate(self) -> bytes | None:
+        """As DER, whether or not it was verified."""
+        return self._tls.getpeercert(binary_form=True)
 
     async def _handshake(self) -> None:
         while True:
@@ -143,4 +149,9 @@ def _describe(error: Exception) -> str:
     reason = getattr(error, "reason", None)
     if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return "it does not speak TLS on this port"
-    return str(reason or error).lower().replace("_", " ")
+    text = str(reason or error).lower().replace("_", " ")
+    if reason == "TLSV13_ALERT_CERTIFICATE_REQUIRED":
+        return "it demands a client certificate"
+    if re.search("alert .*(certificate|unknown ca)", text):
+        return f"it does not accept the client certificate, or got none ({text.partition('alert ')[2]})"
+    return text

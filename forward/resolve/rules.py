@@ -111,16 +111,12 @@ def _service_endpoints(target: Target, services: list[Object], view: View) -> li
             pass  # kubectl needs no such right, so neither do we
         else:
             return _sliced_endpoints(target, {_name(service): port for service, port in ported}, slices)
-    return [
-        endpoint
-        for service, port in ported
-        for endpoint in _pod_endpoints(
-            target,
-            _selected_pods(target, service, view),
-            port.get("targetPort") or port["port"],
-            strict=False,
-        )
-    ]
+    found: dict[Endpoint, Endpoint] = {}  # a pod that two Services select counts for the first
+    for service, port in ported:
+        pods, wanted = _selected_pods(target, service, view), port.get("targetPort") or port["port"]
+        for endpoint in _pod_endpoints(target, pods, wanted, strict=False):
+            found.setdefault(endpoint, endpoint._replace(service=f"{_name(service)}.{target.namespace}.svc"))
+    return list(found.values())
 
 
 def _service_port(target: Target, service: Object) -> Object:
@@ -144,8 +140,9 @@ def _slices_query(target: Target, names: list[str]) -> Query:
 def _sliced_endpoints(target: Target, ports: dict[str, Object], slices: list[Object]) -> list[Endpoint]:
     found: dict[tuple[str, int | str | None], Endpoint] = {}
     for piece in sorted(slices, key=lambda piece: piece.get("addressType", "")):  # IPv4 first
-        if port := ports.get(piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
+        if port := ports.get(name := piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
             for endpoint in _ready_in_slice(target, piece, port):
+                endpoint = endpoint._replace(service=f"{name}.{target.namespace}.svc")
                 found.setdefault((endpoint.uid or endpoint.address, endpoint.port), endpoint)
     if plan(target, http=True).transports[0].dials_addresses:
         return list(found.values())

@@ -5,6 +5,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 import trio
 
+from forward import plan
 from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.http.client import ClientResponse
 from forward.http.messages import Request, header
@@ -12,7 +13,6 @@ from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named
 from forward.kube.status import api_error
-from forward.plan import UNVERIFIED
 from forward.target import Target
 from forward.transports.interface import RequestTransport
 
@@ -33,8 +33,8 @@ class ApiProxy(RequestTransport):
         return [Right("", f"{kind}s/proxy", ("get", "create", "update", "patch", "delete"), name, namespace)]
 
     def objection(self, target: Target, request: Request) -> str | None:
-        if target.tls:
-            return UNVERIFIED
+        if reason := plan.objection(plan.TRANSPORTS["proxy"], target):
+            return reason
         if header(request.headers, b"authorization") is not None:
             return "the apiserver's /proxy would drop the Authorization header"
         if b"?" in request.target and header(request.headers, b"upgrade"):

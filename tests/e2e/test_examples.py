@@ -4,11 +4,13 @@ import base64
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.backends import Issuer, deploy_rest, host_pod, secret, service
 from tests.support.cluster import ROOT, CommandFailed, run, state, unique
 from tests.support.waiting import wait_until
 
@@ -38,11 +40,52 @@ def test_manual_opens_with_a_working_program(kubectl):
     assert run(sys.executable, "-c", program).strip() in kubectl.endpoints("web")
 
 
-def test_kubectl_plug_in_calls_a_service_by_label(spawn):
+def test_kubectl_plug_in_and_requests_call_a_service_that_asks_who_is_calling(
+    spawn, module_namespace, in_namespace, tmp_path
+):
+    issuer, token = Issuer(), tmp_path / "token"
+    token.write_text("sesame\n")
+    module_namespace.apply(secret("api-rest-client", issuer.issue("plugin")))
+    deploy_rest(module_namespace, issuer, "api-rest")
     path = os.pathsep.join([str(EXAMPLES), str(Path(sys.executable).parent), os.environ["PATH"]])
-    process = spawn("kubectl", "call", "role=fixture", "/orders", "--port", "http", env={"PATH": path})
-    assert process.wait() == 0
-    assert json.loads(process.stdout)["target"] == "/orders"
+    arguments = ("volumes", "-n", module_namespace.name, "--token-file", token)
+    plug_in = spawn("kubectl", "storage", *arguments, env={"PATH": path})
+    recipe = spawn(sys.executable, EXAMPLES / "with_requests.py", env=in_namespace)
+    assert (plug_in.wait(), recipe.wait()) == (0, 0)
+    seen = {"caller": "plugin", "target": "/v0/volumes"}
+    assert json.loads(plug_in.stdout) == seen | {"authorization": "Bearer sesame"}
+    assert json.loads(recipe.stdout) == seen | {"authorization": ""}
+
+
+def test_grpcio_reaches_etcd_over_tls(spawn, module_namespace, in_namespace, tmp_path):
+    issuer, etcd = Issuer(), Path(shutil.which("etcd")).resolve()
+    (tmp_path / "ca.crt").write_text(issuer.pem)
+    flags = "--data-dir=/tmp/data --cert-file=/files/tls.crt --key-file=/files/tls.key"
+    urls = "--listen-client-urls=https://0.0.0.0:2379 --advertise-client-urls=https://127.0.0.1:2379"
+    module_namespace.apply(
+        secret("store", issuer.issue("store.example.com")),
+        host_pod("store", [etcd, *flags.split(), *urls.split()], 2379, files="store", folders=[etcd.parent]),
+        service("store", "grpc", 2379),
+    )
+    process = spawn(sys.executable, EXAMPLES / "with_grpc.py", tmp_path / "ca.crt", env=in_namespace)
+    assert (process.wait(90), process.stdout) == (0, "serving\n")
+
+
+def test_redis_cluster_client_reaches_each_member(spawn, module_namespace, in_namespace):
+    def redis(pod, *words):
+        return module_namespace("exec", pod, "--", "/usr/bin/redis-cli", *words).strip()
+
+    slots = {"redis-0": (0, 8191), "redis-1": (8192, 16383)}
+    command = ["/usr/bin/redis-server", "--dir", "/tmp", "--cluster-enabled", "yes"]
+    module_namespace.apply(*(host_pod(name, command, 6379, labels={"app": "redis"}) for name in slots))
+    wait_until(lambda: module_namespace.pods("app=redis") == slots.keys(), 90, what="redis")
+    for name, (first, last) in slots.items():
+        assert redis(name, "cluster", "addslotsrange", first, last) == "OK"
+    redis("redis-0", "cluster", "meet", module_namespace.get("pod", "redis-1")["status"]["podIP"], 6379)
+    wait_until(lambda: all("cluster_state:ok" in redis(name, "cluster", "info") for name in slots))
+    process = spawn(sys.executable, EXAMPLES / "with_redis_cluster.py", env=in_namespace)
+    assert (process.wait(), process.stdout) == (0, "1 1\n")
+    assert [redis(name, "keys", "*") for name in slots] == ["apples", "pears"]
 
 
 def test_extension_is_discovered_over_verified_https(kubectl, request):

@@ -28,7 +28,7 @@ def outcomes(report):
 
 def test_it_follows_a_label_to_the_pods_and_tries_both_transports(explain, kubectl):
     report = explain("service", "-l", "role=frontend", "80", "--protocol", "http")
-    keys = "target namespace port protocol apiserver path rights trials choice why role"
+    keys = "target namespace port protocol apiserver path rights trials certificates choice why role"
     assert list(report) == keys.split()
     [match] = report["path"]["matches"]
     assert (match["name"], match["selector"], match["ports"]) == ("web", "app=web", ["80 (www) -> http"])

@@ -1,15 +1,23 @@
 """The plug-in of docs/plugins.md, found by its entry point."""
 
+import json
 import tomllib
 
 import pytest
 import yaml
 
-from tests.support.clients import connect, read_until
+from tests.support.clients import connect, read_to_end, read_until
 from tests.support.running import Running, examples, save
 
 [GREETER] = yaml.safe_load(examples("plugins.md", "yaml")[0])["forwards"]
-BROKEN = """
+OTHERS = """
+class Tail(Lookup):
+    async def handle(self, client, context):
+        async with context.stream("GET", self.target, "/events/1000?every=0.1", body_timeout=None) as events:
+            async for chunk in events:
+                await client.send_all(chunk)
+
+
 class Broken(Banner):
     async def handle(self, client, context):
         raise KeyError("oops")
@@ -26,9 +34,14 @@ def installed(tmp_path):
         "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".format_map(project)
     )
     [(group, points)] = project["entry-points"].items()
-    lines = [f"{name} = {value}" for name, value in (points | {"broken": "banner:Broken"}).items()]
+    lines = [
+        f"{name} = {value}"
+        for name, value in (
+            points | {"broken": "banner:Broken", "lookup": "banner:Lookup", "tail": "banner:Tail"}
+        ).items()
+    ]
     (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *lines]))
-    (info.parent / "banner.py").write_text(examples("plugins.md", "python")[0] + BROKEN)
+    (info.parent / "banner.py").write_text("".join(examples("plugins.md", "python")) + OTHERS)
     return {"PYTHONPATH": info.parent}
 
 
@@ -43,6 +56,22 @@ def test_the_plug_in_serves_and_a_broken_one_harms_only_its_own_connection(forwa
         assert read_until(connection) == b"ping\n"
     assert running.metric('forward_bytes_total{direction="sent",forward="greeter"}') == len("welcome\nping\n")
     assert running.forward("broken")["lastError"] == "the broken forwarder failed: KeyError('oops')"
+
+
+def test_a_plug_in_sends_requests_and_its_log_lines_appear(forward, installed, tmp_path):
+    target = {"name": "app", "port": "http"}
+    forwards = [
+        {"name": name, "listen": 0, "protocol": name, "target": target} for name in ("lookup", "tail")
+    ]
+    running = Running(forward, tmp_path, {"forwards": forwards}, "--log-format", "json", env=installed)
+    with connect(running.port("lookup")) as connection:
+        connection.sendall(b"/orders\n")
+        assert json.loads(read_to_end(connection))["target"] == "/orders"
+    with connect(running.port("tail")) as connection:
+        assert read_until(connection).startswith(b"data:")
+    running.process.wait_for_log(
+        '"level": "info", "message": "lookup: /orders gave 200", "forward": "lookup"'
+    )
 
 
 def test_check_asks_the_plug_in_and_knows_it_only_when_installed(forward, installed, tmp_path):

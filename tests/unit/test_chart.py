@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -197,6 +198,17 @@ def test_rights_are_those_that_inject_and_explain_derive():
     forwards.append(
         {"protocol": "http", "routes": [{"path": f"/{i}", "target": t} for i, t in enumerate(targets)]}
     )
+    secure = {"name": "a", "port": 443, "scheme": "https"}
+    for target in [
+        secure | {"tls": {"secret": "s"}},
+        secure | {"tls": {"secret": "s"}, "kind": "node", "transport": "direct"},
+        secure | {"tls": {"secret": "s"}, "cluster": "c"},
+        secure | {"tls": {"verify": False}},
+        secure | {"tls": {"verify": False, "certFile": os.devnull}},
+        secure | {"tokenFile": os.devnull},
+    ]:
+        forwards.append({"protocol": "http", "target": target | {"namespace": f"n{len(forwards)}"}})
+    forwards.append({"protocol": "http", "target": {"url": "https://a", "tls": {"secret": "for-url"}}})
     forwards = [{"name": f"f{i}", "listen": f"0.0.0.0:{2000 + i}", **each} for i, each in enumerate(forwards)]
 
     objects = render(
@@ -314,7 +326,10 @@ WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/
         (forward(target={"name": "a", "scheme": "https", "tls": {"caFile": "ca.crt"}}), "add it under files"),
         (forward(target={"name": "a", "transport": "proxy"}), "carries only HTTP"),
         (forward(protocol="http", target={"name": "a", "tls": {}}), "tls needs"),
-        (forward(target={"url": "http://a", "port": 80}), "goes with tls alone"),
+        (forward(target={"url": "http://a", "port": 80}), "goes with tls and tokenFile alone"),
+        (forward(protocol="http", target={"name": "a", "tokenFile": "token"}), "stay out of the ConfigMap"),
+        (forward(target={"name": "a", "tokenFile": "/token"}), "credentials need protocol: http"),
+        (forward(protocol="http", target={"url": "http://a", "tokenFile": "/token"}), "or verified TLS"),
         (routes({"path": "/api/*"}), "not a plain prefix"),
         (routes({"host": "a:80"}), "is not a host"),
         (routes({"externalUrl": "a.example"}), "write externalUrl like"),

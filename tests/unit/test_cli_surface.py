@@ -22,17 +22,20 @@ KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password
 TARGET = f"{KUBECTL} target -l --selector --transport"
 PORTS = f"""{TARGET} ports --address --pod-running-timeout --connect-timeout --idle-timeout
     --half-close-timeout --drain-timeout --max-connections"""
+BACKEND = """--scheme --backend-ca --backend-name --backend-cert --backend-key --backend-secret
+    --backend-insecure --backend-token-file"""
 ADMIN = "--admin -v --verbose"
 SURFACE = {
     "tcp": PORTS,
-    "http": f"{PORTS} --scheme --access-log --forwarded-headers",
+    "http": f"{PORTS} {BACKEND} --access-log --forwarded-headers",
     "run": f"{KUBECTL} -f --file --check --log-format",
     "discover": f"{KUBECTL} -l --selector",
     "hosts": "-f --file -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
         --access-log --connect-timeout""",
-    "request": f"{TARGET} remote path -X --request -H --header -d --data -i --include --timeout --scheme",
-    "explain": f"{TARGET} remote -f --file --protocol --scheme --timeout -o --output",
+    "request": f"""{TARGET} {BACKEND} remote path -X --request -H --header -d --data -i --include --timeout
+        --body-timeout""",
+    "explain": f"{TARGET} {BACKEND} remote -f --file --protocol --timeout -o --output",
     "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac",
     "status": f"{ADMIN} -o --output",
     "wait": f"{ADMIN} --timeout",

@@ -20,7 +20,9 @@ SCHEMA = json.loads((ROOT / "docs/forward.schema.json").read_text())
 
 
 def parse(text):
-    return parse_config(text, "forward.yaml", Path(), make_forwarder, read_ca=lambda _: "ca")
+    return parse_config(
+        text, "forward.yaml", Path(), make_forwarder, read_ca=lambda _: "ca", check_file=lambda _: None
+    )
 
 
 def test_the_schemas_are_current():

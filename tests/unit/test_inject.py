@@ -224,6 +224,17 @@ def test_a_path_in_one_of_the_apps_volumes_is_shared_with_the_sidecar(inject):
     ]
 
 
+def test_a_backends_secret_is_granted_by_name_and_its_key_file_stays_out_of_the_config_map(inject, tmp_path):
+    def config(tls):
+        return with_config(f"listen: 5000, protocol: http, target: {{name: a, scheme: https, tls: {tls}}}")
+
+    rules = only(load_objects(inject(pod(), config=config("{secret: client}"))), "Role")["rules"]
+    assert [rule["resourceNames"] for rule in rules if rule["resources"] == ["secrets"]] == [["client"]]
+    (tmp_path / "tls.pem").write_text("hunter2")
+    with pytest.raises(ConfigError, match="only CA files go into the ConfigMap"):
+        inject(pod(), config=config("{certFile: tls.pem}"))
+
+
 def test_a_ca_file_beside_the_config_travels_with_it(inject, tmp_path):
     ca = trustme.CA()
     (tmp_path / "certs").mkdir()

@@ -65,9 +65,9 @@ def test_pem_may_be_bytes():
 def test_a_wrong_type_is_a_config_error_that_names_the_argument(cluster):
     maps, stream = cluster.api("configmaps"), cluster.open_stream(Target.pod("web-0", port=7))
     calls = [
-        (Tls, {}, "ca server_name"),
+        (Tls, {}, "ca server_name cert key ca_file cert_file key_file secret verify"),
         (Target, {"kind": "svc", "name": "a"}, "kind name namespace port scheme transport tls path cluster"),
-        (Target.service, {}, "selector"),
+        (Target.service, {"name": "a"}, "selector token_file"),
         (Target.parse, {}, "text"),
         (Target.url, {"url": "https://a"}, "url tls"),
         (Target.from_client_config, {}, "client_config"),
@@ -83,7 +83,7 @@ def test_a_wrong_type_is_a_config_error_that_names_the_argument(cluster):
         (maps.delete, {"name": "a"}, "propagation grace_period"),
         (stream.send_all, {}, "data"),
         (stream.receive_some, {}, "max_bytes"),
-        (forward.httpx.Transport, {"cluster": cluster}, "tls"),
+        (forward.httpx.Transport, {"cluster": cluster}, "tls token_file"),
     ]
     with stream:
         for function, good, names in calls:

@@ -25,6 +25,13 @@ def in_words(rights):
             {f"{LOOK} services a", SLICES, TUNNEL, f"{ANY} services/proxy a:80"},
         ),
         (Target.service("a", scheme="https", tls=Tls("ca")), "http", {f"{LOOK} services a", SLICES, TUNNEL}),
+        (
+            Target.service("a", scheme="https", tls=Tls(secret="s")),
+            "http",
+            {f"{LOOK} secrets s", f"{LOOK} services a", SLICES, TUNNEL},
+        ),
+        (Target.service("a", token_file="t"), "http", {f"{LOOK} services a", SLICES, TUNNEL}),
+        (Target.url("https://a", tls=Tls(secret="s")), "http", {f"{LOOK} secrets s"}),
         (Target.service("a", transport="direct"), "http", {f"{LOOK} services a", SLICES}),
         (Target.service("a", port="www", transport="proxy"), "http", {f"{ANY} services/proxy a:www"}),
         (

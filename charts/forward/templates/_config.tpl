@@ -111,8 +111,9 @@
     {{- if and (hasKey . "tls") (or (not $isHttps) (eq $protocol "tcp") (eq $transport "proxy")) -}}
       {{- fail (printf "forward %s: tls needs protocol: http, scheme: https, and a transport other than proxy" $forward.name) -}}
     {{- end -}}
-    {{- if and .url (omit . "url" "tls" "transport") -}}
-      {{- fail (printf "forward %s: a url is reached directly, and goes with tls alone" $forward.name) -}}
+    {{- include "forward.validateCredentials" (dict "target" . "forward" $forward.name "protocol" $protocol "kind" $kind) -}}
+    {{- if and .url (omit . "url" "tls" "tokenFile" "transport") -}}
+      {{- fail (printf "forward %s: a url is reached directly, and goes with tls and tokenFile alone" $forward.name) -}}
     {{- end -}}
     {{- if and .cluster (not (hasKey $.Values.clusters (toString .cluster))) -}}
       {{- fail (printf "forward %s: there is no cluster %s; add it under clusters" $forward.name .cluster) -}}

@@ -11,6 +11,9 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
     {{- $needed = include "forward.gatewayRights" (.options | default dict) | fromJsonArray -}}
   {{- end -}}
   {{- range include "forward.targets" . | fromJsonArray -}}
+    {{- if and (.tls).secret (not .cluster) -}}
+      {{- $needed = append $needed (dict "resource" "secrets" "name" .tls.secret "namespace" (.namespace | default "")) -}}
+    {{- end -}}
     {{- if not (or .url .cluster) -}}
       {{- $needed = concat $needed (include "forward.targetRights" (dict "target" . "protocol" $protocol) | fromJsonArray) -}}
     {{- end -}}
@@ -32,7 +35,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- $transports := list ($target.transport | default "auto") -}}
 {{- if has "auto" $transports -}}
   {{- $transports = list (ternary "proxy" "portforward" (eq $kind "node")) -}}
-  {{- if and (eq .protocol "http") (not (hasKey $target "tls")) }}{{ $transports = append $transports "proxy" | uniq }}{{ end -}}
+  {{- if and (eq .protocol "http") (not (include "forward.isVerified" $target)) (not (include "forward.hasCredentials" $target)) }}{{ $transports = append $transports "proxy" | uniq }}{{ end -}}
 {{- end -}}
 {{- $proxyOnly := eq (join "," $transports) "proxy" -}}
 {{- $fullyNamed := and $name (or (eq $kind "node") (and (eq $kind "service") $port) (and (eq $kind "pod") (regexMatch "^[0-9]+$" $port))) -}}

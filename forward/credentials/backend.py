@@ -1,0 +1,109 @@
+"""What a backend is shown, and how it is verified: from PEM, files and a Secret. Blocks."""
+
+import logging
+import re
+import ssl
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from forward.credentials.certificates import Certificates, load_client_certificate
+from forward.credentials.entry import Files
+from forward.errors import ConfigError, ForwardError
+from forward.net.tls import client_context
+from forward.plan import is_verified
+from forward.target import FilePath, Target, Tls
+
+log = logging.getLogger("forward")
+
+T = TypeVar("T")
+
+SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
+
+
+@dataclass(frozen=True, repr=False)
+class BackendAccess:
+    tls: ssl.SSLContext | None
+    """None for plain HTTP. The same object for as long as the certificates stay the same."""
+    certificate: str | None
+    """The client's, as PEM."""
+    authorization: bytes | None
+
+
+class BackendLoader:
+    """For one thread at a time."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._tls = target, target.tls or Tls()
+        self._files = Files()
+        self._contexts = _LastGood[tuple[Certificates, ssl.SSLContext]](f"certificates for {target}")
+        self._tokens = _LastGood[bytes](f"token for {target}")
+
+    def load(self, secret: Mapping[str, str]) -> BackendAccess:
+        """`secret` holds those of `SECRET_KEYS` that the target's Secret has."""
+        context = certificate = authorization = None
+        if self._target.scheme == "https":
+            certificates, context = self._contexts.update(lambda: self._context(secret))
+            certificate = certificates.certificate
+        if self._target.token_file:
+            authorization = self._tokens.update(self._authorization)
+        return BackendAccess(context, certificate, authorization)
+
+    def _context(self, secret: Mapping[str, str]) -> tuple[Certificates, ssl.SSLContext]:
+        certificates, last = self._certificates(secret), self._contexts.value
+        if last and last[0] == certificates:
+            return last
+        context = client_context(certificates.ca, verify=certificates.verify)
+        if certificates.certificate and certificates.key:
+            load_client_certificate(context, certificates.certificate, certificates.key)
+        if last:
+            log.info("%s: new certificates are in use", self._target)
+        return certificates, context
+
+    def _certificates(self, secret: Mapping[str, str]) -> Certificates:
+        tls = self._tls
+        if tls.secret and not secret:
+            raise ConfigError(f"the Secret {tls.secret} has none of {', '.join(SECRET_KEYS)}")
+        ca = self._read(tls.ca_file, tls.ca)
+        certificate, key = self._read(tls.cert_file, tls.cert), self._read(tls.key_file, tls.key)
+        if certificate is None:
+            certificate, key = secret.get("tls.crt"), secret.get("tls.key")
+            if key and not certificate:
+                raise ConfigError(f"the Secret {tls.secret} has tls.key, but no tls.crt")
+        if certificate and not key and "PRIVATE KEY-----" not in certificate:
+            raise ConfigError(f"the client certificate for {self._target} needs its key")
+        ca = secret.get("ca.crt") if ca is None else ca
+        return Certificates(ca, is_verified(self._target), certificate, key or certificate)
+
+    def _authorization(self) -> bytes:
+        path = self._target.token_file
+        if not re.fullmatch(r"[!-~]+", token := (self._read(path, None) or "").strip()):
+            raise ConfigError(f"{path} must hold a token and nothing else, on one line")
+        return f"Bearer {token}".encode()
+
+    def _read(self, path: FilePath | None, otherwise: str | None) -> str | None:
+        if path is None:
+            return otherwise
+        if not (text := self._files.read(str(path))).strip():
+            raise ConfigError(f"{path} is empty")
+        return text
+
+
+class _LastGood(Generic[T]):
+    """Files may be caught mid-change, as when a certificate is written a moment before its key."""
+
+    def __init__(self, what: str) -> None:
+        self.value: T | None = None
+        self._what = what
+        self._problem: str | None = None
+
+    def update(self, load: Callable[[], T]) -> T:
+        try:
+            self.value, self._problem = load(), None
+        except ForwardError as error:
+            if self.value is None:
+                raise
+            if str(error) != self._problem:
+                self._problem = str(error)
+                log.warning("keeping the last good %s: %s", self._what, error)
+        return self.value

@@ -1,0 +1,48 @@
+"""What the certificates of an HTTPS target say: ours, and each backend's."""
+
+import ssl
+import time
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from importlib import import_module
+from typing import Any
+
+from forward.credentials.certificates import memory_file
+from forward.errors import ForwardError
+from forward.explain.report import Certificate
+from forward.kube.endpoint import Endpoint
+from forward.net.tls import client_context, start_tls
+from forward.spec import Timeouts
+from forward.transports.interface import StreamTransport
+
+
+async def fetch_certificate(transport: StreamTransport, endpoint: Endpoint, name: str) -> Certificate | None:
+    """By a handshake of its own that verifies nothing, since an untrusted certificate tells the most."""
+    with suppress(ForwardError):
+        plain = await transport.open(endpoint, Timeouts())
+        with closing(await start_tls(plain, client_context(verify=False), name)) as stream:
+            if der := stream.peer_certificate:
+                return describe_certificate(str(endpoint), ssl.DER_cert_to_PEM_cert(der))
+    return None
+
+
+def describe_certificate(owner: str, pem: str) -> Certificate:
+    """Of the first one in `pem`."""
+    # The standard library has no public way to read a certificate that it has not verified.
+    with memory_file(pem) as path:
+        fields = import_module("_ssl")._test_decode_cert(path)
+    expiry = ssl.cert_time_to_seconds(fields["notAfter"])
+    return Certificate(
+        owner,
+        subject=_distinguished_name(fields["subject"]),
+        names=[str(name) for _, name in fields.get("subjectAltName", ())],
+        issuer=_distinguished_name(fields["issuer"]),
+        expires=datetime.fromtimestamp(expiry, UTC).isoformat().replace("+00:00", "Z"),
+        valid=ssl.cert_time_to_seconds(fields["notBefore"]) <= time.time() < expiry,
+    )
+
+
+def _distinguished_name(parts: Any) -> str:
+    """Its common name, or all of it where it has none."""
+    values = dict(pair for part in parts for pair in part)
+    return str(values.get("commonName") or ", ".join(values.values()))
