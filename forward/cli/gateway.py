@@ -1,7 +1,7 @@
 """`forward gateway`: one local port for every target."""
 
 import signal
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,6 +10,7 @@ import trio
 
 from forward.cli import options
 from forward.cli.process import run_server, unless_signalled
+from forward.cli.stdout import announce
 from forward.credentials.cache import context_names
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
@@ -90,7 +91,6 @@ async def _serve(spec: ForwardSpec, clusters: dict[str | None, ClusterSpec]) -> 
             forward = await engine.add(spec)
             if await unless_signalled(signals, dialers[None].api.credentials.current) is None:
                 return
-            with suppress(BrokenPipeError):
-                click.echo("\n".join(f"Starting to serve on {at}" for at in forward.listener.addresses))
+            announce([f"Starting to serve on {at}" for at in forward.listener.addresses])
             engine.stop(Shutdown.drain, patient=await anext(signals) == signal.SIGTERM)
             await unless_signalled(signals, engine.wait_drained)

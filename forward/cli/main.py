@@ -7,7 +7,7 @@ import traceback
 
 import click
 
-from forward.cli import heap, logs
+from forward.cli import heap, logs, stdout
 from forward.cli.options import verbose_option
 from forward.errors import ConfigError, ForwardError, printable
 
@@ -56,6 +56,7 @@ def group() -> None:
 def main() -> None:
     logs.start()
     heap.expect_large_blocks()
+    stdout.guard()
     try:
         group()
     except ForwardError as error:

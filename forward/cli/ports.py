@@ -4,7 +4,6 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ import trio
 from forward.cli import options
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.process import run_child, run_server, unless_signalled
+from forward.cli.stdout import announce
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
 from forward.errors import ConfigError
@@ -148,8 +148,7 @@ async def _run(
             )
             if lines is None:
                 return 0
-            with suppress(BrokenPipeError):
-                click.echo("\n".join(lines), err=command is not None)
+            announce(lines, err=command is not None)
             status, patient = 0, False
             if command:
                 ports = [str(forward.listener.port) for forward in engine.forwards.values()]

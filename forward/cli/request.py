@@ -134,13 +134,8 @@ def _format_head(response: sync.StreamResponse) -> bytes:
 
 def _print(chunks: Iterable[bytes]) -> None:
     for chunk in _as_text(chunks) if sys.stdout.isatty() else chunks:
-        try:
-            sys.stdout.buffer.write(chunk)
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:
-            raise  # click ends quietly, as befits `| head`
-        except OSError as error:
-            raise click.ClickException(f"cannot write the answer: {describe(error)}") from None
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
 
 
 def _as_text(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,8 +1,12 @@
 """A mistake gets one message that says what does exist."""
 
+import re
 import socket
 
 import pytest
+
+from tests.support.clients import is_listening
+from tests.support.process import FORWARD
 
 
 def assert_one_message(process, status, *words):
@@ -45,3 +49,29 @@ def test_missing_kubeconfig_file_is_named(forward, tmp_path):
 def test_without_any_kubeconfig_it_says_how_to_give_one(forward, tmp_path):
     process = forward.run("tcp", "svc/web", ":80", env={"KUBECONFIG": None, "HOME": tmp_path})
     assert_one_message(process, 2, ".kube/config", "--kubeconfig")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "redirection", "cause"),
+    [
+        ("--help", ">/dev/full", "no space left"),
+        ("--version", ">&-", "bad file descriptor"),
+        ("request svc/web 80 /", ">&-", "bad file descriptor"),
+        ("request svc/web 80 /", ">/dev/full", "no space left"),
+        ("explain svc/web 80", "1</dev/null", "bad file descriptor"),
+    ],
+)
+def test_output_that_cannot_be_written_is_an_error(spawn, arguments, redirection, cause):
+    process = spawn("sh", "-c", f'exec "$0" {arguments} {redirection}', FORWARD)
+    assert process.wait() == 1
+    assert re.fullmatch(f"error: cannot write to standard output: {cause}.*\n", process.stderr)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "redirection"), [("tcp svc/web :80", ">/dev/full"), ("gateway --listen 0", ">&-")]
+)
+def test_listener_serves_though_it_cannot_print_its_port(spawn, arguments, redirection):
+    process = spawn("sh", "-c", f'exec "$0" {arguments} {redirection}', FORWARD)
+    port = int(process.wait_for_log(r"cannot write to standard output: .*127\.0\.0\.1:(\d+)")[1])
+    assert is_listening(port)
+    assert (process.stop(), "Traceback" in process.stderr) == (0, False)

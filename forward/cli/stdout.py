@@ -1,0 +1,53 @@
+"""Standard output that is full, closed or read-only gives a message, whichever command writes to it."""
+
+import io
+import logging
+import os
+import select
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from forward.errors import ForwardError
+
+log = logging.getLogger("forward")
+
+
+class OutputError(ForwardError):
+    pass
+
+
+class _Stdout(io.FileIO):
+    _has_failed = False
+
+    def write(self, data: Any) -> int:
+        if self._has_failed:  # Python flushes once more at exit, and would print that error too
+            return len(data)
+        try:
+            while (written := super().write(data)) is None:  # another process has made it non-blocking
+                select.select([], [self], [])
+        except OSError as error:
+            self._has_failed = True
+            if isinstance(error, BrokenPipeError):
+                raise  # click ends quietly, as befits `| head`
+            raise OutputError(f"cannot write to standard output: {str(error.strerror).lower()}") from None
+        return written
+
+
+def guard() -> None:
+    # For a closed one, Python has None and click drops the output unsaid. A read-only file refuses it.
+    old = sys.stdout
+    raw = _Stdout(old.fileno() if old else os.open(os.devnull, os.O_RDONLY), "w", closefd=False)
+    encoding, errors = (old.encoding, old.errors) if old else ("utf-8", "replace")
+    sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding, errors, line_buffering=True)
+
+
+def announce(lines: list[str], *, err: bool = False) -> None:
+    """Say where a command listens. As with kubectl, it serves whether or not that can be said."""
+    try:
+        with suppress(OSError):
+            click.echo("\n".join(lines), err=err)
+    except OutputError as error:
+        log.warning("%s; it would have said: %s", error, "; ".join(lines))
