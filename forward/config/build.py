@@ -30,7 +30,6 @@ class Builder:
         self._read_ca, self._check_file = read_ca, check_file
         self._addresses = Addresses()
         self._claims: dict[Hashable, Place] = {}
-        self._listeners: dict[int | str, list[tuple[spec.Listen, Place]]] = {}
 
     def config(self, at: Place) -> spec.Config:
         file = self._file
@@ -154,30 +153,27 @@ class Builder:
     def _listen(self, listen: spec.Listen, at: Place) -> spec.Listen:
         if listen.path is not None:
             listen = replace(listen, path=str(self._path(listen.path)))
-        elif not listen.port:
-            return listen
-        rivals = self._listeners.setdefault(os.path.normpath(listen.path) if listen.path else listen.port, [])
-        for rival, other in rivals:
-            if _addresses_overlap(listen, rival):
-                raise at.error(f"{listen} is taken by {other.key} on line {other.line}; change one")
-        rivals.append((listen, at))
+            self._claim(("socket", os.path.normpath(str(listen.path))), at, str(listen))
+        for host in _addresses(listen) if listen.port else ():
+            # A wildcard clashes with every address of its family, whichever of the two comes first.
+            wildcard = "::" if ":" in host else "0.0.0.0"
+            first = self._claims.setdefault(("family", listen.port, wildcard), at)
+            rival = first if host == wildcard else self._claims.get(("address", listen.port, wildcard), at)
+            self._refuse_rival(rival, at, str(listen))
+            self._claim(("address", listen.port, host), at, str(listen))
         return listen
 
     def _claim(self, key: Hashable, at: Place, what: str) -> None:
-        if (other := self._claims.setdefault(key, at)) is not at:
+        self._refuse_rival(self._claims.setdefault(key, at), at, what)
+
+    def _refuse_rival(self, other: Place, at: Place, what: str) -> None:
+        if other is not at:
             raise at.error(f"{what} is taken by {other.key} on line {other.line}; change one")
 
     def _path(self, text: str) -> Path:
         return self._folder / os.path.expanduser(text)
 
 
-def _addresses_overlap(one: spec.Listen, other: spec.Listen) -> bool:
-    def addresses(listen: spec.Listen) -> set[str]:
-        hosts = {host.lower() for host in listen.hosts}
-        return hosts - {"localhost"} | {"127.0.0.1", "::1"} if "localhost" in hosts else hosts
-
-    return any(
-        a == b or ((":" in a) == (":" in b) and not {a, b}.isdisjoint({"0.0.0.0", "::"}))
-        for a in addresses(one)
-        for b in addresses(other)
-    )
+def _addresses(listen: spec.Listen) -> list[str]:
+    hosts = [host.lower() for host in listen.hosts]
+    return [each for host in hosts for each in (("127.0.0.1", "::1") if host == "localhost" else (host,))]

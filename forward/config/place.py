@@ -36,11 +36,7 @@ class Place(NamedTuple):
 
     def value(self, *, spelled: bool) -> Any:
         """As plain dicts and lists. If `spelled`, a number is its text, so the label 1.10 is not 1.1."""
-        if isinstance(self.node, dict):
-            return {str(key): (self / key).value(spelled=spelled) for key in self.node}
-        if isinstance(self.node, list):
-            return [(self / index).value(spelled=spelled) for index in range(len(self.node))]
-        return self.text if spelled and self.text and type(self.node) in (int, float) else self.node
+        return _plain(self.node, self.text, spelled)
 
     def error(self, problem: str) -> PlacedError:
         error = PlacedError(f"{self.source}:{self.line}: {self.key}{self.key and ': '}{problem}")
@@ -56,3 +52,12 @@ class Place(NamedTuple):
             raise
         except ConfigError as error:
             raise self.error(str(error)) from None
+
+
+def _plain(node: Any, text: str | None, spelled: bool) -> Any:
+    if isinstance(node, dict | list):
+        entries = getattr(node, "entries", None)  # a key's default has none
+        keys = node if isinstance(node, dict) else range(len(node))
+        items = {str(k): _plain(node[k], entries[k].text if entries else None, spelled) for k in keys}
+        return items if isinstance(node, dict) else list(items.values())
+    return text if spelled and text and type(node) in (int, float) else node

@@ -1,7 +1,7 @@
 """Reads a file's values as the model's annotations say. pydantic is too large and slow to load for that."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, NamedTuple, get_args, get_origin
 
@@ -42,15 +42,22 @@ class Section:
                 near = get_close_matches(str(key).lower(), known, n=1)
                 cure = f"did you mean {known[near[0]]}?" if near else f"use one of {', '.join(self.keys)}"
                 raise (at / key).error(f"unknown key; {cure}")
-        vars(self).update(_each(lambda key: self._read_key(key, at / key), self.keys))
+        errors = []
+        for key, (name, kind, declared) in self.keys.items():
+            try:
+                setattr(self, name, _read_key(kind, declared, at / key))
+            except PlacedError as error:
+                errors.append(error)
+        if errors:
+            raise min(errors, key=lambda error: error.line)
 
-    def _read_key(self, key: str, at: Place) -> tuple[str, Any]:
-        name, kind, declared = self.keys[key]
-        if at.node is None:  # a key with no value counts as left out
-            if declared.default is ...:
-                raise at.error("this key is required")
-            at = at._replace(node=declared.default)
-        return name, None if at.node is None else _read(kind, at)
+
+def _read_key(kind: Any, declared: Key, at: Place) -> Any:
+    if at.node is None:  # a key with no value counts as left out
+        if declared.default is ...:
+            raise at.error("this key is required")
+        at = at._replace(node=declared.default)
+    return None if at.node is None else _read(kind, at)
 
 
 def _read(kind: Any, at: Place) -> Any:
@@ -61,11 +68,11 @@ def _read(kind: Any, at: Place) -> Any:
     if origin is list:
         if not isinstance(at.node, list):
             raise at.error("this takes a list; start each item with -")
-        return _each(lambda index: _read(inner[0], at / index), range(len(at.node)))
+        return [_read(inner[0], at / index) for index in range(len(at.node))]
     if origin is dict:
         if not isinstance(at.node, dict):
             raise at.error("this takes a map")
-        return dict(_each(lambda key: _read_entry(inner, str(key), at / key), at.node))
+        return dict(_read_entry(inner, str(key), at / key) for key in at.node)
     if inner:  # X | None
         return _read(inner[0], at)
     return at.value(spelled=False) if kind is Any else kind(at)
@@ -73,16 +80,3 @@ def _read(kind: Any, at: Place) -> Any:
 
 def _read_entry(kinds: tuple[Any, ...], key: str, at: Place) -> tuple[str, Any]:
     return key if kinds[0] is str else _read(kinds[0], at._replace(node=key)), _read(kinds[1], at)
-
-
-def _each(read: Callable[[Any], Any], names: Iterable[Any]) -> list[Any]:
-    """Read them all. Of several errors, raise the one that stands first in the file."""
-    values, first = [], None
-    for name in names:
-        try:
-            values.append(read(name))
-        except PlacedError as error:
-            first = first if first and first.line <= error.line else error
-    if first:
-        raise first
-    return values

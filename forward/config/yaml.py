@@ -24,6 +24,12 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?[0-9]{1,40}|(0o[0-7]{1,40}|0x[0-9a-fA-F]{1,40})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,40}|[0-9]{1,40}(\.[0-9]{0,40})?)([eE][-+]?[0-9]{1,2})?")
+_BRACKETS = {
+    tokens.FlowSequenceStartToken: 1,
+    tokens.FlowMappingStartToken: 1,
+    tokens.FlowSequenceEndToken: -1,
+    tokens.FlowMappingEndToken: -1,
+}
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
 
 
@@ -180,9 +186,12 @@ class _Builder:
         is_json = text.lstrip().startswith(("{", "["))
         if not is_json and (tab := re.search(r"^\t[ \t]*[^\s#]", text, re.MULTILINE)):
             raise self._error(text.count("\n", 0, tab.start()), "indent with spaces, not tabs")
-        characters = list(spaced)
+        characters, depth = list(spaced), 0
         with suppress(YAMLError, ValueError, OverflowError):  # the parse will meet it again
             for token in YAML(typ="safe", pure=True).scan(spaced):
+                depth += _BRACKETS.get(type(token), 0)
+                if depth > MAX_DEPTH + 1:  # each open bracket slows the scan, and the parse ends here anyway
+                    break
                 start, end = token.start_mark.index, token.end_mark.index
                 if not isinstance(token, tokens.ScalarToken) or "\t" not in text[start:end]:
                     continue

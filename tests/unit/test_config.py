@@ -1,3 +1,5 @@
+import contextlib
+import cProfile
 import json
 import re
 from pathlib import Path
@@ -335,6 +337,34 @@ def test_a_forwarders_complaint_is_placed_in_the_file(problem, place):
 def test_aliases_that_expand_past_the_limit_are_refused():
     levels = [f"x-{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]" for n in range(1, 12)]
     assert "1 MiB" in error_of("\n".join(["x-0: &a0 lol", *levels, "forwards: []"]))
+
+
+def calls_to_read(text):
+    with cProfile.Profile() as profile, contextlib.suppress(ConfigError):
+        parse(text)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize(
+    ("head", "item"),
+    [
+        ("x-a: &a {}\nforwards: []\n", "<<: *a\n"),
+        ("forwards:\n", "- {{name: f{0}, listen: 'host{0}:80'}}\n"),
+    ],
+    ids=["merge keys", "forwards on one port"],
+)
+def test_twice_as_many_items_take_twice_the_work(head, item):
+    few, many = (calls_to_read(head + "".join(map(item.format, range(count)))) for count in (300, 600))
+    assert 1.8 * few < many < 2.2 * few
+
+
+def test_brackets_past_the_depth_limit_are_not_read_even_after_a_tab():
+    assert calls_to_read("a:\t" + "[\n" * 2000) < 1.1 * calls_to_read("a:\t" + "[\n" * 1000)
+
+
+def test_an_alias_of_a_label_keeps_its_spelling():
+    [forward] = parse("x-v: &v 1.10\n" + one("target: {selector: {v: *v}}")).forwards
+    assert forward.target.selector == "v=1.10"
 
 
 def paths(value, path=()):
