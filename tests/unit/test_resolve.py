@@ -10,6 +10,7 @@ from forward.credentials import cache as credentials
 from forward.dial.dialers import open_dialers
 from forward.errors import ConfigError, NoEndpoint, NotFound, Refused, Unavailable
 from forward.kube import watch as watch_module
+from forward.resolve import mirrors
 from forward.spec import ClusterSpec, Timeouts
 from forward.target import Target
 from forward.transports.portforward.upgrade import UPGRADE_SECONDS
@@ -229,3 +230,44 @@ async def test_switching_the_kubeconfigs_context_does_not_move_a_running_forward
             await finds(web, "b:8080")
             assert await greeting(web) == "b"
         assert not other.requests
+
+
+@pytest.mark.parametrize("by", ["name", "label", "service"])
+async def test_a_pods_change_wakes_only_the_targets_that_it_bears_on(api, dialers, monkeypatch, by):
+    lookups, objects = [], mirrors.View.objects
+
+    def counted(view, query):
+        lookups.append(view)
+        return objects(view, query)
+
+    def target(name):
+        if by == "service":
+            return Target.service(name, port=80)
+        return Target.pod(name, port=8080) if by == "name" else Target.pod(selector=f"app={name}", port=8080)
+
+    monkeypatch.setattr(mirrors.View, "objects", counted)
+    names = [f"p{n}" for n in range(4 * mirrors.MAX_NARROW_WATCHES)]
+    for name in names:
+        add_pod(api, name, app=name)
+        api.add_service(name, {"app": name}, {80: 8080})
+    targets = {}
+    for name in names:
+        await finds(targets.setdefault(name, dialers.get(target(name))), f"{name}:8080")
+    lookups.clear()
+    api.delete("pods", names[-1])
+    await finds(targets[names[-1]])
+    add_pod(api, names[-1], app=names[-1])
+    await finds(targets[names[-1]], f"{names[-1]}:8080")
+    assert len(set(lookups)) == 1
+
+
+async def test_a_relabelled_pod_moves_between_targets_that_share_a_watch(api, dialers, monkeypatch):
+    monkeypatch.setattr(mirrors, "MAX_NARROW_WATCHES", 0)
+    web, other = (dialers.get(Target.pod(selector=f"app={app}", port=8080)) for app in ("web", "other"))
+    await finds(web, "a:8080")
+    await until(lambda: other.status(http=False).problem)
+    pod = api.get("pods", "a")
+    pod["metadata"]["labels"] = {"app": "other"}
+    api.put(pod)
+    await finds(other, "a:8080")
+    await finds(web)
