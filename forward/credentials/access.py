@@ -19,3 +19,7 @@ class Access:
     namespace: str = "default"
     context: str | None = None
     """The kubeconfig context in use, for messages."""
+
+    @property
+    def server(self) -> tuple[str, int, str]:
+        return self.host, self.port, self.prefix

@@ -1,5 +1,6 @@
 """Keeps a cluster's `Access` current: one renewal at a time, in a thread, for all who wait."""
 
+import logging
 import math
 
 import trio
@@ -12,10 +13,14 @@ from forward.credentials.loader import Loader
 from forward.errors import CredentialsError, ForwardError
 from forward.spec import ClusterSpec
 
+log = logging.getLogger(__name__)
+
 RECHECK = 1.0
 """Seconds between looks at the files, while in use. Also the least time between two renewals for a 401."""
 RETRY = 2.0
 """Seconds for which a failure is the answer, so that a broken plugin is not run for every connection."""
+RETRY_REFUSED = 10.0
+"""Seconds for which the last good credentials stand in for refused ones, before those are tried again."""
 
 
 class Credentials:
@@ -26,6 +31,9 @@ class Credentials:
         self._rejected = False
         self._next_forced = -math.inf
         self._renewal: _Renewal | None = None
+        self._last_good: Access | None = None  # the last that the apiserver took, until it refuses them
+        self._refused: Access | None = None
+        self._refused_until = -math.inf
 
     @property
     def rotations(self) -> int:
@@ -40,14 +48,33 @@ class Credentials:
             if renewal.counts and self._result is not None:
                 break
         if isinstance(self._result, Access):
-            return self._result
+            is_refused = self._result == self._refused and trio.current_time() < self._refused_until
+            return self._last_good if is_refused and self._last_good else self._result
         if isinstance(self._result, ForwardError):
             # A copy each, or the callers' tracebacks would pile up in one.
             raise type(self._result)(str(self._result))
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
 
+    def is_on_trial(self, access: Access) -> bool:
+        """Whether the apiserver has yet to take `access`, and has taken others that can stand in for it.
+
+        A file that is cut off before or inside its token is still valid, so only the apiserver can tell.
+        """
+        good = self._last_good
+        return good is not None and good is not access and good != access and good.server == access.server
+
+    def accepted(self, access: Access) -> None:
+        if access is self._result:  # not a late answer for older ones
+            self._last_good, self._refused = access, None
+
     def rejected(self, access: Access) -> None:
         """After a 401: renew, unless that has happened since `access` was handed out."""
+        if access is self._result and self.is_on_trial(access):
+            if access != self._refused:
+                log.warning("keeping the last good credentials: the apiserver refuses the new ones")
+            self._refused, self._refused_until = access, trio.current_time() + RETRY_REFUSED
+        elif access == self._last_good:
+            self._last_good = None
         if access is self._result:
             self._rejected = True
             self._good_until = min(self._good_until, self._next_forced)

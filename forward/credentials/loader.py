@@ -31,6 +31,8 @@ class Loader:
         self._source = Kubeconfig(spec) if spec.configuration is None else OfficialClient(spec)
         self._profile: Profile | None = None
         self._problem: str | None = None
+        self._loaded: tuple[Profile, Access] | None = None
+        self._failed: Profile | None = None
         self._issued = Issued()
         self._renew_at = -math.inf
         self._contexts: dict[Certificates, ssl.SSLContext] = {}
@@ -38,7 +40,23 @@ class Loader:
     def load(self, commands: Commands, rejected: bool) -> Access:
         if rejected:
             self._renew_at = -math.inf
+            self._loaded = None
         profile = self._read(rejected)
+        try:
+            access = self._access(profile, commands)
+        except ForwardError as error:
+            # A file that is cut off among a plugin's arguments is still valid, and then the plugin fails.
+            old, access = self._loaded or (profile, profile.access)
+            if old.issuer == profile.issuer or access.server != profile.access.server or commands.stopped:
+                raise
+            if profile != self._failed:
+                log.warning("keeping the last good credentials: %s", error)
+            self._failed = profile
+        else:
+            self._loaded, self._failed = (profile, access), None
+        return access
+
+    def _access(self, profile: Profile, commands: Commands) -> Access:
         access, certificates = profile.access, profile.certificates
         if certificates is None:
             return replace(access)

@@ -24,6 +24,7 @@ MAX_ANSWER = 256 * 1024 * 1024
 # An apiserver that has just started refuses good requests until it has read its roles and tokens.
 WARM_UP_SECONDS = 10
 
+_MAX_TRIES = 3  # the credentials at hand, renewed ones, and the last good ones
 _USER_AGENT = (b"User-Agent", b"kube-forward")
 
 
@@ -46,25 +47,29 @@ class ApiClient:
 
     async def send(self, request: Request, nursery: trio.Nursery | None = None) -> ClientResponse:
         """Send a request that has no `Host` or credentials yet. The caller bounds the wait."""
-        access = await self.credentials.current()
-        response = await self._send(access, request, nursery or self._nursery)
-        self.has_answered = True
-        if response.status != 401:
-            return response
-        try:
-            # Through /proxy, the 401 may be the app's, which has then seen the request.
-            if b"/proxy/" in request.target and not await _is_apiservers_401(response):
+        credentials, nursery = self.credentials, nursery or self._nursery
+        access = await credentials.current()
+        if request.body and not request.body.is_small and credentials.is_on_trial(access):
+            # A long body cannot be sent twice, so another request finds out whether new credentials work.
+            (await self.send(Request(b"GET", b"/api", [_USER_AGENT]))).close()
+            access = await credentials.current()
+        tried: list[Access] = []
+        while True:
+            response = await self._send(access, request, nursery)
+            self.has_answered = True
+            try:
+                if not await self._refuses(access, request, response):
+                    return response
+                tried.append(access)
+                credentials.rejected(access)
+                access = await credentials.current()
+            except BaseException:
+                response.close()
+                raise
+            if access in tried or len(tried) == _MAX_TRIES or not request.replayable:
                 return response
-            self.credentials.rejected(access)
-            renewed = await self.credentials.current()
-        except BaseException:
             response.close()
-            raise
-        if renewed == access or not request.replayable:
-            return response
-        response.close()
-        await response.wait_uploaded()
-        return await self._send(renewed, request, nursery or self._nursery)
+            await response.wait_uploaded()
 
     async def open(
         self,
@@ -134,6 +139,19 @@ class ApiClient:
         if self._origin:
             self._origin.pool.close()
 
+    async def _refuses(self, access: Access, request: Request, response: ClientResponse) -> bool:
+        """Whether the answer is about the credentials themselves. If it shows that they work, note that."""
+        status = response.status
+        # Through /proxy, the 401 may be the app's, which has then seen the request.
+        if status == 401 and (b"/proxy/" not in request.target or await _is_apiservers_401(response)):
+            return True
+        # Most apiservers take a request with no credentials as anonymous, and forbid that user everything.
+        if status == 403 and self.credentials.is_on_trial(access) and await _is_for_anonymous(response):
+            return True
+        if status < 500 and status != 429:
+            self.credentials.accepted(access)
+        return False
+
     async def _send(self, access: Access, request: Request, nursery: trio.Nursery) -> ClientResponse:
         address = Address(access.host, access.port, access.tls, access.server_name, access.proxy_url)
         if self._origin is None or self._origin.address != address:
@@ -166,6 +184,10 @@ async def peek_status(response: ClientResponse) -> Object | None:
     if header(response.headers, b"content-type") != b"application/json" or length is None:
         return None
     return parse_status(await response.peek(MAX_STATUS)) if int(length) < MAX_STATUS else None
+
+
+async def _is_for_anonymous(response: ClientResponse) -> bool:
+    return 'User "system:anonymous"' in str((await peek_status(response) or {}).get("message"))
 
 
 async def _is_apiservers_401(response: ClientResponse) -> bool:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trio
 import trustme
+import yaml
 from kubernetes.config import new_client_from_config
 
 from forward import Target, connect
@@ -243,3 +244,22 @@ async def test_the_official_clients_configuration_works():
     with new_client_from_config(str(cluster.state("kubeconfig"))) as client:
         assert await reaches_web(configuration=client)
         assert await reaches_web(configuration=client.configuration)
+
+
+def test_kubeconfig_cut_off_before_or_inside_its_token_costs_no_request(forward, account, tmp_path):
+    token = token_of(account({"services/proxy": "get", **KUBECTL_RIGHTS}, namespace="default"))
+    whole = cluster.kubeconfig({"token": token})
+    users = whole.pop("users")
+    text = yaml.safe_dump(whole) + yaml.safe_dump({"users": users})
+    path = replace_file(tmp_path / "config", text)
+    process = forward(*EACH_REQUEST, "--kubeconfig", path)
+    assert served(process)
+    for count, cut in enumerate([text.index("token:"), text.index(token) + 100], start=1):
+        replace_file(path, text[:cut])
+
+        def has_noticed(count=count):
+            assert crowd_is_served(process)
+            return process.stderr.count("keeping the last good credentials") == count
+
+        wait_until(has_noticed, what="the warning")
+        assert crowd_is_served(process)

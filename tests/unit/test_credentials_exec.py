@@ -242,3 +242,20 @@ def test_the_terminal_is_lent_as_the_mode_says(plugin, tmp_path, mode, typed):
         keys.write(b"123456\n")
         subprocess.run([sys.executable, "-c", program, path], stdin=stdin, start_new_session=True, check=True)
     assert ((tmp_path / "typed").read_text(), plugin.runs[0]["spec"]) == (typed, {"interactive": bool(typed)})
+
+
+async def test_a_kubeconfig_cut_off_among_the_plugins_arguments_keeps_the_last_good_token(
+    plugin, tmp_path, mock_clock, caplog
+):
+    plugin.answers(token="good", first='[ "$1" = --cluster=prod ] || exit 1')
+    path = replace_file(tmp_path / "config", document(plugin.user(args=["--cluster=prod"]), **CA))
+    credentials = Credentials(ClusterSpec(str(path)))
+    good = await credentials.current()
+    replace_file(path, document(plugin.user(args=["--clu"]), **CA))
+    for _ in range(2):
+        mock_clock.jump(2)
+        assert await credentials.current() is good
+    assert (len(plugin.runs), len(caplog.records)) == (3, 1)
+    credentials.rejected(good)
+    with pytest.raises(CredentialsError):
+        await credentials.current()
