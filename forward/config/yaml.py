@@ -30,6 +30,12 @@ _BRACKETS = {
     tokens.FlowSequenceEndToken: -1,
     tokens.FlowMappingEndToken: -1,
 }
+# What pasted text brings along, and what to say if it stands near a syntax error.
+_SLIPS = {
+    "^```": "remove the ``` lines",
+    ":\u00a0": "replace the no-break space after the colon with a plain one",
+    r"^\s*//": "start a comment with #, not //",
+}
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
 
 
@@ -208,11 +214,13 @@ class _Builder:
         if not (mark := getattr(error, "problem_mark", None)):
             line = self._text.count("\n", 0, error.position)
             return self._error(line, "remove the control character from this line")
-        cure = "check the indentation, quotes and brackets"
+        first = (error.context_mark or mark).line
+        nearby = "\n".join(self._text.split("\n")[max(0, min(first, mark.line - 1)) : mark.line + 1])
+        since = f" from line {first + 1} on" if first != mark.line else ""
+        cure = f"check the indentation, quotes and brackets{since}"
         if self._text.startswith(("@", "`", "%"), mark.index):
             cure = "quote a value that starts with a reserved character"
-        elif error.context_mark and error.context_mark.line != mark.line:
-            cure += f" from line {error.context_mark.line + 1} on"
+        cure = next((each for slip, each in _SLIPS.items() if re.search(slip, nearby, re.MULTILINE)), cure)
         return self._error(mark.line, f"not valid YAML at column {mark.column + 1}; {cure}")
 
     def _error(self, line: int, problem: str) -> ConfigError:
