@@ -162,6 +162,13 @@ class Config:
     ingress: IngressSpec | None = None
 
 
+def clusters_of(spec: ForwardSpec) -> set[str]:
+    """The named clusters that a forward's connections may go to."""
+    allowed = spec.options.get("allowClusters") if spec.protocol == "gateway" else None
+    names = {target.cluster for target in spec.targets if target.cluster}
+    return names | set(map(str, allowed)) if isinstance(allowed, list) else names
+
+
 def parse_duration(value: str | float) -> float:
     """Read `30s`, `1m30s`, `250ms` or a bare number of seconds."""
     text = str(value).replace(" ", "").lower()

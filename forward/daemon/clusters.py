@@ -9,11 +9,12 @@ import trio
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, Forward
 from forward.errors import ConfigError
-from forward.spec import ClusterSpec, ForwardSpec
+from forward.spec import ClusterSpec, ForwardSpec, clusters_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Open:
+    name: str
     spec: ClusterSpec
     dialers: Dialers
     unused: trio.Event
@@ -23,6 +24,7 @@ class Clusters:
     def __init__(self, default_spec: ClusterSpec, default: Dialers, nursery: trio.Nursery) -> None:
         self._default_spec, self._default, self._nursery = default_spec, default, nursery
         self._named: dict[str, _Open] = {}
+        self._leaving: dict[_Open, trio.CancelScope] = {}  # each with the scope of its wait to be closed
 
     def dialers(self, name: str | None) -> Dialers:
         if name is None:
@@ -35,41 +37,53 @@ class Clusters:
         return {None: self._default, **{name: each.dialers for name, each in self._named.items()}}
 
     @asynccontextmanager
-    async def switching(self, specs: Mapping[str, ClusterSpec], engine: Engine) -> AsyncIterator[set[str]]:
-        """Make `specs` the clusters, unless the block raises. Yields the names of those that are replaced.
+    async def switching(self, specs: Mapping[str, ClusterSpec], engine: Engine) -> AsyncIterator[None]:
+        """Make `specs` the clusters, unless the block raises.
 
-        The block is to stop their forwards; they close once those have drained.
+        The block is to stop the forwards of the others, which close once those have drained.
         """
         before = self._named
-        kept = {name: each for name, each in before.items() if specs.get(name) == each.spec}
-        opened: dict[str, _Open] = {}
+        wanted: dict[str, _Open] = {}
         try:
-            for name in specs.keys() - kept.keys():
-                opened[name] = await self._nursery.start(self._keep_open, specs[name])
-            self._named = before | opened
-            yield before.keys() - kept.keys()
+            for name, spec in specs.items():
+                wanted[name] = self._reuse(name, spec) or await self._nursery.start(
+                    self._keep_open, name, spec
+                )
+            self._named = before | wanted
+            yield
+            self._named = wanted
         except BaseException:
             self._named = before
-            for each in opened.values():
-                each.unused.set()
             raise
-        self._named = kept | opened
-        for name in before.keys() - kept.keys():
-            users = [forward for forward in engine.draining if name in clusters_of(forward.spec)]
-            self._nursery.start_soon(_close_after, before[name], users)
+        finally:
+            for cluster in {*before.values(), *wanted.values()} - {*self._named.values()}:
+                users = [each for each in engine.draining if cluster.dialers in each.clusters.values()]
+                scope = self._leaving[cluster] = trio.CancelScope()
+                self._nursery.start_soon(self._close_after, cluster, users, scope)
 
-    async def _keep_open(self, spec: ClusterSpec, *, task_status: trio.TaskStatus[_Open]) -> None:
+    def _reuse(self, name: str, spec: ClusterSpec) -> _Open | None:
+        """The same cluster if it is open still, even if it was on its way out."""
+        if name in self._named and self._named[name].spec == spec:
+            return self._named[name]
+        for cluster in self._leaving:
+            if (cluster.name, cluster.spec) == (name, spec):
+                self._leaving.pop(cluster).cancel()
+                return cluster
+        return None
+
+    async def _close_after(self, cluster: _Open, users: Sequence[Forward], scope: trio.CancelScope) -> None:
+        with scope:
+            for forward in users:
+                await forward.ended.wait()
+        if not scope.cancel_called:
+            del self._leaving[cluster]
+            cluster.unused.set()
+
+    async def _keep_open(self, name: str, spec: ClusterSpec, *, task_status: trio.TaskStatus[_Open]) -> None:
         async with open_dialers(spec.beside(self._default_spec)) as dialers:
             unused = trio.Event()
-            task_status.started(_Open(spec, dialers, unused))
+            task_status.started(_Open(name, spec, dialers, unused))
             await unused.wait()
-
-
-def clusters_of(spec: ForwardSpec) -> set[str]:
-    """The named clusters that a forward's connections may go to."""
-    allowed = spec.options.get("allowClusters")
-    names = {target.cluster for target in spec.targets if target.cluster}
-    return names | set(map(str, allowed)) if isinstance(allowed, list) else names
 
 
 def clusters_needed(spec: ForwardSpec) -> set[str | None]:
@@ -77,9 +91,3 @@ def clusters_needed(spec: ForwardSpec) -> set[str | None]:
     targets = (target for target in spec.targets if target.kind != "url")
     needs_default = spec.protocol == "gateway" or any(target.cluster is None for target in targets)
     return {None, *clusters_of(spec)} if needs_default else {*clusters_of(spec)}
-
-
-async def _close_after(cluster: _Open, users: Sequence[Forward]) -> None:
-    for forward in users:
-        await forward.ended.wait()
-    cluster.unused.set()

@@ -9,7 +9,6 @@ import trio
 
 from forward.concurrency.threads import in_thread
 from forward.daemon.admin import Admin
-from forward.daemon.clusters import clusters_of
 from forward.daemon.source import Source
 from forward.daemon.state import State
 from forward.errors import ForwardError, ListenError
@@ -47,12 +46,8 @@ class Reloader:
         """Put `config` in force, or raise and leave the running one."""
         state, engine = self._state, self._state.engine
         before = dict(engine.forwards)
-        async with (
-            self._moving_admin(config.admin),
-            state.clusters.switching(config.clusters, engine) as replaced,
-        ):
-            renew = {spec.name for spec in config.forwards if replaced & clusters_of(spec)}
-            await engine.apply(config.forwards, drain=config.shutdown.drain, renew=renew)
+        async with self._moving_admin(config.admin), state.clusters.switching(config.clusters, engine):
+            await engine.apply(config.forwards, drain=config.shutdown.drain)
         for name in before.keys() - engine.forwards.keys():
             log.info("%s: removed", name, extra={"forward": name})
         for name, forward in engine.forwards.items():

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Container, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -49,18 +49,13 @@ class Engine:
         self._swap([forward], [], drain)
         return forward
 
-    async def apply(
-        self, specs: Sequence[ForwardSpec], *, drain: float = Shutdown.drain, renew: Container[str] = ()
-    ) -> None:
+    async def apply(self, specs: Sequence[ForwardSpec], *, drain: float = Shutdown.drain) -> None:
         """Make `specs` the running forwards, or raise and change nothing. One call at a time.
 
-        An unchanged forward keeps its connections, unless `renew` names it. A changed one keeps its socket,
+        An unchanged forward keeps its connections, even if it was draining. A changed one keeps its socket,
         if its address stays the same, while its old connections drain.
         """
-        running = self.forwards
-        kept = {
-            s.name for s in specs if s.name in running and running[s.name].spec == s and s.name not in renew
-        }
+        kept = {s.name for s in specs if s.name in self.forwards and self._runs(self.forwards[s.name], s)}
         prepared = await _prepare([spec for spec in specs if spec.name not in kept])
         self._swap([forward for name, forward in self.forwards.items() if name not in kept], prepared, drain)
         self.forwards = {spec.name: self.forwards[spec.name] for spec in specs}
@@ -80,23 +75,30 @@ class Engine:
         for forward in list(self.draining):
             await forward.ended.wait()
 
+    def _runs(self, forward: Forward, spec: ForwardSpec) -> bool:
+        """Whether it has this spec, and the names of its clusters still stand for the same ones."""
+        clusters = forward.clusters.items()
+        return forward.spec == spec and all(self._dialers_for(name) is each for name, each in clusters)
+
     def _swap(self, old: list[Forward], prepared: list[_Prepared], drain: float) -> None:
         """Takes no checkpoint, so no client can come between the old and the new."""
-        stats = defaultdict(Stats, {forward.spec.name: forward.stats for forward in old})
-        new = [
-            Forward(spec, forwarder, self._dialers_for, stats[spec.name], self._nursery, self._poller)
-            for spec, forwarder, _ in prepared
-        ]
-        heirs = {forward: heir for forward in old for heir in new if _inherits(heir.spec, forward.spec)}
-        unbound = [
-            (f, listen) for f, (_, _, listen) in zip(new, prepared, strict=True) if f not in heirs.values()
-        ]
+        namesakes = defaultdict(list)
+        for forward in (*self.draining, *old):
+            if not forward.ended.is_set():
+                namesakes[forward.spec.name].append(forward)
+        new = {self._make(spec, forwarder, namesakes[spec.name]): at for spec, forwarder, at in prepared}
+        returning = new.keys() & self.draining
+        fresh = [forward for forward in new if forward not in returning]
+        by_socket = {_socket_of(forward.spec): forward for forward in new}
+        heirs = {forward: heir for forward in old if (heir := by_socket.get(_socket_of(forward.spec)))}
+        bound = set(heirs.values())
         try:
-            for forward in new:
+            for forward in fresh:
                 forward.context.hold_targets()
+            unbound = [(forward, listen) for forward, listen in new.items() if forward not in bound]
             self._bind(unbound, [forward for forward in old if forward not in heirs])
         except BaseException:
-            for forward in new:
+            for forward in fresh:
                 forward.stop(0)
             raise
         for forward in old:
@@ -107,8 +109,18 @@ class Engine:
                 forward.listener.close()
             forward.stop(drain)
             del self.forwards[forward.spec.name]
-        self.draining += old
+        for forward in returning:
+            forward.resume()
+        self.draining = [forward for forward in self.draining if forward not in returning] + old
         self.forwards |= {forward.spec.name: forward for forward in new}
+
+    def _make(self, spec: ForwardSpec, forwarder: Forwarder, namesakes: list[Forward]) -> Forward:
+        """A file that stands half written drops or changes forwards, so one that drains may be asked back."""
+        for forward in namesakes:
+            if self._runs(forward, spec):
+                return forward
+        stats = namesakes[-1].stats if namesakes else Stats()
+        return Forward(spec, forwarder, self._dialers_for, stats, self._nursery, self._poller)
 
     def _bind(self, wanted: list[tuple[Forward, Listen]], leaving: list[Forward]) -> None:
         # 0.0.0.0:80 cannot be bound while 127.0.0.1:80 is, so leaving forwards give up such ports first.
@@ -154,6 +166,6 @@ async def _prepare(specs: Sequence[ForwardSpec]) -> list[_Prepared]:
     return list(zip(specs, forwarders, listens, strict=True))
 
 
-def _inherits(new: ForwardSpec, old: ForwardSpec) -> bool:
-    is_fixed = bool(new.listen.port or new.listen.path)
-    return new.listen == old.listen and (is_fixed or new.name == old.name)
+def _socket_of(spec: ForwardSpec) -> tuple[Listen, str | None]:
+    """Equal for two forwards if one can take over the other's. A port that was picked goes with the name."""
+    return spec.listen, None if spec.listen.port or spec.listen.path else spec.name

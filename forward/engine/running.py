@@ -1,6 +1,7 @@
 """One forward while it runs: its connections, their limits, and its end."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 
 import trio
@@ -13,7 +14,7 @@ from forward.net.listen import Listener
 from forward.net.peer import is_reset
 from forward.net.poller import Poller
 from forward.net.sockets import SocketStream
-from forward.spec import ForwardSpec
+from forward.spec import ForwardSpec, clusters_of
 from forward.target import Target
 
 log = logging.getLogger("forward")
@@ -46,6 +47,7 @@ class Forward:
         poller: Poller | None,
     ) -> None:
         self.spec, self.stats = spec, stats
+        self.clusters = {name: dialers_for(name) for name in clusters_of(spec)}
         self.context = EngineContext(spec, dialers_for, stats)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
@@ -80,6 +82,12 @@ class Forward:
         for connection in self._connections.values():
             connection.scope.deadline = min(connection.scope.deadline, deadline)
         self._end_if_done()
+
+    def resume(self) -> None:
+        """Take `stop` back, before it has ended."""
+        self.context.draining = False
+        for connection in self._connections.values():
+            connection.scope.deadline = math.inf
 
     def cut_connected(self) -> None:
         """Reset the clients that are still there. What the others sent before leaving is delivered."""

@@ -159,6 +159,55 @@ async def test_a_file_that_vanishes_for_a_while_costs_no_connection(tmp_path):
         assert await echoes(stream)
 
 
+def far_config(**cluster):
+    far = POD | {"name": "b", "target": POD["target"] | {"cluster": "far"}}
+    return {"forwards": [POD, far], "clusters": {"far": {"kubeconfig": "far"} | cluster}}
+
+
+BRIEF_DRAIN = {"shutdown": {"drain": 2}}
+
+
+@pytest.mark.parametrize(
+    "half",
+    [
+        {"forwards": [POD]},
+        {"forwards": [POD, POD | {"name": "b"}]},
+        far_config() | {"clusters": {"far": {}}},
+    ],
+    ids=["missing", "changed", "its cluster changed"],
+)
+async def test_a_forward_that_returns_unchanged_keeps_its_connections(tmp_path, half):
+    async with cluster("far") as far:
+        far.write_kubeconfig(tmp_path / "far")
+        async with running(tmp_path, far_config()) as process:
+            (kept, _), (witness, _) = await process.connect("b"), await process.connect("a")
+            await process.reload(half | BRIEF_DRAIN)
+            await process.reload(far_config())
+            # This drain begins after the first, so it also ends after it.
+            await process.reload(far_config() | {"forwards": far_config()["forwards"][1:]} | BRIEF_DRAIN)
+            with pytest.raises(trio.BrokenResourceError):
+                await witness.receive_some()
+            assert await echoes(kept)
+            assert (await process.connect("b"))[1] == b"far"
+            [status] = describe(process.state)["forwards"]
+            assert (status["state"], status["connections"]["active"]) == ("ready", 2)
+            await process.reload({"forwards": [], "shutdown": {"drain": 0}})
+            with pytest.raises(trio.BrokenResourceError):
+                await kept.receive_some()
+            await until(lambda: not far.watches)
+
+
+async def test_a_forward_that_returns_to_another_cluster_drains_all_the_same(tmp_path):
+    async with cluster("far") as far:
+        far.write_kubeconfig(tmp_path / "far")
+        async with running(tmp_path, far_config()) as process:
+            old, _ = await process.connect("b")
+            await process.reload({"forwards": []} | BRIEF_DRAIN)
+            await process.reload(far_config(trusted=True))
+            with trio.fail_after(20), pytest.raises(trio.BrokenResourceError):
+                await old.receive_some()
+
+
 async def test_a_file_is_not_taken_while_it_is_still_growing(tmp_path, monkeypatch):
     steps, look = iter(range(1, 6)), Source.look
 
