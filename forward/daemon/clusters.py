@@ -46,9 +46,8 @@ class Clusters:
         wanted: dict[str, _Open] = {}
         try:
             for name, spec in specs.items():
-                wanted[name] = self._reuse(name, spec) or await self._nursery.start(
-                    self._keep_open, name, spec
-                )
+                found = self._reuse(name, spec)
+                wanted[name] = found or await self._nursery.start(self._keep_open, name, spec)
             self._named = before | wanted
             yield
             self._named = wanted

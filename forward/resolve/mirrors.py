@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import trio
 
@@ -17,8 +18,20 @@ MAX_NARROW_WATCHES = 8
 _EQUALITIES = re.compile(r"[\w./-]+=[\w.-]*(,[\w./-]+=[\w.-]*)*")
 
 _ByName = dict[str, Object]
-_Topic = tuple[str | None, str | None]
-"""A label and its value, or None and a name. A change wakes only the views of the topics that it touches."""
+_Texts = tuple[str | None, ...]
+
+
+class _Topic(NamedTuple):
+    """The objects whose labels have these values. A change wakes only the views of the topics it touches."""
+
+    keys: _Texts = ()
+    """None stands for the name. With no keys, every object belongs."""
+    values: _Texts = ()
+
+    @classmethod
+    def of(cls, query: Query) -> "_Topic":
+        terms = [term.split("=") for term in query.labels.split(",")] if query.labels else []
+        return cls(*zip(*terms, *([(None, query.name)] if query.name else []), strict=True))
 
 
 class Pending(Exception):
@@ -29,21 +42,16 @@ class _Mirror:
     def __init__(self) -> None:
         self.objects: _ByName | None = None
         self.error: ForwardError | None = None
-        self.views: dict[_Topic | None, set[View]] = {}
-        """By what they look at; None is every object."""
+        self.views: dict[_Topic, set[View]] = {}
         self.scope = trio.CancelScope()
-        self._indexes: dict[str | None, dict[str | None, _ByName]] = {}  # by a topic's label, then its value
+        self.indexes: dict[_Texts, dict[_Texts, _ByName]] = {}  # by a topic's keys, then by its values
 
-    def select(self, query: Query) -> list[Object]:
-        """Answer a narrower query, for a name or for labels' values."""
-        terms = _terms(query)
-        key, value = terms[0]
-        if key not in self._indexes:
-            index = self._indexes[key] = {}
+    def select(self, topic: _Topic) -> list[Object]:
+        if topic.keys not in self.indexes:
+            index = self.indexes[topic.keys] = {}
             for name, item in (self.objects or {}).items():
-                index.setdefault(_value(item, key), {})[name] = item
-        found = self._indexes[key].get(value, {}).values()
-        return [item for item in found if all(_value(item, key) == value for key, value in terms)]
+                index.setdefault(_values(item, topic.keys), {})[name] = item
+        return list(self.indexes[topic.keys].get(topic.values, {}).values())
 
     async def run(self, api: ApiClient, query: Query) -> None:
         watch = Watch(api, query, _trim)
@@ -56,7 +64,7 @@ class _Mirror:
         finally:
             watch.close()
 
-    async def _advance(self, watch: Watch) -> set[_Topic | None]:
+    async def _advance(self, watch: Watch) -> set[_Topic]:
         """Wait for news, and return the topics that it touches."""
         try:
             changes = await watch.changes()
@@ -72,17 +80,17 @@ class _Mirror:
             return set(self.views)
         return {topic for change in changes for topic in self._apply(self.objects, change)}
 
-    def _apply(self, objects: _ByName, change: Event) -> Iterator[_Topic | None]:
+    def _apply(self, objects: _ByName, change: Event) -> Iterator[_Topic]:
         name, new = _name(change.object), None if change.type == "DELETED" else change.object
         old = objects.get(name)
         _put(objects, name, new)
-        yield None
-        for key, index in self._indexes.items():
-            for value in {_value(item, key) for item in (old, new) if item}:
-                _put(index.setdefault(value, {}), name, new if new and _value(new, key) == value else None)
-                if not index[value]:
-                    del index[value]
-                yield key, value
+        for keys, index in self.indexes.items():
+            current = _values(new, keys) if new else None
+            for values in {_values(item, keys) for item in (old, new) if item}:
+                _put(index.setdefault(values, {}), name, new if values == current else None)
+                if not index[values]:
+                    del index[values]
+                yield _Topic(keys, values)
 
 
 class Mirrors:
@@ -99,18 +107,20 @@ class Mirrors:
             sum(other.path == query.path for other in self._mirrors) >= MAX_NARROW_WATCHES
         )
 
-    def join(self, query: Query, topic: _Topic | None, view: "View") -> _Mirror:
+    def join(self, query: Query, topic: _Topic, view: "View") -> _Mirror:
         if (mirror := self._mirrors.get(query)) is None:
             mirror = self._mirrors[query] = _Mirror()
             self._nursery.start_soon(mirror.run, self.api, query)
         mirror.views.setdefault(topic, set()).add(view)
         return mirror
 
-    def leave(self, query: Query, topic: _Topic | None, view: "View") -> None:
+    def leave(self, query: Query, topic: _Topic, view: "View") -> None:
         mirror = self._mirrors[query]
         mirror.views[topic].remove(view)
         if not mirror.views[topic]:
             del mirror.views[topic]
+        if not any(other.keys == topic.keys for other in mirror.views):
+            mirror.indexes.pop(topic.keys, None)
         if not mirror.views:
             mirror.scope.cancel()
             del self._mirrors[query]
@@ -122,16 +132,16 @@ class View:
     def __init__(self, mirrors: Mirrors, on_change: Callable[[], None]) -> None:
         self.on_change = on_change
         self._mirrors = mirrors
-        self._joined: set[tuple[Query, _Topic | None]] = set()
-        self._seen: set[tuple[Query, _Topic | None]] = set()
+        self._joined: set[tuple[Query, _Topic]] = set()
+        self._seen: set[tuple[Query, _Topic]] = set()
         self._answers: dict[Query, list[Object]] = {}
 
     def expect(self, query: Query) -> None:
         """Start on objects that will be asked for, so that two lists run side by side."""
         if self._mirrors.should_share(query):
-            self._join(Query(query.path), _terms(query)[0])
+            self._join(Query(query.path), _Topic.of(query))
         else:
-            self._join(query, None)
+            self._join(query, _Topic())
 
     def objects(self, query: Query) -> list[Object]:
         """Raises `Pending` until the objects are known, or the error that keeps them from being."""
@@ -155,25 +165,19 @@ class View:
     def _look_up(self, query: Query) -> list[Object]:
         if self._mirrors.should_share(query):
             with suppress(Forbidden):  # a Role may name just some objects
-                return self._synced(Query(query.path), _terms(query)[0]).select(query)
-        return list((self._synced(query, None).objects or {}).values())
+                return self._select(Query(query.path), _Topic.of(query))
+        return self._select(query, _Topic())
 
-    def _synced(self, query: Query, topic: _Topic | None) -> _Mirror:
+    def _select(self, query: Query, topic: _Topic) -> list[Object]:
         mirror = self._join(query, topic)
         if mirror.objects is None:
             raise copy_error(mirror.error) if mirror.error else Pending
-        return mirror
+        return mirror.select(topic)
 
-    def _join(self, query: Query, topic: _Topic | None) -> _Mirror:
+    def _join(self, query: Query, topic: _Topic) -> _Mirror:
         self._joined.add((query, topic))
         self._seen.add((query, topic))
         return self._mirrors.join(query, topic, self)
-
-
-def _terms(query: Query) -> list[_Topic]:
-    pairs = [term.partition("=") for term in query.labels.split(",")] if query.labels else []
-    labels: list[_Topic] = [(key, value) for key, _, value in pairs]
-    return [(None, query.name), *labels] if query.name else labels
 
 
 def _put(objects: _ByName, name: str, item: Object | None) -> None:
@@ -187,9 +191,9 @@ def _name(item: Object) -> str:
     return str(item["metadata"]["name"])
 
 
-def _value(item: Object, key: str | None) -> str | None:
+def _values(item: Object, keys: _Texts) -> _Texts:
     labels: dict[str, str] = item["metadata"].get("labels", {})
-    return labels.get(key) if key else _name(item)
+    return tuple(labels.get(key) if key else _name(item) for key in keys)
 
 
 def _trim(item: Object) -> Object:

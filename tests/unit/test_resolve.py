@@ -240,23 +240,26 @@ async def test_a_pods_change_wakes_only_the_targets_that_it_bears_on(api, dialer
         lookups.append(view)
         return objects(view, query)
 
+    def labels(name):
+        return {"app": "shop", "shard": name}
+
     def target(name):
         if by == "service":
             return Target.service(name, port=80)
-        return Target.pod(name, port=8080) if by == "name" else Target.pod(selector=f"app={name}", port=8080)
+        return Target.pod(name, port=8080) if by == "name" else Target.pod(selector=labels(name), port=8080)
 
     monkeypatch.setattr(mirrors.View, "objects", counted)
     names = [f"p{n}" for n in range(4 * mirrors.MAX_NARROW_WATCHES)]
     for name in names:
-        add_pod(api, name, app=name)
-        api.add_service(name, {"app": name}, {80: 8080})
+        api.add_pod(name, {8080: greet(name)}, labels(name))
+        api.add_service(name, labels(name), {80: 8080})
     targets = {}
     for name in names:
         await finds(targets.setdefault(name, dialers.get(target(name))), f"{name}:8080")
     lookups.clear()
     api.delete("pods", names[-1])
     await finds(targets[names[-1]])
-    add_pod(api, names[-1], app=names[-1])
+    api.add_pod(names[-1], {8080: greet("back")}, labels(names[-1]))
     await finds(targets[names[-1]], f"{names[-1]}:8080")
     assert len(set(lookups)) == 1
 
