@@ -3,6 +3,9 @@
 h11 is the judge of what is valid, and reads chunked bodies. But a proxy that drives two of its state machines
 spends most of its time in them, and copies each body three times. So a head that is plainly valid is split
 here, a body of known length is only counted, and what is passed on is written directly.
+
+Two things that h11 refuses are let through, as servers and browsers take them: bytes beyond ASCII in a
+request's target, which are passed on, and a space before the colon of a response's header, which is not.
 """
 
 import re
@@ -16,11 +19,16 @@ Headers = list[Header]
 
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+"
 _TOKEN_BYTES = bytes(byte for byte in range(128) if re.fullmatch(_TOKEN, bytes([byte])))
-_REQUEST_LINE = re.compile(rb"%s [!-~]+ HTTP/1\.1" % _TOKEN)
+_REQUEST_LINE = re.compile(rb"%s [!-~\x80-\xff]+ HTTP/1\.1" % _TOKEN)
 _PLAIN_FIELDS = rb"((?:%s: [!-~][ -~]*+(?<! )\r\n)*+)\r\n" % _TOKEN
 _PLAIN_REQUEST = re.compile(rb"(%s) ([!-~]+) HTTP/1\.1\r\n%s" % (_TOKEN, _PLAIN_FIELDS))
 _PLAIN_RESPONSE = re.compile(rb"HTTP/1\.1 ([2-5][0-9][0-9]) ([ -~]*)\r\n%s" % _PLAIN_FIELDS)
 _STATUS_AT = len(b"HTTP/1.1 ")
+_HEAD_END = re.compile(rb"\n\r?\n")
+_SPACED_NAME = re.compile(rb"(\n%s)[ \t]+:" % _TOKEN)
+_SPACED_FRAMING = re.compile(rb"\n(?:content-length|transfer-encoding)[ \t]+:", re.IGNORECASE)
+# h11 takes a question mark in a target, and nowhere else in a request line.
+_MASK_NON_ASCII = bytes(range(128)) + b"?" * 128
 
 
 class Malformed(Exception):
@@ -58,13 +66,13 @@ class Reader:
         self.in_body = False
         self.trailers: Headers = []
         self._of_requests, self._max_head = of_requests, max_head
-        self._parser: h11.Connection | None = None  # of a head that has begun, or of a chunked body
-        self._head_size = 0
+        self._parser: h11.Connection | None = None  # of a chunked body
+        self._searched = 0  # how much of `pending` is known not to hold a head's end
         self._remaining: int | None = None  # None is until the connection ends
 
     @property
     def in_head(self) -> bool:
-        return not self.in_body and bool(self._parser or self.pending)
+        return not self.in_body and bool(self.pending)
 
     def feed(self, data: bytes) -> None:
         """`b""` is the connection's end."""
@@ -85,8 +93,7 @@ class Reader:
             self._remaining = None if head.chunked else head.length
             head.keep_alive &= head.chunked == (head.length is None)  # it has exactly one framing
         self.in_body, self.trailers = self._remaining != 0, []
-        if self._parser and not (head.chunked and self.in_body):
-            self.pending = self._parser.trailing_data[0]
+        if not (head.chunked and self.in_body):
             self._parser = None
         return head
 
@@ -111,7 +118,7 @@ class Reader:
     def _plain_head(self) -> Head | None:
         """A whole HTTP/1.1 head in ASCII, with no odd spacing and no doubt about its body. Else None."""
         grammar = _PLAIN_REQUEST if self._of_requests else _PLAIN_RESPONSE
-        if self._parser or not (match := grammar.match(self.pending, 0, self._max_head)):
+        if self._searched or not (match := grammar.match(self.pending, 0, self._max_head)):
             return None
         first, second, fields = match.groups()
         headers = [line.partition(b": ")[::2] for line in fields.splitlines()]
@@ -137,33 +144,47 @@ class Reader:
         return head
 
     def _any_head(self) -> Head | None:
-        if self._parser is None and not self._begin():
+        if (text := self._take_head()) is None:
             return None
-        self._head_size += len(self.pending)
-        if (event := self._next_event()) is h11.NEED_DATA:
-            return None
-        assert self._parser and isinstance(event, h11.Request | h11.Response | h11.InformationalResponse)
-        if self._head_size - len(self._parser.trailing_data[0]) > self._max_head:
-            raise self._too_large()
-        return _describe(event)
-
-    def _begin(self) -> bool:
+        self._parser = h11.Connection(h11.SERVER if self._of_requests else h11.CLIENT, self._max_head)
         if self._of_requests:
-            self.pending = self.pending.lstrip(b"\r\n")  # some clients end a body with a spare one
-        if not self.pending:
-            return False
-        if not self._of_requests and len(self.pending) <= _STATUS_AT:
-            if self.ended:
-                raise Truncated
-            return False
-        role = h11.SERVER if self._of_requests else h11.CLIENT
-        self._parser, self._head_size = h11.Connection(role, self._max_head), 0
-        if not self._of_requests and self.pending[_STATUS_AT] == ord("1"):
+            line, newline, fields = text.partition(b"\n")
+            head = self._parse_head(line.translate(_MASK_NON_ASCII) + newline + fields)
+            head.target = line.split(b" ")[1]
+            return head
+        if text[_STATUS_AT:].startswith(b"1"):
             # h11 takes any response out of the blue but a 1xx.
             self._parser.send(
                 h11.Request(method="GET", target="/", headers=[("Host", "_"), ("Upgrade", "_")])
             )
-        return True
+        head = self._parse_head(_SPACED_NAME.sub(rb"\1:", text))
+        # If the server did not mean that header as its framing, the rest must not pass for the next response.
+        head.keep_alive &= not _SPACED_FRAMING.search(text)
+        return head
+
+    def _take_head(self) -> bytes | None:
+        if self._of_requests:
+            self.pending = self.pending.lstrip(b"\r\n")  # some clients end a body with a spare one
+        if not self.pending:
+            return None
+        if self.pending[0] <= ord(" "):  # such as a TLS handshake, which would never end in a blank line
+            raise Malformed(f"illegal {'request' if self._of_requests else 'status'} line")
+        if end := _HEAD_END.search(self.pending, self._searched, self._max_head):
+            text, self.pending, self._searched = self.pending[: end.end()], self.pending[end.end() :], 0
+            return text
+        if len(self.pending) >= self._max_head:
+            raise self._too_large()
+        if self.ended:
+            raise Truncated
+        self._searched = max(len(self.pending) - len(b"\n\r"), 0)
+        return None
+
+    def _parse_head(self, text: bytes) -> Head:
+        body, self.pending = self.pending, text
+        event = self._next_event()
+        assert isinstance(event, h11.Request | h11.Response | h11.InformationalResponse)
+        self.pending = body
+        return _describe(event)
 
     def _chunks(self, parser: h11.Connection) -> bytes | None:
         parts: list[bytes] = []

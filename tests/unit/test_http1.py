@@ -159,3 +159,45 @@ def test_a_body_must_have_its_stated_length_and_a_reason_one_line():
             step(BodyWriter([(b"Content-Length", b"2")]))
     with pytest.raises(Malformed):
         response_head(200, b"OK\r\nSet-Cookie: a", [])
+
+
+def whole_and_bytewise(wire, of_requests):
+    whole = read([wire], of_requests)
+    assert read([wire[at : at + 1] for at in range(len(wire))], of_requests) == whole
+    return whole
+
+
+@given(
+    st.text(st.characters(min_codepoint=0x21, codec="utf-8", exclude_characters="\x7f"), max_size=20),
+    messages,
+)
+def test_raw_utf8_in_a_target_is_passed_on_as_it_is(path, message):
+    line = b"PUT /%s HTTP/1.1\r\n" % path.encode()
+    [(head, body, _)] = whole_and_bytewise(encode(line + b"Host: x\r\n", *message), True)
+    assert request_head(head.method, head.target, []) == line + b"\r\n"
+    assert body == b"".join(message[0])
+
+
+@pytest.mark.parametrize(
+    "line", ["GÉT / HTTP/1.1", "GET / HTTP/1.é", "GET /é é HTTP/1.1", "GET /é\r HTTP/1.1"]
+)
+def test_nothing_else_in_a_request_line_is_let_through(line):
+    with pytest.raises(Malformed):
+        read([line.encode() + b"\r\nHost: x\r\n\r\n"], True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_reused"),
+    [(b"X \t: a : b\r\nContent-Length: 7", True), (b"X: a : b\r\nContent-Length : 7", False)],
+)
+def test_space_before_a_responses_colon_is_dropped(fields, is_reused):
+    [(head, body, _)] = whole_and_bytewise(first_line(False) + fields + b"\r\n\r\n\nY : z\n", False)
+    assert head.headers == [(b"X", b"a : b"), (b"Content-Length", b"7")]
+    assert (body, head.keep_alive) == (b"\nY : z\n", is_reused)
+
+
+def test_a_tls_handshake_is_refused_at_its_first_byte():
+    reader = Reader(of_requests=True, max_head=1024)
+    reader.feed(b"\x16")
+    with pytest.raises(Malformed):
+        reader.head()
