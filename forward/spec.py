@@ -11,7 +11,7 @@ from forward.target import Target, join_host_port
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
 
 
@@ -41,6 +41,8 @@ class ClusterSpec:
     as_user: str | None = None
     as_uid: str | None = None
     as_groups: tuple[str, ...] = ()
+    as_user_extra: tuple[str, ...] = ()
+    """Each as `KEY=VALUE`."""
 
     def beside(self, default: "ClusterSpec") -> "ClusterSpec":
         """A config's named cluster as it is opened: with no kubeconfig of its own, it has the default's."""
@@ -174,7 +176,7 @@ def parse_duration(value: str | float) -> float:
     text = str(value).replace(" ", "").lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)
-    part = rf"({_NUMBER})(ms|s|m|h)"
+    part = rf"({_NUMBER})({'|'.join(_SECONDS)})"
     if not re.fullmatch(rf"(?:{part})+", text):
         raise ConfigError(f"{value!r} is not a duration; write it like 30s, 1m30s or 250ms")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))

@@ -22,6 +22,8 @@ settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
 
+os.environ["KUBERC"] = "off"  # the developer's own may forbid the tests' plugins
+
 
 def _fail_if_skipped_in_ci(report):
     if report.skipped and os.environ.get("CI") == "true":

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from forward.credentials.command import Commands
 from forward.credentials.entry import Entry
 from forward.credentials.exec_plugin import Issued, parse_time
+from forward.credentials.kuberc import permitted
 from forward.errors import CredentialsError
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class AuthProvider:
             return stored
         if not can_renew:
             raise CredentialsError(f"{self} has no valid id-token, and no way to renew it; log in again")
+        if "cmd-path" in old:  # a credential plugin by another name
+            old["cmd-path"] = permitted(old["cmd-path"])
         request = {REQUEST_VARIABLE: json.dumps({"name": self.name, "config": old})}
         try:
             output = commands.run(

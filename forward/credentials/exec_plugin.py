@@ -10,6 +10,7 @@ from typing import Any
 from forward.config.text import decode_text
 from forward.credentials.command import Commands, on_terminal
 from forward.credentials.entry import Entry
+from forward.credentials.kuberc import permitted
 from forward.errors import ConfigError, CredentialsError, printable
 
 _V1 = "client.authentication.k8s.io/v1"
@@ -59,6 +60,7 @@ class ExecPlugin:
         )
 
     def issue(self, commands: Commands) -> Issued:
+        program = permitted(self.command)
         interactive = self.mode != "Never" and on_terminal()
         if self.mode == "Always" and not interactive:
             raise CredentialsError(f"{self} has interactiveMode Always, but standard input is not a terminal")
@@ -68,7 +70,7 @@ class ExecPlugin:
         )
         env = {**self.env, "KUBERNETES_EXEC_INFO": info}
         try:
-            output = commands.run(str(self), [self.command, *self.args], env, interactive=interactive)
+            output = commands.run(str(self), [program, *self.args], env, interactive=interactive)
         except FileNotFoundError:
             hint = printable(self.install_hint) or "install it, or correct the kubeconfig's command"
             raise CredentialsError(f"{self} was not found: {hint}") from None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from forward.credentials.entry import Selection
+from forward.errors import ConfigError
 from forward.spec import ClusterSpec
 
 
@@ -34,6 +35,7 @@ def apply_flags(selection: Selection, spec: ClusterSpec) -> Selection:
         "as": spec.as_user,
         "as-uid": spec.as_uid,
         "as-groups": spec.as_groups,
+        "as-user-extra": _extras(spec.as_user_extra),
     }
     user |= {key: value for key, value in plain.items() if value}
 
@@ -43,6 +45,16 @@ def apply_flags(selection: Selection, spec: ClusterSpec) -> Selection:
         user=selection.user.updated(user),
         namespace=spec.namespace or selection.namespace,
     )
+
+
+def _extras(pairs: tuple[str, ...]) -> dict[str, list[str]]:
+    extras: dict[str, list[str]] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise ConfigError("write --as-user-extra as KEY=VALUE")
+        extras.setdefault(key, []).append(value)
+    return extras
 
 
 def _file(key: str, path: str | None) -> dict[str, str | None]:

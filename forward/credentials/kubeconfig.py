@@ -71,15 +71,19 @@ class Kubeconfig:
             _refuse_local_access(cluster)
             _refuse_local_access(user)
         self._in_pod = False
+        may_use_pod = spec.trusted and not isinstance(spec.kubeconfig, Mapping) and _in_a_pod()
         if cluster.has("server") or spec.server:
-            return Selection(cluster, user, context.text("namespace") or "default", name)
+            namespace = context.text("namespace")
+            if not namespace and may_use_pod and os.path.isfile(f"{SERVICE_ACCOUNT}/token"):
+                namespace = self._pods_namespace()
+            return Selection(cluster, user, namespace or "default", name)
         if cluster.values:
             raise cluster.error("it has no server; add its URL")
         if name:
             raise context.error("it names no cluster; add one, or pass --cluster")
         if contexts:
             raise ConfigError(f"{self._name} sets no current-context; choose one of {_listed(contexts)}")
-        if not pinned and spec.trusted and not isinstance(spec.kubeconfig, Mapping) and _in_a_pod():
+        if not pinned and may_use_pod:
             self._in_pod = True
             return self._service_account()
         problem = f"{self._name} defines no context" if documents else f"found no {self._name}"
@@ -87,7 +91,7 @@ class Kubeconfig:
 
     def _service_account(self) -> Selection:
         where = "the pod's service account"
-        token, ca, namespace = (f"{SERVICE_ACCOUNT}/{name}" for name in ("token", "ca.crt", "namespace"))
+        token, ca = f"{SERVICE_ACCOUNT}/token", f"{SERVICE_ACCOUNT}/ca.crt"
         if not self._spec.token and not os.path.exists(token):
             raise ConfigError(
                 f"found no kubeconfig, and {where} has no token at {token}; "
@@ -98,12 +102,12 @@ class Kubeconfig:
             "server": f"https://{address}",
             "certificate-authority": ca if os.path.exists(ca) else None,
         }
-        own = self.files.read(namespace).strip() if os.path.exists(namespace) else None
-        return Selection(
-            Entry(cluster, where),
-            Entry({"tokenFile": token}, where),
-            os.environ.get("POD_NAMESPACE") or own or "default",
-        )
+        return Selection(Entry(cluster, where), Entry({"tokenFile": token}, where), self._pods_namespace())
+
+    def _pods_namespace(self) -> str:
+        path = f"{SERVICE_ACCOUNT}/namespace"
+        own = self.files.read(path).strip() if os.path.exists(path) else None
+        return os.environ.get("POD_NAMESPACE") or own or "default"
 
     def _find(self, entries: dict[str, Entry], kind: str, name: str | None, required: bool = True) -> Entry:
         if name in entries:

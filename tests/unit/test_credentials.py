@@ -297,6 +297,28 @@ async def test_the_service_account_is_used_and_reread(pod, mock_clock, monkeypat
     assert (await load(token="flag")).namespace == "variable"
 
 
+async def test_in_a_pod_a_context_with_no_namespace_means_the_pods_own(pod, tmp_path, monkeypatch):
+    bare = write(tmp_path / "bare", document(TOKEN))
+    assert (await load(bare)).namespace == (await load(server="https://a.test")).namespace == "own"
+    assert (
+        await load(write(tmp_path / "named", document(TOKEN, namespace="default")))
+    ).namespace == "default"
+    assert (await load(bare, namespace="flag")).namespace == "flag"
+    # Another cluster's, from a Secret or a config's `clusters`.
+    assert (await load(document(TOKEN))).namespace == (await load(bare, trusted=False)).namespace == "default"
+    monkeypatch.setenv("POD_NAMESPACE", "variable")
+    assert (await load(bare)).namespace == "variable"
+    (pod / "token").unlink()
+    assert (await load(bare)).namespace == "default"
+
+
+async def test_the_flag_for_extra_fields_gives_a_header_for_each_value():
+    access = await load(document(), as_user="bob", as_user_extra=("scope=a=1", "scope=b"))
+    assert access.headers[1:] == ((b"Impersonate-Extra-scope", b"a=1"), (b"Impersonate-Extra-scope", b"b"))
+    with pytest.raises(ConfigError, match="KEY=VALUE"):
+        await load(document(), as_user="bob", as_user_extra=("scope",))
+
+
 async def test_a_token_file_beats_the_token_and_its_last_good_value_is_kept(tmp_path, mock_clock):
     path = tmp_path / "token"
     credentials = Credentials(ClusterSpec(document({"token": "inline", "tokenFile": str(path)})))

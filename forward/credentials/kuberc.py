@@ -1,0 +1,54 @@
+"""kuberc, kubectl's file of preferences: its policy says which credential plugins may run."""
+
+import os
+import re
+import shutil
+
+from forward.config.text import read_text
+from forward.credentials.entry import Entry
+from forward.errors import ConfigError, CredentialsError
+
+_POLICY, _ALLOWLIST = "credentialPluginPolicy", "credentialPluginAllowlist"
+
+
+def permitted(command: str) -> str:
+    """Return the program to run for a plugin's `command`, or raise if the policy forbids it. Blocks."""
+    preferences = _read_preferences()
+    policy = preferences.text(_POLICY) or "AllowAll"
+    if policy not in ("AllowAll", "DenyAll", "Allowlist"):
+        raise preferences.error(f"{_POLICY} is one of AllowAll, DenyAll and Allowlist")
+    allowed = [each.text("command") or each.text("name") for each in preferences.children(_ALLOWLIST)]
+    if (policy == "Allowlist") != bool(allowed) or not all(allowed):
+        raise preferences.error(f"the policy Allowlist, and no other, takes a {_ALLOWLIST} of commands")
+    if policy == "AllowAll":
+        return command
+    # What was checked is what runs, even if the plugin's `env` sets another PATH.
+    program = _locate(command)
+    if program in map(_locate, allowed):
+        return program
+    cure = f"add it to {_ALLOWLIST}" if allowed else f"its {_POLICY} is DenyAll"
+    raise CredentialsError(f"{preferences.where} does not let the credential plugin {command} run: {cure}")
+
+
+def _locate(command: str) -> str:
+    found = shutil.which(command) or command
+    return os.path.abspath(found) if os.sep in found else found
+
+
+def _read_preferences() -> Entry:
+    from forward.config.yaml import load_yaml
+
+    named = os.environ.get("KUBERC")
+    path = named or os.path.expanduser("~/.kube/kuberc")
+    is_off = named == "off" or os.environ.get("KUBECTL_KUBERC", "").lower() == "false"
+    if not is_off and (named or os.path.exists(path)):
+        text, lines = read_text(path), 0
+        # There may be a document for each version of kubectl. A fault in one with no policy is not ours.
+        for part in re.split(r"^(?=---)", text, flags=re.MULTILINE):
+            if re.search(rf"^[^#\n]*({_POLICY}|{_ALLOWLIST})", part, re.MULTILINE):
+                document = load_yaml("\n" * lines + part, path, lenient=True)
+                if not isinstance(document, dict):
+                    raise ConfigError(f"{path} is not a kuberc, which is a map of kind Preference")
+                return Entry(document, path)
+            lines += part.count("\n")
+    return Entry({}, path)
