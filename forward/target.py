@@ -17,6 +17,7 @@ from forward.errors import ConfigError
 from forward.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
 
 Scheme = Literal["http", "https"]
+Balance = Literal["auto", "spread", "one"]
 Selector = str | Mapping[str, str]
 FilePath = str | os.PathLike[str]
 
@@ -92,6 +93,8 @@ class _Options(TypedDict, total=False):
     transport: str
     tls: Tls | None
     token_file: FilePath | None
+    balance: Balance
+    include_unready: bool
 
 
 @dataclass(frozen=True)
@@ -123,10 +126,15 @@ class Target:
     """Without a port, take a Service's usual one for the scheme, or a pod's first."""
     admin_ports: bool = True
     """Whether a port named `forward-admin`, a sidecar's admin server, counts as an endpoint."""
+    balance: Balance = "auto"
+    """`one` keeps to one pod until it goes. `auto` spreads, unless the Service has a session affinity."""
+    include_unready: bool = False
+    """Whether pods that run but are not ready count too, after the ready ones."""
 
     def __post_init__(self) -> None:
         check_type("kind", self.kind, str, "text")
         check_text(name=self.name, path=self.path, cluster=self.cluster)
+        check_type("include_unready", self.include_unready, bool, "True or False")
         check_tls(self.tls)
         object.__setattr__(self, "token_file", check_path("token_file", self.token_file))
         if self.kind == "url":
@@ -139,6 +147,7 @@ class Target:
             object.__setattr__(self, "port", parse_port(self.port))
         _check_choice("scheme", self.scheme, get_args(Scheme))
         _check_choice("transport", self.transport, ("auto", *TRANSPORTS))
+        _check_choice("balance", self.balance, get_args(Balance))
         if self.tls and self.scheme != "https":
             raise ConfigError(f"{self} has TLS settings but its scheme is http; set the scheme to https")
         if self.path and not re.fullmatch(r"/[!-~]*", self.path):
@@ -255,8 +264,9 @@ class Target:
 def parse_kind(text: str) -> str:
     """Return the kind that `text` spells: `svc`, `Services`, `deployments.v1.apps`..."""
     word, _, qualifier = text.lower().partition(".")
+    typed_group = re.sub(r"^v1(?:beta[0-9])?\.", "", qualifier)  # kubectl takes the start of one
     for kind, (group, short) in KINDS.items():
-        if word in (kind, f"{kind}s", short) and qualifier in ("", group, f"v1.{group}"):
+        if word in (kind, f"{kind}s", short) and group.startswith(typed_group):
             return kind
     near = get_close_matches(word, KINDS, n=1)
     hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(KINDS)}"

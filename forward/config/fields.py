@@ -94,6 +94,7 @@ Count = Annotated[int, _number_or("[0-9]+", _count, minimum=1)]
 Version = Annotated[int, Syntax(_version, enum=[1, "1"])]
 Protocol = Annotated[str, Syntax(_protocol, type="string")]
 Kind = Annotated[str, Syntax(lambda v: target.parse_kind(_text(v)), type="string")]
+Balance = Annotated[target.Balance, _one_of(*get_args(target.Balance))]
 Scheme = Annotated[target.Scheme, _one_of(*get_args(target.Scheme))]
 Transport = Annotated[str, _one_of("auto", *TRANSPORTS)]
 Port = Annotated[

@@ -30,6 +30,8 @@ class Target(Section):
     selector: fields.Selector | None = _key("The object's own labels, in place of a name.")
     namespace: fields.Namespace | None = _key("Default: the context's, or the pod's own.")
     port: fields.Port | None = _key("A number or a name. May be left out if the target has just one.")
+    balance: fields.Balance = _key("one keeps to one pod; auto obeys the Service's affinity.", "auto")
+    include_unready: fields.Flag = _key("Whether pods that run but are not ready count too.", False)
     cluster: fields.Name | None = _key("A name from clusters.")
     transport: fields.Transport = _key("How to reach it.", "auto")
     scheme: fields.Scheme = _key("What the backend speaks, for HTTP.", "http")

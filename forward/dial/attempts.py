@@ -18,7 +18,7 @@ from forward.errors import (
     Timeout,
     copy_error,
 )
-from forward.kube.endpoint import Endpoint
+from forward.kube.endpoint import Endpoint, Readiness
 from forward.kube.status import is_transient
 from forward.net.stream import Stream
 from forward.spec import Timeouts
@@ -83,7 +83,7 @@ class Attempts:
         endpoint = self.endpoint
         assert endpoint is not None
         self.release()
-        self._refusals += type(error) is Refused
+        self._refusals += _is_final(endpoint, error)
         worth_retrying = isinstance(error, Refused | NoEndpoint) or is_transient(error)
         if not worth_retrying or isinstance(error, Timeout) or self._refusals >= MAX_REFUSALS:
             raise error
@@ -94,11 +94,11 @@ class Attempts:
         resolver, pause = self._balancer.resolver, math.inf
         cause = resolver.problem or self._last_error
         if resolver.endpoints:
-            errors = [self._errors[endpoint] for endpoint in resolver.endpoints]
-            if all(isinstance(error, Refused) and not isinstance(error, PodGone) for error in errors):
+            tried = [endpoint for endpoint in resolver.endpoints if endpoint in self._errors]
+            if all(_is_final(endpoint, self._errors[endpoint]) for endpoint in tried):
                 self._rounds, pause = self._rounds + 1, REFUSAL_PAUSE
                 if self._rounds == REFUSAL_ROUNDS:
-                    raise copy_error(errors[-1])
+                    raise copy_error(self._errors[tried[-1]])
             else:
                 self._backoff = self._backoff or Backoff(0.05, 1)
                 pause = max(self._backoff.next(), getattr(cause, "retry_after", None) or 0)
@@ -118,3 +118,9 @@ class Attempts:
         if cause is None:
             return Timeout(f"{self._balancer.resolver.target} was not reached within {seconds:g} s")
         return copy_error(cause, f" (waited {seconds:g} s)")
+
+
+def _is_final(endpoint: Endpoint, error: ForwardError) -> bool:
+    """Whether the pod refused, and is here to stay. One that is going may yet be replaced."""
+    is_going = isinstance(error, PodGone) or endpoint.readiness is Readiness.TERMINATING
+    return isinstance(error, Refused) and not is_going

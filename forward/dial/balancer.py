@@ -1,28 +1,64 @@
 """Which of a target's endpoints gets the next connection or request."""
 
 import math
-from collections.abc import Container
+from collections.abc import Hashable, Mapping
 
 import trio
 
-from forward.kube.endpoint import Endpoint
+from forward.dial.affinity import Pins, client_address
+from forward.errors import ForwardError, PodGone, Refused
+from forward.kube.endpoint import Endpoint, Readiness
 from forward.resolve.resolver import Resolver
 
 # An endpoint that has just failed has no connections, and would otherwise be everyone's first choice.
 AVOID_SECONDS = 2
 
+# As loads: a worse readiness outweighs a recent failure, which outweighs any number of connections.
+_AVOIDED, _LESS_READY = 10**9, 10**12
+
+Failures = Mapping[Endpoint, ForwardError]
+
 
 class Balancer:
-    """Picks the endpoint with the fewest connections or requests, in turn among equals."""
+    """Picks the endpoint with the fewest connections or requests, in turn among equals.
 
-    def __init__(self, resolver: Resolver) -> None:
+    But `balance: one` keeps a whole target to one pod, and a Service's affinity keeps each client to one.
+    """
+
+    def __init__(self, resolver: Resolver, pins: Pins) -> None:
         self.resolver = resolver
         self.loads: dict[Endpoint, int] = {}
+        self._pins = pins
+        self._balance = resolver.target.balance
+        self._is_sticky = False
         self._avoided: dict[Endpoint, float] = {}
         self._turn = 0
 
-    def take(self, excluded: Container[Endpoint] = ()) -> Endpoint | None:
-        """Whoever gets an endpoint must `release` it."""
+    def note_endpoints(self) -> None:
+        """To be called whenever the resolver's have changed."""
+        has_affinity = any(endpoint.affinity for endpoint in self.resolver.endpoints)
+        self._is_sticky = self._balance == "one" or (self._balance == "auto" and has_affinity)
+
+    def take(self, failures: Failures) -> Endpoint | None:
+        """None if all that it may use have failed the caller. Whoever gets an endpoint must `release` it."""
+        if endpoint := self._pinned(failures) if self._is_sticky else self._least_loaded(failures):
+            self.loads[endpoint] = self.loads.get(endpoint, 0) + 1
+        return endpoint
+
+    def release(self, endpoint: Endpoint) -> None:
+        if load := self.loads.pop(endpoint) - 1:
+            self.loads[endpoint] = load
+
+    def avoid(self, endpoint: Endpoint) -> None:
+        self._avoided[endpoint] = trio.current_time() + AVOID_SECONDS
+
+    def expected(self) -> tuple[Endpoint, ...]:
+        """The endpoints that are worth keeping warm."""
+        if self._balance != "one":
+            return self.resolver.endpoints
+        return (kept,) if (kept := self._kept(self._pin_key())) else self.resolver.endpoints[:1]
+
+    def _least_loaded(self, failures: Failures) -> Endpoint | None:
         endpoints = self.resolver.endpoints
         if self._avoided:
             now = trio.current_time()
@@ -31,18 +67,41 @@ class Balancer:
         for offset in range(1, len(endpoints) + 1):
             index = (start + offset) % len(endpoints)
             endpoint = endpoints[index]
-            load = self.loads.get(endpoint, 0) + (1e9 if self._avoided and endpoint in self._avoided else 0)
-            if load < least and endpoint not in excluded:
+            load = self.loads.get(endpoint, 0) + _LESS_READY * endpoint.readiness
+            if self._avoided and endpoint in self._avoided:
+                load += _AVOIDED
+            if load < least and endpoint not in failures:
                 best, least, self._turn = endpoint, load, index
                 if not load:
                     break
-        if best:
-            self.loads[best] = self.loads.get(best, 0) + 1
         return best
 
-    def release(self, endpoint: Endpoint) -> None:
-        if load := self.loads.pop(endpoint) - 1:
-            self.loads[endpoint] = load
+    def _pinned(self, failures: Failures) -> Endpoint | None:
+        endpoints, key = self.resolver.endpoints, self._pin_key()
+        endpoint = self._kept(key)
+        if endpoint and endpoint in failures:
+            if not self._may_leave(endpoint, failures[endpoint]):
+                return None
+            endpoint = None
+        if self._balance == "one":
+            if endpoint := endpoint or next((each for each in endpoints if each not in failures), None):
+                self._pins.set(key, endpoint.name, math.inf)
+        elif endpoint := endpoint or self._least_loaded(failures):
+            self._pins.set(key, endpoint.name, endpoint.affinity)
+        return endpoint
 
-    def avoid(self, endpoint: Endpoint) -> None:
-        self._avoided[endpoint] = trio.current_time() + AVOID_SECONDS
+    def _kept(self, key: Hashable) -> Endpoint | None:
+        name = self._pins.get(key)
+        return next((each for each in self.resolver.endpoints if each.name == name), None)
+
+    def _pin_key(self) -> Hashable:
+        """`one` holds for all ports of a target, as in kubectl. An affinity is for one, as in kube-proxy."""
+        target = self.resolver.target
+        pods = (target.kind, target.name, target.selector, target.namespace, target.hostname)
+        return pods if self._balance == "one" else (pods, target.port, target.transport, client_address())
+
+    def _may_leave(self, endpoint: Endpoint, failure: ForwardError) -> bool:
+        """Trouble on the way says nothing of the pod, and a kubelet that is just back calls any pod gone."""
+        if endpoint.readiness is Readiness.TERMINATING:
+            return isinstance(failure, Refused)
+        return self._balance != "one" and isinstance(failure, Refused) and not isinstance(failure, PodGone)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import trio
 
+from forward.dial.affinity import Pins
 from forward.dial.backend import Backend
 from forward.dial.fallback import Fallback, blame, calls_for_fallback
 from forward.dial.upstream import Upstream
@@ -41,6 +42,7 @@ class Dialer:
         transports: Callable[[TransportSpec], Transport],
         mirrors: Mirrors,
         secrets: Secrets,
+        pins: Pins,
     ):
         self.target = target
         self.holders = 0
@@ -49,7 +51,7 @@ class Dialer:
         self._stream_plan, self._request_plan = plan(target, http=False), plan(target, http=True)
         self._backend = Backend(target, secrets)
         self._upstreams = {
-            spec.name: Upstream(target, spec.name, transports(spec), self._backend, mirrors)
+            spec.name: Upstream(target, spec.name, transports(spec), self._backend, mirrors, pins)
             for spec in self._request_plan.transports
         }
         self._preferred = next(iter(self._upstreams.values()))

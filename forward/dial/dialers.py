@@ -1,5 +1,6 @@
 """All that one cluster needs in the background, and its dialers."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import cast
@@ -8,6 +9,7 @@ import trio
 
 from forward.concurrency.nurseries import open_background
 from forward.credentials.cache import Credentials
+from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
 from forward.errors import ConfigError, Overloaded
 from forward.kube.client import ApiClient
@@ -32,6 +34,8 @@ class Dialers:
         self.secrets = Secrets(self.api, nursery)
         self._nursery = nursery
         self._dialers: dict[Target, Dialer] = {}
+        # One table for each `balance`, so that a crowd of clients cannot push out the pod that `one` keeps.
+        self._pins: defaultdict[str, Pins] = defaultdict(Pins)
         self._closed = False
 
     def __len__(self) -> int:
@@ -52,7 +56,8 @@ class Dialers:
             raise ConfigError("the cluster was used after its `connect()` block ended")
         if (dialer := self._dialers.get(target)) is None:
             self._make_room()
-            dialer = self._dialers[target] = Dialer(target, self.transport, self._mirrors, self.secrets)
+            pins = self._pins[target.balance]
+            dialer = self._dialers[target] = Dialer(target, self.transport, self._mirrors, self.secrets, pins)
         dialer.idle_ticks = 0
         return dialer
 

@@ -5,20 +5,23 @@ from dataclasses import replace
 
 import trio
 
+from forward.dial.affinity import Pins
 from forward.dial.attempts import Attempts
 from forward.dial.backend import Backend
 from forward.dial.balancer import Balancer
 from forward.dial.failover import FailoverStream
 from forward.dial.requests import PooledRequests, send_through
-from forward.errors import ForwardError
+from forward.errors import Forbidden, ForwardError
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
+from forward.kube.rights import picks_pods
 from forward.net.stream import Stream
-from forward.plan import TRANSPORTS, is_verified
+from forward.plan import TRANSPORTS, is_verified, objection
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
-from forward.resolve.rules import rule_for
+from forward.resolve.rules import Rule, rule_for
+from forward.resolve.sticky import StickyProxyRule
 from forward.spec import Timeouts
 from forward.target import Target
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
@@ -28,14 +31,16 @@ log = logging.getLogger("forward")
 
 class Upstream:
     def __init__(
-        self, target: Target, name: str, transport: Transport, backend: Backend, mirrors: Mirrors
+        self, target: Target, name: str, transport: Transport, backend: Backend, mirrors: Mirrors, pins: Pins
     ) -> None:
         self.name, self.title = name, TRANSPORTS[name].title
         self.resolver = Resolver(replace(target, transport=name), self._on_endpoints)
-        self.balancer = Balancer(self.resolver)
+        self.balancer = Balancer(self.resolver, pins)
         self._target, self._transport, self._mirrors = target, transport, mirrors
         self._requests = PooledRequests(backend)
         self._resolving: trio.CancelScope | None = None
+        self._sticky: StickyProxyRule | None = None
+        self._warned: set[str] = set()
         self._is_warm = False
 
     def start(self) -> None:
@@ -56,7 +61,7 @@ class Upstream:
                 response = await self._requests.send(transport, request, nursery, attempts)
             else:
                 assert isinstance(transport, RequestTransport)
-                response = await send_through(transport, self._target.scheme, request, nursery, attempts)
+                response = await self._send_through(transport, request, nursery, attempts)
         except BaseException:
             attempts.release()
             raise
@@ -66,7 +71,8 @@ class Upstream:
     def objection(self, request: Request) -> str | None:
         """Why `auto` must not send `request` this way."""
         if self._target.transport == "auto" and isinstance(self._transport, RequestTransport):
-            return self._transport.objection(self._target, request)
+            to_target = objection(TRANSPORTS[self.name], self._target)
+            return to_target or next(self._transport.objections(request), None)
         return None
 
     async def wait_ready(self, timeout: float) -> Endpoint:
@@ -86,7 +92,7 @@ class Upstream:
         self._is_warm = is_warm
         if is_warm:
             self.start()
-        self._transport.keep_warm(self, self.resolver.endpoints if is_warm else ())
+        self._transport.keep_warm(self, self.balancer.expected() if is_warm else ())
 
     def tick(self) -> None:
         self._requests.tick()
@@ -97,6 +103,33 @@ class Upstream:
         self._requests.keep_only(())
         self.keep_warm(False)
 
+    async def _send_through(
+        self, transport: RequestTransport, request: Request, nursery: trio.Nursery, attempts: Attempts
+    ) -> ClientResponse:
+        if self._target.transport != "auto":
+            for change in transport.objections(request):
+                self._warn_once(f"a request goes by the transport {self.name}, although {change}")
+        try:
+            return await send_through(transport, self._target.scheme, request, nursery, attempts)
+        except Forbidden:
+            if not (self._sticky and attempts.endpoint and attempts.endpoint.kind == "pod"):
+                raise
+            self._warn_once("its sessionAffinity is not obeyed over /proxy without the right to pods/proxy")
+            self._sticky.is_refused = True
+            self.resolver.rerun()
+            if not request.replayable:
+                raise
+        attempts.release()
+        with attempts.in_time():
+            while any(endpoint.kind == "pod" for endpoint in self.resolver.endpoints):
+                await self.resolver.changed.wait()
+        return await send_through(transport, self._target.scheme, request, nursery, attempts)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("%s: %s", self._target, text)
+
     def _attempts(self, timeouts: Timeouts) -> Attempts:
         self.start()
         return Attempts(self.balancer, timeouts)
@@ -105,10 +138,20 @@ class Upstream:
         if is_verified(self._target) and isinstance(self._transport, RequestTransport):
             log.warning("%s: %s does not verify the backend's certificate", self._target, self.title)
         with scope:
-            await self.resolver.run(self._mirrors, rule_for(self.resolver.target))
+            await self.resolver.run(self._mirrors, self._rule())
+
+    def _rule(self) -> Rule:
+        target = self._target
+        is_apiservers_pick = isinstance(self._transport, RequestTransport) and not picks_pods(target)
+        # A caller that asks for /proxy without a listener is promised that it costs no lookup.
+        may_look = self._is_warm or target.transport == "auto"
+        if target.kind == "service" and target.balance == "auto" and is_apiservers_pick and may_look:
+            self._sticky = StickyProxyRule()
+        return self._sticky or rule_for(self.resolver.target)
 
     def _on_endpoints(self, before: tuple[Endpoint, ...]) -> None:
         endpoints = self.resolver.endpoints
+        self.balancer.note_endpoints()
         self._requests.keep_only(endpoints)
         self.keep_warm(self._is_warm)
         staying = {endpoint.uid for endpoint in endpoints}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
+from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
 from forward.errors import Cut, ForwardError, Overloaded, Timeout
 from forward.forwarders.context import DialersFor, EngineContext, Forwarder
@@ -122,6 +123,7 @@ class Forward:
         return excess < MAX_DEPARTED and excess < sum(client.is_far for client in self._connections)
 
     async def _serve(self, client: SocketStream, scope: trio.CancelScope) -> None:
+        client_socket.set(client.socket)
         try:
             with scope:
                 await self._forwarder.handle(client, self.context)

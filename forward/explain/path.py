@@ -6,6 +6,7 @@ from forward.errors import ForwardError, NotFound
 from forward.explain.report import Match, Path, Pod
 from forward.kube.client import ApiClient, Object
 from forward.kube.watch import Query, Watch
+from forward.resolve.pods import owned_pods
 from forward.resolve.ports import find_port, number_of
 from forward.resolve.rules import collection, pod_selector
 from forward.target import Target
@@ -53,7 +54,7 @@ async def _fill(api: ApiClient, target: Target, owner: Object, match: Match) -> 
     except ForwardError as error:
         match.error = str(error)
     else:
-        match.pods = [_pod(pod, wanted) for pod in pods]
+        match.pods = [_pod(pod, wanted) for pod in owned_pods(match.kind, match.name, pods)]
 
 
 async def _list(api: ApiClient, query: Query) -> list[Object]:

@@ -1,8 +1,17 @@
 """Where a connection can go: what a resolver finds and a transport reaches."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from forward.target import join_host_port
+
+
+class Readiness(IntEnum):
+    """In the order in which endpoints are preferred."""
+
+    READY = 0
+    UNREADY = 1
+    TERMINATING = 2
 
 
 class Endpoint(NamedTuple):
@@ -14,8 +23,11 @@ class Endpoint(NamedTuple):
     namespace: str = ""
     uid: str = ""
     address: str = ""
+    readiness: Readiness = Readiness.READY
     service: str = ""
     """The DNS name, `NAME.NAMESPACE.svc`, of the Service by which it was found."""
+    affinity: int = 0
+    """The seconds for which that Service keeps a client to it. 0 without `sessionAffinity: ClientIP`."""
     scheme: str = ""
     """Set only for a URL's host."""
 

@@ -22,4 +22,12 @@ class Right:
 def is_fully_named(target: Target) -> bool:
     """Whether the apiserver can find the target's port by itself, so that /proxy needs no lookup."""
     ports = {"service": target.port is not None, "pod": isinstance(target.port, int), "node": True}
-    return target.name is not None and ports.get(target.kind, False)
+    return target.name is not None and ports.get(target.kind, False) and not picks_pods(target)
+
+
+def picks_pods(target: Target) -> bool:
+    """Whether it matters which pod of a Service answers, so that /proxy must be given a pod."""
+    is_choosy = (
+        target.hostname or not target.host_network or target.balance == "one" or target.include_unready
+    )
+    return target.kind == "service" and bool(is_choosy)

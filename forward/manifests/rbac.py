@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from forward.kube.rights import EVERYWHERE, Right, is_fully_named
+from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.plan import plan
 from forward.spec import ForwardSpec, IngressSpec
 from forward.target import KINDS, Target
@@ -20,7 +20,7 @@ def target_rights(target: Target, protocol: str) -> list[Right]:
     if target.kind == "url":
         return rights
     transports = plan(target, http=protocol == "http").transports or plan(target, http=True).transports
-    rights += _lookups(target, any(spec.carries_bytes for spec in transports))
+    rights += _lookups(target, picks_pods(target) or any(spec.carries_bytes for spec in transports))
     return rights + [right for spec in transports for right in transport_class(spec).rights(target)]
 
 

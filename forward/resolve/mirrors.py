@@ -11,6 +11,7 @@ from forward.errors import Forbidden, ForwardError, copy_error
 from forward.kube.client import ApiClient, Object
 from forward.kube.status import is_transient
 from forward.kube.watch import Event, Query, Watch
+from forward.resolve.trim import trim
 
 # Each watch is a TLS connection. Past this many on one collection, further queries share one of all of it.
 MAX_NARROW_WATCHES = 8
@@ -54,7 +55,7 @@ class _Mirror:
         return list(self.indexes[topic.keys].get(topic.values, {}).values())
 
     async def run(self, api: ApiClient, query: Query) -> None:
-        watch = Watch(api, query, _trim)
+        watch = Watch(api, query, trim)
         try:
             with self.scope:
                 while True:
@@ -194,25 +195,3 @@ def _name(item: Object) -> str:
 def _values(item: Object, keys: _Texts) -> _Texts:
     labels: dict[str, str] = item["metadata"].get("labels", {})
     return tuple(labels.get(key) if key else _name(item) for key in keys)
-
-
-def _trim(item: Object) -> Object:
-    """Keep what the rules read: a pod is some 20 KB of Python objects, and a target may have thousands."""
-    trimmed = _only(item, "endpoints", "ports", "addressType")
-    trimmed["metadata"] = _only(
-        item["metadata"], "name", "uid", "resourceVersion", "labels", "deletionTimestamp"
-    )
-    spec, status = item.get("spec") or {}, item.get("status") or {}
-    trimmed["spec"] = _only(spec, "selector", "ports", "type", "clusterIP", "hostNetwork", "hostname")
-    if containers := [*spec.get("containers", ()), *spec.get("initContainers", ())]:
-        trimmed["spec"]["ports"] = [port for container in containers for port in container.get("ports") or ()]
-    trimmed["status"] = _only(status, "phase", "podIP", "addresses", "daemonEndpoints")
-    trimmed["status"]["ready"] = any(
-        condition.get("type") == "Ready" and condition.get("status") == "True"
-        for condition in status.get("conditions") or ()
-    )
-    return trimmed
-
-
-def _only(mapping: Object, *keys: str) -> Object:
-    return {key: mapping[key] for key in keys if mapping.get(key) is not None}

@@ -18,12 +18,20 @@ def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> 
     matches = [port for port in tcp if wanted in (None, port.get("name"), number_of(port))]
     if matches and (wanted is not None or len(matches) == 1):
         return matches[0]
+    refuse_udp(owner, ports, wanted)
     has = f"its ports are {', '.join(map(_describe, ports))}" if ports else "it declares no port"
     if wanted is None:
         raise NotFound(f"name a port of {owner}: {has}")
     targeted = next((port for port in tcp if port.get("targetPort") == wanted), None)
     hint = f"; {wanted} is the targetPort of {number_of(targeted)}, so use that" if targeted else ""
     raise NotFound(f"{owner} has no TCP port {wanted}: {has}{hint}")
+
+
+def refuse_udp(owner: str, ports: Sequence[Object], wanted: int | str | None) -> None:
+    """A port need not be declared, but one that is declared for UDP alone would refuse every connection."""
+    matches = [port for port in ports if wanted and wanted in (port.get("name"), number_of(port))]
+    if {port.get("protocol") for port in matches} == {"UDP"}:
+        raise NotFound(f"port {wanted} of {owner} is UDP only, and only TCP can be forwarded")
 
 
 def service_port_wanted(target: Target, ports: Sequence[Object]) -> int | str | None:

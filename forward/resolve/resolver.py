@@ -8,7 +8,7 @@ from dataclasses import replace
 import trio
 
 from forward.errors import ForwardError, NoEndpoint, as_forward_error
-from forward.kube.endpoint import Endpoint
+from forward.kube.endpoint import Endpoint, Readiness
 from forward.resolve.admin_ports import without_admin_ports
 from forward.resolve.hints import with_hint
 from forward.resolve.mirrors import Mirrors, Pending, View
@@ -34,9 +34,13 @@ class Resolver:
         self._on_change = on_change
         self._stale = trio.Event()
 
+    def rerun(self) -> None:
+        """For a rule whose answer has changed although no object has."""
+        self._stale.set()
+
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:
         target = await self._in_namespace(mirrors)
-        with closing(View(mirrors, lambda: self._stale.set())) as view:
+        with closing(View(mirrors, self.rerun)) as view:
             while True:
                 self._stale = trio.Event()
                 await self._resolve(mirrors, rule, target, view)
@@ -73,7 +77,9 @@ class Resolver:
         if endpoints == self.endpoints and repr(problem) == repr(self.problem):
             return
         if self.has_worked:
-            log.info("%s", problem or f"{self.target} has {len(endpoints)} ready endpoint(s)")
+            ready = sum(endpoint.readiness is Readiness.READY for endpoint in endpoints)
+            others = f" and {len(endpoints) - ready} other(s)" * (ready < len(endpoints))
+            log.info("%s", problem or f"{self.target} has {ready} ready endpoint(s){others}")
         before, self.endpoints, self.problem = self.endpoints, endpoints, problem
         self.has_worked |= bool(endpoints)
         if self._on_change:

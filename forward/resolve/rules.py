@@ -1,22 +1,25 @@
 """From a target, whose namespace is set, to its endpoints. No I/O: the objects come from a view."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from forward.errors import ConfigError, Forbidden, ForwardError, NotFound
 from forward.kube.client import Object
-from forward.kube.endpoint import Endpoint
-from forward.kube.rights import is_fully_named
+from forward.kube.endpoint import Endpoint, Readiness
+from forward.kube.rights import is_fully_named, picks_pods
 from forward.kube.watch import Query
 from forward.plan import plan
 from forward.resolve.mirrors import View
-from forward.resolve.ports import find_port, first_port, number_of, service_port_wanted
+from forward.resolve.pods import in_kubectl_order, owned_pods, readiness, usable
+from forward.resolve.ports import find_port, first_port, number_of, refuse_udp, service_port_wanted
 from forward.target import KINDS, Target
 
 Rule = Callable[[Target, View], list[Endpoint]]
 T = TypeVar("T")
 
 _SERVICE_LABEL = "kubernetes.io/service-name"
+_DEFAULT_AFFINITY_SECONDS = 10800
 
 
 class Absent(NotFound):
@@ -46,13 +49,9 @@ def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
         return _service_endpoints(target, _matching(target, view), view)
     if target.kind == "node":
         return [_node_endpoint(target, node) for node in _matching(target, view)]
-    if target.kind == "pod":
-        return _pod_endpoints(target, _matching(target, view), target.port)
-    return [
-        endpoint
-        for workload in _matching(target, view)
-        for endpoint in _pod_endpoints(target, _selected_pods(target, workload, view), target.port)
-    ]
+    pods = _matching(target, view) if target.kind == "pod" else _workload_pods(target, view)
+    endpoints = usable(target, list(_pod_endpoints(target, pods)))
+    return in_kubectl_order(endpoints, pods) if target.balance == "one" else endpoints
 
 
 def proxy_endpoints(target: Target, view: View) -> list[Endpoint]:
@@ -61,9 +60,13 @@ def proxy_endpoints(target: Target, view: View) -> list[Endpoint]:
         return [endpoint]
     if target.kind == "node":
         return [Endpoint("node", _name(node), target.port) for node in _matching(target, view)]
-    if target.hostname or not target.host_network:
+    if picks_pods(target):
         return stream_endpoints(target, view)
     return declared_endpoints(target, view)
+
+
+def has_affinity(target: Target, view: View) -> bool:
+    return any(map(_affinity, _matching(target, view)))
 
 
 def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
@@ -73,7 +76,7 @@ def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
     services = _matching(target, view)
     return [
         Endpoint("service", _name(service), number_of(port), str(target.namespace))
-        for service, port in _with_port(services, lambda service: _service_port(target, service))
+        for service, port in _each_with(services, lambda service: _service_port(target, service))
     ]
 
 
@@ -102,21 +105,23 @@ def _matching(target: Target, view: View) -> list[Object]:
 
 
 def _service_endpoints(target: Target, services: list[Object], view: View) -> list[Endpoint]:
-    ported = _with_port(services, lambda service: _service_port(target, service))
+    ported = _each_with(services, lambda service: _service_port(target, service))
+    endpoints = None
     # A slice does not say whether a pod is on its node's network.
     if target.host_network:
-        try:
+        with suppress(Forbidden):  # kubectl needs no such right, so neither do we
             slices = view.objects(_slices_query(target, sorted(map(_name, services))))
-        except Forbidden:
-            pass  # kubectl needs no such right, so neither do we
-        else:
-            return _sliced_endpoints(target, {_name(service): port for service, port in ported}, slices)
-    found: dict[Endpoint, Endpoint] = {}  # a pod that two Services select counts for the first
-    for service, port in ported:
-        pods, wanted = _selected_pods(target, service, view), port.get("targetPort") or port["port"]
-        for endpoint in _pod_endpoints(target, pods, wanted, strict=False):
-            found.setdefault(endpoint, endpoint._replace(service=f"{_name(service)}.{target.namespace}.svc"))
-    return list(found.values())
+            endpoints = _sliced_endpoints(target, ported, slices)
+    if endpoints is None:
+        endpoints = _selected_endpoints(target, ported, view)
+    endpoints = usable(target, endpoints)
+    if target.balance != "one":
+        return endpoints
+    pods = []
+    for service, _ in ported:
+        with suppress(Forbidden, ConfigError):  # without the right, or a selector, names decide
+            pods += _selected_pods(target, service, view)
+    return in_kubectl_order(endpoints, pods)
 
 
 def _service_port(target: Target, service: Object) -> Object:
@@ -128,6 +133,7 @@ def _service_port(target: Target, service: Object) -> Object:
         return find_port(owner, spec.get("ports", ()), wanted)
     except NotFound:
         if spec.get("clusterIP") == "None" and isinstance(wanted, int):
+            refuse_udp(owner, spec.get("ports", ()), wanted)
             return {"port": wanted, "undeclared": True}  # a headless Service leads to any port of its pods
         raise
 
@@ -137,30 +143,51 @@ def _slices_query(target: Target, names: list[str]) -> Query:
     return Query(f"/apis/discovery.k8s.io/v1/namespaces/{target.namespace}/endpointslices", labels=labels)
 
 
-def _sliced_endpoints(target: Target, ports: dict[str, Object], slices: list[Object]) -> list[Endpoint]:
-    found: dict[tuple[str, int | str | None], Endpoint] = {}
-    for piece in sorted(slices, key=lambda piece: piece.get("addressType", "")):  # IPv4 first
-        if port := ports.get(name := piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
-            for endpoint in _ready_in_slice(target, piece, port):
-                endpoint = endpoint._replace(service=f"{name}.{target.namespace}.svc")
-                found.setdefault((endpoint.uid or endpoint.address, endpoint.port), endpoint)
+def _origin(target: Target, service: Object) -> tuple[str, int]:
+    """An endpoint's `service` and `affinity`."""
+    return f"{_name(service)}.{target.namespace}.svc", _affinity(service)
+
+
+def _affinity(service: Object) -> int:
+    if service["spec"].get("sessionAffinity") != "ClientIP":
+        return 0
+    settings = service["spec"].get("sessionAffinityConfig", {}).get("clientIP") or {}
+    return int(settings.get("timeoutSeconds") or _DEFAULT_AFFINITY_SECONDS)
+
+
+def _sliced_endpoints(
+    target: Target, ported: list[tuple[Object, Object]], slices: list[Object]
+) -> list[Endpoint]:
+    by_name = {_name(service): (service, port) for service, port in ported}
+    found: list[Endpoint] = []
+    for piece in slices:
+        if pair := by_name.get(piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
+            found += _in_slice(target, piece, *pair)
     if plan(target, http=True).transports[0].dials_addresses:
-        return list(found.values())
-    pods = [endpoint for endpoint in found.values() if endpoint.kind == "pod"]
-    if found and not pods:
+        return found
+    pods = [endpoint for endpoint in found if endpoint.kind == "pod"]
+    if not pods and any(
+        endpoint.readiness is Readiness.READY or target.include_unready for endpoint in found
+    ):
         raise ConfigError(
             f"the endpoints of {target} are not pods, so only the transport direct reaches them"
         )
     return pods
 
 
-def _ready_in_slice(target: Target, piece: Object, port: Object) -> Iterator[Endpoint]:
+def _in_slice(target: Target, piece: Object, service: Object, port: Object) -> Iterator[Endpoint]:
     numbers = {(entry.get("name") or ""): entry.get("port") for entry in piece.get("ports", ())}
     if not (number := port["port"] if "undeclared" in port else numbers.get(port.get("name", ""))):
         return
+    origin = _origin(target, service)
     for entry in piece.get("endpoints", ()):
         conditions, pod = entry.get("conditions") or {}, entry.get("targetRef") or {}
-        if conditions.get("ready") is False or conditions.get("terminating") or not entry.get("addresses"):
+        state = readiness(
+            ready=conditions.get("ready") is not False,
+            serving=conditions.get("serving") is not False,
+            terminating=bool(conditions.get("terminating")),
+        )
+        if state is None or not entry.get("addresses"):
             continue
         if target.hostname and target.hostname not in (entry.get("hostname"), pod.get("name")):
             continue
@@ -171,9 +198,49 @@ def _ready_in_slice(target: Target, piece: Object, port: Object) -> Iterator[End
             and pod.get("namespace") in (None, target.namespace)
         ):
             uid = pod.get("uid") or f"{target.namespace}/{pod['name']}"
-            yield Endpoint("pod", pod["name"], number, str(target.namespace), uid, address)
+            yield Endpoint("pod", pod["name"], number, str(target.namespace), uid, address, state, *origin)
         else:
-            yield Endpoint("host", address, number, address=address)
+            yield Endpoint("host", address, number, "", "", address, state, *origin)
+
+
+def _selected_endpoints(target: Target, ported: list[tuple[Object, Object]], view: View) -> list[Endpoint]:
+    ports = {_name(service): port for service, port in ported}
+    selections = _each_with([each for each, _ in ported], lambda each: _selected_pods(target, each, view))
+    return [
+        endpoint
+        for service, pods in selections
+        for endpoint in _as_if_sliced(target, pods, service, ports[_name(service)])
+    ]
+
+
+def _as_if_sliced(target: Target, pods: list[Object], service: Object, port: Object) -> Iterator[Endpoint]:
+    """What the EndpointSlice controller would make of these pods."""
+    spec, wanted, origin = service["spec"], port.get("targetPort") or port["port"], _origin(target, service)
+    for pod in _admitted(target, pods, subdomain=_name(service)):
+        status = pod["status"]
+        declared = (each for each in pod["spec"]["ports"] if each.get("protocol", "TCP") == "TCP")
+        named = (number_of(each) for each in declared if each.get("name") == wanted)
+        number = wanted if isinstance(wanted, int) else next(named, None)
+        state = readiness(
+            ready=status["ready"] or spec.get("publishNotReadyAddresses", False),
+            serving=status["ready"],
+            terminating="deletionTimestamp" in pod["metadata"],
+        )
+        if not number or state is None or status.get("phase") in ("Succeeded", "Failed"):
+            continue
+        for address in filter(None, status["ips"] or [status.get("podIP")]):
+            family = "IPv6" if ":" in address else "IPv4"
+            if family in spec.get("ipFamilies", [family]):
+                uid = pod["metadata"]["uid"]
+                yield Endpoint("pod", _name(pod), number, str(target.namespace), uid, address, state, *origin)
+
+
+def _workload_pods(target: Target, view: View) -> list[Object]:
+    return [
+        pod
+        for workload in _matching(target, view)
+        for pod in owned_pods(target.kind, _name(workload), _selected_pods(target, workload, view))
+    ]
 
 
 def _selected_pods(target: Target, owner: Object, view: View) -> list[Object]:
@@ -196,48 +263,45 @@ def pod_selector(target: Target, owner: Object) -> str:
     return ",".join(terms)
 
 
-def _pod_endpoints(
-    target: Target, pods: list[Object], wanted: int | str | None, *, strict: bool = True
-) -> list[Endpoint]:
-    """Unless `strict`, a port that no pod declares leaves no endpoints, as it does for a Service."""
+def _admitted(target: Target, pods: list[Object], subdomain: str | None = None) -> list[Object]:
+    """The pods that the target does not rule out. A Service knows only the hostnames of its `subdomain`."""
+
+    def hostname(pod: Object) -> str | None:
+        return pod["spec"].get("hostname") if subdomain in (None, pod["spec"].get("subdomain")) else None
+
     if target.hostname:
-        pods = [pod for pod in pods if target.hostname in (pod["spec"].get("hostname"), _name(pod))]
+        pods = [pod for pod in pods if target.hostname in (hostname(pod), _name(pod))]
     if not target.host_network and pods:
         pods = [pod for pod in pods if not pod["spec"].get("hostNetwork")]
         if not pods:
             raise OnHostNetwork(
                 f"{target} runs on its node's network; --allow-nodes or allowNodes lets a gateway reach it"
             )
+    return pods
 
-    def number(pod: Object) -> int:
-        if isinstance(wanted, int):
-            return wanted
-        if wanted is None and target.guess_port:
-            return first_port(target, pod["spec"].get("ports", ()))
-        return number_of(find_port(f"pod/{_name(pod)}", pod["spec"].get("ports", ()), wanted))
 
-    try:
-        ported = _with_port(pods, number)
-    except NotFound:
-        if strict:
-            raise
-        return []
-    # Whoever names a pod wants that pod, ready or not.
-    named = target.kind == "pod" and target.name is not None
-    return [
-        Endpoint(
-            "pod",
-            _name(pod),
-            port,
-            str(target.namespace),
-            pod["metadata"]["uid"],
-            pod["status"].get("podIP", ""),
+def _pod_endpoints(target: Target, pods: list[Object]) -> Iterator[Endpoint]:
+    is_named = target.kind == "pod" and target.name is not None
+    for pod, port in _each_with(_admitted(target, pods), lambda pod: _pod_port(target, pod)):
+        metadata, status = pod["metadata"], pod["status"]
+        state = readiness(
+            ready=status["ready"],
+            serving=status["ready"] or is_named,
+            terminating="deletionTimestamp" in metadata,
         )
-        for pod, port in ported
-        if pod["status"].get("phase") == "Running"
-        and (named or pod["status"]["ready"])
-        and "deletionTimestamp" not in pod["metadata"]
-    ]
+        if state is not None and status.get("phase") == "Running":
+            address = status.get("podIP", "")
+            yield Endpoint("pod", _name(pod), port, str(target.namespace), metadata["uid"], address, state)
+
+
+def _pod_port(target: Target, pod: Object) -> int:
+    owner, ports = f"pod/{_name(pod)}", (*pod["spec"]["ports"], *pod["spec"]["initPorts"])
+    if isinstance(target.port, int):
+        refuse_udp(owner, ports, target.port)
+        return target.port
+    if target.port is None and target.guess_port:
+        return first_port(target, ports)
+    return number_of(find_port(owner, ports, target.port))
 
 
 def _node_endpoint(target: Target, node: Object) -> Endpoint:
@@ -247,8 +311,8 @@ def _node_endpoint(target: Target, node: Object) -> Endpoint:
     return Endpoint("node", _name(node), port or 10250, address=address)
 
 
-def _with_port(objects: Iterable[Object], find: Callable[[Object], T]) -> list[tuple[Object, T]]:
-    """Pair the objects with their ports. One that lacks the port is passed over, unless all do."""
+def _each_with(objects: Iterable[Object], find: Callable[[Object], T]) -> list[tuple[Object, T]]:
+    """Pair each object with what `find` gives. One for which it fails is passed over, unless all are."""
     found, errors = [], []
     for item in objects:
         try:

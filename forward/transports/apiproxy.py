@@ -1,17 +1,17 @@
 """One HTTP request through the apiserver's /proxy path."""
 
 import re
+from collections.abc import Iterator
 from urllib.parse import quote, unquote_to_bytes
 
 import trio
 
-from forward import plan
 from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.http.client import ClientResponse
 from forward.http.messages import Request, header
 from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
-from forward.kube.rights import EVERYWHERE, Right, is_fully_named
+from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.kube.status import api_error
 from forward.target import Target
 from forward.transports.interface import RequestTransport
@@ -20,6 +20,11 @@ _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
 # The apiserver would take these for our own, and obey them with our rights.
 _STEERING = (b"impersonate-", b"x-remote-", b"authorization")
 _BEARER_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
+# It decodes a path, cleans it and encodes it again. That merges slashes, resolves dots, turns an escaped
+# separator or plus into a real one, and escapes a stray `%` or `#`. Other escapes mean the same either way.
+_REWRITTEN_PATH = re.compile(
+    rb"^\*|//|/(?:\.|%2e){1,2}(?:/|$)|%(?:2f|3b|2b)|%(?![0-9a-f]{2})|#", re.IGNORECASE
+)
 _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
 
 
@@ -27,19 +32,13 @@ class ApiProxy(RequestTransport):
     @staticmethod
     def rights(target: Target) -> list[Right]:
         """RBAC goes by a request's method, and takes the whole `scheme:name:port` for the object's name."""
-        kind = target.kind if target.kind in ("service", "node") else "pod"
+        kind = target.kind if target.kind in ("service", "node") and not picks_pods(target) else "pod"
         name = _address(target.scheme, str(target.name), target.port) if is_fully_named(target) else None
         namespace = EVERYWHERE if kind == "node" else target.namespace
         return [Right("", f"{kind}s/proxy", ("get", "create", "update", "patch", "delete"), name, namespace)]
 
-    def objection(self, target: Target, request: Request) -> str | None:
-        if reason := plan.objection(plan.TRANSPORTS["proxy"], target):
-            return reason
-        if header(request.headers, b"authorization") is not None:
-            return "the apiserver's /proxy would drop the Authorization header"
-        if b"?" in request.target and header(request.headers, b"upgrade"):
-            return "the apiserver's /proxy would drop the query of an upgrade"
-        return None
+    def objections(self, request: Request) -> Iterator[str]:
+        return (f"the apiserver's /proxy would {change}" for change in _changes(request))
 
     async def send(
         self, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
@@ -53,9 +52,7 @@ class ApiProxy(RequestTransport):
         headers = [
             (name, value)
             for name, value in request.headers
-            if (key := name.lower()) != b"host"
-            and not key.startswith(_STEERING)
-            and not (key == b"sec-websocket-protocol" and _BEARER_PROTOCOL in value)
+            if (key := name.lower()) != b"host" and not _steers_apiserver(key, value)
         ]
         response = await self.api.send(
             request.readdressed(prefix + confine(request.target), headers), nursery
@@ -74,6 +71,27 @@ class ApiProxy(RequestTransport):
                 for name, value in response.headers
             ]
         return response
+
+
+def _changes(request: Request) -> Iterator[str]:
+    path, _, query = request.target.partition(b"?")
+    if _REWRITTEN_PATH.search(path):
+        yield "rewrite the path, as it does for //, a dot segment, %2F, %3B and %2B"
+    if query and header(request.headers, b"upgrade"):
+        yield "drop the query of an upgrade"
+    if b"&dryRun=" in b"&" + query:
+        yield "refuse the query parameter dryRun"
+    for name, value in request.headers:
+        if (key := name.lower()) == b"authorization":
+            yield "drop the Authorization header"
+        elif _steers_apiserver(key, value):
+            yield "take a header for its own: Impersonate-*, X-Remote-* or a WebSocket's Kubernetes token"
+        elif key == b"trailer":
+            yield "drop the trailers"
+
+
+def _steers_apiserver(key: bytes, value: bytes) -> bool:
+    return key.startswith(_STEERING) or (key == b"sec-websocket-protocol" and _BEARER_PROTOCOL in value)
 
 
 def proxy_prefix(endpoint: Endpoint, scheme: str) -> bytes:

@@ -1,7 +1,7 @@
 """What a transport is to its users. There is one of each for a cluster, made on first use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pkgutil import resolve_name
 
 import trio
@@ -68,8 +68,11 @@ class RequestTransport(Transport, ABC):
         """Return the app's response. Raises `Refused`, `NoEndpoint` or `Unavailable` if it got nothing."""
 
     @abstractmethod
-    def objection(self, target: Target, request: Request) -> str | None:
-        """What going this way would silently give up. `auto` then fails the request instead."""
+    def objections(self, request: Request) -> Iterator[str]:
+        """How going this way would change the request's meaning. `auto` then fails the request instead.
+
+        The texts are a fixed few, and quote nothing of the request.
+        """
 
 
 def transport_class(spec: TransportSpec) -> type[Transport]:

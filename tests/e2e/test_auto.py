@@ -1,8 +1,10 @@
 """The transports of `forward http`, and how `auto` chooses among them."""
 
+import json
+
 import pytest
 
-from tests.support.clients import HttpClient, connect, fetch
+from tests.support.clients import HttpClient, connect, fetch, read_to_end
 from tests.support.cluster import unique
 
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
@@ -63,6 +65,58 @@ def test_auto_reaches_an_app_bound_only_to_its_pod_ip(forward, kubectl):
         assert came_by_proxy_path(seen)
     assert_refuses_to_drop_authorization(pod_ip_only, kubectl)
     assert not came_by_proxy_path(fetch(ordinary).json())
+
+
+CHANGED = [
+    *(
+        ("DELETE", path, {})
+        for path in ["/queues/%2F/jobs", "/a//b", "/a/../b", "/a/%2e/b", "/a%3Bb", "/a%2bb"]
+    ),
+    ("GET", "/100%", {}),
+    ("OPTIONS", "*", {}),
+    ("GET", "/?dryRun=All", {}),
+    ("GET", "/ws?a=1", {"Connection": "Upgrade", "Upgrade": "websocket"}),
+    ("GET", "/", {"X-Remote-User": "alice"}),
+    ("GET", "/", {"Impersonate-User": "alice"}),
+    ("POST", "/", {"Trailer": "X-Sum"}),
+]
+KEPT = [
+    "/a%20b/caf%C3%A9",
+    "/a%252Fb",
+    "/a%3Fb",
+    "/.well-known/a..b/...",
+    "/a;b=c/",
+    "/a?next=//b/../%2F&c;d",
+]
+
+
+def test_auto_delivers_no_request_that_proxy_would_change(forward, account):
+    port = forward("http", "svc/app", ":80", "--kubeconfig", account(MAY_ONLY_PROXY)).port
+    for method, target, headers in CHANGED:
+        response = fetch(port, target, method, headers=headers)
+        assert (response.status, "/proxy would" in response.text) == (502, True), target
+    assert [fetch(port, target).json()["target"] for target in KEPT] == KEPT
+
+
+def test_proxy_that_was_asked_for_delivers_it_and_warns_once_of_each_change(forward):
+    process = forward("http", "svc/app", ":80", "--transport", "proxy")
+    for _ in range(2):
+        assert fetch(process.port, "/queues/%2F/jobs", "DELETE").json()["target"] == "/queues/jobs"
+        assert fetch(process.port, headers={"Authorization": "Bearer the-callers"}).status == 200
+    process.stop()
+    path, authorization = [line for line in process.stderr.splitlines() if " warning " in line]
+    assert "rewrite the path" in path and "drop the Authorization header" in authorization
+    assert "the-callers" not in process.stderr
+
+
+@pytest.mark.parametrize(("transport", "seen"), [("auto", "/café?é"), ("proxy", "/caf%C3%A9?é")])
+def test_raw_utf8_in_a_target_reaches_the_app(forward, transport, seen):
+    process = forward("http", "svc/app", ":80", "--transport", transport, "--access-log")
+    with connect(
+        process.port, "GET /café?é HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n".encode()
+    ) as client:
+        assert json.dumps(seen.encode().decode("latin-1")).encode() in read_to_end(client)
+    assert process.wait_for_log("GET /café 200")
 
 
 def test_auto_reaches_a_node(forward):

@@ -170,6 +170,8 @@ def test_rights_are_those_that_inject_and_explain_derive():
         {"port": "80", "scheme": "https"},
         {"scheme": "https", "tls": {}},
         {"port": "www"},
+        {"port": 80, "balance": "one"},
+        {"port": 80, "includeUnready": True},
     ]
     ways = [("tcp", "auto"), ("HTTP", "auto"), ("http", "proxy"), ("http", "portforward"), ("tcp", "direct")]
     forwards = []

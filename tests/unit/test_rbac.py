@@ -40,6 +40,11 @@ def in_words(rights):
             {f"{ANY} services/proxy https:a:443"},
         ),
         (Target.service("a", transport="proxy"), "http", {f"{LOOK} services a", f"{ANY} services/proxy"}),
+        (
+            Target.service("a", port=80, transport="proxy", balance="one"),
+            "http",
+            {f"{LOOK} services a", SLICES, f"{ANY} pods/proxy"},
+        ),
         (Target.pod("a"), "tcp", {f"{LOOK} pods a", f"{TUNNEL} a"}),
         (Target.pod("a", port=80, transport="proxy"), "http", {f"{ANY} pods/proxy a:80"}),
         (Target.pod("a", port="www", transport="proxy"), "http", {f"{LOOK} pods a", f"{ANY} pods/proxy"}),

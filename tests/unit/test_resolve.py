@@ -119,7 +119,7 @@ async def test_pod_made_again_under_its_name_gets_new_tunnels(api, web):
 async def test_wait_for_a_ready_pod_is_bounded(api, web):
     api.set_ready("a", False)
     await finds(web)
-    with pytest.raises(NoEndpoint, match=r"no ready pod in namespace default \(waited 0.1 s\)"):
+    with pytest.raises(NoEndpoint, match=r"no ready pod in namespace default: .* \(waited 0.1 s\)"):
         await greeting(web, timeout=0.1)
 
 

@@ -38,12 +38,13 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
   {{- if and (eq .protocol "http") (not (include "forward.isVerified" $target)) (not (include "forward.hasCredentials" $target)) }}{{ $transports = append $transports "proxy" | uniq }}{{ end -}}
 {{- end -}}
 {{- $proxyOnly := eq (join "," $transports) "proxy" -}}
-{{- $fullyNamed := and $name (or (eq $kind "node") (and (eq $kind "service") $port) (and (eq $kind "pod") (regexMatch "^[0-9]+$" $port))) -}}
+{{- $picksPods := and (eq $kind "service") (or $target.hostname $target.includeUnready (eq ($target.balance | default "") "one")) -}}
+{{- $fullyNamed := and $name (not $picksPods) (or (eq $kind "node") (and (eq $kind "service") $port) (and (eq $kind "pod") (regexMatch "^[0-9]+$" $port))) -}}
 
 {{- $rights := list -}}
 {{- if not (and $proxyOnly $fullyNamed) -}}
   {{- $rights = append $rights (dict "group" $type.group "resource" (printf "%ss" $kind) "name" $name) -}}
-  {{- if and (eq $kind "service") (not $proxyOnly) -}}
+  {{- if and (eq $kind "service") (or $picksPods (not $proxyOnly)) -}}
     {{- $rights = append $rights (dict "group" "discovery.k8s.io" "resource" "endpointslices") -}}
   {{- end -}}
   {{- if not (has $kind (list "service" "pod" "node")) }}{{ $rights = append $rights (dict "resource" "pods") }}{{ end -}}
@@ -54,7 +55,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- if has "proxy" $transports -}}
   {{- /* RBAC takes the URL's whole scheme:name:port segment for the object's name. */ -}}
   {{- $id := ternary (printf "https:%s:%s" $name $port) (printf "%s:%s" $name $port | trimSuffix ":") (eq ($target.scheme | default "") "https") -}}
-  {{- $resource := printf "%ss/proxy" (ternary $kind "pod" (has $kind (list "service" "node"))) -}}
+  {{- $resource := printf "%ss/proxy" (ternary $kind "pod" (and (has $kind (list "service" "node")) (not $picksPods))) -}}
   {{- $rights = append $rights (dict "resource" $resource "name" (ternary "" $id (not $fullyNamed))) -}}
 {{- end -}}
 {{- range $rights }}{{ $_ := set . "namespace" (ternary "*" ($target.namespace | default "") (eq $kind "node")) }}{{ end -}}
