@@ -34,6 +34,7 @@ _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
     "-f", "--file", type=click.Path(), help="Explain a config's forwards, or the one that TARGET names."
 )
 @options.selector_option
+@options.pod_options
 @click.option(
     "--protocol",
     type=options.one_of("tcp", "http"),
@@ -63,6 +64,7 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
         namespace=cluster.namespace or None,
         port=parse_port_pair(flags["remote"])[1],
         transport=flags["transport"],
+        **options.pod_settings(flags),
         **backend_settings(flags),
     )
     http_only = not plan(target, http=False).transports
@@ -77,7 +79,15 @@ def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
     from forward.daemon.source import Source
 
     of_backend = [name for name in flags if name.startswith("backend_")]
-    for name in ("remote", "selector", "protocol", "transport", "scheme", *of_backend):
+    for name in (
+        "remote",
+        "selector",
+        "protocol",
+        "transport",
+        "scheme",
+        *options.pod_settings(flags),
+        *of_backend,
+    ):
         if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
             written = "REMOTE" if name == "remote" else f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{written} does not go with -f, where the config says what to reach")

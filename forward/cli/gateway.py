@@ -75,9 +75,8 @@ def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
         near = get_close_matches(name, names, n=1)
         cure = f"did you mean {near[0]}?" if near else f"there are: {', '.join(names) or 'none'}"
         raise ConfigError(printable(f"the kubeconfig has no context {name!r}; {cure}"))
-    return ClusterSpec(
-        cluster.kubeconfig, name, as_user=cluster.as_user, as_uid=cluster.as_uid, as_groups=cluster.as_groups
-    )
+    impersonation = {key: value for key, value in vars(cluster).items() if key.startswith("as_")}
+    return ClusterSpec(cluster.kubeconfig, name, **impersonation)
 
 
 async def _serve(spec: ForwardSpec, clusters: dict[str | None, ClusterSpec]) -> None:

@@ -8,6 +8,7 @@ import traceback
 import click
 
 from forward.cli import heap, logs, stdout
+from forward.cli.arguments import subcommand_first
 from forward.cli.options import verbose_option
 from forward.errors import ConfigError, ForwardError, printable
 
@@ -15,6 +16,7 @@ from forward.errors import ConfigError, ForwardError, printable
 _COMMANDS = {
     "tcp": "ports",
     "http": "ports",
+    "stdio": "stdio",
     "run": "run",
     "discover": "hostnames",
     "hosts": "hostnames",
@@ -29,6 +31,13 @@ _COMMANDS = {
 
 
 class _LazyGroup(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0].startswith("-") and not set(args).isdisjoint(_COMMANDS):
+            tcp = self.get_command(ctx, "tcp")  # it has every flag of kubectl port-forward
+            assert tcp is not None
+            args = subcommand_first(args, tcp)
+        return super().parse_args(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

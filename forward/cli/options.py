@@ -2,16 +2,18 @@
 
 import functools
 import logging
-import re
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from forward.cli.arguments import KubectlCommand as KubectlCommand
 from forward.errors import ConfigError, ForwardError
 from forward.plan import TRANSPORTS
-from forward.spec import ClusterSpec, parse_duration
+from forward.spec import ClusterSpec, Timeouts, parse_duration
+from forward.target import Balance
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -21,30 +23,9 @@ class Duration(click.ParamType[float]):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         try:
-            return parse_duration(value)
+            return parse_duration(str(value).removeprefix("+"))
         except ConfigError as error:
             self.fail(str(error), param, ctx)
-
-
-class KubectlCommand(click.Command):
-    """Also takes what Go's flags allow (`-n=x`, `--flag=true`, `-v=6`), and keeps what follows `--` apart."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta["command"] = args[end + 1 :] if "--" in args else None
-        switches = {name for p in self.params if isinstance(p, click.Option) and p.is_flag for name in p.opts}
-        plain: list[str] = []
-        for arg in args[:end]:
-            name, _, value = arg.partition("=")
-            if re.fullmatch(r"--?v=\d+|-v\d+", arg) or (
-                plain[-1:] in (["-v"], ["--v"]) and re.fullmatch(r"\d", arg)
-            ):
-                plain = [*(word for word in plain if word != "--v"), "-v"]
-            elif name in switches and value.lower() in ("true", "t", "1", "false", "f", "0"):
-                plain += [name] * (value.lower() in ("true", "t", "1"))
-            else:
-                plain += [name, value] if re.fullmatch(r"-[nlsfo]=.*", arg) else [arg]
-        return super().parse_args(ctx, plain)
 
 
 def combine(*decorators: Decorator) -> Decorator:
@@ -63,6 +44,13 @@ def duration_option(name: str, default: float | str, help: str) -> Decorator:
 def _be_verbose(ctx: click.Context, param: click.Parameter, value: int) -> None:
     if value:
         logging.getLogger("forward").setLevel(logging.DEBUG)
+
+
+def _use_kuberc(ctx: click.Context, param: click.Parameter, path: str | None) -> None:
+    """The policy is the process's, not one cluster's, so it is passed on as kubectl's own variable."""
+    if path:
+        os.environ["KUBERC"] = os.path.abspath(os.path.expanduser(path))
+        os.environ.pop("KUBECTL_KUBERC", None)
 
 
 def complete_context(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
@@ -117,6 +105,29 @@ def transport_option(names: Iterable[str] = TRANSPORTS) -> Decorator:
     )
 
 
+pod_options: Decorator = combine(
+    click.option(
+        "--balance",
+        type=one_of(*get_args(Balance)),
+        default="auto",
+        help="one keeps to one pod, as kubectl does. auto spreads, unless the Service has an affinity.",
+    ),
+    click.option("--include-unready", is_flag=True, help="Use pods that run but are not ready, too."),
+)
+
+
+def pod_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """What `pod_options` gave, as arguments of `Target`."""
+    return {key: flags[key] for key in ("balance", "include_unready")}
+
+
+timeout_options: Decorator = combine(
+    duration_option("--connect-timeout", Timeouts.connect, "Each connection's wait for a ready pod."),
+    duration_option(
+        "--half-close-timeout", Timeouts.half_close, "The wait for a silent pod after a client's half-close."
+    ),
+)
+
 _CLUSTER_FLAGS = combine(
     click.option("-n", "--namespace", shell_complete=complete_namespace, help="Default: the context's."),
     click.option("--context", shell_complete=complete_context, help="The kubeconfig context."),
@@ -127,6 +138,8 @@ _CLUSTER_FLAGS = combine(
     click.option("--token", help="A bearer token for the apiserver."),
     click.option("--as", "as_user", help="A user to impersonate."),
     click.option("--as-group", "as_groups", multiple=True, hidden=True),
+    click.option("--as-user-extra", multiple=True, hidden=True),
+    click.option("--kuberc", hidden=True, expose_value=False, callback=_use_kuberc),
     click.option("--insecure-skip-tls-verify", is_flag=True, hidden=True),
     *(
         click.option(f"--{name}", hidden=True)
@@ -138,7 +151,10 @@ _CLUSTER_FLAGS = combine(
     # These mean nothing here, and are taken so that a kubectl command line works as it is.
     *(
         click.option(f"--{name}", hidden=True, expose_value=False)
-        for name in ("request-timeout", "cache-dir")
+        for name in (
+            *("request-timeout", "cache-dir", "log-flush-frequency"),
+            *("vmodule", "profile", "profile-output"),
+        )
     ),
     *(
         click.option(f"--{name}", is_flag=True, hidden=True, expose_value=False)

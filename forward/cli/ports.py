@@ -25,23 +25,23 @@ from forward.target import Target, parse_port
 
 log = logging.getLogger("forward")
 
+SHORTEST_WAIT = 1
+
 _COMMON = options.combine(
     options.target_argument,
     click.argument("ports", nargs=-1, metavar="[LOCAL:]REMOTE... [-- COMMAND...]"),
     options.selector_option,
+    options.pod_options,
     click.option(
         "--address", multiple=True, help="Local addresses, with commas between. Default: localhost."
     ),
     options.duration_option("--pod-running-timeout", "1m", "The wait for a ready pod at the start."),
-    options.duration_option("--connect-timeout", Timeouts.connect, "Each connection's wait for a ready pod."),
+    options.timeout_options,
     click.option(
         "--idle-timeout",
         type=options.Duration(),
         default=Timeouts.idle,
         help="Reset a connection that is idle this long. Default: never.",
-    ),
-    options.duration_option(
-        "--half-close-timeout", Timeouts.half_close, "The wait for a silent pod after a client's half-close."
     ),
     options.duration_option(
         "--drain-timeout", Shutdown.drain, "The time that open connections get after SIGTERM."
@@ -93,8 +93,8 @@ def http(access_log: bool, forwarded_headers: bool, **params: Any) -> None:
 def parse_port_pair(text: str) -> tuple[int | None, int | str]:
     """Read `[LOCAL:]REMOTE`. The local port is None where it follows from a remote port's name."""
     local, colon, remote = text.rpartition(":")
-    port = parse_port(remote)
-    if not colon:
+    port = parse_port(remote.removeprefix("+"))
+    if not colon or local == remote:
         return port if isinstance(port, int) else None, port
     if local and not (local.isascii() and local.isdigit() and len(local) <= 5 and int(local) < 65536):
         raise ConfigError(
@@ -104,16 +104,15 @@ def parse_port_pair(text: str) -> tuple[int | None, int | str]:
 
 
 def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **flags: Any) -> None:
-    command = click.get_current_context().meta["command"]
+    command = click.get_current_context().meta["command"] or None
     if not flags["ports"]:
         raise click.UsageError("name a port, such as 8080:80, or :80 for any free local one")
-    if command == []:
-        raise click.UsageError("a command must follow --")
     target = Target.parse(
         flags["target"],
         selector=flags["selector"],
         namespace=cluster.namespace or None,
         transport=flags["transport"],
+        **options.pod_settings(flags),
         **backend_settings(flags),
     )
     hosts = tuple(host.strip().strip("[]") for listed in flags["address"] for host in listed.split(","))
@@ -125,7 +124,11 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         timeouts=Timeouts(flags["connect_timeout"], flags["idle_timeout"], flags["half_close_timeout"]),
         options=settings,
     )
-    pairs = [(local, replace(target, port=remote)) for local, remote in map(parse_port_pair, flags["ports"])]
+    pairs: list[tuple[int | None, Target]] = []
+    for local, remote in map(parse_port_pair, flags["ports"]):
+        pair = (local, replace(target, port=remote))
+        if local == 0 or pair not in pairs:
+            pairs.append(pair)
     sys.exit(
         run_server(
             _run, cluster, template, pairs, command, flags["pod_running_timeout"], flags["drain_timeout"]
@@ -178,6 +181,8 @@ async def _start(
         name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
         specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
     await engine.apply(specs)
+    # As in kubectl, the wait is for a pod to come up, so even the shortest leaves time to find one that is.
+    patience = patience and max(patience, SHORTEST_WAIT)
     lines = []
     for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
         wait_ready = partial(dialers.get(target).wait_ready, patience, http=template.protocol == "http")
@@ -187,4 +192,16 @@ async def _start(
             log.info("waiting up to %g s: %s", patience, problem)
         endpoint = await wait_ready()
         lines += [f"Forwarding from {address} -> {endpoint.port}" for address in forward.listener.addresses]
+    _say_if_spreading(engine)
     return lines
+
+
+def _say_if_spreading(engine: Engine) -> None:
+    """Whoever comes from kubectl expects one pod."""
+    for forward in engine.forwards.values():
+        [(target, status)] = forward.targets().items()
+        best = [each for each in status.endpoints if each.readiness == status.endpoints[0].readiness]
+        pods = {each.name for each in best if each.kind == "pod" and not each.affinity}
+        if target.balance == "auto" and len(pods) > 1:
+            log.info("spreading over the %d pods of %s; --balance one keeps to one", len(pods), target)
+            return

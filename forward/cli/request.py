@@ -45,6 +45,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
     help="In place of --timeout once the answer has begun. 0 is no limit, for following a log.",
 )
 @options.selector_option
+@options.pod_options
 @backend_options
 @options.transport_option()
 @options.cluster_options
@@ -95,6 +96,7 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
         namespace=cluster.namespace or None,
         port=flags["remote"],
         transport=flags["transport"],
+        **options.pod_settings(flags),
         **backend_settings(flags),
     )
 

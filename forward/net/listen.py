@@ -119,7 +119,8 @@ async def resolve_hosts(listen: Listen) -> Listen:
 
 
 def _bind_tcp(listen: Listen) -> list[socket.socket]:
-    named = [("127.0.0.1", "::1") if host == "localhost" else (host,) for host in listen.hosts]
+    loopbacks = [own for own, every in (("127.0.0.1", "0.0.0.0"), ("::1", "::")) if every not in listen.hosts]
+    named = [loopbacks if host == "localhost" else [host] for host in listen.hosts]
     hosts = list(dict.fromkeys(host for pair in named for host in pair))
     attempts = (
         1 if listen.port else FREE_PORT_ATTEMPTS

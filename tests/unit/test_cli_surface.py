@@ -18,9 +18,11 @@ DOCS = Path(__file__).parents[2] / "docs"
 SHOWN = "-n --namespace --context --kubeconfig -s --server --token --as -v --verbose"
 KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password --tls-server-name
     --certificate-authority --client-certificate --client-key --insecure-skip-tls-verify --request-timeout
-    --cache-dir --disable-compression --match-server-version --warnings-as-errors"""
+    --cache-dir --disable-compression --match-server-version --warnings-as-errors --as-user-extra --kuberc
+    --log-flush-frequency --vmodule --profile --profile-output"""
 TARGET = f"{KUBECTL} target -l --selector --transport"
-PORTS = f"""{TARGET} ports --address --pod-running-timeout --connect-timeout --idle-timeout
+PODS = "--balance --include-unready"
+PORTS = f"""{TARGET} {PODS} ports --address --pod-running-timeout --connect-timeout --idle-timeout
     --half-close-timeout --drain-timeout --max-connections"""
 BACKEND = """--scheme --backend-ca --backend-name --backend-cert --backend-key --backend-secret
     --backend-insecure --backend-token-file"""
@@ -28,14 +30,15 @@ ADMIN = "--admin -v --verbose"
 SURFACE = {
     "tcp": PORTS,
     "http": f"{PORTS} {BACKEND} --access-log --forwarded-headers",
+    "stdio": f"{TARGET} {PODS} remote --connect-timeout --half-close-timeout",
     "run": f"{KUBECTL} -f --file --check --log-format",
     "discover": f"{KUBECTL} -l --selector",
     "hosts": "-f --file -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
         --access-log --connect-timeout""",
-    "request": f"""{TARGET} {BACKEND} remote path -X --request -H --header -d --data -i --include --timeout
-        --body-timeout""",
-    "explain": f"{TARGET} {BACKEND} remote -f --file --protocol --timeout -o --output",
+    "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include
+        --timeout --body-timeout""",
+    "explain": f"{TARGET} {PODS} {BACKEND} remote -f --file --protocol --timeout -o --output",
     "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac",
     "status": f"{ADMIN} -o --output",
     "wait": f"{ADMIN} --timeout",
@@ -66,7 +69,7 @@ def test_help_has_examples_that_use_real_flags(name):
         assert {word for word in words if re.match(r"--?\w", word)} <= set(SURFACE[used].split())
 
 
-@pytest.mark.parametrize("name", ["tcp", "http", "request", "explain", "gateway"])
+@pytest.mark.parametrize("name", ["tcp", "http", "stdio", "request", "explain", "gateway"])
 def test_every_flag_is_in_the_reference(name):
     page = (DOCS / ("gateway.md" if name == "gateway" else "commands.md")).read_text()
     flags = {word for word in set(SURFACE[name].split()) - set(KUBECTL.split()) if word.startswith("-")}

@@ -1,0 +1,108 @@
+"""Reads an argument list as kubectl's flag parser would, and rewrites it into one that click takes."""
+
+import re
+from itertools import islice
+
+import click
+
+Item = list[str]
+"""A flag with its value, or one positional word."""
+
+_TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
+_HIGHEST_LEVEL = 10
+
+
+class KubectlCommand(click.Command):
+    """Also takes what Go's flags allow: `-n=x`, `--flag=true`, `--a_flag`, `-v 6`, and `--` anywhere.
+
+    Once each positional argument has a word, what follows `--` is kept apart, as `ctx.meta["command"]`.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        needed = sum(isinstance(param, click.Argument) for param in self.params)
+        items, rest = _split(args, self)
+        items = _without_levels(items, needed, has_more=len(rest) > 1)
+        missing = needed - sum(map(_is_positional, items))
+        late: list[str] = []
+        while rest and (rest[0] != "--" or len(late) < missing):
+            if (word := rest.pop(0)) != "--":
+                late.append(word)
+        ctx.meta["command"] = rest[1:] if rest else None
+        plain = _for_click(items, self)
+        return super().parse_args(ctx, [*plain, "--", *late] if late else plain)
+
+
+def subcommand_first(args: list[str], shared: click.Command) -> list[str]:
+    """`-n shop tcp` as `tcp -n shop`. `shared` tells which flags take a value."""
+    items, _ = _split(args, shared)
+    count = 0
+    for item in items:
+        if _is_positional(item) and not item[0].isdigit():  # a number is the level of `-v`
+            # The group has these flags itself, and not every subcommand takes them.
+            if all(re.fullmatch(r"-v+|--verbose|-h|--help|--version", word) for word in args[:count]):
+                break
+            return [args[count], *args[:count], *args[count + 1 :]]
+        count += len(item)
+    return args
+
+
+def _split(args: list[str], command: click.Command) -> tuple[list[Item], list[str]]:
+    """The items before the first `--`, and the words from there on."""
+    valued = {"--v"} | {name for each in _options(command) if _takes_value(each) for name in each.opts}
+    items: list[Item] = []
+    words = iter(args)
+    for word in words:
+        if word == "--":
+            return items, [word, *words]
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            word = name.replace("_", "-") + equals + value
+            awaits_value = word in valued
+        else:  # in `-in`, a value is the next word; in `-nin`, the rest of this one
+            letters = [f"-{letter}" in valued for letter in word[1:] if word.startswith("-")]
+            awaits_value = letters[-1:] == [True] and sum(letters) == 1
+        items.append([word, *islice(words, awaits_value)])
+    return items, []
+
+
+def _without_levels(items: list[Item], needed: int, *, has_more: bool) -> list[Item]:
+    """Drop each number that is the level of a `-v`. Ours needs none, so in `svc/web -v 80` it is a port."""
+    kept: list[Item] = []
+    for index, item in enumerate(items):
+        if index and items[index - 1] == ["-v"] and re.fullmatch(r"[0-9]{1,9}", item[0]):
+            before = sum(map(_is_positional, kept))
+            after = [each[0] for each in items[index + 1 :] if _is_positional(each)]
+            precedes_target = not before and (not after[0].isdigit() if after else has_more)
+            is_spare = before + len(after) >= needed or (precedes_target and has_more)
+            if len(item[0]) == 1 or (is_spare and (precedes_target or int(item[0]) == _HIGHEST_LEVEL)):
+                continue
+        kept.append(item)
+    return kept
+
+
+def _for_click(items: list[Item], command: click.Command) -> list[str]:
+    switches = {"--help"} | {name for option in _options(command) if option.is_flag for name in option.opts}
+    plain: list[Item] = []
+    for item in items:
+        name, equals, value = item[0].partition("=")
+        if re.fullmatch(r"--v[= ][0-9]+|--v|-v=?[0-9]+", " ".join(item)):
+            plain.append(["-v"])
+        elif name in switches and value.lower() in _TRUE:
+            plain.append([name])
+        elif name in switches and value.lower() in _FALSE:
+            plain = [each for each in plain if each != [name]]
+        else:
+            plain.append([name, value] if equals and re.fullmatch(r"-[nlsfo]", name) else item)
+    return [word for item in plain for word in item]
+
+
+def _options(command: click.Command) -> list[click.Option]:
+    return [param for param in command.params if isinstance(param, click.Option)]
+
+
+def _takes_value(option: click.Option) -> bool:
+    return not (option.is_flag or option.count)
+
+
+def _is_positional(item: Item) -> bool:
+    return item == ["-"] or not item[0].startswith("-")

@@ -1,0 +1,141 @@
+"""`forward stdio`: one connection on standard input and output, as ssh's `ProxyCommand` wants it."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import click
+import trio
+
+from forward.cli import options
+from forward.cli.process import run_server, unless_signalled
+from forward.dial.dialers import open_dialers
+from forward.errors import ClientCut, ConfigError, Cut
+from forward.names import target_for_host
+from forward.net.pump import pump
+from forward.net.sockets import describe
+from forward.plan import TRANSPORTS
+from forward.spec import ClusterSpec, Timeouts
+from forward.target import Target
+
+STDIN, STDOUT = 0, 1
+
+
+@click.command(cls=options.KubectlCommand)
+@options.target_argument
+@click.argument("remote")
+@options.selector_option
+@options.transport_option(name for name, spec in TRANSPORTS.items() if spec.carries_bytes)
+@options.pod_options
+@options.timeout_options
+@options.cluster_options
+def stdio(cluster: ClusterSpec, **flags: Any) -> None:
+    """Join standard input and output to one connection. Exits 0 at a clean end, and 1 at a cut.
+
+    TARGET may also be a cluster DNS name, such as git.tools.svc.
+
+    \b
+    Examples:
+      forward stdio svc/git 22
+      ssh -o ProxyCommand="forward stdio %h %p" git.tools.svc
+    """
+    if click.get_current_context().meta["command"]:
+        raise click.UsageError("stdio runs no command; drop the --")
+    if sys.__stdin__ is None or sys.__stdout__ is None:
+        raise ConfigError("stdio needs standard input and output, and one of them is closed")
+    timeouts = Timeouts(connect=flags["connect_timeout"], half_close=flags["half_close_timeout"])
+    sys.exit(0 if run_server(_run, cluster, _parse_target(cluster, flags), timeouts) else 1)
+
+
+def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
+    fields = {"transport": flags["transport"], **options.pod_settings(flags)}
+    if flags["selector"] is None and (target := target_for_host(flags["target"], flags["remote"], **fields)):
+        return target
+    return Target.parse(
+        flags["target"],
+        selector=flags["selector"],
+        namespace=cluster.namespace or None,
+        port=flags["remote"],
+        **fields,
+    )
+
+
+async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool | None:
+    """True after a clean end. A signal is a cut that needs no message: ssh ends its proxy with SIGHUP."""
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        return await unless_signalled(signals, partial(_connect, cluster, target, timeouts))
+
+
+async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool:
+    async with open_dialers(cluster) as dialers:
+        await dialers.api.credentials.current()  # a login may take longer than the connect timeout
+        upstream = await dialers.get(target).open_stream(timeouts)
+        with closing(_Stdio()) as client:
+            try:
+                await pump(client, upstream)
+            except ClientCut:
+                if client.failure is None or isinstance(client.failure, ConnectionError):
+                    return False  # whoever closed the pipe knows, as with `| head`
+                raise Cut(f"standard input or output failed: {describe(client.failure)}") from None
+    return True
+
+
+class _Stdio(trio.abc.HalfCloseableStream):
+    """Standard input and output, be they pipes, files, a terminal or one socket."""
+
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
+        self._input = trio.lowlevel.FdStream(os.dup(STDIN))
+        self._output = trio.lowlevel.FdStream(os.dup(STDOUT))
+        # The reader of a pipe sees its end only once no descriptor is left on it.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), STDOUT)
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        with self._noting_failure():
+            return await self._input.receive_some(max_bytes)
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with self._noting_failure():
+            await self._output.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._output.wait_send_all_might_not_block()
+
+    async def send_eof(self) -> None:
+        with suppress(OSError), _as_socket(self._output.fileno()) as sock:
+            sock.shutdown(socket.SHUT_WR)
+        await self._output.aclose()
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+    def close(self) -> None:
+        # Each puts back the blocking mode that it found, and on a terminal they share one.
+        self._output.close()
+        self._input.close()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            self.failure = self.failure or error.__cause__
+            self.close()  # as with a socket, the other direction must not go on waiting
+            raise trio.BrokenResourceError from error
+
+
+@contextmanager
+def _as_socket(descriptor: int) -> Iterator[socket.socket]:
+    """Raises `OSError` if it is not one. The descriptor stays open."""
+    sock = socket.socket(fileno=descriptor)
+    try:
+        yield sock
+    finally:
+        sock.detach()
