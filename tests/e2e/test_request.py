@@ -90,3 +90,11 @@ def test_signals_are_passed_on_while_the_port_stays_open(forward):
 def test_missing_command_exits_as_in_a_shell(forward):
     process = forward.run("tcp", "svc/web", ":80", "--", "no-such-command")
     assert (process.status, "cannot run 'no-such-command'" in process.stderr) == (127, True)
+
+
+def test_a_body_that_goes_quiet_has_a_limit_of_its_own(forward):
+    arguments = ("request", "svc/app", "http", "/events/2?every=2")
+    cut_short = forward.start(*arguments, "--body-timeout", "200ms")
+    followed = forward.start(*arguments, "--body-timeout", "0")
+    assert (cut_short.wait(), followed.wait(), followed.stdout.count("data:")) == (1, 0, 2)
+    assert "answered, but sent no more of the body within 0.2 s" in cut_short.stderr
