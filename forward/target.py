@@ -21,6 +21,8 @@ Balance = Literal["auto", "spread", "one"]
 Selector = str | Mapping[str, str]
 FilePath = str | os.PathLike[str]
 
+SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
+
 # Each kind's API group and short name, from which kubectl's spellings follow.
 KINDS = {
     "service": ("", "svc"),

@@ -12,13 +12,11 @@ from forward.credentials.entry import Files
 from forward.errors import ConfigError, ForwardError
 from forward.net.tls import client_context
 from forward.plan import is_verified
-from forward.target import FilePath, Target, Tls
+from forward.target import SECRET_KEYS, FilePath, Target, Tls
 
 log = logging.getLogger("forward")
 
 T = TypeVar("T")
-
-SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
 
 
 @dataclass(frozen=True, repr=False)

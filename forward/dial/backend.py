@@ -4,7 +4,6 @@ import ssl
 
 import trio
 
-from forward.dial.credentials import BackendCredentials
 from forward.http.client import ClientResponse
 from forward.http.messages import Request, header, without
 from forward.http.origin import Address, Origin
@@ -22,8 +21,11 @@ class Backend:
         self._target, self._tls = target, target.tls or Tls()
         port = target.port if isinstance(target.port, int) else None
         self._host = join_host_port(target.name or "localhost", port).encode()
-        needs_any = target.scheme == "https" or target.token_file
-        self.credentials = BackendCredentials(target, secrets) if needs_any else None
+        self.credentials = None
+        if target.scheme == "https" or target.token_file:
+            from forward.dial.credentials import BackendCredentials  # most processes never need it
+
+            self.credentials = BackendCredentials(target, secrets)
         self.context: ssl.SSLContext | None = None
         """For new connections, as of the last `authenticate`."""
         self._origin: Origin | None = None
