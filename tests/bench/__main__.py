@@ -1,32 +1,13 @@
 """Run the benchmark. The contenders take turns at each work, so that all meet the same noise."""
 
 import argparse
-import compileall
-import resource
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-import forward
-from tests.bench import ceiling, endpoints, report, work
-from tests.bench.contenders import HTTP, TCP
+from tests.bench import report, work
 from tests.bench.stage import set_stage
-
-WORKS = {
-    "download": [(work.download, name) for name in TCP + HTTP] + [(ceiling.download, "ceiling")],
-    "upload": [(work.upload, name) for name in TCP],
-    "one": [(work.one_connection, name) for name in TCP],
-    "many": [(work.many_connections, name) for name in (*TCP, *HTTP, "forward tcp")],
-    "new": [(work.new_connections, name) for name in TCP],
-    "far": [(work.first_byte_from_afar, name) for name in TCP],
-    "stalled": [(work.beside_a_stalled_download, name) for name in TCP],
-    "start": [(work.start_up, name) for name in (*TCP, "forward tcp")],
-    "burst": [(work.cold_burst, name) for name in TCP],
-    "endpoints": [(endpoints.many_endpoints, "forward tcp")],
-    "library": [],
-    # Last, since the control plane stays swollen afterwards.
-    "held": [(work.held_connections, "forward")],
-}
+from tests.bench.works import WORKS, prepare
 
 
 def main():
@@ -36,9 +17,7 @@ def main():
     parser.add_argument("--contenders", nargs="+", help="default: all")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    # An installed package has its bytecode. This one is editable, and Python may be told to write none.
-    compileall.compile_dir(Path(forward.__file__).parent, quiet=1)
+    prepare()
 
     figures, errors = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
     with set_stage() as stage:

@@ -2,11 +2,11 @@
 
 import time
 
-from tests.bench.contenders import START_RESOLUTION
+from tests.bench import contenders
 from tests.support.apiserver import Apiserver
 from tests.support.clients import fetch
 from tests.support.exchange import web
-from tests.support.process import FORWARD, Process
+from tests.support.process import Process
 
 
 def many_endpoints(_name, stage):
@@ -19,8 +19,8 @@ def many_endpoints(_name, stage):
         with api.in_thread():
             kubeconfig = api.write_kubeconfig(stage.folder / "scripted")
             began = time.perf_counter()
-            with Process(FORWARD, "tcp", "--kubeconfig", kubeconfig, "svc/web", ":80") as process:
-                process.wait_for(lambda: process.ports, "its port", longest_pause=START_RESOLUTION)
+            with Process(contenders.FORWARD, "tcp", "--kubeconfig", kubeconfig, "svc/web", ":80") as process:
+                process.wait_for(lambda: process.ports, "its port", longest_pause=contenders.START_RESOLUTION)
                 assert fetch(process.port).body == b"hello"
                 figures[f"{count} endpoints, time"] = time.perf_counter() - began
                 figures[f"{count} endpoints, memory"] = process.memory() / 1e6

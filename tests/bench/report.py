@@ -62,14 +62,14 @@ def tables(figures, errors):
                     if baseline in row
                     else ""
                 )
-                lines.append(f"| {title} | {' | '.join(_cell(row.get(name)) for name in names)} | {ratio} |")
+                lines.append(f"| {title} | {' | '.join(cell(row.get(name)) for name in names)} | {ratio} |")
         lines.append("")
     lines += ["| | | |", "|---|---|---|"]
     tabled = {name for names in _COLUMNS for name in names}
     for key, (title, _) in ROWS.items():
         row = figures.get(key, {})
         rest = [name for name in row if name not in tabled or len(row) == 1 or key == "library"]
-        lines += [f"| {title} | {name} | {_cell(row[name])} |" for name in rest]
+        lines += [f"| {title} | {name} | {cell(row[name])} |" for name in rest]
     lines.append("")
     for work, by_name in errors.items():
         lines += [
@@ -96,7 +96,7 @@ def chart(figures):
             parts += [
                 f'<text x="{x}" y="{top + 12}">{name}</text>',
                 f'<rect x="{x + 84}" y="{top}" width="{width:.0f}" height="15" fill="{colour}"/>',
-                f'<text x="{x + 90 + width:.0f}" y="{top + 12}">{_number(value)}</text>',
+                f'<text x="{x + 90 + width:.0f}" y="{top + 12}">{number(value)}</text>',
             ]
     size = f'width="880" height="{12 + (len(panels) + 1) // 2 * 116}"'
     head = (
@@ -105,11 +105,11 @@ def chart(figures):
     return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def _cell(values):
+def cell(values):
     if not values:
         return "none"
-    return f"{_number(statistics.median(values))} ({_number(min(values))} to {_number(max(values))})"
+    return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
 
 
-def _number(value):
+def number(value):
     return f"{value:,.0f}" if value >= 20 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"

@@ -1,0 +1,31 @@
+"""Which contender does which work."""
+
+import compileall
+import resource
+from pathlib import Path
+
+import forward
+from tests.bench import ceiling, endpoints, work
+from tests.bench.contenders import HTTP, TCP
+
+WORKS = {
+    "download": [(work.download, name) for name in TCP + HTTP] + [(ceiling.download, "ceiling")],
+    "upload": [(work.upload, name) for name in TCP],
+    "one": [(work.one_connection, name) for name in TCP],
+    "many": [(work.many_connections, name) for name in (*TCP, *HTTP, "forward tcp")],
+    "new": [(work.new_connections, name) for name in TCP],
+    "far": [(work.first_byte_from_afar, name) for name in TCP],
+    "stalled": [(work.beside_a_stalled_download, name) for name in TCP],
+    "start": [(work.start_up, name) for name in (*TCP, "forward tcp")],
+    "burst": [(work.cold_burst, name) for name in TCP],
+    "endpoints": [(endpoints.many_endpoints, "forward tcp")],
+    "library": [],
+    # Last, since the control plane stays swollen afterwards.
+    "held": [(work.held_connections, "forward")],
+}
+
+
+def prepare():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # An installed package has its bytecode. This one is editable, and Python may be told to write none.
+    compileall.compile_dir(Path(forward.__file__).parent, quiet=1)
