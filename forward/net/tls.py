@@ -2,6 +2,7 @@
 
 import re
 import ssl
+import sys
 from contextlib import suppress
 
 import trio
@@ -13,6 +14,8 @@ from forward.net.stream import Data, Layer, Stream
 _RECORD = 16 * 1024
 # OpenSSL's input buffer never shrinks, so it is given this much at a time.
 _FEED = 64 * 1024
+# macOS keeps the system's authorities in the Keychain, which kubectl reads and OpenSSL does not.
+_HAS_KEYCHAIN = sys.platform == "darwin"
 
 
 class TlsStream(Layer):
@@ -127,7 +130,12 @@ async def start_tls(
 
 def client_context(ca: str | None = None, *, verify: bool = True) -> ssl.SSLContext:
     """A context that trusts `ca` (PEM), else the system's authorities. Loading those blocks: use a thread."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    kind: type[ssl.SSLContext] = ssl.SSLContext
+    if verify and ca is None and _HAS_KEYCHAIN:
+        import truststore
+
+        kind = truststore.SSLContext
+    context = kind(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["http/1.1"])
     if not verify:
         context.check_hostname = False

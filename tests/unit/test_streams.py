@@ -3,11 +3,13 @@ import os
 import socket
 import ssl
 import sys
+from types import SimpleNamespace
 
 import pytest
 import trio
 import trio.testing
 import trustme
+import truststore
 from hypothesis import given
 from hypothesis import strategies as st
 from websockets.protocol import Protocol, Side, State
@@ -100,7 +102,7 @@ async def tls_pair(nursery, ca=CA, name="app.test"):
             far.close()
 
     nursery.start_soon(accept)
-    return await start_tls(near, client_context(ca.cert_pem.bytes().decode()), name), server
+    return await start_tls(near, client_context(ca and ca.cert_pem.bytes().decode()), name), server
 
 
 async def test_tls_carries_many_records_each_way_and_then_the_end(nursery):
@@ -162,3 +164,25 @@ async def test_a_text_message_cuts_a_websocket_stream():
     with pytest.raises(Cut, match="text message"):
         await WebSocketStream(near).receive()
     near.close(), far.close()
+
+
+async def test_on_macos_the_systems_authorities_come_from_truststore(nursery, monkeypatch, tmp_path):
+    monkeypatch.setattr("forward.net.tls._HAS_KEYCHAIN", True)
+    with pytest.raises(TlsError, match="not trusted"):
+        await tls_pair(nursery, None)
+    CA.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    client, server = await tls_pair(nursery, None)
+    await client.send_all(b"x")
+    assert await server.receive_some() == b"x"
+    assert isinstance(client_context(), truststore.SSLContext)
+    client.close()
+
+
+async def test_on_macos_unsent_bytes_are_a_socket_option(monkeypatch):
+    near, far = unix_pair()
+    async with near, far:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "platform", "darwin")
+            patch.setattr(near, "socket", SimpleNamespace(getsockopt=lambda _, name: {0x1024: 7}[name]))
+            assert near.unsent() == 7
