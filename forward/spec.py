@@ -11,6 +11,10 @@ from forward.target import Target, join_host_port
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
+MEMORY_BUDGET = 16 * 1024 * 1024
+"""The default for the bytes that wait for slow readers, in the whole process."""
+SIZE = r"([0-9]{1,12}) ?(?:([kKMG])(i?))?B?"
+
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
 
@@ -162,6 +166,7 @@ class Config:
     admin: Listen | None = None
     shutdown: Shutdown = Shutdown()
     ingress: IngressSpec | None = None
+    memory_budget: int = MEMORY_BUDGET
 
 
 def clusters_of(spec: ForwardSpec) -> set[str]:
@@ -180,6 +185,14 @@ def parse_duration(value: str | float) -> float:
     if not re.fullmatch(rf"(?:{part})+", text):
         raise ConfigError(f"{value!r} is not a duration; write it like 30s, 1m30s or 250ms")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
+
+
+def parse_size(value: str | int) -> int:
+    """Read `16Mi`, `64M` or a bare number of bytes."""
+    if not (match := re.fullmatch(SIZE, str(value).strip())):
+        raise ConfigError(f"{value!r} is not a size; write it like 16Mi or 1Gi")
+    unit: int = (1024 if match[3] else 1000) ** " KMG".index((match[2] or " ").upper())
+    return int(match[1]) * unit
 
 
 def is_loopback(host: str) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 from forward.config.model import File
+from forward.spec import SIZE
 
 ROOT = Path(__file__).parents[1]
 
@@ -104,6 +105,7 @@ def values_schema():
             delay={"type": duration["type"], "pattern": f"^$|{duration['pattern']}"},
             drain={"type": duration["type"], "pattern": duration["pattern"]},
         ),
+        memoryBudget={"type": "string", "pattern": f"^$|^{SIZE}$"},
         proxy=section(http=TEXT, https=TEXT, noProxy=TEXT),
         sidecar=section(enabled=FLAG),
         serviceAccount=section(create=FLAG, name=TEXT, annotations=LABELS),

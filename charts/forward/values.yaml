@@ -16,6 +16,7 @@ admin:
 shutdown:
   delay: ""
   drain: 25s
+memoryBudget: ""
 proxy:
   http: ""
   https: ""

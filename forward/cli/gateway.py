@@ -9,7 +9,7 @@ import click
 import trio
 
 from forward.cli import options
-from forward.cli.process import run_server, unless_signalled
+from forward.cli.process import memory_budget_option, run_server, unless_signalled
 from forward.cli.stdout import announce
 from forward.credentials.cache import context_names
 from forward.dial.dialers import open_dialers
@@ -38,6 +38,7 @@ from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 @options.transport_option(gateway_transports())
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @options.duration_option("--connect-timeout", Timeouts.connect, "Each request's wait for a ready pod.")
+@memory_budget_option
 @options.cluster_options
 def gateway(cluster: ClusterSpec, **flags: Any) -> None:
     """Reach any Service through one port: HTTP proxy, SOCKS5, kubectl proxy's paths, or a browser.

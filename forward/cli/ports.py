@@ -13,7 +13,7 @@ import trio
 
 from forward.cli import options
 from forward.cli.backend import backend_options, backend_settings
-from forward.cli.process import run_child, run_server, unless_signalled
+from forward.cli.process import memory_budget_option, run_child, run_server, unless_signalled
 from forward.cli.stdout import announce
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
@@ -53,6 +53,7 @@ _COMMON = options.combine(
         show_default=True,
         help="For each port; more are refused.",
     ),
+    memory_budget_option,
     options.cluster_options,
 )
 

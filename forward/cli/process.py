@@ -13,7 +13,10 @@ import trio
 
 from forward.cli import heap
 from forward.concurrency.nurseries import open_background
+from forward.errors import ConfigError
+from forward.net.budget import budget
 from forward.net.sockets import describe
+from forward.spec import MEMORY_BUDGET, parse_size
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -21,6 +24,24 @@ Signals = AsyncIterator[int]
 
 WANTED_DESCRIPTORS = 65536
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def _set_budget(ctx: click.Context, param: click.Parameter, size: str) -> None:
+    try:
+        budget.limit = parse_size(size)
+    except ConfigError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+memory_budget_option = click.option(
+    "--memory-budget",
+    metavar="SIZE",
+    default=f"{MEMORY_BUDGET >> 20}Mi",
+    show_default=True,
+    expose_value=False,
+    callback=_set_budget,
+    help="For bytes that wait for slow readers.",
+)
 
 
 def run_server(main: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:

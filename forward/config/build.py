@@ -38,6 +38,7 @@ class Builder:
             forwards=tuple(self._forward(each, at / "forwards" / i) for i, each in enumerate(file.forwards)),
             clusters={name: self._cluster(cluster) for name, cluster in file.clusters.items()},
             shutdown=spec.Shutdown(**vars(file.shutdown)),
+            memory_budget=file.memory_budget,
             ingress=spec.IngressSpec(**vars(file.ingress)) if file.ingress else None,
         )
 

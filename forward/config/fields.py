@@ -103,6 +103,12 @@ Port = Annotated[
 Listen = Annotated[
     spec.Listen, _number_or(_ADDRESS, lambda v: spec.Listen.parse(_text(v)), minimum=0, maximum=65535)
 ]
+Size = Annotated[
+    int,
+    Syntax(
+        lambda v: spec.parse_size(_text(v)), type=["integer", "string"], minimum=0, pattern=f"^{spec.SIZE}$"
+    ),
+]
 Duration = Annotated[
     float,
     Syntax(lambda v: spec.parse_duration(_text(v)), type=["number", "string"], minimum=0, pattern=_DURATION),

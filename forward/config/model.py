@@ -104,4 +104,7 @@ class File(Section):
     clusters: dict[fields.Name, Cluster] = _key("Other clusters, for targets to name.", {})
     admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")
     shutdown: Shutdown = _key("What follows SIGTERM.", {})
+    memory_budget: fields.Size = _key(
+        "For bytes that wait for slow readers.", f"{spec.MEMORY_BUDGET >> 20}Mi"
+    )
     ingress: Ingress | None = _key("Keeps an Ingress for the routes that have an externalUrl.")

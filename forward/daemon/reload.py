@@ -12,6 +12,7 @@ from forward.daemon.admin import Admin
 from forward.daemon.source import Source
 from forward.daemon.state import State
 from forward.errors import ForwardError, ListenError
+from forward.net.budget import budget
 from forward.net.listen import resolve_hosts
 from forward.spec import Config, Listen
 
@@ -54,6 +55,7 @@ class Reloader:
             if forward is not before.get(name):
                 addresses = ", ".join(forward.listener.addresses)
                 log.info("%s: listening on %s", name, addresses, extra={"forward": name})
+        budget.limit = config.memory_budget
         state.config, state.loaded_at = config, time.time()
         state.changed.set()
         state.changed = trio.Event()

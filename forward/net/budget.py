@@ -6,7 +6,8 @@ The smallest read is every connection's own, and is not counted.
 
 import threading
 
-DEFAULT_LIMIT = 16 * 1024 * 1024
+from forward.spec import MEMORY_BUDGET
+
 # A read takes at most this part of what is left.
 _SHARES = 8
 # No kernel buffers this much, so a source that has given more has had a reader. Half of the budget is kept
@@ -16,7 +17,7 @@ _PROVEN = 32 * 1024 * 1024
 
 class Budget:
     def __init__(self) -> None:
-        self.limit = DEFAULT_LIMIT
+        self.limit = MEMORY_BUDGET
         self.held = 0
         self._lock = threading.RLock()  # each blocking or asyncio `connect()` has a thread of its own
 

@@ -23,7 +23,7 @@ KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password
 TARGET = f"{KUBECTL} target -l --selector --transport"
 PODS = "--balance --include-unready"
 PORTS = f"""{TARGET} {PODS} ports --address --pod-running-timeout --connect-timeout --idle-timeout
-    --half-close-timeout --drain-timeout --max-connections"""
+    --half-close-timeout --drain-timeout --max-connections --memory-budget"""
 BACKEND = """--scheme --backend-ca --backend-name --backend-cert --backend-key --backend-secret
     --backend-insecure --backend-token-file"""
 ADMIN = "--admin -v --verbose"
@@ -35,7 +35,7 @@ SURFACE = {
     "discover": f"{KUBECTL} -l --selector",
     "hosts": "-f --file -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
-        --access-log --connect-timeout""",
+        --access-log --connect-timeout --memory-budget""",
     "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include
         --timeout --body-timeout""",
     "explain": f"{TARGET} {PODS} {BACKEND} remote -f --file --protocol --timeout -o --output",

@@ -7,14 +7,29 @@ import socket
 import pytest
 import trio
 import trio.testing
+from hypothesis import given
+from hypothesis import strategies as st
 
 import forward
-from forward import Cut, Target, pump
+from forward import ConfigError, Cut, Target, pump
+from forward.cli import ports
 from forward.net.budget import budget
 from forward.net.sockets import LARGEST_READ, SMALLEST_READ, reset_on_close
 from forward.net.stream import Stream
+from forward.spec import parse_size
 from tests.support.apiserver import Apiserver
 from tests.support.streams import read_exactly, tcp_pair, unix_pair
+
+UNITS = {
+    "": 1,
+    "k": 1000,
+    "Ki": 1 << 10,
+    "M": 10**6,
+    " MB": 10**6,
+    "Mi": 1 << 20,
+    "MiB": 1 << 20,
+    "Gi": 1 << 30,
+}
 
 
 async def flood(stream):
@@ -89,3 +104,20 @@ async def test_an_aborted_download_is_freed_without_the_collector(protocol, brea
             gc.set_debug(0)
             gc.garbage.clear()
             gc.enable()
+
+
+@given(number=st.integers(0, 999_999), unit=st.sampled_from(list(UNITS.items())))
+def test_a_size_is_read_in_any_of_its_units(number, unit):
+    assert parse_size(f"{number}{unit[0]}") == number * unit[1]
+
+
+@pytest.mark.parametrize("text", ["", "Mi", "-1", "1.5Gi", "16m", "16 apples"])
+def test_what_is_no_size_is_refused(text):
+    with pytest.raises(ConfigError, match="is not a size"):
+        parse_size(text)
+
+
+def test_the_flag_sets_the_budget(monkeypatch):
+    monkeypatch.setattr(budget, "limit", 0)
+    ports.tcp.make_context("tcp", ["svc/web", "80", "--memory-budget", "64Mi"])
+    assert budget.limit == 64 << 20

@@ -20,6 +20,7 @@ from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.daemon.table import _Frame, _layout
+from forward.net.budget import budget
 from forward.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 from tests.support.clients import free_port, is_listening
@@ -96,6 +97,14 @@ async def running(folder, config):
 async def echoes(stream):
     await stream.send_all(b"x")
     return await stream.receive_some() == b"x"
+
+
+async def test_a_reload_sets_the_memory_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "limit", 0)
+    async with running(tmp_path, {"forwards": [POD]}) as process:
+        assert budget.limit == 16 << 20
+        await process.reload({"forwards": [POD], "memoryBudget": "1Gi"})
+        assert budget.limit == 1 << 30
 
 
 async def test_a_busy_port_changes_nothing_until_it_is_free(tmp_path):

@@ -24,6 +24,7 @@
 {{- $config := dict "version" 1 "forwards" .Values.forwards -}}
 {{- $_ := set $config "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.admin.port))) -}}
 {{- $_ = set $config "shutdown" (include "forward.shutdown" . | fromYaml) -}}
+{{- with .Values.memoryBudget }}{{ $_ = set $config "memoryBudget" . }}{{ end -}}
 {{- $clusters := dict -}}
 {{- range $name, $cluster := .Values.clusters -}}
   {{- $path := printf "/etc/forward-clusters/%s/%s" $name ($cluster.key | default "value") -}}
