@@ -1,11 +1,15 @@
 """`forward inject`."""
 
+import gc
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import BinaryIO
 
 import click
 
-from forward.errors import ConfigError
+from forward.errors import ConfigError, printable
+from forward.manifests.quantity import parse_quantity
 from forward.spec import ClusterSpec
 
 _EXAMPLE = """\b
@@ -28,15 +32,51 @@ def _parse_image(_context: object, _option: object, value: str) -> str:
     return value
 
 
+def _parse_config(_context: object, _option: object, values: tuple[str, ...]) -> str:
+    if len(values) > 1:
+        raise click.BadParameter("give it once, for the config; the manifest is the argument, with no -f")
+    return values[0]
+
+
+def _parse_amounts(_context: object, _option: object, values: tuple[str, ...]) -> dict[str, str]:
+    amounts = {}
+    for pair in (pair for value in values for pair in value.split(",")):
+        name, _, amount = map(str.strip, pair.partition("="))
+        if name not in ("cpu", "memory", "ephemeral-storage"):
+            raise click.BadParameter(f"{pair!r} is not cpu=, memory= or ephemeral-storage= and an amount")
+        try:
+            parse_quantity(amount)
+        except ConfigError as error:
+            raise click.BadParameter(str(error)) from None
+        amounts[name] = amount
+    return amounts
+
+
+def _amounts_option(name: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(name, metavar="NAME=AMOUNT,...", multiple=True, callback=_parse_amounts, help=help)
+
+
 @click.command(epilog=_EXAMPLE)
 @click.argument("manifest", type=click.File("rb"))
-@click.option("-f", "--file", "config", required=True, type=click.Path(), help="The sidecar's config file.")
+@click.option(
+    "-f",
+    "--file",
+    "config",
+    required=True,
+    multiple=True,
+    type=click.Path(),
+    callback=_parse_config,
+    help="The sidecar's config file.",
+)
 @click.option("--image", required=True, callback=_parse_image, help="The image that the sidecar runs.")
 @click.option(
     "-n",
     "--namespace",
-    help="Where kubectl will put objects that name no namespace.  [default: the current context's]",
+    help="Write this namespace into every object that needs one and names none.",
 )
+@click.option("--only", metavar="[KIND/]NAME", multiple=True, help="Inject just this workload. Repeatable.")
+@_amounts_option("--requests", "The sidecar's requests.  [default: cpu=50m,memory=64Mi]")
+@_amounts_option("--limits", "Its limits.  [default: cpu=500m,memory=256Mi, where the app has limits]")
 @click.option(
     "--secret",
     "secrets",
@@ -53,6 +93,9 @@ def inject(
     config: str,
     image: str,
     namespace: str | None,
+    only: tuple[str, ...],
+    requests: dict[str, str],
+    limits: dict[str, str],
     secrets: list[tuple[str, str]],
     pass_proxy_env: bool,
     allow_nodes: bool,
@@ -70,12 +113,18 @@ def inject(
     injection = Injection(
         bundle=load_bundle(config),
         image=image,
-        default_namespace=lambda: namespace or _current_namespace(),
+        default_namespace=cache(_current_namespace),
+        namespace=namespace,
+        only=only,
+        resources={"requests": requests, "limits": limits},
         env=read_proxy_vars_from_env() if pass_proxy_env else (),
         secrets=secrets,
         rbac=not no_rbac,
         allow_nodes=allow_nodes,
+        warn=lambda line: click.echo(f"warning: {printable(line)}", err=True),
     )
+    gc.disable()  # all that is read stays to the end, and collections would only walk it again and again
+    click.get_current_context().call_on_close(gc.enable)
     source = getattr(manifest, "name", "<stdin>")
     text, newline = read_manifests(manifest, source)
     click.echo(inject_sidecar(text, source, injection).replace("\n", newline).encode(), nl=False)

@@ -12,11 +12,17 @@ from forward.forwarders.registry import make_forwarder
 from forward.manifests.container import ADMIN_PORT, CONFIG
 from forward.spec import Config, ForwardSpec, Listen
 
+BUILT_IN = ("tcp", "http", "gateway")
+
+_MOVE_ADMIN = 'move that with admin: {listen: "0.0.0.0:PORT"}'
+
 
 @dataclass(frozen=True)
 class Bundle:
     config: Config
     admin_port: int
+    ports: dict[int, str]
+    """Each fixed TCP port, with what to tell someone whose app uses it too."""
     files: dict[str, str]
     """The config and the CA files beside it, by their paths below its folder."""
     outside_paths: tuple[Path, ...]
@@ -40,7 +46,7 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
 
     config = parse_config(text, source, CONFIG.parent, _check, read_ca=take_ca, check_file=outside.append)
     if config.admin is None:
-        text = _with_admin(text, source)
+        text = _with_admin(text, source, config)
         config = parse_config(
             text, f"{source} (with admin added)", CONFIG.parent, read_ca=take_ca, check_file=outside.append
         )
@@ -69,19 +75,40 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
                 f"{source}: only CA files go into the ConfigMap, so {file.relative_to(CONFIG.parent)} "
                 f"needs an absolute path outside {CONFIG.parent}, in a Secret or a volume of the pod"
             )
-    return Bundle(config, config.admin.port, {CONFIG.name: text, **files}, tuple(outside))
+    return Bundle(
+        config,
+        config.admin.port,
+        _ports(config, config.admin.port),
+        {CONFIG.name: text, **files},
+        tuple(outside),
+    )
 
 
 def _check(forward: ForwardSpec) -> None:
     """As far as it can be done here: a token file, and perhaps a plug-in, exist only in the pod."""
     if forward.protocol == "gateway" and forward.options.get("tokenFile"):
         forward = replace(forward, listen=Listen(), options={**forward.options, "tokenFile": None})
-    if forward.protocol in ("tcp", "http", "gateway"):
+    if forward.protocol in BUILT_IN:
         make_forwarder(forward)
 
 
-def _with_admin(text: str, source: str) -> str:
+def _ports(config: Config, admin_port: int) -> dict[int, str]:
+    ports = {
+        forward.listen.port: f"as the forward {forward.name} does; listen on another"
+        for forward in config.forwards
+        if forward.listen.port
+    }
+    return ports | {admin_port: f"as the sidecar's admin server does; {_MOVE_ADMIN}"}
+
+
+def _with_admin(text: str, source: str, config: Config) -> str:
     """Add the admin server that probes need, and leave the rest of the text as it is."""
+    for forward in config.forwards:
+        if forward.listen.port == ADMIN_PORT:
+            raise ConfigError(
+                f"{source}: forward {forward.name}: port {ADMIN_PORT} is taken by admin.listen, which the "
+                f"sidecar's probes need and which has that port by default; {_MOVE_ADMIN}"
+            )
     document = load_yaml(text, source)
     if "admin" in document:
         raise ConfigError(f"{source}: admin is empty; remove it")

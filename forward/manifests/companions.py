@@ -1,14 +1,27 @@
 """The objects that go with an injected sidecar: its ConfigMap, service account, Roles and bindings."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from forward.errors import ConfigError
 from forward.kube.rights import EVERYWHERE, Right
+from forward.manifests.objects import dig
 from forward.manifests.rbac import role_rules
+from forward.manifests.workload import Workload
 
 LABEL, MANAGER = "app.kubernetes.io/managed-by", "forward-inject"
 
+Identity = tuple[str, str, str]
+
 _RBAC = "rbac.authorization.k8s.io"
+_HELM_WEIGHT = "helm.sh/hook-weight"
+_HOOKS = ("helm.sh/hook", "argocd.argoproj.io/hook", "argocd.argoproj.io/sync-wave")
+# Each with the policy that lets a hook be made again while the last run's is still there.
+_DELETE_POLICIES = {
+    "helm.sh/hook-delete-policy": "before-hook-creation",
+    "argocd.argoproj.io/hook-delete-policy": "BeforeHookCreation",
+}
 
 
 def config_map(name: str, namespace: str | None, data: Mapping[str, str]) -> dict[str, Any]:
@@ -44,6 +57,46 @@ def grants(
             _object(f"{_RBAC}/v1", f"{kind}Binding", title, place, roleRef=role, subjects=[subject]),
         ]
     return objects
+
+
+def follow_hooks(objects: Iterable[dict[str, Any]], workload: Workload) -> None:
+    """Have Helm and Argo CD make the objects in the workload's phase, and before the workload."""
+    given = {key: dig(workload.annotations, key) for key in (*_HOOKS, *_DELETE_POLICIES, _HELM_WEIGHT)}
+    annotations = {key: str(value) for key, value in given.items() if value is not None}
+    for key, policy in _DELETE_POLICIES.items():
+        if key in annotations and policy not in annotations[key]:  # a failed run leaves them behind
+            annotations[key] += f",{policy}"
+    if "helm.sh/hook" in annotations:
+        # Helm makes hooks of one weight by name, and waits for a Job. To it, a weight that is no number is 0.
+        weight = annotations.get(_HELM_WEIGHT, "")
+        annotations[_HELM_WEIGHT] = str(int(weight) - 1 if re.fullmatch(r"[-+]?[0-9]{1,18}", weight) else -1)
+    for each in objects if annotations else ():
+        each["metadata"]["annotations"] = annotations
+
+
+def identity(item: Any) -> Identity:
+    """Its kind, name and namespace."""
+    return str(dig(item, "kind")), str(dig(item, "metadata", "name")), str(dig(item, "metadata", "namespace"))
+
+
+def outdated(present: Mapping[Identity, Any], made: Iterable[dict[str, Any]]) -> Callable[[Any], bool]:
+    """Return a test for what an earlier injection made for the workloads that `made` is for."""
+    identities = [identity(each) for each in made]
+    for each in identities:
+        if each in present and not _is_ours(present[each]):
+            raise ConfigError(f"the sidecar needs the name of {each[0]}/{each[1]}; rename that")
+    owners = {(name, namespace) for kind, name, namespace in identities if kind == "ConfigMap"}
+
+    def is_outdated(item: Any) -> bool:
+        _, name, namespace = identity(item)
+        base, _, home = name.rpartition(".")
+        return _is_ours(item) and not owners.isdisjoint({(name, namespace), (base, home), (base, "None")})
+
+    return is_outdated
+
+
+def _is_ours(item: Any) -> bool:
+    return bool(dig(item, "metadata", "labels", LABEL) == MANAGER)
 
 
 def _object(api_version: str, kind: str, name: str, namespace: str | None, **body: object) -> dict[str, Any]:

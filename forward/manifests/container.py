@@ -9,12 +9,22 @@ CONFIG = Path("/etc/forward/forward.yaml")
 CONFIG_VOLUME = "forward-config"
 ADMIN_PORT = 9091
 USER = 65532
+"""The image's. A pod does not name it, since OpenShift admits only the users that it assigns."""
+FIRST_OPEN_PORT = 1024
+
+REQUESTS = {"cpu": "50m", "memory": "64Mi"}
+# The memory holds 1,000 stalled connections, and the storage the log.
+LIMITS = {"cpu": "500m", "memory": "256Mi", "ephemeral-storage": "128Mi"}
 
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 def sidecar_container(
-    image: str, admin_port: int, env: Iterable[Mapping[str, str]], mounts: Iterable[Mapping[str, Any]]
+    image: str,
+    admin_port: int,
+    env: Iterable[Mapping[str, str]],
+    mounts: Iterable[Mapping[str, Any]],
+    resources: Mapping[str, Any],
 ) -> dict[str, Any]:
     """A native sidecar: the app starts once its listeners are bound, and it stops after the app."""
 
@@ -39,10 +49,9 @@ def sidecar_container(
         "startupProbe": probe("/startup", 1, 60),
         "livenessProbe": probe("/livez", 10, 3),
         "readinessProbe": probe("/readyz", 2, 3),
-        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}},
+        "resources": dict(resources),
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": USER,
             "runAsGroup": USER,
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,

@@ -1,115 +1,114 @@
-"""A file of manifests, edited so that what is not changed keeps its text."""
+"""A file of manifests, split into documents as kubectl splits it, and put together again."""
 
-import io
 import json
 import re
-from itertools import takewhile
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
-
-from forward.config.text import MAX_BYTES, decode_text
-from forward.config.yaml import load_yaml
+from forward.config.text import decode_text
 from forward.errors import ConfigError
+from forward.manifests.notation import BlockStyle, flow
+from forward.manifests.splice import splice
+from forward.manifests.tree import Node, Unreadable, read_json, read_yaml
 
-MAX_FILE_BYTES = 64 * MAX_BYTES
-"""Room for CRDs, which pass through unread. A document that is read may have 1 MiB."""
+MAX_BYTES = 64 * 1024 * 1024
 
-_MARKER = re.compile(r"^---[ \t]*(?:#.*)?(?:\n|\Z)", re.MULTILINE)
-# kubectl reads YAML 1.1, where more bare words are booleans and numbers than in ruamel's 1.2.
-_SAFE_WORD = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z/][-\w./]*", re.ASCII)
+_MARKER = re.compile(r"^---[ \t]*(?:#.*)?\n\ufeff?", re.MULTILINE)
+_SPACE = re.compile(r"[ \t\n]*")
 
 
 class Document:
-    """One document's text, with the `---` before it."""
+    """Edit `value` in place, and `text` follows."""
 
-    def __init__(self, text: str, source: str, line: int) -> None:
-        self.text = text
-        self._source = source
-        self._line = line
-        marker = _MARKER.match(text)
-        self._marker = marker[0] if marker else ""
-        lines = text.removeprefix(self._marker).split("\n")
-        # ruamel ties closing comments to the last value, and they would go if that one did.
-        closing = [*takewhile(lambda each: each[:1] in ("", "#"), reversed(lines))]
-        self._closing = "\n".join(reversed(closing)).lstrip("\n")
-        self._body = text.removeprefix(self._marker).removesuffix(self._closing)
-        self._yaml = _yaml_like(self._body)
+    def __init__(self, marker: str, body: str, *, is_json: bool = False) -> None:
+        self.marker, self.is_json = marker, is_json
+        self._body = body
+        self._root = self._read(body)
+        self.value: Any = self._root and self._root.draft
 
-    @property
-    def is_json(self) -> bool:
-        return not self._marker and bool(re.match(r'\s*\{\s*"', self._body))
+    def text(self) -> str:
+        if self._root is None or self.value == self._root.value:
+            return self._body
+        text = splice(self._body, self._root)
+        with suppress(Unreadable):
+            if (written := self._read(text)) and written.value == self.value:
+                return text
+        # Rare notations, such as `? key`, have no safe place for an edit. Values matter more than looks.
+        return _written_anew(self.value, self.is_json)
 
-    def load(self) -> Any:
-        """The value, with its comments and styles attached."""
-        # The bounded reader goes first: it refuses what would exhaust ruamel's, and quotes no secret.
-        value = load_yaml("\n" * self._line + self.text, self._source)
-        try:
-            return value if self.is_json else self._yaml.load(self._body)
-        except (YAMLError, ValueError):
-            raise ConfigError(
-                f"{self._source}:{self._line + 1}: cannot edit this document; check it for tabs and bad dates"
-            ) from None
-
-    def dump(self, value: Any) -> str:
-        if self.is_json:
-            return json.dumps(value, indent=2) + "\n"
-        return self._marker + _dump(self._yaml, value) + self._closing
+    def _read(self, text: str) -> Node | None:
+        return read_json(text) if self.is_json else read_yaml(text)
 
 
 def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
     """The text, with every line ending in `\\n`, and the line ending to write it back with."""
-    data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
+    data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than the limit of 64 MiB; inject its workloads on their own")
     newline = "\r\n" if data.count(b"\r\n") == data.count(b"\n") > 0 else "\n"
-    return decode_text(data, source, MAX_FILE_BYTES), newline
+    return decode_text(data, source, MAX_BYTES), newline
 
 
 def split_documents(text: str, source: str) -> list[Document]:
-    documents, line = [], 0
-    starts = sorted({0, *(marker.start() for marker in _MARKER.finditer(text))})
-    for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
-        documents.append(Document(text[start:end], source, line))
-        line += text.count("\n", start, end)
+    text = text.removesuffix("\n") + "\n"  # as kubectl does, which shows in a closing block scalar
+    objects = _json_objects(text)
+    documents, line = [], 1
+    for marker, body in [("", each) for each in objects] or _yaml_documents(text):
+        line += marker.count("\n")
+        try:
+            documents.append(Document(marker, body, is_json=bool(objects)))
+        except Unreadable as error:
+            line += min(error.line, body.count("\n") - 1)  # what is left open shows only past the end
+            raise ConfigError(f"{source}:{line}: {error}") from None
+        line += body.count("\n")
     return documents
 
 
-def join_documents(texts: list[str]) -> str:
-    return "".join(each if not i or _MARKER.match(each) else f"---\n{each}" for i, each in enumerate(texts))
+def join_documents(parts: list[Document | dict[str, Any]], *, as_list: bool) -> str:
+    """New objects are written in the notation of the documents. `as_list` makes one object of JSON ones."""
+    is_json = any(isinstance(part, Document) and part.is_json for part in parts)
+    texts = [part.text() if isinstance(part, Document) else _written_anew(part, is_json) for part in parts]
+    if is_json and as_list:
+        items = ",\n".join(text.strip() for text in texts)
+        return f'{{"apiVersion": "v1", "kind": "List", "items": [\n{items}\n]}}\n'
+    if is_json:
+        return "".join(texts)
+    markers = [part.marker if isinstance(part, Document) else "---\n" for part in parts]
+    markers[1:] = [marker or "---\n" for marker in markers[1:]]
+    return "".join(marker + text for marker, text in zip(markers, texts, strict=True))
 
 
-def new_document(value: Any) -> str:
-    return "---\n" + _dump(_yaml_like(""), styled(value))
+def _written_anew(value: Any, is_json: bool) -> str:
+    return "\n".join([flow(value, "\n")] if is_json else BlockStyle().lines(value)) + "\n"
 
 
-def styled(value: Any) -> Any:
-    """A copy whose strings will be written so that every YAML reader takes them for the same text."""
-    if isinstance(value, dict):
-        return {styled(key): styled(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [styled(item) for item in value]
-    if not isinstance(value, str) or _SAFE_WORD.fullmatch(value):
-        return value
-    is_block = re.fullmatch(r"\S(.|\n)*\S\n", value) and value.replace("\n", "").isprintable()
-    return LiteralScalarString(value) if is_block else DoubleQuotedScalarString(value)
+def _json_objects(text: str) -> list[str]:
+    """Each object with the space after it, if `text` is nothing but JSON objects."""
+    objects, start = [], 0
+    while start < len(text):
+        first = _skip_space(text, start)
+        try:
+            end = _skip_space(text, json.JSONDecoder().raw_decode(text, first)[1])
+        except (ValueError, RecursionError):
+            return []
+        if text[first] != "{":
+            return []
+        objects.append(text[start:end])
+        start = end
+    return objects
 
 
-def _yaml_like(text: str) -> YAML:
-    """A reader and writer that indents as `text` does."""
-    opener = r"^( *)\w+: *(?:#.*)?\n(?: *(?:#.*)?\n)*\1"
-    nested, dashed = (re.search(opener + rest, text, re.MULTILINE) for rest in (r"( +)\w", r"( *)- "))
-    offset = len(dashed[2]) if dashed else 0
-    yaml = YAML()
-    yaml.indent(mapping=len(nested[2]) if nested else 2, sequence=offset + 2, offset=offset)
-    yaml.preserve_quotes = True
-    yaml.width = 1 << 30
-    return yaml
+def _skip_space(text: str, index: int) -> int:
+    space = _SPACE.match(text, index)
+    return space.end() if space else index
 
 
-def _dump(yaml: YAML, value: Any) -> str:
-    output = io.StringIO()
-    yaml.dump(value, output)
-    return output.getvalue()
+def _yaml_documents(text: str) -> Iterator[tuple[str, str]]:
+    """Each one's `---` line, which the first may lack, and its body."""
+    marker, start = "", 0
+    for found in _MARKER.finditer(text):
+        if found.start():
+            yield marker, text[start : found.start()]
+        marker, start = found[0], found.end()
+    yield marker, text[start:]

@@ -2,19 +2,28 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from forward.errors import ConfigError
 from forward.kube.rights import EVERYWHERE, Right
-from forward.manifests import companions, container
-from forward.manifests.bundle import Bundle
-from forward.manifests.documents import join_documents, new_document, split_documents, styled
+from forward.manifests import companions, container, fit
+from forward.manifests.bundle import BUILT_IN, Bundle
+from forward.manifests.documents import Document, join_documents, split_documents
+from forward.manifests.objects import dig, is_list, objects_in, set_namespace
 from forward.manifests.rbac import forward_rights, ingress_rights
-from forward.manifests.workload import OPT_OUT, WORKLOADS, Workload, dig, is_workload
+from forward.manifests.workload import (
+    OPT_OUT,
+    WORKLOADS,
+    Workload,
+    has_opted_out,
+    holds_pods,
+    is_workload,
+    title,
+)
+from forward.names import host_aliases
 
-# Any other document passes through unread, however large or odd it is.
-_WORTH_READING = re.compile(rf"""\bkind["']?\s*:\s*["']?({"|".join(WORKLOADS)}|\w*List)\b|-forward\b""")
+Object = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,66 +32,120 @@ class Injection:
     image: str
     default_namespace: Callable[[], str]
     """Where a workload that names no namespace will be applied. Asked only if rights reach beyond it."""
+    namespace: str | None = None
+    """To write into every namespaced object that names none."""
+    only: Sequence[str] = ()
+    """The workloads to inject, as `NAME` or `KIND/NAME`. Default: all."""
     env: Sequence[Mapping[str, str]] = ()
     secrets: Sequence[tuple[str, str]] = ()
     """Secrets to mount, each with its folder."""
+    resources: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Those of the sidecar's `requests` and `limits` that the user has chosen."""
     rbac: bool = True
     allow_nodes: bool = False
+    warn: Callable[[str], object] = lambda _: None
 
 
 def inject_sidecar(text: str, source: str, injection: Injection) -> str:
     """Return the manifests with the sidecar added. What an earlier injection added is replaced."""
     documents = split_documents(text, source)
-    values: list[Any] = [each.load() if _WORTH_READING.search(each.text) else None for each in documents]
-    before = [repr(value) for value in values]
-    items = [item for value in values for item in _items(value)]
-    made = {id(item): _inject_into(Workload(item), injection) for item in items if is_workload(item)}
-    if not made:
+    objects = [each for document in documents for each in objects_in(document.value)]
+    if injection.namespace:
+        set_namespace(objects, injection.namespace)
+    by_identity = {companions.identity(each): each for each in objects}
+    made = {
+        id(each): _inject_into(workload, injection, by_identity)
+        for each in _chosen(objects, source, injection.only)
+        if (workload := _if_injectable(each, injection))
+    }
+    if made:
+        for advice in fit.advice(injection.bundle):
+            injection.warn(advice)
+    is_outdated = companions.outdated(by_identity, [each for some in made.values() for each in some])
+
+    parts: list[Document | Object] = []
+    for document in documents:
+        if is_list(document.value):
+            kept = [each for each in document.value["items"] if not is_outdated(each)]
+            document.value["items"] = [new for each in kept for new in (*made.get(id(each), ()), each)]
+        if not is_outdated(document.value):
+            parts += [*made.get(id(document.value), ()), document]
+    return join_documents(parts, as_list=len(documents) == 1 < len(parts))
+
+
+def _chosen(objects: list[Object], source: str, only: Sequence[str]) -> list[Object]:
+    candidates = [each for each in objects if holds_pods(each) and not has_opted_out(each)]
+    if not candidates:
         raise ConfigError(f"{source} holds no {', '.join(WORKLOADS)} without the annotation {OPT_OUT}: false")
-    is_outdated = _outdated(items, [each for objects in made.values() for each in objects])
-
-    def renewed(old: list[Any]) -> list[Any]:
-        return [
-            new for item in old if not is_outdated(item) for new in (*styled(made.get(id(item), [])), item)
-        ]
-
-    texts: list[str] = []
-    for document, value, original in zip(documents, values, before, strict=True):
-        if _is_list(value):
-            _replace_items(value["items"], renewed(value["items"]))
-        elif is_outdated(value):
-            continue
-        elif document.is_json and len(documents) == 1:
-            value = {"apiVersion": "v1", "kind": "List", "items": renewed([value])}
-        else:
-            texts += map(new_document, made.get(id(value), []))
-        texts.append(document.text if repr(value) == original else document.dump(value))
-    return join_documents(texts)
+    for name in only:
+        if not any(_is_named(each, name) for each in candidates):
+            known = ", ".join(map(title, candidates))
+            raise ConfigError(f"--only {name}: {source} has no such workload to inject; it has {known}")
+    return [each for each in candidates if not only or any(_is_named(each, name) for name in only)]
 
 
-def _inject_into(workload: Workload, injection: Injection) -> list[dict[str, Any]]:
+def _is_named(item: Object, name: str) -> bool:
+    """`name` may start with the kind, in any of kubectl's spellings."""
+    kind, _, own = title(item).lower().partition("/")
+    short = WORKLOADS[item["kind"]].short_name if is_workload(item) else kind
+    return name.lower() in (own, *(f"{each}/{own}" for each in (kind, f"{kind}s", short)))
+
+
+def _if_injectable(item: Object, injection: Injection) -> Workload | None:
+    workload = Workload(item) if is_workload(item) else None
+    obstacle = fit.obstacle(workload, injection.bundle) if workload else "inject does not know this kind"
+    if obstacle:
+        injection.warn(f"{title(item)} is left alone: {obstacle}")
+    return None if obstacle else workload
+
+
+def _inject_into(
+    workload: Workload, injection: Injection, by_identity: Mapping[companions.Identity, Object]
+) -> list[Object]:
     """Change the workload, and return the objects that go with it."""
     bundle, name, namespace = injection.bundle, workload.companion_name, workload.namespace
-    workload.check_ports(bundle)
+    fit.check_ports(workload, bundle)
+    warnings = list(fit.side_effects(workload, bundle))
     rights = _rights(injection)
     paths = {_config_map_key(path, index): path for index, path in enumerate(bundle.files)}
     objects = [companions.config_map(name, namespace, {key: bundle.files[paths[key]] for key in paths})]
+    if earlier := workload.earlier_config_map:
+        data = dig(by_identity.get(("ConfigMap", earlier, str(namespace))), "data")
+        if data != objects[0]["data"]:
+            verb = "was" if data else "may have been"
+            warnings.append(
+                f"it {verb} injected with another config, in ConfigMap/{earlier}; this one replaces it"
+            )
     if rights and injection.rbac and workload.account == "default":
         workload.account = name
+        if not workload.pod.get("imagePullSecrets"):
+            warnings.append(
+                "it leaves the account default, and loses any pull secrets that it had from there; "
+                "if it needs them, set imagePullSecrets in the pod"
+            )
     if workload.account == name:
         objects.append(companions.service_account(name, namespace))
     if injection.rbac:
         reaches_out = any(right.namespace for right in rights)
         home = namespace or (injection.default_namespace() if reaches_out else None)
         objects += companions.grants(name, namespace, workload.account, rights, home)
+    companions.follow_hooks(objects, workload)
 
-    volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, with_token=bool(rights))
+    # A plug-in with no target may pick its own, with rights that the user gives to the pod's account.
+    roams = any(each.protocol not in BUILT_IN and not each.targets for each in bundle.config.forwards)
+    volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, bool(rights) or roams)
     for path in bundle.outside_paths:
         if not any(path.is_relative_to(mount["mountPath"]) for mount in mounts):
             mounts.append(workload.mount_holding(path))
-    workload.add(
-        container.sidecar_container(injection.image, bundle.admin_port, injection.env, mounts), volumes
+    resources = fit.resources(workload, injection.resources)
+    sidecar = container.sidecar_container(
+        injection.image, bundle.admin_port, injection.env, mounts, resources
     )
+    workload.add(sidecar, volumes)
+    workload.set_host_aliases(host_aliases(bundle.config.forwards))
+    workload.allow_ports_from(min(bundle.ports))
+    for warning in (*warnings, *fit.effects_of_resources(workload, resources)):
+        injection.warn(f"{workload.title}: {warning}")
     return objects
 
 
@@ -108,46 +171,3 @@ def _rights(injection: Injection) -> list[Right]:
 
 def _config_map_key(path: str, index: int) -> str:
     return path if re.fullmatch(r"[-\w][-\w.]{0,252}", path, re.ASCII) else f"file-{index}"
-
-
-def _outdated(items: list[Any], made: list[dict[str, Any]]) -> Callable[[Any], bool]:
-    """Return a test for what an earlier injection made for the same workloads."""
-
-    def identity(item: Any) -> tuple[str, ...]:
-        return (str(dig(item, "kind")), *(str(dig(item, "metadata", key)) for key in ("name", "namespace")))
-
-    def is_ours(item: Any) -> bool:
-        return bool(dig(item, "metadata", "labels", companions.LABEL) == companions.MANAGER)
-
-    identities = {identity(each) for each in made}
-    for item in items:
-        if identity(item) in identities and not is_ours(item):
-            raise ConfigError(f"the sidecar needs the name of {'/'.join(identity(item)[:2])}; rename that")
-    owners = {(name, namespace) for kind, name, namespace in identities if kind == "ConfigMap"}
-
-    def is_outdated(item: Any) -> bool:
-        _, name, namespace = identity(item)
-        base, _, home = name.rpartition(".")
-        return is_ours(item) and not owners.isdisjoint({(name, namespace), (base, home), (base, "None")})
-
-    return is_outdated
-
-
-def _is_list(value: Any) -> bool:
-    return str(dig(value, "kind")).endswith("List") and isinstance(dig(value, "items"), list)
-
-
-def _items(value: Any) -> list[Any]:
-    return list(value["items"]) if _is_list(value) else [value]
-
-
-def _replace_items(items: list[Any], wanted: list[Any]) -> None:
-    """In place and with the fewest changes, since the list holds the comments on its items."""
-    for index in reversed(range(len(items))):
-        if items[index] not in wanted:
-            del items[index]
-    for index, item in enumerate(wanted):
-        if items[index : index + 1] != [item]:
-            if item in items[index:]:
-                del items[index + items[index:].index(item)]
-            items.insert(index, item)

@@ -1,95 +1,120 @@
 """One workload's pod template, and putting the sidecar into it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from forward.errors import ConfigError
 from forward.manifests import container
-from forward.manifests.bundle import Bundle
-from forward.manifests.documents import styled
+from forward.manifests.objects import dig, group_and_kind
+from forward.names import address_for
 
 OPT_OUT = "kube-forward/inject"
 
-# Each kind's API group, and the way from the object to its pod template.
+
+class _Kind(NamedTuple):
+    group: str
+    short_name: str
+    template: tuple[str, ...] = ("spec", "template")
+    """The way from the object to its pod template."""
+
+
 WORKLOADS = {
-    "Pod": ("", ()),
-    "Deployment": ("apps", ("spec", "template")),
-    "StatefulSet": ("apps", ("spec", "template")),
-    "DaemonSet": ("apps", ("spec", "template")),
-    "ReplicaSet": ("apps", ("spec", "template")),
-    "Job": ("batch", ("spec", "template")),
-    "CronJob": ("batch", ("spec", "jobTemplate", "spec", "template")),
+    "Pod": _Kind("", "po", ()),
+    "Deployment": _Kind("apps", "deploy"),
+    "StatefulSet": _Kind("apps", "sts"),
+    "DaemonSet": _Kind("apps", "ds"),
+    "ReplicaSet": _Kind("apps", "rs"),
+    "ReplicationController": _Kind("", "rc"),
+    "Job": _Kind("batch", "job"),
+    "CronJob": _Kind("batch", "cj", ("spec", "jobTemplate", "spec", "template")),
 }
 
 _OUR_VOLUME = re.compile(r"forward-(config|token|secret-[0-9]+)")
 _LOW_PORTS = "net.ipv4.ip_unprivileged_port_start"
-
-
-def dig(value: Any, *keys: str) -> Any:
-    """The value below these keys, or None."""
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+_TRUE = ("true", "yes", "on", "y")
 
 
 def is_workload(item: Any) -> bool:
-    """Whether it is a built-in workload that has not opted out."""
-    group, way = WORKLOADS.get(str(dig(item, "kind")), (None, ()))
-    answers = [dig(item, *keys, "metadata", "annotations", OPT_OUT) for keys in ((), way)]
-    opted_out = any(str(answer).lower() == "false" for answer in answers)
-    return str(dig(item, "apiVersion")).rpartition("/")[0] == group and not opted_out
+    group, kind = group_and_kind(item)
+    return kind in WORKLOADS and WORKLOADS[kind].group == group
+
+
+def holds_pods(item: Any) -> bool:
+    """Whether it is a workload, or another kind with a pod template somewhere."""
+    return is_workload(item) or _lists_containers(item)
+
+
+def _lists_containers(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_lists_containers, value))
+    return isinstance(value, dict) and (
+        isinstance(value.get("containers"), list) or any(map(_lists_containers, value.values()))
+    )
+
+
+def has_opted_out(item: Any) -> bool:
+    kind = WORKLOADS.get(str(item.get("kind")), WORKLOADS["Deployment"])
+    answers = [dig(item, *way, "metadata", "annotations", OPT_OUT) for way in ((), kind.template)]
+    return any(str(answer).lower() == "false" for answer in answers)
+
+
+def title(item: Any) -> str:
+    """`KIND/NAME`."""
+    name = dig(item, "metadata", "name") or dig(item, "metadata", "generateName") or ""
+    return f"{item.get('kind')}/{str(name).rstrip('-.')}"
 
 
 class Workload:
     def __init__(self, item: dict[str, Any]) -> None:
-        name = str(dig(item, "metadata", "name") or dig(item, "metadata", "generateName") or "").rstrip("-.")
-        way = (*WORKLOADS[item["kind"]][1], "spec")
-        self._title = f"{item['kind']}/{name}"
-        self._pod: dict[str, Any] = dig(item, *way)
+        self.title = title(item)
+        kind, _, name = self.title.partition("/")
+        way = (*WORKLOADS[kind].template, "spec")
+        self.pod: dict[str, Any] = dig(item, *way)
+        self.annotations = dig(item, "metadata", "annotations")
         self.namespace: str | None = dig(item, "metadata", "namespace") or None
-        self.companion_name = f"{name[:150].rstrip('-.')}-{item['kind'].lower()}-forward"
+        self.companion_name = f"{name[:150].rstrip('-.')}-{kind.lower()}-forward"
         if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):
-            raise ConfigError(f"a {item['kind']} has no valid metadata.name; give it one")
-        if not isinstance(self._pod, dict) or not self._listed("containers"):
+            raise ConfigError(f"a {kind} has no valid metadata.name; give it one")
+        if not (containers := self.listed(self.pod, "containers")):
             raise self.error(f"it has no {'.'.join(way)}.containers")
+        first = self.listed(self.pod, "initContainers")
+        self.earlier_sidecar = next(filter(self._is_sidecar, first), None)
+        self.own_containers = [*containers, *(each for each in first if each is not self.earlier_sidecar)]
 
     def error(self, problem: str) -> ConfigError:
-        return ConfigError(f"{self._title}: {problem}")
+        return ConfigError(f"{self.title}: {problem}")
+
+    def listed(self, parent: Any, key: str) -> list[dict[str, Any]]:
+        items = dig(parent, key) or []
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            raise self.error(f"{key} must be a list of maps")
+        return items
+
+    def is_on(self, key: str) -> bool:
+        return str(self.pod.get(key)).lower() in _TRUE
 
     @property
     def account(self) -> str:
-        return str(self._pod.get("serviceAccountName") or self._pod.get("serviceAccount") or "default")
+        return str(self.pod.get("serviceAccountName") or self.pod.get("serviceAccount") or "default")
 
     @account.setter
     def account(self, name: str) -> None:
-        self._pod["serviceAccountName"] = name
-        if "serviceAccount" in self._pod:  # the field's old name
-            self._pod["serviceAccount"] = name
+        self.pod["serviceAccountName"] = name
+        if "serviceAccount" in self.pod:  # the field's old name
+            self.pod["serviceAccount"] = name
 
-    def check_ports(self, bundle: Bundle) -> None:
-        """Refuse a port that the sidecar could not bind, which would keep the pod from starting."""
-        taken = {
-            str(port.get("containerPort")): each.get("name")
-            for each in self._own_containers()
-            for port in self._listed("ports", each)
-            if port.get("protocol") in (None, "TCP")
-        }
-        sysctls = self._listed("sysctls", self._pod.get("securityContext"))
-        allows_low = any(each.get("name") == _LOW_PORTS for each in sysctls)
-        for port in (bundle.admin_port, *(forward.listen.port for forward in bundle.config.forwards)):
-            if str(port) in taken:
-                raise self.error(f"its container {taken[str(port)]} uses port {port}; listen on another")
-            if 0 < port < 1024 and not allows_low:
-                raise self.error(
-                    f"the sidecar is not root; listen above 1023, not on {port}, "
-                    f'or set {_LOW_PORTS} to "0" in the pod\'s securityContext.sysctls'
-                )
+    @property
+    def earlier_config_map(self) -> str | None:
+        for volume in self.listed(self.pod, "volumes") if self.earlier_sidecar else ():
+            if volume.get("name") == container.CONFIG_VOLUME:
+                return str(dig(volume, "configMap", "name"))
+        return None
 
     def mount_holding(self, path: Path) -> dict[str, Any]:
         """The mount through which one of the pod's own containers sees `path`."""
-        mounts = [mount for each in self._own_containers() for mount in self._listed("volumeMounts", each)]
+        mounts = [mount for each in self.own_containers for mount in self.listed(each, "volumeMounts")]
         if holding := [mount for mount in mounts if path.is_relative_to(str(mount.get("mountPath")))]:
             return dict(max(holding, key=lambda mount: len(mount["mountPath"])))
         raise self.error(
@@ -98,51 +123,79 @@ class Workload:
 
     def add(self, sidecar: dict[str, Any], volumes: list[dict[str, Any]]) -> None:
         """Put the sidecar first, so that other init containers can use it, or update it in place."""
-        if any(each.get("name") == container.NAME for each in self._own_containers()):
+        if any(each.get("name") == container.NAME for each in self.own_containers):
             raise self.error(f"it has a container of its own named {container.NAME}; rename that")
-        present = next(filter(self._is_sidecar, self._listed("initContainers")), None)
-        old = [each for each in self._listed("volumes") if _OUR_VOLUME.fullmatch(str(each.get("name")))]
-        if present is None and old:
+        present = self.listed(self.pod, "volumes")
+        old = [each for each in present if _OUR_VOLUME.fullmatch(str(each.get("name")))]
+        if old and not self.earlier_sidecar:
             raise self.error(f"it has a volume of its own named {old[0]['name']}; rename that")
-        if present is None:
-            self._grown("initContainers").insert(0, styled(sidecar))
+        if dig(self.pod, "securityContext", "runAsUser") == 0:  # inherited, it would fail runAsNonRoot
+            sidecar["securityContext"]["runAsUser"] = container.USER
+        if self.earlier_sidecar:
+            _update(self.earlier_sidecar, sidecar)
         else:
-            _update(present, sidecar | {"resources": present.get("resources", sidecar["resources"])})
-        wanted = {volume["name"]: volume for volume in volumes}
-        for volume in old:
-            if volume["name"] in wanted:
-                _update(volume, wanted.pop(volume["name"]))
-            else:
-                self._pod["volumes"].remove(volume)
-        self._grown("volumes").extend(styled(list(wanted.values())))
+            self.pod["initContainers"] = [sidecar, *self.listed(self.pod, "initContainers")]
+        self.pod["volumes"] = _renewed(present, old, volumes, "name")
 
-    def _own_containers(self) -> Iterable[dict[str, Any]]:
-        others = [each for each in self._listed("initContainers") if not self._is_sidecar(each)]
-        return [*self._listed("containers"), *others]
+    def set_host_aliases(self, aliases: Mapping[str, list[str]]) -> None:
+        present = self.listed(self.pod, "hostAliases")
+        wanted = [{"ip": address, "hostnames": names} for address, names in aliases.items()]
+        old = [each for each in present if each in wanted or (self.earlier_sidecar and _is_our_alias(each))]
+        addresses = {name: address for address, names in aliases.items() for name in names}
+        for alias in present:
+            for name in map(str, _hostnames(alias)) if alias not in old else ():
+                if addresses.get(name.lower(), alias.get("ip")) != alias.get("ip"):
+                    raise self.error(f"its hostAliases give {name} another address; remove it there")
+        if renewed := _renewed(present, old, wanted, "ip"):
+            self.pod["hostAliases"] = renewed
+        elif old:
+            del self.pod["hostAliases"]
+
+    def allow_ports_from(self, port: int) -> None:
+        """Let the sidecar, which is not root, bind `port`."""
+        if port >= container.FIRST_OPEN_PORT:
+            return
+        security = self.pod["securityContext"] = self.pod.get("securityContext") or {}
+        if not isinstance(security, dict):
+            raise self.error("securityContext must be a map")
+        sysctls = self.listed(security, "sysctls")
+        first = next((str(each.get("value")) for each in sysctls if each.get("name") == _LOW_PORTS), None)
+        if first is None:
+            security["sysctls"] = [*sysctls, {"name": _LOW_PORTS, "value": "0"}]
+        elif not first.isdecimal() or int(first) > port:
+            raise self.error(f'its sysctl {_LOW_PORTS} keeps the sidecar from port {port}; set it to "0"')
 
     def _is_sidecar(self, each: dict[str, Any]) -> bool:
-        mounted = [mount.get("name") for mount in self._listed("volumeMounts", each)]
+        mounted = [mount.get("name") for mount in self.listed(each, "volumeMounts")]
         return each.get("name") == container.NAME and container.CONFIG_VOLUME in mounted
 
-    def _listed(self, key: str, parent: Any = ...) -> list[dict[str, Any]]:
-        items = dig(self._pod if parent is ... else parent, key) or []
-        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise self.error(f"{key} must be a list of maps")
-        return items
 
-    def _grown(self, key: str) -> list[Any]:
-        if not self._pod.get(key):
-            self._pod[key] = []
-        items: list[Any] = self._pod[key]
-        return items
+def _hostnames(alias: dict[str, Any]) -> list[Any]:
+    names = alias.get("hostnames")
+    return names if isinstance(names, list) else []
 
 
-def _update(node: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """Key by key, so that the comments on a key that stays the same stay too."""
-    for key in node.keys() - wanted.keys():
-        del node[key]
-    for key, value in wanted.items():
-        if isinstance(node.get(key), dict) and isinstance(value, dict):
-            _update(node[key], value)
-        elif node.get(key) != value:
-            node[key] = styled(value)
+def _is_our_alias(alias: dict[str, Any]) -> bool:
+    """Ours are known by their address, which is made from a name."""
+    return any(address_for(str(name)) == alias.get("ip") for name in _hostnames(alias))
+
+
+def _renewed(
+    present: list[dict[str, Any]], old: list[dict[str, Any]], wanted: list[dict[str, Any]], key: str
+) -> list[dict[str, Any]]:
+    """`present` with its `old` items replaced by `wanted`, each in place where its `key` stays."""
+    missing = {each[key]: each for each in wanted}
+    kept = []
+    for each in present:
+        if each in old:
+            if each[key] not in missing:
+                continue
+            _update(each, missing.pop(each[key]))
+        kept.append(each)
+    return [*kept, *missing.values()]
+
+
+def _update(item: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """In place, so that it is known for the same item, and keeps its text wherever that is still right."""
+    item.clear()
+    item.update(wanted)

@@ -1,12 +1,15 @@
 """`forward inject | kubectl apply`, with the built image, under the `restricted` standard."""
 
 import json
+import os
 import re
 import socket
+from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support.chart import helm
 from tests.support.clients import free_port
 from tests.support.cluster import APISERVER_PORT, NODE_IP, ROOT
 from tests.support.image import (
@@ -17,9 +20,10 @@ from tests.support.image import (
     restrict,
     wait_for_update,
 )
+from tests.support.process import FORWARD
 from tests.support.waiting import wait_until
 
-FIRST_CONFIG, REMOTE_CONFIG, *_ = re.findall(
+FIRST_CONFIG, REMOTE_CONFIG, _, HELM_PLUGIN = re.findall(
     r"```yaml\n(.*?)```", (ROOT / "docs/sidecar.md").read_text(), re.S
 )
 FETCH = "/busybox wget -qO- http://localhost:8080/"
@@ -54,8 +58,16 @@ def apply(namespace, kubectl, forward, tmp_path):
 
     def apply(workload, config, *flags, env=None):
         (tmp_path / "forward.yaml").write_text(config)
-        workload["metadata"]["namespace"] = namespace.name
-        arguments = ["-", "-f", tmp_path / "forward.yaml", "--image", image().name, *flags]
+        arguments = [
+            "-",
+            "-n",
+            namespace.name,
+            "-f",
+            tmp_path / "forward.yaml",
+            "--image",
+            image().name,
+            *flags,
+        ]
         injected = forward.run("inject", *arguments, input=yaml.safe_dump(workload), env=env)
         assert injected.status == 0, injected
         run_kubectl("apply", injected.stdout)
@@ -78,8 +90,41 @@ def output_of_job(namespace):
     return namespace("logs", "job/app", "-c", "app").strip()
 
 
-def test_a_jobs_first_connection_works_and_the_job_completes(apply, namespace, kubectl):
-    apply(job(FETCH), FIRST_CONFIG)
+@pytest.mark.parametrize("user", [1000730000, 0], ids=["as OpenShift assigns one", "root"])
+def test_a_jobs_first_connection_works_and_the_job_completes_whatever_its_user(
+    apply, namespace, kubectl, user
+):
+    app = job(FETCH)
+    app["spec"]["template"]["spec"]["securityContext"] = {"runAsUser": user}
+    if user == 0:
+        namespace("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+    apply(app, FIRST_CONFIG)
+    assert output_of_job(namespace) in kubectl.endpoints("web")
+    [sidecar] = namespace.get("pods")["items"][0]["spec"]["initContainers"]
+    assert sidecar["securityContext"].get("runAsUser") == (None if user else 65532)
+
+
+def test_as_helms_post_renderer_it_serves_a_pre_install_job(namespace, kubectl, tmp_path):
+    hook = job(FETCH)
+    hook["metadata"]["annotations"] = {"helm.sh/hook": "pre-install"}
+    files = {
+        "forward.yaml": FIRST_CONFIG,
+        "plugins/forward/plugin.yaml": HELM_PLUGIN,
+        "chart/Chart.yaml": "{apiVersion: v2, name: app, version: 1.0.0}",
+        "chart/templates/job.yaml": yaml.safe_dump(hook),
+    }
+    for path, text in files.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    flags = ["--file=forward.yaml", f"--image={image().name}", f"--namespace={namespace.name}"]
+    path = f"{Path(FORWARD).parent}:{os.environ['PATH']}"
+    helm(
+        *("install", "app", "./chart", "-n", namespace.name, "--timeout=60s", "--post-renderer=forward"),
+        *(f"--post-renderer-args={flag}" for flag in flags),
+        cwd=tmp_path,
+        env=os.environ | {"HELM_PLUGINS": str(tmp_path / "plugins"), "PATH": path},
+    )
+    kubectl("delete", "role,rolebinding", f"app-job-forward.{namespace.name}")  # Helm leaves hooks behind
     assert output_of_job(namespace) in kubectl.endpoints("web")
 
 

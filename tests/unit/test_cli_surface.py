@@ -39,7 +39,8 @@ SURFACE = {
     "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include
         --timeout --body-timeout""",
     "explain": f"{TARGET} {PODS} {BACKEND} remote -f --file --protocol --timeout -o --output",
-    "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac",
+    "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac "
+    "--only --requests --limits",
     "status": f"{ADMIN} -o --output",
     "wait": f"{ADMIN} --timeout",
     "quit": ADMIN,

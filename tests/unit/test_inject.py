@@ -6,18 +6,14 @@ import kubernetes_validate
 import pytest
 import trustme
 import yaml
-from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
 
 from forward.cli.inject import inject as command
 from forward.config.load import parse_config
 from forward.errors import ConfigError
-from forward.manifests.documents import new_document
 from forward.spec import Listen
 from tests.support.chart import load_objects, of_kind, only
+from tests.support.inject import CONFIG, json_stream, pod, pod_spec, with_config
 
-CONFIG = "# The database.\nforwards:\n  - {name: db, listen: 5432, target: {name: db}}\n"
 REMOTE = """
 clusters: {prod: {kubeconfig: /etc/prod/value}}
 forwards: [{name: db, listen: 5432, target: {name: db, cluster: prod}}]
@@ -68,34 +64,6 @@ metadata: {name: foreign}
 """
 
 
-def with_config(keys):
-    return f"forwards: [{{name: a, {keys}}}]"
-
-
-def pod(name="app", **spec):
-    spec = {"containers": [{"name": "app", "image": "app"}], **spec}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
-
-
-@pytest.fixture
-def inject(tmp_path):
-    def inject(manifest, *flags, config=CONFIG, env=None):
-        (tmp_path / "forward.yaml").write_text(config)
-        arguments = ["-", "-f", tmp_path / "forward.yaml", "--image", "forward:1", *flags]
-        data = yaml.safe_dump(manifest) if isinstance(manifest, dict) else manifest
-        env = {"KUBECONFIG": str(tmp_path / "kubeconfig"), "KUBERNETES_SERVICE_HOST": None, **(env or {})}
-        result = CliRunner().invoke(command, map(str, arguments), data, env, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.stdout_bytes.decode()
-
-    return inject
-
-
-def pod_spec(text, kind="Pod"):
-    spec = only(load_objects(text), kind)["spec"]
-    return spec["template"]["spec"] if "template" in spec else spec
-
-
 def test_lines_are_only_added_so_comments_and_other_documents_stay(inject):
     output = inject(APP)
     changes = difflib.SequenceMatcher(None, APP.splitlines(), output.splitlines(), autojunk=False)
@@ -114,12 +82,21 @@ def test_lines_are_only_added_so_comments_and_other_documents_stay(inject):
 def workload(kind):
     template = {"spec": pod()["spec"]}
     spec = {"Pod": template["spec"], "CronJob": {"jobTemplate": {"spec": {"template": template}}}}
-    version = "v1" if kind == "Pod" else "batch/v1" if "Job" in kind else "apps/v1"
+    version = "v1" if kind in ("Pod", "ReplicationController") else "batch/v1" if "Job" in kind else "apps/v1"
     spec = spec.get(kind, {"template": template})
     return {"apiVersion": version, "kind": kind, "metadata": {"name": "app"}, "spec": spec}
 
 
-KINDS = ["Pod", "Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job", "CronJob"]
+KINDS = [
+    "Pod",
+    "Deployment",
+    "StatefulSet",
+    "DaemonSet",
+    "ReplicaSet",
+    "ReplicationController",
+    "Job",
+    "CronJob",
+]
 LIST = {"apiVersion": "v1", "kind": "List", "items": [workload(kind) for kind in KINDS]}
 FORMS = {
     "documents": yaml.safe_dump_all(LIST["items"]),
@@ -127,6 +104,8 @@ FORMS = {
     "flow list": yaml.safe_dump(LIST, default_flow_style=True),
     "json list": json.dumps(LIST),
     "json documents": "".join(f"---\n{json.dumps(each)}\n" for each in LIST["items"]),
+    "json stream": "".join(json.dumps(each, indent="\t") for each in LIST["items"]),
+    "files with marks, joined": "".join(f"---\n\ufeff{yaml.safe_dump(each)}" for each in LIST["items"]),
     "crlf": yaml.safe_dump_all(LIST["items"], explicit_start=True).replace("\n", "\r\n"),
     "utf-16": yaml.safe_dump_all(LIST["items"], indent=4).encode("utf-16"),
     "no last newline": yaml.safe_dump_all(LIST["items"], explicit_end=True).rstrip(),
@@ -137,7 +116,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_kind_of_workload_is_injected_and_twice_equals_once(inject, form):
     once = inject(FORMS[form])
-    objects = [item for each in load_objects(once) for item in each.get("items", [each])]
+    documents = json_stream(once) if form == "json stream" else load_objects(once.replace("\ufeff", ""))
+    objects = [item for each in documents for item in each.get("items", [each])]
     for kind in KINDS:
         assert json.dumps(only(objects, kind)).count('"restartPolicy": "Always"') == 1
     assert len({each["metadata"]["name"] for each in of_kind(objects, "ConfigMap")}) == len(KINDS)
@@ -157,7 +137,7 @@ def test_injecting_again_drops_what_the_new_config_does_not_need(inject, manifes
     wide = with_config("listen: 5000, target: {name: a, namespace: data}")
     first = inject(manifest, "-n", "shop", "--secret", "a:/a", config=wide)
     second = inject(first)
-    assert load_objects(second) == load_objects(inject(manifest))
+    assert load_objects(second) == load_objects(inject(manifest, "-n", "shop"))
     assert [line for line in second.split("\n") if "#" in line] == [
         line for line in inject(manifest).split("\n") if "#" in line
     ]
@@ -328,7 +308,15 @@ forwards: [{name: a, listen: 5000, protocol: http, routes: [{externalUrl: "http:
     [
         ("", CONFIG, "holds no Pod, Deployment"),
         ("a: b\n---\nkind: Pod\nspec: [", CONFIG, ":4: not valid YAML"),
-        ("a: b\n---\nkind: Pod\nkind: Pod", CONFIG, ":4: duplicate key"),
+        ("a: b\n---\na: b\n--- {kind: Pod}", CONFIG, ":4: put the --- before this on a line"),
+        ("a: b\nc: \x01", CONFIG, ":2: remove the control character"),
+        ("a: *b", CONFIG, ":1: this alias has no anchor"),
+        ("a: &a [*a]", CONFIG, ":1: this alias has no anchor"),
+        ("a: {{ b }}", CONFIG, "left unfilled"),
+        ("<<: a", CONFIG, "<< takes a map"),
+        ('{"a": ' * 5000 + "1" + "}" * 5000, CONFIG, "nested deeper"),
+        ("- &0 a\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" for i in range(60)), CONFIG, "100 times as large"),
+        (b"a: \xe9\n", CONFIG, "save it as UTF-8"),
         ("apiVersion: v1\nkind: Pod", CONFIG, "no valid metadata.name"),
         (pod(containers=None), CONFIG, "Pod/app: it has no spec.containers"),
         (pod(volumes="a"), CONFIG, "volumes must be a list"),
@@ -336,7 +324,7 @@ forwards: [{name: a, listen: 5000, protocol: http, routes: [{externalUrl: "http:
         (pod(volumes=[{"name": "forward-config"}]), CONFIG, "a volume of its own named forward-config"),
         (TAKEN, CONFIG, "needs the name of ConfigMap/app-pod-forward"),
         (APP, with_config("listen: 8080, target: {name: a}"), "its container shop uses port 8080"),
-        (APP, with_config("listen: 80, target: {name: a}"), "listen above 1023"),
+        (pod(containers=[{"ports": [{"containerPort": 9091}]}]), CONFIG, "port 9091, as the sidecar's admin"),
         (APP, with_config("listen: 9091, target: {name: a}"), "9091 is taken by admin.listen"),
         (APP, CONFIG + "admin: {listen: 9091}", 'set admin.listen to "0.0.0.0:9091"'),
         (APP, CONFIG + "clusters: {a: {context: a}}", "set clusters.a.kubeconfig"),
@@ -356,16 +344,9 @@ def test_what_could_not_work_is_refused_with_its_cure(inject, manifest, config, 
         inject(manifest, config=config)
 
 
-@given(
-    st.text() | st.text("a: #-\n\t'0").map("{}\n".format) | st.sampled_from(["on", "1:30", "010", "1_0", "~"])
-)
-def test_any_text_is_written_so_that_a_yaml_1_1_reader_gets_it_back(text):
-    assert yaml.safe_load(new_document({"key": text})) == {"key": text}
-
-
 def test_the_flags_are_the_promised_ones():
     flags = {flag for parameter in command.params for flag in parameter.opts}
     assert flags == {
         *("manifest", "-f", "--file", "--image", "-n", "--namespace", "--secret"),
-        *("--pass-proxy-env", "--allow-nodes", "--no-rbac"),
+        *("--pass-proxy-env", "--allow-nodes", "--no-rbac", "--only", "--requests", "--limits"),
     }

@@ -1,0 +1,98 @@
+"""How the sidecar fits into one pod: whether it can run there, its resources, and its side effects."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from forward.errors import ConfigError
+from forward.manifests import container
+from forward.manifests.bundle import Bundle
+from forward.manifests.objects import dig
+from forward.manifests.quantity import parse_quantity
+from forward.manifests.workload import Workload
+
+
+def obstacle(workload: Workload, bundle: Bundle) -> str | None:
+    """Why the sidecar cannot run in this pod, if so."""
+    pod = workload.pod
+    if "windows" in (dig(pod, "os", "name"), dig(pod, "nodeSelector", "kubernetes.io/os")):
+        return "it runs on Windows, and the sidecar on Linux"
+    if workload.is_on("hostNetwork") and (port := min(bundle.ports)) < container.FIRST_OPEN_PORT:
+        return f"port {port} needs a sysctl, which a pod with hostNetwork cannot have"
+    return None
+
+
+def check_ports(workload: Workload, bundle: Bundle) -> None:
+    """Refuse a port that the app declares: the app could not bind it on all addresses after the sidecar."""
+    for each in workload.own_containers:
+        for declared in workload.listed(each, "ports"):
+            port = declared.get("containerPort")
+            if declared.get("protocol") in (None, "TCP") and isinstance(port, int) and port in bundle.ports:
+                raise workload.error(
+                    f"its container {each.get('name')} uses port {port}, {bundle.ports[port]}"
+                )
+
+
+def advice(bundle: Bundle) -> Iterator[str]:
+    """What holds for every pod with this config."""
+    if ports := sorted({forward.listen.port for forward in bundle.config.forwards if forward.hostnames}):
+        yield (
+            "hostnames are written into the pod, so a new name needs a new pod; and an app that itself "
+            f"listens on all addresses cannot have port {', '.join(map(str, ports))}"
+        )
+
+
+def side_effects(workload: Workload, bundle: Bundle) -> Iterator[str]:
+    if workload.is_on("hostNetwork"):
+        ports = ", ".join(map(str, sorted(bundle.ports)))
+        yield (
+            f"with hostNetwork the sidecar takes the node's ports {ports}; "
+            "all on the node can use the forwards, and no second such pod can run there"
+        )
+    for key in filter(workload.is_on, ("shareProcessNamespace", "hostPID")):
+        yield f"with {key} the app sees the sidecar's process, and may be able to read its credentials"
+
+
+def resources(workload: Workload, chosen: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+    """The user's choices, over an earlier sidecar's resources, over the defaults.
+
+    A quota admits a pod only if every container has the limits that it counts, so the sidecar has each limit
+    that the app has.
+    """
+    limited = {name for each in workload.own_containers for name in _amounts(each, "limits")}
+    defaults = {"requests": container.REQUESTS, "limits": container.LIMITS}
+    earlier = dig(workload.earlier_sidecar, "resources")
+    result = dict(earlier) if isinstance(earlier, dict) else {"requests": container.REQUESTS}
+    requests, limits = (_amounts({"resources": result}, key) | dict(chosen.get(key, {})) for key in defaults)
+    for name in [name for name in container.LIMITS if name in limited and name not in limits]:
+        limits[name] = max(container.LIMITS[name], requests.get(name, "0"), key=parse_quantity)
+    for name in requests.keys() & limits.keys():
+        if parse_quantity(requests[name]) > parse_quantity(limits[name]):
+            if name in chosen.get("requests", {}):
+                raise ConfigError(
+                    f"the sidecar's request of {name} is above its limit, {limits[name]}; set --limits"
+                )
+            requests[name] = limits[name]
+    return result | {
+        key: amounts for key, amounts in zip(defaults, (requests, limits), strict=True) if amounts
+    }
+
+
+def effects_of_resources(workload: Workload, resources: Mapping[str, Any]) -> Iterator[str]:
+    if workload.pod.get("resources"):
+        yield "the sidecar counts against the pod's own resources; leave room for it there"
+    elif all(map(_is_guaranteed, workload.own_containers)) and not _is_guaranteed({"resources": resources}):
+        yield "its QoS class falls from Guaranteed to Burstable, unless --requests and --limits are equal"
+
+
+def _is_guaranteed(each: Mapping[str, Any]) -> bool:
+    limits = _amounts(each, "limits")
+    requests = limits | _amounts(each, "requests")
+    return all(
+        name in limits and parse_quantity(requests[name]) == parse_quantity(limits[name])
+        for name in ("cpu", "memory")
+    )
+
+
+def _amounts(each: Mapping[str, Any], key: str) -> dict[str, Any]:
+    amounts = dig(each, "resources", key)
+    return {name: amount for name, amount in amounts.items() if amount} if isinstance(amounts, dict) else {}

@@ -1,0 +1,67 @@
+"""Kubernetes objects as plain values: what a document holds, and which objects live in a namespace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# By API group.
+_CLUSTER_SCOPED = {
+    "": "ComponentStatus Namespace Node PersistentVolume",
+    "admissionregistration.k8s.io": "MutatingAdmissionPolicy MutatingAdmissionPolicyBinding "
+    "MutatingWebhookConfiguration ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding "
+    "ValidatingWebhookConfiguration",
+    "apiextensions.k8s.io": "CustomResourceDefinition",
+    "apiregistration.k8s.io": "APIService",
+    "certificates.k8s.io": "CertificateSigningRequest ClusterTrustBundle",
+    "flowcontrol.apiserver.k8s.io": "FlowSchema PriorityLevelConfiguration",
+    "networking.k8s.io": "IngressClass IPAddress ServiceCIDR",
+    "node.k8s.io": "RuntimeClass",
+    "rbac.authorization.k8s.io": "ClusterRole ClusterRoleBinding",
+    "resource.k8s.io": "DeviceClass ResourceSlice",
+    "scheduling.k8s.io": "PriorityClass",
+    "storage.k8s.io": "CSIDriver CSINode StorageClass VolumeAttachment VolumeAttributesClass",
+}
+
+
+def dig(value: Any, *keys: str) -> Any:
+    """The value below these keys, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def group_and_kind(item: Any) -> tuple[str, str]:
+    return str(dig(item, "apiVersion")).rpartition("/")[0], str(dig(item, "kind"))
+
+
+def is_list(value: Any) -> bool:
+    return str(dig(value, "kind")).endswith("List") and isinstance(dig(value, "items"), list)
+
+
+def objects_in(value: Any) -> list[dict[str, Any]]:
+    """A List's items, or the document itself."""
+    objects = [each for each in (value["items"] if is_list(value) else [value]) if isinstance(each, dict)]
+    if is_list(value) and (kind := value["kind"].removesuffix("List")):
+        for each in objects:  # as the apiserver sends them, a PodList's items do not say what they are
+            if "kind" not in each and "apiVersion" not in each:
+                each |= {"apiVersion": value.get("apiVersion"), "kind": kind}
+    return objects
+
+
+def set_namespace(objects: Sequence[dict[str, Any]], namespace: str) -> None:
+    """Give it to each namespaced object that names none.
+
+    A custom kind whose definition is not among the objects counts as namespaced. That is the safe guess,
+    since kubectl drops the namespace of a cluster-scoped object.
+    """
+    scoped = {(group, kind) for group, kinds in _CLUSTER_SCOPED.items() for kind in kinds.split()}
+    for each in objects:
+        if each.get("kind") == "CustomResourceDefinition" and dig(each, "spec", "scope") == "Cluster":
+            scoped.add((str(dig(each, "spec", "group")), str(dig(each, "spec", "names", "kind"))))
+    for each in objects:
+        metadata = each.get("metadata")
+        if (
+            isinstance(metadata, dict)
+            and not metadata.get("namespace")
+            and group_and_kind(each) not in scoped
+        ):
+            metadata["namespace"] = namespace
