@@ -87,6 +87,12 @@ def values_schema():
     cluster = section(
         ["secretName"], secretName=TEXT, key=TEXT | {"pattern": key}, context=TEXT, trusted=FLAG
     )
+    forward = {"allOf": [{"$ref": "#/$defs/Forward"}, *options]}
+    rule = section(
+        ["apiGroups", "resources", "verbs"],
+        namespace=TEXT | {"pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"},
+        **dict.fromkeys(["apiGroups", "resources", "resourceNames", "verbs"], TEXTS),
+    )
     values = section(
         image=section(
             repository=TEXT,
@@ -97,7 +103,12 @@ def values_schema():
         imagePullSecrets={"type": "array", "items": section(["name"], name=TEXT)},
         nameOverride=TEXT,
         fullnameOverride=TEXT,
-        forwards={"type": "array", "items": {"allOf": [{"$ref": "#/$defs/Forward"}, *options]}},
+        forwards={
+            "type": ["array", "object", "null"],
+            "items": {"allOf": [{"$ref": "#/$defs/KnownForward"}, {"required": ["name"]}]},
+            "propertyNames": {"pattern": name},
+            "additionalProperties": {"if": {"type": "null"}, "else": {"$ref": "#/$defs/KnownForward"}},
+        },
         clusters=MAP | {"propertyNames": {"pattern": name}, "additionalProperties": cluster},
         files=LABELS | {"propertyNames": {"pattern": key, "not": {"const": "forward.yaml"}}},
         admin=section(port={"type": "integer", "minimum": 1024, "maximum": 65535}),
@@ -109,7 +120,7 @@ def values_schema():
         proxy=section(http=TEXT, https=TEXT, noProxy=TEXT),
         sidecar=section(enabled=FLAG),
         serviceAccount=section(create=FLAG, name=TEXT, annotations=LABELS),
-        rbac=section(create=FLAG, allowNodes=FLAG),
+        rbac=section(create=FLAG, allowNodes=FLAG, extraRules={"type": "array", "items": rule}),
         replicaCount=COUNT,
         autoscaling=section(
             enabled=FLAG, minReplicas=COUNT, maxReplicas=COUNT, targetCPUUtilizationPercentage=COUNT
@@ -119,11 +130,13 @@ def values_schema():
         ingress=section(enabled=FLAG, service=TEXT, className=TEXT, secretName=TEXT, annotations=MAP),
         networkPolicy=section(enabled=FLAG, **{"from": MAPS}, metricsFrom=MAPS),
         serviceMonitor=section(enabled=FLAG, interval=TEXT, labels=LABELS),
+        prometheusRule=section(enabled=FLAG, selector=TEXT, labels=LABELS),
         test=section(path=TEXT | {"pattern": "^/"}),
         resources=section(requests=MAP, limits=MAP, claims=MAPS),
         securityContext=MAP,
         podSecurityContext=MAP,
         commonLabels=LABELS,
+        commonAnnotations=LABELS,
         podLabels=LABELS,
         podAnnotations=LABELS,
         nodeSelector=LABELS,
@@ -140,6 +153,8 @@ def values_schema():
         **{"global": MAP},
     )
     definitions = {title: config[title] for title in ("Forward", "Route", "Target", "Timeouts", "Tls")}
+    definitions["Forward"]["required"].remove("name")  # in a map, its key
+    definitions["KnownForward"] = forward
     return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "$defs": definitions}
 
 

@@ -8,7 +8,8 @@ imagePullSecrets: []
 nameOverride: ""
 fullnameOverride: ""
 
-forwards: []
+# A list, or a map by name. It has no default, since Helm warns when one kind replaces the other.
+forwards:
 clusters: {}
 files: {}
 admin:
@@ -32,6 +33,7 @@ serviceAccount:
 rbac:
   create: true
   allowNodes: false
+  extraRules: []
 
 replicaCount: 1
 autoscaling:
@@ -61,6 +63,10 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
+prometheusRule:
+  enabled: false
+  selector: ""
+  labels: {}
 test:
   path: /
 
@@ -68,7 +74,6 @@ resources:
   requests: {cpu: 50m, memory: 64Mi}
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
   runAsGroup: 65532
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
@@ -76,6 +81,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 podSecurityContext: {}
 commonLabels: {}
+commonAnnotations: {}
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}

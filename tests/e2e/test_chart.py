@@ -8,6 +8,7 @@ import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import trustme
@@ -15,7 +16,7 @@ import yaml
 
 from tests.support.chart import CHART, example_chart, helm
 from tests.support.clients import free_port, read_until
-from tests.support.cluster import CommandFailed, unique
+from tests.support.cluster import APISERVER_PORT, CommandFailed, run, state, unique
 from tests.support.image import (
     admin_user,
     forward_status,
@@ -237,7 +238,98 @@ def test_a_tls_request_passes_traefik_the_ingress_and_forward(release, kubectl, 
     assert seen["target"] == "/cart?a=1"
 
 
-def test_the_example_parent_charts_job_reaches_its_target_and_completes(release, kubectl, tmp_path):
-    release.helm("install", example_chart(tmp_path), values={"forward": image().values})
+@pytest.mark.parametrize("values", ["values.yaml", "hook.yaml"])
+def test_the_example_parent_charts_job_reaches_its_target_and_completes(release, kubectl, tmp_path, values):
+    chart = example_chart(tmp_path)
+    named = {"forwards": {"web": {"listen": 80, "hostnames": ["web.default.svc"]}}}
+    own = {"forward": image().values}
+    if values == "hook.yaml":
+        own = {"url": "http://web.default", "forward": image().values | named}
+    release.helm("install", chart, "--timeout=60s", "--values", chart / values, values=own)
     release.namespace("wait", "job/x", "--for=condition=Complete", "--timeout=60s")
     assert release.namespace("logs", "job/x", "-c", "app").strip() in kubectl.endpoints("web")
+
+
+def test_old_pods_keep_their_config_and_rights_through_failed_upgrades(release, kubectl):
+    namespace, web = release.namespace, kubectl.endpoints("web")
+
+    def values(**typo):
+        target = {"name": "web", "namespace": "default", "port": 80} | typo
+        forward = {"listen": "0.0.0.0:8080", "required": True, "target": target}
+        return {"forwards": {"web": forward}, "shutdown": {"delay": "0s"}}
+
+    def upgrade(values, *flags):
+        release.helm("upgrade", CHART, *flags, values=image().values | values)
+
+    def ready_pods():
+        return namespace.pods("app.kubernetes.io/instance=x")
+
+    def wait_until_it_serves():
+        wait_until(lambda: release.get(8080)[1] in web, ignore=(OSError, http.client.HTTPException))
+
+    def objects():
+        listed = kubectl.get("configmaps,roles,rolebindings", "-A", "-l", "app.kubernetes.io/instance=x")[
+            "items"
+        ]
+        owner = "meta.helm.sh/release-namespace"
+        return [
+            each for each in listed if each["metadata"].get("annotations", {}).get(owner) == namespace.name
+        ]
+
+    # From version 1 of the chart, a pod that is evicted comes back with all that it needs.
+    release.apply({}, Path(__file__).parent / "data/chart-v1")
+    [old] = ready_pods()
+    upgrade(values(name="wbe"))
+    namespace("delete", "pod", old)
+    wait_until(ready_pods, 60)
+    wait_until_it_serves()
+
+    random_user = {"podSecurityContext": {"runAsUser": 1000730000}}
+    release.apply(values() | random_user)
+    [old] = wait_until(lambda: len(pods := ready_pods()) == 1 and pods)
+    assert namespace("exec", old, "--", "python3", "-c", "import os; print(os.getuid())") == "1000730000\n"
+    with pytest.raises(CommandFailed, match="not ready"):
+        upgrade(values(namespace="kube-public"), "--wait", "--timeout=1s")
+    upgrade(values(name="wbe") | {"serviceAccount": {"name": "other"}})
+    namespace("annotate", "pod", old, "refresh=now")  # the kubelet updates its volumes at once
+    namespace("exec", old, "--", "forward", "quit", check=False)
+    wait_until(lambda: forward_status(namespace.get("pod", old))["restartCount"] == 1 and ready_pods(), 60)
+    wait_until_it_serves()
+
+    release.helm("rollback", "3", "--wait", "--timeout=60s")
+    assert ready_pods() == {old}
+    wait_until_it_serves()
+    upgrade(values() | random_user)
+    assert sorted(each["kind"] for each in objects()) == ["ConfigMap", "Role", "RoleBinding"]
+    upgrade(values(name="wbe"))
+    release.helm("uninstall")
+    assert not objects()
+
+
+def test_helm_test_fails_once_the_token_is_revoked_though_open_tunnels_still_serve(release, kubectl, request):
+    namespace = release.namespace
+    namespace("create", "serviceaccount", "remote")
+    kubectl(
+        "create",
+        "rolebinding",
+        namespace.name,
+        "--clusterrole=edit",
+        f"--serviceaccount={namespace.name}:remote",
+    )
+    request.addfinalizer(lambda: kubectl("delete", "rolebinding", namespace.name))
+    token = namespace("create", "token", "remote").strip()
+    namespace.apply(kubeconfig_secret("x-prod", "value", {"token": token}))
+    target = exposed(8080, name="web", port=80, cluster="prod")
+    clusters = {"prod": {"secretName": "{{ .Release.Name }}-prod"}}
+    release.apply({"forwards": [target], "clusters": clusters, "extraArgs": ["--log-format", "json"]})
+    release.wait_until_served(8080)
+    assert "Succeeded" in release.helm("test")
+
+    namespace("delete", "serviceaccount", "remote")
+    as_remote = ("kubectl", "--kubeconfig=/dev/null", f"--server=https://127.0.0.1:{APISERVER_PORT}")
+    as_remote += (f"--certificate-authority={state('ca.crt')}", f"--token={token}")
+    wait_until(lambda: not run(*as_remote, "get", "--raw=/api", check=False))  # tokens are cached for 10 s
+    assert release.get(8080)[1] in kubectl.endpoints("web")
+    with pytest.raises(CommandFailed):
+        release.helm("test")
+    assert "401" in namespace("logs", "x-forward-test")

@@ -275,7 +275,8 @@ def test_the_chart_and_inject_make_the_same_container_and_volumes(tmp_path):
         "clusters": {"prod": {"secretName": "keys"}},
         "proxy": {"http": "http://a", "https": "http://me:$(X)@b", "noProxy": "c"},
     }
-    objects = render({"forward": values}, example_chart(tmp_path))
+    named = {"forwards": {"api": {"listen": 443, "hostnames": ["api.data.svc"]}}}
+    objects = render({"forward": values | named}, example_chart(tmp_path))
     assert not of_kind(objects, "Deployment") + of_kind(objects, "Service")
     assert config_of(objects).shutdown.delay == 0
     (tmp_path / "forward.yaml").write_text(only(objects, "ConfigMap")["data"]["forward.yaml"])
@@ -289,7 +290,7 @@ def test_the_chart_and_inject_make_the_same_container_and_volumes(tmp_path):
     )
     bare = "{apiVersion: v1, kind: Pod, metadata: {name: app}, spec: {containers: [{name: app}]}}"
     injected = only(load_objects(inject_sidecar(bare, "", injection)), "Pod")["spec"]
-    for key in ("initContainers", "volumes", "serviceAccountName"):
+    for key in ("initContainers", "volumes", "serviceAccountName", "hostAliases", "securityContext"):
         assert pod_of(objects, "Job")[key] == injected[key]
     [standalone] = pod_of(render(values | forward()))["containers"]
     assert [standalone | {"restartPolicy": "Always"}] == injected["initContainers"]
@@ -308,6 +309,9 @@ WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/
         (forward(listen=8080), "every forward listens on loopback"),
         (forward(listen="0.0.0.0:9091"), "the port 9091 is taken by the admin server"),
         ({"forwards": forward()["forwards"] * 2}, "the name a is taken"),
+        ({"forwards": {"b": forward()["forwards"][0]}}, "its key is its name"),
+        ({"forwards": {"a": {"listen": 80, "targt": {}}}}, "targt"),
+        ({"forwards": [{"listen": 80, "target": {"name": "a"}}]}, "missing property 'name'"),
         (forward() | {"replicas": 2}, "replicas"),
         (forward() | {"shutdown": {"drian": "1s"}}, "drian"),
         (forward(target={"name": "a", "prot": 80}), "prot"),
@@ -351,9 +355,7 @@ def test_values_that_could_not_work_are_refused_with_the_reason(values, message)
 
 @pytest.mark.parametrize("protocol", ["tcp", "http", "gateway"])
 def test_the_schema_knows_the_options_of_each_built_in_protocol(protocol):
-    checks = json.loads((CHART / "values.schema.json").read_text())["properties"]["forwards"]["items"][
-        "allOf"
-    ]
+    checks = json.loads((CHART / "values.schema.json").read_text())["$defs"]["KnownForward"]["allOf"]
     [known] = [
         each["then"]["properties"]["options"]["properties"]
         for each in checks[1:]
@@ -366,7 +368,7 @@ def test_the_schema_knows_the_options_of_each_built_in_protocol(protocol):
 
 def test_the_readme_describes_every_value_and_the_schema_knows_it():
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
-    assert DEFAULTS.keys() == FROZEN.keys() == schema.keys() - {"enabled", "global"}
+    assert FROZEN.keys() <= DEFAULTS.keys() == schema.keys() - {"enabled", "global"}
     described = set(re.findall(r"`([\w.]+)`", (CHART / "README.md").read_text()))
     for key, default in DEFAULTS.items():
         keys = schema[key].get("properties") if key != "resources" and isinstance(default, dict) else None

@@ -1,8 +1,10 @@
-"""`helm test`: go through the Service and each forward to its target."""
+"""`helm test`: go through the Service and each forward to its target, and then open new tunnels."""
 
+import argparse
 import json
 import os
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection, HTTPException
@@ -30,7 +32,15 @@ def try_tcp(host, forward, _path):
             return "it took the connection"
 
 
-def main(service, path, forwards):
+def opens_new_tunnels(run_flags):
+    """The pods' open tunnels outlive a revoked token or right, so only a new process can tell."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--log-format")  # the one flag of `run` that `explain` does not take
+    _, flags = parser.parse_known_args(run_flags)
+    return subprocess.run(["forward", "explain", "-f", "/etc/forward/forward.yaml", *flags]).returncode == 0
+
+
+def main(service, path, forwards, *run_flags):
     host = os.environ.get(f"{service.upper().replace('-', '_')}_SERVICE_HOST", service)
 
     def outcome(forward):
@@ -42,8 +52,8 @@ def main(service, path, forwards):
 
     with ThreadPoolExecutor(100) as pool:
         passed, lines = zip(*pool.map(outcome, json.loads(forwards)), strict=True)
-    print(*lines, sep="\n")
-    return 0 if all(passed) else 1
+    print(*lines, sep="\n", flush=True)
+    return 0 if opens_new_tunnels(run_flags) and all(passed) else 1
 
 
 sys.exit(main(*sys.argv[1:]))

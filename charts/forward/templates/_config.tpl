@@ -1,3 +1,16 @@
+{{/* The forwards as a JSON list. Values may give them as a map by name, in which null removes one. */}}
+{{- define "forward.forwards" -}}
+{{- $forwards := .Values.forwards | default list -}}
+{{- if kindIs "map" $forwards -}}
+  {{- $forwards = list -}}
+  {{- range $name, $forward := .Values.forwards -}}
+    {{- if ne (($forward).name | default $name | toString) $name }}{{ fail (printf "forwards.%s: its key is its name; drop name" $name) }}{{ end -}}
+    {{- with $forward }}{{ $forwards = append $forwards (set (deepCopy .) "name" $name) }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $forwards -}}
+{{- end }}
+
 {{/* A native sidecar gets SIGTERM after the app has ended, so it has nobody to wait for. */}}
 {{- define "forward.shutdown" -}}
 {{- $delay := toString .Values.shutdown.delay | default (ternary "0s" "5s" .Values.sidecar.enabled) -}}
@@ -21,7 +34,7 @@
 
 {{/* The ConfigMap's data. It has no `ingress`: the chart owns that object, not the pod. */}}
 {{- define "forward.files" -}}
-{{- $config := dict "version" 1 "forwards" .Values.forwards -}}
+{{- $config := dict "version" 1 "forwards" (include "forward.forwards" . | fromJsonArray) -}}
 {{- $_ := set $config "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.admin.port))) -}}
 {{- $_ = set $config "shutdown" (include "forward.shutdown" . | fromYaml) -}}
 {{- with .Values.memoryBudget }}{{ $_ = set $config "memoryBudget" . }}{{ end -}}
@@ -36,6 +49,11 @@
 {{- merge (dict "forward.yaml" (toYaml $config | printf "%s\n")) .Values.files | toJson -}}
 {{- end }}
 
+{{/* Given a forward: its TCP port, if that is fixed. */}}
+{{- define "forward.port" -}}
+{{- if not (hasPrefix "unix:" (toString .listen)) }}{{ regexFind "[0-9]+$" (toString .listen) | atoi | default "" }}{{ end -}}
+{{- end }}
+
 {{/* Given a forward: its TCP port if it listens off loopback, else nothing. */}}
 {{- define "forward.exposedPort" -}}
 {{- $listen := toString .listen | lower -}}
@@ -47,7 +65,7 @@
 {{/* A JSON list of the forwards that the Service offers. */}}
 {{- define "forward.exposed" -}}
 {{- $exposed := list -}}
-{{- range $forward := .Values.forwards -}}
+{{- range $forward := include "forward.forwards" . | fromJsonArray -}}
   {{- with include "forward.exposedPort" $forward -}}
     {{- $name := ternary $forward.name (printf "port-%s" .) (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $forward.name) -}}
     {{- $entry := dict "name" $name "port" (atoi .) "protocol" ($forward.protocol | default "tcp" | lower) -}}
@@ -71,16 +89,23 @@
 
 {{/* Fails on values that would leave the pod unable to start, or of no use. */}}
 {{- define "forward.validate" -}}
-{{- if not .Values.forwards }}{{ fail "set forwards to a list, as in the config file" }}{{ end -}}
-{{- $taken := dict (printf "the port %d" (int .Values.admin.port)) "the admin server" -}}
-{{- range $forward := .Values.forwards -}}
-  {{- $claims := list (printf "the name %s" .name) -}}
-  {{- with regexFind "^(.*:)?[1-9][0-9]*$" (toString .listen) -}}
-    {{- if not (hasPrefix "unix:" .) }}{{ $claims = append $claims (printf "the port %s" (regexFind "[0-9]+$" .)) }}{{ end -}}
-  {{- end -}}
-  {{- range $claims -}}
-    {{- if hasKey $taken . }}{{ fail (printf "forward %s: %s is taken by %s; change one" $forward.name . (get $taken .)) }}{{ end -}}
-    {{- $_ := set $taken . (printf "the forward %s" $forward.name) -}}
+{{- $forwards := include "forward.forwards" . | fromJsonArray -}}
+{{- if not $forwards }}{{ fail "set forwards to a list, as in the config file, or to a map by name" }}{{ end -}}
+{{- $_ := include "forward.hostAliases" . -}}
+{{- $names := dict -}}
+{{- $listeners := dict (toString (int .Values.admin.port)) (dict "0.0.0.0" "the admin server") -}}
+{{- range $forward := $forwards -}}
+  {{- if hasKey $names .name }}{{ fail (printf "forward %s: the name %s is taken; change one" .name .name) }}{{ end -}}
+  {{- $_ := set $names .name true -}}
+  {{- with $port := include "forward.port" . -}}
+    {{- $address := include "forward.address" $forward -}}
+    {{- $rivals := get $listeners $port | default dict -}}
+    {{- range $other, $owner := $rivals -}}
+      {{- if or (eq $other $address) (has "0.0.0.0" (list $other $address)) (has "::" (list $other $address)) -}}
+        {{- fail (printf "forward %s: the port %s is taken by %s; change one" $forward.name $port $owner) -}}
+      {{- end -}}
+    {{- end -}}
+    {{- $_ := set $listeners $port (set $rivals $address (printf "the forward %s" $forward.name)) -}}
   {{- end -}}
   {{- $targets := include "forward.targets" . | fromJsonArray -}}
   {{- $protocol := .protocol | default "tcp" | lower -}}
@@ -161,7 +186,7 @@
 
 {{/* Given a forward: a JSON list of its own target and those of its routes. */}}
 {{- define "forward.targets" -}}
-{{- $targets := list .target -}}
+{{- $targets := list (include "forward.ownTarget" . | fromJson) -}}
 {{- range .routes }}{{ $targets = append $targets .target }}{{ end -}}
 {{- compact $targets | toJson -}}
 {{- end }}

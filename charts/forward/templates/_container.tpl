@@ -12,7 +12,11 @@
   imagePullPolicy: {{ . }}
   {{- end }}
   args: {{ concat (list "run" "-f" "/etc/forward/forward.yaml") .Values.extraArgs | toJson }}
-  {{- with concat (include "forward.proxyEnv" . | fromJsonArray) .Values.extraEnv }}
+  {{- $env := deepCopy .Values.extraEnv }}
+  {{- range $env }}
+    {{- with (.valueFrom).secretKeyRef }}{{ $_ := set . "name" (tpl .name $) }}{{ end }}
+  {{- end }}
+  {{- with concat (include "forward.proxyEnv" . | fromJsonArray) $env }}
   env:
     {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -27,11 +31,16 @@
     {httpGet: {path: /readyz, port: {{ $port }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 3}
   resources:
     {{- toYaml .Values.resources | nindent 4 }}
+  {{- $security := deepCopy .Values.securityContext }}
+  {{- if and (eq (toString .Values.podSecurityContext.runAsUser) "0") (not (hasKey $security "runAsUser")) }}
+    {{- /* The image's user. The pod's would fail runAsNonRoot. */}}
+    {{- $_ := set $security "runAsUser" 65532 }}
+  {{- end }}
   securityContext:
-    {{- toYaml .Values.securityContext | nindent 4 }}
+    {{- toYaml $security | nindent 4 }}
   volumeMounts:
     - {name: forward-config, mountPath: /etc/forward, readOnly: true}
-    {{- if include "forward.rights" . | fromJsonArray }}
+    {{- if include "forward.needsToken" . }}
     - {name: forward-token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
     {{- end }}
     {{- range $index, $name := keys .Values.clusters | sortAlpha }}
@@ -45,8 +54,8 @@
 {{/* For a parent chart too: items for its pod's volumes. None uses subPath, which would never update. */}}
 {{- define "forward.volumes" -}}
 - name: forward-config
-  configMap: {name: {{ include "forward.fullname" . | quote }}}
-{{- if include "forward.rights" . | fromJsonArray }}
+  configMap: {name: {{ include "forward.revisionName" . | quote }}}
+{{- if include "forward.needsToken" . }}
 - name: forward-token
   projected:
     sources:
@@ -56,10 +65,24 @@
 {{- end }}
 {{- range $index, $name := keys .Values.clusters | sortAlpha }}
 - name: forward-secret-{{ $index }}
-  secret: {secretName: {{ (get $.Values.clusters $name).secretName | quote }}}
+  secret: {secretName: {{ tpl (get $.Values.clusters $name).secretName $ | quote }}}
 {{- end }}
-{{- with .Values.extraVolumes }}
-{{ toYaml . }}
+{{- range deepCopy .Values.extraVolumes }}
+{{- with .secret }}{{ $_ := set . "secretName" (tpl .secretName $) }}{{ end }}
+{{ list . | toYaml }}
+{{- end }}
+{{- end }}
+
+{{/* What the Deployment's pods and the test's have in common. */}}
+{{- define "forward.podSettings" -}}
+serviceAccountName: {{ include "forward.serviceAccountName" . | quote }}
+automountServiceAccountToken: false
+{{- $settings := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" | deepCopy }}
+{{- range $settings.imagePullSecrets }}{{ $_ := set . "name" (tpl .name $) }}{{ end }}
+{{- range $key, $value := set $settings "securityContext" .Values.podSecurityContext }}
+  {{- with $value }}
+{{ dict $key . | toYaml }}
+  {{- end }}
 {{- end }}
 {{- end }}
 

@@ -23,10 +23,23 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "forward.metadata" -}}
-name: {{ include "forward.fullname" . | quote }}
-namespace: {{ .Release.Namespace | quote }}
+{{- include "forward.metadataWith" (dict "root" .) -}}
+{{- end }}
+
+{{/* Given {root} and any of {name, namespace, labels, annotations}. The namespace "" is none. */}}
+{{- define "forward.metadataWith" -}}
+name: {{ .name | default (include "forward.fullname" .root) | quote }}
+{{- with ternary .namespace .root.Release.Namespace (hasKey . "namespace") }}
+namespace: {{ quote . }}
+{{- end }}
 labels:
-  {{- include "forward.labels" . | nindent 2 }}
+  {{- merge (include "forward.labels" .root | fromYaml) (.labels | default dict) | toYaml | nindent 2 }}
+{{- with mergeOverwrite (dict) (.root.Values.commonAnnotations | default dict) (.annotations | default dict) }}
+annotations:
+  {{- range $key, $value := . }}
+  {{ quote $key }}: {{ toString $value | toJson }}
+  {{- end }}
+{{- end }}
 {{- end }}
 
 {{/* For a parent chart too: the account that holds the rights. */}}

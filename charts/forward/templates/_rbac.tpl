@@ -4,7 +4,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 */}}
 {{- define "forward.rights" -}}
 {{- $rights := list -}}
-{{- range $forward := .Values.forwards -}}
+{{- range $forward := include "forward.forwards" . | fromJsonArray -}}
   {{- $protocol := .protocol | default "tcp" | lower -}}
   {{- $needed := list -}}
   {{- if eq $protocol "gateway" -}}
@@ -107,4 +107,35 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
   {{- $rules = append $rules $rule -}}
 {{- end -}}
 {{- toYaml $rules -}}
+{{- end }}
+
+{{/* Each namespace's rules, the user's own included, as JSON. */}}
+{{- define "forward.rulesByNamespace" -}}
+{{- $rights := dict -}}
+{{- range include "forward.rights" . | fromJsonArray -}}
+  {{- $_ := set $rights .namespace (append (get $rights .namespace | default list) .) -}}
+{{- end -}}
+{{- $rules := dict -}}
+{{- range $namespace, $some := $rights }}{{ $_ := set $rules $namespace (include "forward.rules" $some | fromYamlArray) }}{{ end -}}
+{{- range .Values.rbac.extraRules -}}
+  {{- $namespace := .namespace | default $.Release.Namespace -}}
+  {{- $_ := set $rules $namespace (append (get $rules $namespace | default list) (omit . "namespace")) -}}
+{{- end -}}
+{{- toJson $rules -}}
+{{- end }}
+
+{{/* Given {name, namespace, home}: the kind, name and namespace of the Role for that namespace, as JSON. */}}
+{{- define "forward.role" -}}
+{{- /* The suffix keeps apart releases of one name in several namespaces. */ -}}
+{{- $name := ternary .name (printf "%s.%s" .name .home) (eq .namespace .home) -}}
+{{- $isGlobal := eq .namespace "*" -}}
+{{- dict "kind" (ternary "ClusterRole" "Role" $isGlobal) "name" $name "namespace" (ternary "" .namespace $isGlobal) | toJson -}}
+{{- end }}
+
+{{/* Not empty if the container needs its account's token. A plug-in with no target may pick its own. */}}
+{{- define "forward.needsToken" -}}
+{{- if or .Values.rbac.extraRules (include "forward.rights" . | fromJsonArray) }}yes{{ end -}}
+{{- range include "forward.forwards" . | fromJsonArray -}}
+  {{- if not (or (include "forward.targets" . | fromJsonArray) (has (.protocol | default "tcp" | lower) (list "tcp" "http" "gateway"))) }}yes{{ end -}}
+{{- end -}}
 {{- end }}

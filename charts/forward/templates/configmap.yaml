@@ -1,7 +1,9 @@
 {{- include "forward.validate" . -}}
+{{- $name := include "forward.revisionName" . -}}
+{{- $annotations := include "forward.revisionAnnotations" . | fromYaml -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "forward.metadata" . | nindent 2 }}
+  {{- include "forward.metadataWith" (dict "root" . "name" $name "annotations" $annotations) | nindent 2 }}
 data:
   {{- include "forward.files" . | fromJson | toYaml | nindent 2 }}

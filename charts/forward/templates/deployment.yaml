@@ -1,8 +1,21 @@
 {{- if not .Values.sidecar.enabled }}
+{{- /* _upgrade.tpl says what these are for. */}}
+{{- $revision := dict "root" . "name" (include "forward.revisionName" .) "account" (include "forward.serviceAccountName" .) }}
+{{- $uses := include "forward.uses" $revision | fromJsonArray }}
+{{- $keeps := list }}
+{{- range $key := include "forward.inUse" . | fromJsonArray }}
+  {{- with and (not (has $key $uses)) (include "forward.liveObject" (dict "root" $ "key" $key)) }}
+    {{- $keeps = append $keeps $key }}
+---
+{{ . }}
+  {{- end }}
+{{- end }}
+{{- $annotations := dict "kube-forward/uses" (join " " $uses) "kube-forward/keeps" (join " " $keeps) }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "forward.metadata" . | nindent 2 }}
+  {{- include "forward.metadataWith" (dict "root" . "annotations" $annotations) | nindent 2 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicaCount }}
@@ -16,29 +29,20 @@ spec:
     metadata:
       labels:
         {{- merge (include "forward.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
       annotations:
-        {{- /* A running pod would see a new config a minute after its rights and its Service had changed. */}}
-        {{- $checksum := dict "checksum/config" (include "forward.files" . | sha256sum) }}
-        {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
-      serviceAccountName: {{ include "forward.serviceAccountName" . | quote }}
-      automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ include "forward.gracePeriod" . }}
-      {{- $security := deepCopy .Values.podSecurityContext }}
-      {{- range .Values.forwards }}
-        {{- $port := regexFind "^([^u].*:|:)?[0-9]+$" (toString .listen) | regexFind "[0-9]+$" | atoi }}
-        {{- if and $port (lt $port 1024) }}
-          {{- $lowPorts := dict "name" "net.ipv4.ip_unprivileged_port_start" "value" "0" }}
-          {{- $_ := set $security "sysctls" (append ($security.sysctls | default list) $lowPorts | uniq) }}
-        {{- end }}
+      {{- $settings := include "forward.podSettings" . | fromYaml }}
+      {{- with include "forward.hostAliases" . }}{{ $_ := set $settings "hostAliases" (fromYamlArray .) }}{{ end }}
+      {{- with include "forward.sysctls" . }}
+        {{- $security := $settings.securityContext | default dict }}
+        {{- $_ := set $settings "securityContext" (set $security "sysctls" (concat ($security.sysctls | default list) (fromYamlArray .) | uniq)) }}
       {{- end }}
-      {{- $settings := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" }}
-      {{- range $key, $value := set $settings "securityContext" $security }}
-        {{- with $value }}
-          {{- dict $key . | toYaml | nindent 6 }}
-        {{- end }}
-      {{- end }}
+      {{- toYaml $settings | nindent 6 }}
       containers:
         {{- include "forward.container" . | nindent 8 }}
       volumes:

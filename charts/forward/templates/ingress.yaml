@@ -1,7 +1,7 @@
 {{- /* The same object as forward/manifests/ingress.py builds. */}}
 {{- $ports := dict }}
 {{- $secured := list }}
-{{- range $forward := ternary .Values.forwards list .Values.ingress.enabled }}
+{{- range $forward := ternary (include "forward.forwards" . | fromJsonArray) list .Values.ingress.enabled }}
   {{- range .routes }}
     {{- if .externalUrl }}
       {{- $port := include "forward.exposedPort" $forward }}
@@ -23,13 +23,7 @@
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
-  {{- include "forward.metadata" . | nindent 2 }}
-  {{- with .Values.ingress.annotations }}
-  annotations:
-    {{- range $key, $value := . }}
-    {{ quote $key }}: {{ toString $value | toJson }}
-    {{- end }}
-  {{- end }}
+  {{- include "forward.metadataWith" (dict "root" . "annotations" .Values.ingress.annotations) | nindent 2 }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}
@@ -38,7 +32,7 @@ spec:
   tls:
     - hosts: {{ uniq . | sortAlpha | toJson }}
       {{- with $.Values.ingress.secretName }}
-      secretName: {{ quote . }}
+      secretName: {{ tpl . $ | quote }}
       {{- end }}
   {{- end }}
   rules:

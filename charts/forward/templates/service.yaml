@@ -2,11 +2,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "forward.metadata" . | nindent 2 }}
-  {{- with .Values.service.annotations }}
-  annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "forward.metadataWith" (dict "root" . "annotations" .Values.service.annotations) | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
   selector:

@@ -1,15 +1,9 @@
 {{- if .Values.serviceAccount.create }}
+{{- $name := include "forward.serviceAccountName" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "forward.serviceAccountName" . | quote }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- include "forward.labels" . | nindent 4 }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "forward.metadataWith" (dict "root" . "name" $name "annotations" .Values.serviceAccount.annotations) | nindent 2 }}
 # The forward container mounts a token of its own, if it needs one.
 automountServiceAccountToken: false
 {{- end }}

@@ -3,11 +3,8 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "forward.fullname" . }}-metrics
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- include "forward.labels" . | nindent 4 }}
-    app.kubernetes.io/component: metrics
+  {{- $name := printf "%s-metrics" (include "forward.fullname" .) }}
+  {{- include "forward.metadataWith" (dict "root" . "name" $name "labels" (dict "app.kubernetes.io/component" "metrics")) | nindent 2 }}
 spec:
   clusterIP: None
   selector:
@@ -18,10 +15,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ include "forward.fullname" . | quote }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- merge (include "forward.labels" . | fromYaml) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+  {{- include "forward.metadataWith" (dict "root" . "labels" .Values.serviceMonitor.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:

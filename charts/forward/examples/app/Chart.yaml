@@ -3,4 +3,4 @@ name: app
 description: A Job that reaches a Service on localhost, through the forward sidecar
 version: 0.1.0
 dependencies:
-  - {name: forward, version: "*", repository: "file://../.."}
+  - {name: forward, version: "*", repository: "file://../..", condition: forward.enabled}

@@ -1,6 +1,10 @@
+url: http://localhost:8080
+jobAnnotations: {}
+
 forward:
+  enabled: true
   sidecar: {enabled: true}
   forwards:
-    - name: web
+    web:
       listen: 8080
       target: {name: web, namespace: default, port: 80}

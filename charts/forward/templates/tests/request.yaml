@@ -1,34 +1,27 @@
 {{- if not .Values.sidecar.enabled }}
 {{- $name := include "forward.fullname" . }}
+{{- /* Without the selector's labels, or the Service would send it traffic. */}}
+{{- $labels := merge (dict "kube-forward/test" $name) .Values.commonLabels .Values.podLabels }}
+{{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 apiVersion: v1
 kind: Pod
 metadata:
   name: {{ $name }}-test
   namespace: {{ .Release.Namespace | quote }}
   labels:
-    {{- /* Without the selector's labels, or the Service would send it traffic. */}}
-    {{- merge (dict "kube-forward/test" $name) .Values.commonLabels | toYaml | nindent 4 }}
+    {{- omit $labels "app.kubernetes.io/name" "app.kubernetes.io/instance" | toYaml | nindent 4 }}
   annotations:
-    helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    {{- merge $hook (.Values.commonAnnotations | default dict) | toYaml | nindent 4 }}
 spec:
   restartPolicy: Never
-  automountServiceAccountToken: false
-  {{- range $key, $value := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" }}
-    {{- with $value }}
-      {{- dict $key . | toYaml | nindent 2 }}
-    {{- end }}
-  {{- end }}
+  {{- /* It has the account, the config and the Secrets of the Deployment's pods, to open tunnels as they would. */}}
+  {{- omit (include "forward.podSettings" . | fromYaml) "affinity" "topologySpreadConstraints" | toYaml | nindent 2 }}
   containers:
     - name: request
-      image: {{ include "forward.image" . | quote }}
-      {{- with .Values.image.pullPolicy }}
-      imagePullPolicy: {{ . }}
-      {{- end }}
       command: [python3, -c, {{ .Files.Get "files/request.py" | toJson }}]
-      args: {{ list $name .Values.test.path (include "forward.exposed" .) | toJson }}
-      resources:
-        {{- toYaml .Values.resources | nindent 8 }}
-      securityContext:
-        {{- toYaml .Values.securityContext | nindent 8 }}
+      args: {{ concat (list $name .Values.test.path (include "forward.exposed" .)) .Values.extraArgs | toJson }}
+      {{- $container := include "forward.container" . | fromYamlArray | first }}
+      {{- pick $container "image" "imagePullPolicy" "env" "resources" "securityContext" "volumeMounts" | toYaml | nindent 6 }}
+  volumes:
+    {{- include "forward.volumes" . | nindent 4 }}
 {{- end }}

@@ -1,0 +1,74 @@
+{{/*
+Helm changes or deletes objects at once, while old pods serve until new ones are ready, which may be never.
+So the Deployment's ConfigMap and Roles are named after their content, and an upgrade renders once more those
+that running pods may use. They stay part of the release: a later upgrade, or an uninstall, deletes them.
+
+Two annotations of the Deployment list them, as KIND/NAMESPACE/NAME. `kube-forward/uses` has those of its
+pod template, and `kube-forward/keeps` those of earlier ones.
+*/}}
+
+{{/* The name of the ConfigMap and the Roles. A sidecar's never changes, so that its config reloads. */}}
+{{- define "forward.revisionName" -}}
+{{- include "forward.fullname" . -}}
+{{- if not .Values.sidecar.enabled -}}
+  {{- /* The rights follow from these. */ -}}
+  {{- list (include "forward.files" .) .Values.rbac (include "forward.serviceAccountName" .) .Chart.Version | toJson | sha256sum | trunc 8 | print "-" -}}
+{{- end -}}
+{{- end }}
+
+{{/* Argo CD renders with no cluster to look at, but it can put off deleting until the new pods are healthy. */}}
+{{- define "forward.revisionAnnotations" -}}
+{{- if not (or .Values.sidecar.enabled (hasKey (.Values.commonAnnotations | default dict) "argocd.argoproj.io/sync-options")) -}}
+argocd.argoproj.io/sync-options: PruneLast=true
+{{- end -}}
+{{- end }}
+
+{{/* Given {root, name, account}: a JSON list of what pods of that revision name use. */}}
+{{- define "forward.uses" -}}
+{{- $home := .root.Release.Namespace -}}
+{{- $uses := list (printf "ConfigMap/%s/%s" $home .name) -}}
+{{- if .root.Values.serviceAccount.create }}{{ $uses = append $uses (printf "ServiceAccount/%s/%s" $home .account) }}{{ end -}}
+{{- range $namespace, $_ := ternary (include "forward.rulesByNamespace" .root | fromJson) dict .root.Values.rbac.create -}}
+  {{- $role := include "forward.role" (dict "name" $.name "namespace" $namespace "home" $home) | fromJson -}}
+  {{- range list "" "Binding" }}{{ $uses = append $uses (printf "%s%s/%s/%s" $role.kind . $role.namespace $role.name) }}{{ end -}}
+{{- end -}}
+{{- toJson $uses -}}
+{{- end }}
+
+{{/* A JSON list of what the pods that run now may use. It is empty with no cluster, as in `helm template`. */}}
+{{- define "forward.inUse" -}}
+{{- $name := include "forward.fullname" . -}}
+{{- $inUse := list -}}
+{{- with $live := and .Release.IsUpgrade (lookup "apps/v1" "Deployment" .Release.Namespace $name) -}}
+  {{- $annotations := .metadata.annotations | default dict -}}
+  {{- $status := .status | default dict -}}
+  {{- if hasKey $annotations "kube-forward/uses" -}}
+    {{- $inUse = get $annotations "kube-forward/uses" | splitList " " -}}
+    {{- if or (ne (int $status.observedGeneration) (int .metadata.generation)) (ne (int $status.updatedReplicas) (int $status.replicas)) -}}
+      {{- $inUse = get $annotations "kube-forward/keeps" | splitList " " | concat $inUse -}}
+    {{- end -}}
+  {{- else -}}
+    {{- /* The chart's first version kept no list, and named all after the Deployment. Its config tells where. */ -}}
+    {{- with (lookup "v1" "ConfigMap" $.Release.Namespace $name).data -}}
+      {{- $values := set (deepCopy $.Values) "forwards" (get . "forward.yaml" | fromYaml).forwards -}}
+      {{- $then := merge (dict "Values" $values) (omit $ "Values") -}}
+      {{- $inUse = include "forward.uses" (dict "root" $then "name" $name "account" $live.spec.template.spec.serviceAccountName) | fromJsonArray -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- compact $inUse | uniq | toJson -}}
+{{- end }}
+
+{{/* Given {root, key}: that object as it is in the cluster, if it is there and belongs to this release. */}}
+{{- define "forward.liveObject" -}}
+{{- $key := splitList "/" .key -}}
+{{- $version := ternary "rbac.authorization.k8s.io/v1" "v1" (contains "Role" (first $key)) -}}
+{{- with lookup $version (first $key) (index $key 1) (last $key) -}}
+  {{- $annotations := .metadata.annotations | default dict -}}
+  {{- $owner := list (get $annotations "meta.helm.sh/release-namespace") (get $annotations "meta.helm.sh/release-name") -}}
+  {{- if deepEqual $owner (list $.root.Release.Namespace $.root.Release.Name) -}}
+    {{- $object := pick . "apiVersion" "kind" "data" "rules" "roleRef" "subjects" "automountServiceAccountToken" -}}
+    {{- set $object "metadata" (pick .metadata "name" "namespace" "labels" "annotations") | toYaml -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
