@@ -154,6 +154,7 @@ def values_schema():
     )
     definitions = {title: config[title] for title in ("Forward", "Route", "Target", "Timeouts", "Tls")}
     definitions["Forward"]["required"].remove("name")  # in a map, its key
+    definitions["Tls"]["properties"]["secret"]["pattern"] += r"|\{\{"  # or a template
     definitions["KnownForward"] = forward
     return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "$defs": definitions}
 

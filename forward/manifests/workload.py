@@ -9,6 +9,7 @@ from forward.errors import ConfigError
 from forward.manifests import container
 from forward.manifests.objects import dig, group_and_kind
 from forward.names import address_for
+from forward.spec import BOOLEANS
 
 OPT_OUT = "kube-forward/inject"
 
@@ -33,7 +34,6 @@ WORKLOADS = {
 
 _OUR_VOLUME = re.compile(r"forward-(config|token|secret-[0-9]+)")
 _LOW_PORTS = "net.ipv4.ip_unprivileged_port_start"
-_TRUE = ("true", "yes", "on", "y")
 
 
 def is_workload(item: Any) -> bool:
@@ -93,7 +93,7 @@ class Workload:
         return items
 
     def is_on(self, key: str) -> bool:
-        return str(self.pod.get(key)).lower() in _TRUE
+        return BOOLEANS.get(str(self.pod.get(key)).lower(), False)
 
     @property
     def account(self) -> str:

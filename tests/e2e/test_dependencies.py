@@ -17,6 +17,7 @@ SAMPLE = [
     "tests/unit/test_cli_surface.py::test_a_switch_takes_every_value_that_go_does",
     "tests/unit/test_config.py::test_a_version_1_file_keeps_its_meaning",
     "tests/unit/test_text.py",
+    "tests/unit/test_splice.py::test_an_addition_follows_the_text_around_it",
     "tests/unit/test_credentials_official.py",
     "tests/unit/test_library_arguments.py",
     "tests/unit/test_library_httpx.py",

@@ -84,6 +84,10 @@ def test_a_secrets_name_may_be_a_template():
         json.dumps(only(objects, kind)).count('"x-secret"') for kind in ("Deployment", "Pod", "Ingress")
     ]
     assert counts == [4, 4, 1]
+    route = {"path": "/", "target": {"name": "a", "scheme": "https", "tls": {"secret": name}}}
+    objects = render({"forwards": {"a": {"listen": "0.0.0.0:80", "protocol": "http", "routes": [route]}}})
+    assert forwards_of(objects)[0]["routes"][0]["target"]["tls"] == {"secret": "x-secret"}
+    assert ["x-secret"] in [rule.get("resourceNames") for rule in only(objects, "Role")["rules"]]
 
 
 @pytest.mark.parametrize(("user", "ours"), [(None, None), (1000, None), (0, 65532)])

@@ -316,7 +316,7 @@ forwards: [{name: a, listen: 5000, protocol: http, routes: [{externalUrl: "http:
         ("<<: a", CONFIG, "<< takes a map"),
         ('{"a": ' * 5000 + "1" + "}" * 5000, CONFIG, "nested deeper"),
         ("- &0 a\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" for i in range(60)), CONFIG, "100 times as large"),
-        (b"a: \xe9\n", CONFIG, "save it as UTF-8"),
+        (b"a: \xe9\n", CONFIG, "save the file as UTF-8"),
         ("apiVersion: v1\nkind: Pod", CONFIG, "no valid metadata.name"),
         (pod(containers=None), CONFIG, "Pod/app: it has no spec.containers"),
         (pod(volumes="a"), CONFIG, "volumes must be a list"),

@@ -1,11 +1,16 @@
 {{/* The forwards as a JSON list. Values may give them as a map by name, in which null removes one. */}}
 {{- define "forward.forwards" -}}
-{{- $forwards := .Values.forwards | default list -}}
+{{- $forwards := .Values.forwards | default list | deepCopy -}}
 {{- if kindIs "map" $forwards -}}
   {{- $forwards = list -}}
   {{- range $name, $forward := .Values.forwards -}}
     {{- if ne (($forward).name | default $name | toString) $name }}{{ fail (printf "forwards.%s: its key is its name; drop name" $name) }}{{ end -}}
     {{- with $forward }}{{ $forwards = append $forwards (set (deepCopy .) "name" $name) }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- range $forwards -}}
+  {{- range prepend (.routes | default list) . -}}
+    {{- with (.target).tls }}{{ if .secret }}{{ $_ := set . "secret" (tpl .secret $) }}{{ end }}{{ end -}}
   {{- end -}}
 {{- end -}}
 {{- toJson $forwards -}}
