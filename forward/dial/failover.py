@@ -134,6 +134,9 @@ class FailoverStream(Layer):
         except ForwardError as error:
             self._fatal = copy_error(error)
             return
+        if self.closed:  # too late for the cancellation to be delivered
+            self.close()
+            return
         self._refusal = None
         if self._kept:
             self.inner.write(b"".join(self._kept))

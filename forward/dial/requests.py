@@ -57,6 +57,7 @@ class PooledRequests:
                 if not (was_dead and may_reuse and request.repeatable) or connection.answering:
                     raise
                 may_reuse = False
+                attempts.restart_clock()  # a long poll may have outlasted the connect timeout
                 pool.has_met_closed |= not isinstance(error, TunnelLost)
             else:
                 response.pool, response.connect_seconds = pool, connect_seconds

@@ -111,10 +111,13 @@ class Forward:
             connection.still_ticks = 0 if moved != connection.moved else connection.still_ticks + 1
             if not connection.still_ticks or connection.scope.cancel_called:
                 continue
-            if 0 < idle <= connection.still_ticks - (not moved):  # the first tick may come at once
+            # A connection's first tick may come at once, so it does not count unless bytes have moved.
+            if 0 < idle <= connection.still_ticks - (not moved):
                 self.context.report(Timeout(f"a connection was idle for {idle:g} s"))
                 connection.scope.cancel()
-            elif connection.still_ticks % RESET_TICKS == 0 and is_reset(client.socket):
+            elif (
+                connection.still_ticks % RESET_TICKS == 0 and not client.has_ended and is_reset(client.socket)
+            ):
                 connection.scope.cancel()
 
     def _has_room(self) -> bool:

@@ -149,7 +149,7 @@ class _Upload:
             await self._send(chunk)
         while body.source:
             if body.replayable and body.size > REPLAY_LIMIT:
-                body.forget()  # the last `drain` would have raised a refusal
+                body.forget()  # past that limit no transport may still refuse: see `refuses_late`
             try:
                 chunk = await body.pull()
             except Exception as error:

@@ -1,5 +1,6 @@
 """An HTTP server that this machine connects to itself, directly or by an egress proxy."""
 
+import math
 import ssl
 from typing import NamedTuple
 
@@ -56,9 +57,9 @@ class Origin:
             request = request.readdressed(
                 b"http://" + self.authority + request.target, request.headers + login
             )
-        may_reuse = request.stays_repeatable or self.pool.was_used_within(FRESH_SECONDS)
+        longest_idle = math.inf if request.stays_repeatable else FRESH_SECONDS
         # A proxy is chosen anew for each request, so connections to one are not kept.
-        if may_reuse and not proxy and (connection := self.pool.take(request)):
+        if not proxy and (connection := self.pool.take_recent(longest_idle)):
             try:
                 return await self._exchange(connection, request, nursery, pooled=True)
             except Cut:

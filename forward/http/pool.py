@@ -1,5 +1,7 @@
 """Idle HTTP connections to one server."""
 
+import math
+
 import trio
 
 from forward.http.client import Connection
@@ -19,16 +21,17 @@ class ConnectionPool:
         self._closed = False
 
     def take(self, request: Request) -> Connection | None:
-        """The connection that was used last, if one is safe for `request`."""
-        while self.idle:
+        """A connection that is safe for `request`. A socket shows its server's close at once, so any is."""
+        return self.take_recent(math.inf)
+
+    def take_recent(self, seconds: float) -> Connection | None:
+        """The connection that was used last, unless it has been idle for longer than that."""
+        while self.idle and self.idle[-1].idle_since >= trio.current_time() - seconds:
             connection = self.idle.pop()
             if connection.is_usable():
                 return connection
             connection.stream.close()
         return None
-
-    def was_used_within(self, seconds: float) -> bool:
-        return bool(self.idle) and self.idle[-1].idle_since >= trio.current_time() - seconds
 
     def put(self, connection: Connection) -> None:
         if self._closed or len(self.idle) >= MAX_IDLE:

@@ -86,6 +86,7 @@ class _Pump:
             if not up.is_all_over():
                 await self._bulk(up, down)
             if isinstance(self._failure, ClientCut):
+                self._client.abort()  # or the engine would find its reset, and cancel the delivery
                 await self._upstream.deliver()
             if self._failure:
                 raise self._failure

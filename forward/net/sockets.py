@@ -35,6 +35,8 @@ class SocketStream(Stream):
         self.socket, self._is_client = sock, is_client
         self.bytes_received = 0
         self.bytes_sent = 0
+        self.has_ended = False
+        """Whether its end has been read."""
         self.is_far = False
         """Whether `peer_has_left` was asked, and could not tell."""
         self._fd = sock.fileno()
@@ -59,8 +61,10 @@ class SocketStream(Stream):
         self.bytes_received += size
         if size == self._read_size:
             self._read_size = min(size * 4, LARGEST_READ)
-        elif not size and self._failure:
-            raise self._cut(self._failure)
+        elif not size:
+            self.has_ended = True
+            if self._failure:
+                raise self._cut(self._failure)
         elif size < 1024:
             self._read_size = SMALLEST_READ
         return data
@@ -125,7 +129,7 @@ class SocketStream(Stream):
         return sent
 
     def write_eof(self, *, maybe_closed: bool = False) -> None:
-        self._flush()  # what is still queued has met an error, and the peer must not see a clean end
+        self._flush()  # after a drain only a failed send leaves bytes queued, and this raises it
         try:
             self.socket.shutdown(socket.SHUT_WR)
         except OSError as error:

@@ -263,6 +263,17 @@ async def test_a_stalled_download_is_not_death_and_buffers_little(runtime):
     assert len(channel.read()) <= 2 * tunnels.INBOX_LIMIT
 
 
+async def test_an_upload_that_outran_its_window_beside_an_unread_download_is_not_death(runtime):
+    channel = runtime.connect()
+    for _ in range(100 * WINDOW_FRAMES):
+        channel.write(b"x")
+        runtime.heard()
+    assert len(runtime.pings) == 15
+    for _ in range(100):
+        channel.tick()
+    assert not runtime.tunnel.failure
+
+
 async def test_closing_waits_for_the_receipt_and_wakes_a_receiver(runtime, nursery):
     channel, events = runtime.connect(), []
 

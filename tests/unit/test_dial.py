@@ -96,6 +96,31 @@ async def test_a_stream_that_hands_the_pump_16_mib_at_once_gets_them_through():
         nursery.cancel_scope.cancel()
 
 
+@pytest.mark.parametrize("by_listener", [False, True])
+async def test_an_upload_survives_a_half_close_and_a_close_while_the_pod_talks_as_it_reads(by_listener):
+    sizes, done = [], trio.Event()
+
+    async def read_slowly(stream):
+        with contextlib.suppress(trio.BrokenResourceError):
+            while sum(sizes) < 300_000 and (data := await stream.receive_some(12_000)):
+                sizes.append(len(data))
+                await stream.send_all(b".")
+                await trio.sleep(0.3)
+        done.set()
+
+    async with cluster_of(read_slowly) as (_, cluster), cluster.forward_tcp(WEB) as local:
+        if by_listener:
+            stream = await trio.open_tcp_stream("127.0.0.1", local.port)
+        else:
+            stream = await cluster.open_stream(WEB)
+        async with stream:
+            await stream.send_all(bytes(300_000))
+            await stream.send_eof()
+            await read_exactly(stream, 4)
+        await done.wait()
+    assert sum(sizes) == 300_000
+
+
 async def test_when_every_pod_refuses_each_is_tried_twice_and_the_cause_is_raised():
     async with cluster_of(None, None) as (api, cluster):
         async with await cluster.open_stream(WEB) as stream:

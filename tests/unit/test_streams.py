@@ -17,6 +17,7 @@ from websockets.protocol import Protocol, Side, State
 from forward import Cut, TlsError
 from forward.http.client import Connection
 from forward.http.messages import Body, Request
+from forward.http.pool import ConnectionPool
 from forward.net.tls import client_context, start_tls
 from forward.net.websocket import WebSocketStream
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
@@ -78,6 +79,18 @@ async def test_a_request_larger_than_the_send_buffer_goes_out_whole(nursery):
     async with near, far:
         with trio.fail_after(5):
             assert (await Connection(near).send(request, nursery)).status == 204
+
+
+async def test_a_pool_passes_over_an_old_connection_though_the_newest_is_dead(mock_clock):
+    pool, pairs = ConnectionPool(), [unix_pair(), unix_pair()]
+    for near, _ in pairs:
+        mock_clock.jump(3)
+        pool.put(Connection(near))
+    pairs[1][1].close()
+    assert pool.take_recent(1) is None
+    assert pool.take_recent(4).stream is pairs[0][0]
+    for end in pairs[0]:
+        end.close()
 
 
 async def test_closing_with_bytes_unsent_resets_the_peer():

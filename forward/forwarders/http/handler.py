@@ -39,10 +39,10 @@ class Handler:
     """Its timeouts are counted by `tick`, which costs a request nothing."""
 
     def __init__(
-        self, downstream: Downstream, context: EngineContext, route: Router, *, log_access: bool
+        self, downstream: Downstream, context: EngineContext, router: Router, *, log_access: bool
     ) -> None:
         self._downstream, self._context = downstream, context
-        self._route, self._log_access = route, log_access
+        self._router, self._log_access = router, log_access
         self._scope = trio.CancelScope()
         self._interruption: ForwardError | None = None
         self._request: Request | None = None
@@ -105,7 +105,7 @@ class Handler:
         context, downstream = self._context, self._downstream
         started, asked, target, status = perf_counter(), request.target, None, 0
         try:
-            target = self._route(request, downstream.stream)
+            target = self._router(request, downstream.stream)
             if request.method == b"CONNECT":
                 upstream = await context.open_stream(target)
                 status = self._count(request, 200, started)

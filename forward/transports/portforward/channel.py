@@ -19,11 +19,11 @@ from forward.wire import spdy
 WINDOW_FRAMES = 16
 WINDOW_BYTES = 2 * 1024 * 1024
 MAX_FRAME = WINDOW_BYTES // WINDOW_FRAMES
-# A window takes minutes on a slow link, and the tunnel would be taken for dead. So a PING follows each
-# `MAX_FRAME` of bytes, unless this much has gone in the last seconds.
+# A tunnel that says nothing for 11 s counts as dead, and a slow link takes minutes to reach a window's
+# receipt. So a PING follows each `MAX_FRAME` of bytes, unless this much has gone in about two seconds.
 FAST_UPLOAD = 4 * WINDOW_BYTES
 
-# In `deliver`: how long the upload may stand still, and how much it may say meanwhile.
+# In `deliver`: how long the upload may stand still, and how much the pod may say meanwhile.
 DELIVERY_SECONDS = 60
 MAX_DISCARDED = 64 * 1024 * 1024
 # An upload this large may still be in the pod's socket, where a reset would destroy it.
@@ -104,7 +104,7 @@ class Channel(Stream):
         if self._bytes > REPLAY_LIMIT and not (pair.received or self._is_confirmed):
             await self._confirm()
         # Receipts cannot pass a download that nobody reads, and that must not hold up the upload.
-        while tunnel.receipts_due >= MAX_RECEIPTS and not pair.is_full and ending.pod_listens:
+        while tunnel.receipts_due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and ending.pod_listens:
             await self._wait_and_poll()
         if not ending.pod_listens:
             while ending.outcome is None:
@@ -130,7 +130,7 @@ class Channel(Stream):
             self._lender.note_lingering(self)
 
     def peer_has_left(self) -> bool:
-        return True  # the runtime passes no half-close on
+        return True  # asked after the pod's end, which the runtime passes on only as a full close
 
     def evict(self) -> None:
         """Give up on a client that has probably left, unless the pod has said more since its FIN."""
@@ -153,6 +153,7 @@ class Channel(Stream):
             is_moving = pair.received != self._received_at_tick or pair.inbox or tunnel.receipts_due
             self._received_at_tick = pair.received
             self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
+            # A pod that has answered has probably finished, so it gets only a third of the time.
             if self._quiet_ticks >= self._half_close_timeout / (3 if pair.spoke_last else 1):
                 ending.handle(Event.QUIET_AFTER_ANSWER if pair.spoke_last else Event.QUIET_WITHOUT_ANSWER)
                 tunnel.wake()
@@ -163,7 +164,8 @@ class Channel(Stream):
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         if self.closed or not self._frames:
             return
-        was_answered = pair.spoke_last and not (pair.inbox or tunnel.receipts_due or self._sent_eof)
+        is_quiet = not (pair.inbox or tunnel.receipts_due)
+        was_answered = pair.spoke_last and is_quiet and ending.client is Client.OPEN
         self._send(self._last_receipt())
         await self._await_receipts()
         if not (pair.received or self._is_confirmed) and ending.pod_listens:
@@ -203,7 +205,9 @@ class Channel(Stream):
         self._download_from = pair.received + GATHER_AFTER
         self._frames += 1
         self._bytes += len(data)
-        if self._unanswered_frames >= WINDOW_FRAMES or self._bytes - self._bytes_at_receipt >= WINDOW_BYTES:
+        if self.tunnel.receipts_due > MAX_RECEIPTS:
+            pass  # the answers wait behind a download that nobody reads, and more PINGs would only pile up
+        elif self._unanswered_frames >= WINDOW_FRAMES or self._bytes - self._bytes_at_receipt >= WINDOW_BYTES:
             pings = self._ask_receipt()
         elif self._bytes % MAX_FRAME < len(data) and self._bytes - self._bytes_a_while_ago < FAST_UPLOAD:
             pings = self.tunnel.ping()

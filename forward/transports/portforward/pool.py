@@ -20,8 +20,8 @@ from forward.transports.portforward.upgrade import Upgrader
 
 # For each pod. An idle tunnel costs the control plane about 300 KB and five descriptors.
 MAX_IDLE = 64
-# How many are opened at once. One takes as long as ten short connections, so the number grows only while new
-# tunnels are all that a queue gets, and falls back when one that was lent returns to serve it.
+# How many are opened at once. Opening one takes as long as ten short connections, so waiting borrowers are
+# better served by tunnels that come back. The number grows while none does, and falls back when one has.
 MIN_OPENING = 4
 MAX_OPENING = 32
 # Connections that come closer together than this are a stream of them.

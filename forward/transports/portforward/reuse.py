@@ -21,8 +21,8 @@ class WaryPool(ConnectionPool):
         if request.stays_repeatable and (self._app_keeps_alive or not self.has_met_closed):
             return super().take(request)
         # Any other request is safe only on a connection that was used a moment ago, of such an app.
-        if self._app_keeps_alive and self.was_used_within(JUST_USED_SECONDS):
-            return super().take(request)
+        if self._app_keeps_alive and (connection := self.take_recent(JUST_USED_SECONDS)):
+            return connection
         # Free a tunnel for the new connection. The oldest stays to show whether the app keeps them alive.
         if len(self.idle) > (0 if self._app_keeps_alive else 1):
             self.idle.pop().stream.close()

@@ -14,9 +14,8 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.errors import Cut
-from forward.net.budget import budget
 from forward.net.poller import Registration, Step
-from forward.net.sockets import socket_under
+from forward.net.sockets import SMALLEST_READ, socket_under
 from forward.net.stream import Data, Stream
 from forward.transports.portforward.state import Client, Ending, Event
 from forward.wire import spdy
@@ -24,7 +23,7 @@ from forward.wire import spdy
 WORKERS = 5
 # The runtime keeps about 6 KB for each connection until the session ends.
 MAX_CONNECTIONS = 1000
-# How much is read for a receiver that is not asking, to get at the PINGs behind it.
+# How much a sender reads for a receiver that is not asking, to get at the PINGs behind it.
 INBOX_LIMIT = 256 * 1024
 # More than this for a connection that has ended is a download that would go on for a second yet.
 STALE_LIMIT = 64 * 1024
@@ -33,7 +32,8 @@ MAX_ERROR_TEXT = 4096
 # In ticks of a second: a quiet tunnel is pinged this often, and is dead when it has been quiet this long.
 PING_TICKS = 3
 DEAD_TICKS = 11
-# A stuck worker's queue holds 50 frames, and one more stops the session. Uploads take up to 35 places.
+# A stuck worker's queue holds 50 frames, and one more stops the session. Two windows of an upload
+# take 32 places, the rest of its last write 3, and our FIN 1.
 MAX_UNANSWERED = 12
 MAX_RECEIPTS = 2
 
@@ -54,10 +54,6 @@ class Pair:
     ending: Ending = field(default_factory=Ending)
     ended_at: float = 0
     """When the data's FIN came."""
-
-    @property
-    def is_full(self) -> bool:
-        return self.inbox_size > min(INBOX_LIMIT, budget.share(self.received) // 16)
 
 
 class Tunnel:
@@ -106,6 +102,7 @@ class Tunnel:
         error_id = 4 * self._connections + 1
         self._connections += 1
         self._stale = self.idle_ticks = 0
+        self._socket.bytes_received = 0  # the memory budget judges each connection by its own
         self.pair = Pair(error_id, error_id + 2)
         headers = {b"port": b"%d" % port, b"requestid": b"%d" % self._connections, b"streamtype": b"error"}
         opening = self._encoder.syn_stream(error_id, headers, fin=True)
@@ -214,9 +211,11 @@ class Tunnel:
         """Once a second: keep the link alive, and find out if it is not."""
         if self._deferred:
             self.write(b"")
-        is_stalled = self.pair is not None and self.pair.is_full
-        if not is_stalled:
+        is_unread = self.pair is not None and self.pair.inbox_size >= SMALLEST_READ
+        if not is_unread:
             self.poll(is_ahead=True)
+        # An upload outruns its window only beside an unread download, and may then have jammed the runtime.
+        is_stalled = is_unread or len(self._receipts) > MAX_RECEIPTS
         self._quiet_ticks += 1
         # One stuck worker swallows every fifth PING, but never two in a row.
         is_overdue = {self._next_ping - 2, self._next_ping - 4} <= self._unanswered
