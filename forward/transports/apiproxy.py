@@ -26,6 +26,7 @@ _REWRITTEN_PATH = re.compile(
     rb"^\*|//|/(?:\.|%2e){1,2}(?:/|$)|%(?:2f|3b|2b)|%(?![0-9a-f]{2})|#", re.IGNORECASE
 )
 _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
+_NOT_DIALLED = re.compile(r"dial tcp|proxy error from \S+ while dialing ")  # the second is Konnectivity's
 
 
 class ApiProxy(RequestTransport):
@@ -123,7 +124,7 @@ def _apiservers_own(api: ApiClient, endpoint: Endpoint, code: int, status: Objec
     """No header marks them, and an app can send a `Status` too, so go by what it speaks of."""
     message, details = str(status.get("message")), status.get("details")
     if match := _UNREACHED.match(message):
-        kind = Refused if match[2].startswith("dial tcp") else Cut
+        kind = Refused if _NOT_DIALLED.match(match[2]) else Cut
         return kind(f"the apiserver could not reach {endpoint}: {printable(match[2])}")
     if code == 503 and message.startswith("no endpoints available for service"):
         return NoEndpoint(f"service/{endpoint.name} has no ready pod")

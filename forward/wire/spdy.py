@@ -102,11 +102,11 @@ class Encoder:
         # Stored, not compressed: the headers are tiny, and zlib's defaults hold 256 KiB for each session.
         self._zlib = zlib.compressobj(level=0, wbits=9, memLevel=1)
 
-    def syn_stream(self, stream_id: int, headers: Mapping[bytes, bytes], *, fin: bool = False) -> bytes:
+    def syn_stream(self, stream_id: int, headers: Mapping[bytes, bytes]) -> bytes:
         fields = [_WORD.pack(len(text)) + text for header in headers.items() for text in header]
         block = self._zlib.compress(_WORD.pack(len(headers)) + b"".join(fields))
         payload = struct.pack("!IIxx", stream_id, 0) + block + self._zlib.flush(zlib.Z_SYNC_FLUSH)
-        return _HEADER.pack(_CONTROL | _SYN_STREAM, _FIN * fin | len(payload)) + payload
+        return _HEADER.pack(_CONTROL | _SYN_STREAM, len(payload)) + payload
 
 
 def data_header(stream_id: int, length: int, *, fin: bool = False) -> bytes:

@@ -338,6 +338,8 @@ class Apiserver(Store):
                 return await peer.respond(status, b"<html>no upstream</html>")
             await _until_hangup(peer)
             raise trio.BrokenResourceError
+        if not request.query.get("ports", "0").isdigit():
+            raise Refusal(400, "strconv.ParseInt: invalid syntax")
         uid = rest.find(self, "pods", request.name, request.namespace)["metadata"]["uid"]
         if uid in self._lost_sandboxes:
             return await peer.respond(500, f'pod not found ("{request.name}_{request.namespace}")'.encode())

@@ -9,7 +9,7 @@ import trio.testing
 from forward.errors import Cut, PodGone, Refused, TunnelLost
 from forward.kube.endpoint import Endpoint
 from forward.transports.portforward import tunnel as tunnels
-from forward.transports.portforward.channel import WINDOW_FRAMES, Channel
+from forward.transports.portforward.channel import REFUSAL_LAG, WINDOW_FRAMES, Channel
 from forward.transports.portforward.tunnel import Tunnel
 from tests.support.streams import unix_pair
 
@@ -94,7 +94,7 @@ async def test_under_demand_a_fin_goes_with_the_next_connection_or_the_next_tick
         await runtime.connect().send_all(b"PUT")
     else:
         runtime.tunnel.tick()
-    assert runtime.heard() == ["FIN", *["SYN", "SYN", b"PUT"] * follows]
+    assert runtime.heard() == ["FIN", *["FIN", "SYN", "SYN", b"PUT"] * follows]  # data's, then error's
 
 
 async def test_a_tunnel_is_reused_only_after_all_five_pings_are_back(runtime):
@@ -296,5 +296,6 @@ async def test_closing_waits_for_the_receipt_and_wakes_a_receiver(runtime, nurse
         runtime.heard()
         runtime.answer_pings()
         await trio.testing.wait_all_tasks_blocked(0.01)
+    await trio.testing.wait_all_tasks_blocked(2 * REFUSAL_LAG)
     assert sorted(events) == ["closed", "woken"]
     assert runtime.tunnel.is_ready

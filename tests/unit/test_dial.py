@@ -11,22 +11,9 @@ import trio.testing
 import forward
 from forward import Target
 from forward.resolve.mirrors import MAX_NARROW_WATCHES
-from tests.support.apiserver import Apiserver
 from tests.support.exchange import Peer, echo, greet, web
+from tests.support.scripted import WEB, cluster_of
 from tests.support.streams import read_exactly
-
-WEB = Target.service("web", port=80)
-
-
-@contextlib.asynccontextmanager
-async def cluster_of(*handlers):
-    """One pod for each handler, behind a Service. None refuses."""
-    async with Apiserver().running() as api:
-        for number, handler in enumerate(handlers):
-            api.add_pod(f"web-{number}", {8080: handler} if handler else {}, labels={"app": "web"})
-        api.add_service("web", {"app": "web"}, {80: 8080})
-        async with forward.connect(kubeconfig=api.kubeconfig()) as cluster:
-            yield api, cluster
 
 
 async def test_connections_go_to_the_pod_with_the_fewest():

@@ -66,11 +66,11 @@ def test_other_versions_and_oversized_or_short_control_frames_are_refused_at_onc
         spdy.Decoder().feed(wire)
 
 
-@given(st.lists(st.tuples(ids, st.dictionaries(st.binary(min_size=1), st.binary()), st.booleans())))
+@given(st.lists(st.tuples(ids, st.dictionaries(st.binary(min_size=1), st.binary()))))
 def test_header_blocks_inflate_in_one_context(streams):
     encoder, inflate = spdy.Encoder(), zlib.decompressobj()
-    for stream_id, headers, fin in streams:
-        frame = encoder.syn_stream(stream_id, headers, fin=fin)
-        assert frame[:18] == struct.pack("!HHIIIxx", 0x8003, 1, fin << 24 | len(frame) - 8, stream_id, 0)
+    for stream_id, headers in streams:
+        frame = encoder.syn_stream(stream_id, headers)
+        assert frame[:18] == struct.pack("!HHIIIxx", 0x8003, 1, len(frame) - 8, stream_id, 0)
         texts = [struct.pack("!I", len(text)) + text for pair in headers.items() for text in pair]
         assert inflate.decompress(frame[18:]) == struct.pack("!I", len(headers)) + b"".join(texts)

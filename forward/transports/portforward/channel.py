@@ -32,6 +32,9 @@ BULK = 256 * 1024
 VERDICT_TICKS = 5
 # Every runtime that we know takes half a second or more to pass a pod's close on.
 QUICKEST_CLOSE = 0.4
+# cri-dockerd takes data while it starts a socat, and Teleport while it asks the kubelet. So their refusal
+# comes after the receipt, by up to this much.
+REFUSAL_LAG = 0.1
 
 # A download comes in frames of 32 KiB, and waking for each costs more than its bytes do. So once the pod has
 # sent this much unprompted, a read of middling size is followed by a pause in which more can gather.
@@ -91,11 +94,16 @@ class Channel(Stream):
         self._check_open()
         if not (self._ending.pod_listens and data):
             return  # a frame that nobody reads would block a worker; `drain` says what happened
-        if len(data) <= MAX_FRAME:
-            self._write_frame(data)
-        else:
+        last: Data = b""
+        if self._bytes + len(data) > REPLAY_LIMIT and not (self.pair.received or self._is_confirmed):
+            data, last = memoryview(data)[:-1], data[-1:]  # for the reason in `_confirm`
+        if len(data) > MAX_FRAME:
             for start in range(0, len(data), MAX_FRAME):
                 self._write_frame(memoryview(data)[start : start + MAX_FRAME])
+        elif data:
+            self._write_frame(data)
+        if last:
+            self._write_frame(last)
 
     async def drain(self) -> None:
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
@@ -171,6 +179,10 @@ class Channel(Stream):
         if not (pair.received or self._is_confirmed) and ending.pod_listens:
             self._send(tunnel.ask_receipt())  # for the reason in `_confirm`
             await self._await_receipts()
+            with trio.move_on_after(0 if tunnel.open_port == self.endpoint.port else REFUSAL_LAG):
+                while ending.pod_listens and not pair.received:
+                    await self._discard()
+            tunnel.open_port = self.endpoint.port
         if self._bytes >= BULK and not was_answered:
             await self._await_silence()
         while not (pair.received or ending.pod_listens or ending.outcome):
@@ -186,7 +198,9 @@ class Channel(Stream):
         self.closed = True
         self._ending.handle(Event.CLOSE)
         self._send(self._last_receipt())
-        if self._ending.pod in (Pod.FAILING, Pod.FAILED):
+        # A second frame after the pod's end blocks a worker, which Teleport's own receipt would not show.
+        is_unanswered = self._unanswered_frames > 1 and not self.pair.spoke_last
+        if (is_unanswered and not self._ending.pod_listens) or self._ending.pod in (Pod.FAILING, Pod.FAILED):
             self.tunnel.close()
         self.tunnel.end()
         self._lender.take_back(self)
@@ -217,7 +231,8 @@ class Channel(Stream):
         """Wait until the pod is known to have taken the connection, or the runtime has ended it.
 
         containerd 2 frees its worker just before it reports a pod that is gone, so one receipt can overtake
-        that news. A second one cannot.
+        that news. A second one cannot. cri-dockerd takes frames before it has connected, until a pipe of
+        64 KiB is full. So `write` puts the last byte in a frame that comes after that much.
         """
         for _ in range(2):
             self._send(self._ask_receipt() or self.tunnel.ask_receipt())

@@ -45,7 +45,7 @@ class Client(Enum):
 
 class Pod(Enum):
     OPEN = auto()
-    NO_VERDICT = auto()  # the error stream has ended first, as older Teleports end it at the start
+    NO_VERDICT = auto()  # the error stream has ended first, and empty
     AWAITING_VERDICT = auto()
     FAILING = auto()  # the text has begun
     ENDED = auto()

@@ -67,6 +67,8 @@ class Tunnel:
         self.idle_ticks = 0
         self.is_in_demand = False
         """Whether another connection is likely to follow the present one at once."""
+        self.open_port: int | str | None = None
+        """A port on which the pod is known to have taken a connection."""
         self._deferred = b""
         self._link, self._socket = link, socket_under(link)
         self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
@@ -98,14 +100,19 @@ class Tunnel:
         return not (self._receipts or self._quiet_ticks > PING_TICKS or self.is_spent)
 
     def begin(self, port: int) -> tuple[Pair, bytes]:
-        """Start a connection. Returns the frames that open it, to be sent with its first bytes."""
+        """Start a connection. Returns the frames that open it, to be sent with its first bytes.
+
+        Teleport before July 2025 answers our FIN on an error stream with its own, and so loses the verdict.
+        That FIN therefore waits for the next connection.
+        """
         error_id = 4 * self._connections + 1
         self._connections += 1
         self._stale = self.idle_ticks = 0
         self._socket.bytes_received = 0  # the memory budget judges each connection by its own
         self.pair = Pair(error_id, error_id + 2)
         headers = {b"port": b"%d" % port, b"requestid": b"%d" % self._connections, b"streamtype": b"error"}
-        opening = self._encoder.syn_stream(error_id, headers, fin=True)
+        opening = spdy.data_header(error_id - 4, 0, fin=True) if error_id > 1 else b""
+        opening += self._encoder.syn_stream(error_id, headers)
         headers[b"streamtype"] = b"data"
         return self.pair, opening + self._encoder.syn_stream(error_id + 2, headers)
 

@@ -1,15 +1,22 @@
 """Opens a tunnel's link: plain SPDY, which is faster, or SPDY in WebSocket where only that gets through."""
 
+import math
+from contextlib import ExitStack, closing, suppress
+
 import trio
 
 from forward.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
 from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
-from forward.kube.client import ApiClient
+from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
 from forward.net.stream import Stream
 
 UPGRADE_SECONDS = 10
+# How long a kind of upgrade that has never got through may go unanswered before a proxy is suspected.
+SUSPECT_SECONDS = 2
+# How long a kind that a proxy was found to swallow is not tried again.
+SWALLOWED_SECONDS = 300
 
 _PROTOCOL = b"portforward.k8s.io"
 _WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + _PROTOCOL
@@ -23,6 +30,9 @@ class Upgrader:
     def __init__(self, api: ApiClient) -> None:
         self.uses_websocket = False
         self._api = api
+        # By method, since each kind has its own.
+        self._getting_through: set[bytes] = set()
+        self._swallowed_until: dict[bytes, float] = {}
 
     async def open_link(self, pod: Endpoint) -> Stream:
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/portforward".encode()
@@ -71,11 +81,47 @@ class Upgrader:
         return WebSocketStream(response.detach())
 
     async def _upgrade(self, method: bytes, path: bytes, headers: Headers) -> ClientResponse:
-        common = [(b"User-Agent", b"kube-forward"), (b"Connection", b"Upgrade")]
-        response = await self._api.send(Request(method, path, common + headers))
+        headers = [(b"User-Agent", b"kube-forward"), (b"Connection", b"Upgrade"), *headers]
+        request = Request(method, path, headers)
+        response = None if method in self._getting_through else await self._send_unproven(request)
+        response = response or await self._api.send(request)
         if response.status != 101:
             raise await self._api.error_of(response)
         return response
+
+    async def _send_unproven(self, request: Request) -> ClientResponse | None:
+        """Return the apiserver's answer, or None if it is worth asking again. Raise if a proxy is in the way.
+
+        A proxy that swallows an upgrade is silent, or says 404 or 5xx, and so is a kubelet in trouble. But
+        the apiserver refuses a malformed port without asking the kubelet. If that refusal comes back for a
+        plain request and not for an upgrade, then upgrades of this kind do not reach the apiserver.
+        """
+        method, probe = request.method, request.target + b"?ports=none"
+        if trio.current_time() >= self._swallowed_until.get(method, -math.inf):
+            if response := await self._ask_apiserver(request):
+                self._getting_through.add(method)
+                return response
+            if not await self._is_answered(Request(b"POST", probe, [(b"Content-Length", b"0")])):
+                return None
+            if await self._is_answered(request.readdressed(probe, request.headers)):
+                self._getting_through.add(method)
+                return None
+            self._swallowed_until[method] = trio.current_time() + SWALLOWED_SECONDS
+        raise ApiError("something on the way answers upgrades itself, or not at all", 400)
+
+    async def _is_answered(self, request: Request) -> bool:
+        if response := await self._ask_apiserver(request):
+            response.close()
+        return response is not None
+
+    async def _ask_apiserver(self, request: Request) -> ClientResponse | None:
+        """None unless a response comes soon, and is plainly the apiserver's."""
+        with trio.move_on_after(SUSPECT_SECONDS), suppress(Cut), ExitStack() as unless_returned:
+            response = unless_returned.enter_context(closing(await self._api.send(request)))
+            if response.status == 101 or await peek_status(response):
+                unless_returned.pop_all()
+                return response
+        return None
 
 
 def _classify(pod: Endpoint, refusals: list[ApiError | Cut]) -> ForwardError:

@@ -1,0 +1,283 @@
+"""Random orders of writes, ends, resets, failures, ticks and cancellations, over the whole stack.
+
+Whatever the order, and behind every runtime:
+
+- the bytes received are a prefix of those sent, and reach one pod at most;
+- a clean end means all of them, and a connection that nothing disturbed ends cleanly;
+- no byte reaches the next borrower of a tunnel, and that borrower is served;
+- nothing waits for ever.
+"""
+
+import contextlib
+import math
+import random
+import socket
+import struct
+
+import pytest
+import trio
+import trio.testing
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import forward
+from tests.support.exchange import echo
+from tests.support.runtime import MANNERS, RuntimeFailure
+from tests.support.scripted import cluster_of
+from tests.support.streams import read_exactly
+
+CONNECTIONS = 3
+ECHO = 7
+LOUD = (forward.ForwardError, trio.BrokenResourceError)
+# The limits of docs/reliability.md, in seconds. After a half-close, an answer that pauses this long is over.
+ANSWER_PAUSE = 4
+# A link's silent death is found within this.
+DISCOVERY = 15
+# A departed client's upload waits at least this long for a pod that reads nothing.
+DELIVERY = 25
+TIME_TO_END = 200
+
+
+class End:
+    """One end of a connection. It reads all the time, unless paused, and carries out its orders in turn."""
+
+    def __init__(self, seed):
+        self.sent, self.received = bytearray(), bytearray()
+        self.sends = []  # when each began, and how much had been sent before it
+        self.ending = self.ended_at = self.half_closed_at = self.error = None
+        self.saw_end = False
+        self.paused_for = 0
+        self.is_reading = trio.Event()
+        self.is_reading.set()
+        self.done = trio.Event()
+        self._random = random.Random(seed)
+        self._order, self._orders = trio.open_memory_channel(math.inf)
+        self._receiving, self._sending = trio.CancelScope(), trio.CancelScope()
+        self._stopped_reading = trio.Event()
+
+    def tell(self, verb, *arguments):
+        if verb == "pause":
+            self.is_reading = trio.Event() if self.is_reading.is_set() else self.is_reading
+            self._receiving.cancel()  # which must lose nothing
+        elif verb == "resume":
+            self.is_reading.set()
+        elif verb == "cancel":
+            self._sending.cancel()
+        else:
+            self._order.send_nowait((verb, *arguments))
+
+    async def run(self, stream):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._read, stream)
+            with self._sending:
+                try:
+                    self.ending = await self._obey(stream)
+                except LOUD as error:
+                    self.error = error
+                    self.ending = "close"
+            self.ending = self.ending or "abort"
+            self.ended_at = trio.current_time()
+            nursery.cancel_scope.cancel()
+
+    async def _obey(self, stream):
+        async for verb, *arguments in self._orders:
+            if verb == "send" and self.half_closed_at is None:
+                size, times = arguments
+                for _ in range(times):
+                    self.sends.append((trio.current_time(), len(self.sent)))
+                    self.sent += (data := self._random.randbytes(size))
+                    await stream.send_all(data)
+            elif verb == "half-close" and self.half_closed_at is None:
+                self.half_closed_at = trio.current_time()
+                await stream.send_eof()
+            elif verb == "read to the end":
+                await self._stopped_reading.wait()
+            elif verb in ("close", "abort", "fail"):
+                return verb
+        raise AssertionError
+
+    async def _read(self, stream):
+        try:
+            while not self.saw_end:
+                await self.is_reading.wait()
+                with trio.CancelScope() as self._receiving:
+                    self.received += (data := await stream.receive_some())
+                    self.saw_end = not data
+        except LOUD as error:
+            self.error = error
+        self._stopped_reading.set()
+
+
+class Connection:
+    """Each has a port of its own, by which its pod knows it. Tunnels are shared all the same."""
+
+    def __init__(self, port, by_listener):
+        self.port, self.by_listener = port, by_listener
+        self.client, self.pods = End(f"client {port}"), [End(f"pod {port}")]
+        self.is_disturbed = self.has_reached_a_pod = False
+
+    async def serve(self, stream):
+        if self.has_reached_a_pod:  # it has moved
+            self.pods[-1].tell("abort")
+            self.pods.append(End(f"pod {self.port} {len(self.pods)}"))
+            self.pods[-1].tell("close")
+        self.has_reached_a_pod, pod = True, self.pods[-1]
+        await pod.run(stream)
+        pod.done.set()
+        if pod.ending != "close":
+            raise RuntimeFailure("unheard of") if pod.ending == "fail" else ConnectionResetError
+
+    async def use(self, cluster):
+        target = forward.Target.pod(selector="app=any", port=self.port)
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                if self.by_listener:
+                    local = await stack.enter_async_context(cluster.forward_tcp(target))
+                    stream = await trio.open_tcp_stream(local.host, local.port)
+                else:
+                    stream = await cluster.open_stream(target)
+                await self.client.run(stream)
+                if self.client.ending == "close":
+                    await stream.aclose()
+                else:
+                    if self.by_listener:
+                        stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    await trio.aclose_forcefully(stream)
+            except LOUD as error:
+                self.client.error = error
+            self.client.done.set()
+            await trio.sleep_forever()
+
+    def check(self):
+        client, (*former, pod) = self.client, self.pods
+        assert not any(each.received for each in former), "bytes reached two pods"
+        assert _is_prefix(pod.received, client.sent)
+        assert _is_prefix(client.received, pod.sent)
+        if client.saw_end and not client.error:
+            owed, gave_up = self._owed_to_client()
+            assert len(client.received) >= owed, "a cut download passed for a whole one"
+            assert gave_up or pod.ending == "close", "a clean end that the pod did not give"
+        if self.is_disturbed or client.ending != "close" or pod.ending not in (None, "close"):
+            return
+        if not pod.sent and pod.saw_end and pod.paused_for < DELIVERY and not client.error:
+            assert len(pod.received) == len(client.sent), "an upload was lost"
+        if client.half_closed_at is None and len(pod.received) == len(client.sent):
+            assert not client.error, "it failed for no reason"
+
+    def _owed_to_client(self):
+        """How much a clean end stands for, and whether it may be the end of a half-closed client's wait."""
+        pod, quiet_since = self.pods[-1], self.client.half_closed_at
+        if quiet_since is None:
+            return len(pod.sent), False
+        for when, sent_before in pod.sends:
+            if sent_before and when - quiet_since >= ANSWER_PAUSE:
+                return sent_before, True
+            quiet_since = max(quiet_since, when)
+        return len(pod.sent), bool(pod.sent) and pod.ended_at - quiet_since >= ANSWER_PAUSE
+
+
+def _is_prefix(part, whole):
+    return whole.startswith(part)  # in a function, so that a failure does not print megabytes
+
+
+class World:
+    def __init__(self, api, cluster, nursery, refusing):
+        self.api, self.cluster, self.nursery = api, cluster, nursery
+        self.connections, self.slots = [], {}
+        self.handlers = {ECHO: echo}
+        self.unsettled_until = 0
+        for name, handlers in {"a": self.handlers, "b": {} if refusing else self.handlers}.items():
+            api.add_pod(name, handlers, labels={"app": "any"})
+
+    async def step(self, verb, *arguments):
+        if verb in ("client", "pod"):
+            slot, by_listener, order = arguments
+            if slot not in self.slots or self.slots[slot].client.done.is_set():
+                self.slots[slot] = self._connect(by_listener)
+            connection = self.slots[slot]
+            (connection.client if verb == "client" else connection.pods[-1]).tell(*order)
+        elif verb == "tick":
+            for connection in self.connections:
+                pod = connection.pods[-1]
+                pod.paused_for += 0 if pod.is_reading.is_set() else arguments[0]
+            await trio.sleep(*arguments)
+        elif verb == "yield":
+            for _ in range(*arguments):
+                await trio.lowlevel.checkpoint()
+        else:
+            getattr(self.api, verb)()
+            self.unsettled_until = trio.current_time() + DISCOVERY
+            for connection in self.connections:
+                connection.is_disturbed = True
+
+    def _connect(self, by_listener):
+        connection = Connection(1000 + len(self.connections), by_listener)
+        connection.is_disturbed = trio.current_time() < self.unsettled_until
+        self.handlers[connection.port] = connection.serve
+        self.connections.append(connection)
+        self.nursery.start_soon(connection.use, self.cluster)
+        return connection
+
+    async def finish(self):
+        for connection in self.connections:
+            for end in (connection.client, *connection.pods):
+                end.tell("resume")
+        await trio.sleep(2)
+        for connection in self.connections:
+            connection.pods[-1].tell("close")
+            connection.client.tell("read to the end")
+            connection.client.tell("close")
+        with trio.fail_after(TIME_TO_END):
+            for connection in self.connections:
+                await connection.client.done.wait()
+            for connection in self.connections:
+                if connection.has_reached_a_pod:
+                    await connection.pods[-1].done.wait()
+        await trio.sleep_until(self.unsettled_until)
+
+    async def check_next_borrowers(self):
+        """Five in turn meet each worker of the tunnel that was used last."""
+        for number in range(5):
+            with trio.fail_after(3):
+                target = forward.Target.pod(selector="app=any", port=ECHO)
+                async with await self.cluster.open_stream(target) as stream:
+                    await stream.send_all(data := b"borrower %d" % number)
+                    assert await read_exactly(stream, len(data)) == data
+
+
+async def play(manner, refusing, steps):
+    async with cluster_of(manner=manner) as (api, cluster), trio.open_nursery() as nursery:
+        world = World(api, cluster, nursery, refusing)
+        for step in steps:
+            await world.step(*step)
+        await world.finish()
+        if manner != "kata":
+            for connection in world.connections:
+                connection.check()
+            await world.check_next_borrowers()
+        nursery.cancel_scope.cancel()
+
+
+def orders(*verbs):
+    sends = [(1, 1), (1000, 1), (1, 3), (100, 60), (70_000, 1), (600_000, 1), (3_000_000, 1)]
+    return st.sampled_from([("send", *send) for send in sends] + [(verb,) for verb in verbs])
+
+
+def told(who, *verbs):
+    slots = st.integers(0, CONNECTIONS - 1)
+    return st.tuples(st.just(who), slots, st.booleans(), orders("pause", "resume", "close", "abort", *verbs))
+
+
+ticks = st.tuples(st.just("tick"), st.sampled_from([0.001, 0.1, 0.6, 1.1, 5, 20]))
+pauses = ticks | st.tuples(st.just("yield"), st.integers(0, 20))
+faults = st.sampled_from([("cut_connections",), ("freeze_tunnels",)])
+acts = told("client", "half-close", "cancel") | told("pod", "fail")
+# One step in about twenty is a fault, so that most connections are judged by the stricter rules.
+any_step = st.integers(0, 19).flatmap(lambda n: acts if n < 12 else pauses if n < 19 else faults)
+
+
+@pytest.mark.parametrize("manner", MANNERS)
+@settings(max_examples=settings.default.max_examples // 2)
+@given(refusing=st.booleans(), steps=st.lists(any_step, min_size=8, max_size=40))
+def test_any_order_loses_nothing_unsaid_and_ends(manner, refusing, steps):
+    trio.run(play, manner, refusing, steps, clock=trio.testing.MockClock())
