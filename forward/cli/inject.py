@@ -76,7 +76,7 @@ def _amounts_option(name: str, help: str) -> Callable[[Callable[..., None]], Cal
 )
 @click.option("--only", metavar="[KIND/]NAME", multiple=True, help="Inject just this workload. Repeatable.")
 @_amounts_option("--requests", "The sidecar's requests.  [default: cpu=50m,memory=64Mi]")
-@_amounts_option("--limits", "Its limits.  [default: cpu=500m,memory=256Mi, where the app has limits]")
+@_amounts_option("--limits", "Its limits.  [default: those that the app has, sized for the config]")
 @click.option(
     "--secret",
     "secrets",

@@ -1,8 +1,11 @@
 """The sidecar container and its volumes. The chart's `_container.tpl` renders the same."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from forward.spec import Config
 
 NAME = "forward"
 CONFIG = Path("/etc/forward/forward.yaml")
@@ -13,10 +16,15 @@ USER = 65532
 FIRST_OPEN_PORT = 1024
 
 REQUESTS = {"cpu": "50m", "memory": "64Mi"}
-# The memory holds 1,000 stalled connections, and the storage the log.
-LIMITS = {"cpu": "500m", "memory": "256Mi", "ephemeral-storage": "128Mi"}
 
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+def default_limits(config: Config) -> dict[str, str]:
+    """Memory for the process, its budget and all the connections of one forward; storage for its log."""
+    connections = max((forward.max_connections for forward in config.forwards), default=0)
+    memory = (48 << 20) + config.memory_budget + connections * (128 << 10)
+    return {"cpu": "500m", "memory": f"{math.ceil(memory / 2**20)}Mi", "ephemeral-storage": "128Mi"}
 
 
 def sidecar_container(

@@ -52,19 +52,18 @@ def side_effects(workload: Workload, bundle: Bundle) -> Iterator[str]:
         yield f"with {key} the app sees the sidecar's process, and may be able to read its credentials"
 
 
-def resources(workload: Workload, chosen: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+def resources(workload: Workload, bundle: Bundle, chosen: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
     """The user's choices, over an earlier sidecar's resources, over the defaults.
 
     A quota admits a pod only if every container has the limits that it counts, so the sidecar has each limit
     that the app has.
     """
-    limited = {name for each in workload.own_containers for name in _amounts(each, "limits")}
-    defaults = {"requests": container.REQUESTS, "limits": container.LIMITS}
-    earlier = dig(workload.earlier_sidecar, "resources")
-    result = dict(earlier) if isinstance(earlier, dict) else {"requests": container.REQUESTS}
-    requests, limits = (_amounts({"resources": result}, key) | dict(chosen.get(key, {})) for key in defaults)
-    for name in [name for name in container.LIMITS if name in limited and name not in limits]:
-        limits[name] = max(container.LIMITS[name], requests.get(name, "0"), key=parse_quantity)
+    result = dict(_resources(workload.earlier_sidecar) or {"requests": container.REQUESTS})
+    requests, limits = (_amounts(result, key) | dict(chosen.get(key, {})) for key in ("requests", "limits"))
+    limited = {name for each in workload.own_containers for name in _amounts(_resources(each), "limits")}
+    for name, amount in container.default_limits(bundle.config).items():
+        if name in limited:
+            limits.setdefault(name, max(amount, requests.get(name, "0"), key=parse_quantity))
     for name in requests.keys() & limits.keys():
         if parse_quantity(requests[name]) > parse_quantity(limits[name]):
             if name in chosen.get("requests", {}):
@@ -72,27 +71,30 @@ def resources(workload: Workload, chosen: Mapping[str, Mapping[str, str]]) -> di
                     f"the sidecar's request of {name} is above its limit, {limits[name]}; set --limits"
                 )
             requests[name] = limits[name]
-    return result | {
-        key: amounts for key, amounts in zip(defaults, (requests, limits), strict=True) if amounts
-    }
+    return result | {key: some for key, some in {"requests": requests, "limits": limits}.items() if some}
 
 
 def effects_of_resources(workload: Workload, resources: Mapping[str, Any]) -> Iterator[str]:
     if workload.pod.get("resources"):
         yield "the sidecar counts against the pod's own resources; leave room for it there"
-    elif all(map(_is_guaranteed, workload.own_containers)) and not _is_guaranteed({"resources": resources}):
+    elif all(map(_is_guaranteed, map(_resources, workload.own_containers))) and not _is_guaranteed(resources):
         yield "its QoS class falls from Guaranteed to Burstable, unless --requests and --limits are equal"
 
 
-def _is_guaranteed(each: Mapping[str, Any]) -> bool:
-    limits = _amounts(each, "limits")
-    requests = limits | _amounts(each, "requests")
+def _is_guaranteed(resources: Mapping[str, Any]) -> bool:
+    limits = _amounts(resources, "limits")
+    requests = limits | _amounts(resources, "requests")
     return all(
         name in limits and parse_quantity(requests[name]) == parse_quantity(limits[name])
         for name in ("cpu", "memory")
     )
 
 
-def _amounts(each: Mapping[str, Any], key: str) -> dict[str, Any]:
-    amounts = dig(each, "resources", key)
+def _resources(of_container: Any) -> dict[str, Any]:
+    found = dig(of_container, "resources")
+    return found if isinstance(found, dict) else {}
+
+
+def _amounts(resources: Mapping[str, Any], key: str) -> dict[str, Any]:
+    amounts = resources.get(key)
     return {name: amount for name, amount in amounts.items() if amount} if isinstance(amounts, dict) else {}

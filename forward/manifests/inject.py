@@ -137,7 +137,7 @@ def _inject_into(
     for path in bundle.outside_paths:
         if not any(path.is_relative_to(mount["mountPath"]) for mount in mounts):
             mounts.append(workload.mount_holding(path))
-    resources = fit.resources(workload, injection.resources)
+    resources = fit.resources(workload, bundle, injection.resources)
     sidecar = container.sidecar_container(
         injection.image, bundle.admin_port, injection.env, mounts, resources
     )

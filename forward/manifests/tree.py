@@ -62,7 +62,9 @@ def read_yaml(text: str) -> Node | None:
                 text.count("\n", 0, second.start), "put the --- before this on a line of its own"
             )
     except yaml.MarkedYAMLError as error:  # libyaml's words never quote the text, which may hold secrets
-        raise Unreadable(error.problem_mark.line, f"not valid YAML: {error.problem}") from None
+        mark = error.problem_mark
+        problem = "indent with spaces, not tabs" if text.startswith("\t", mark.index) else error.problem
+        raise Unreadable(mark.line, f"not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position)
         raise Unreadable(line, "remove the control character from this line") from None

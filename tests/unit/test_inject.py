@@ -310,6 +310,7 @@ forwards: [{name: a, listen: 5000, protocol: http, routes: [{externalUrl: "http:
         ("a: b\n---\nkind: Pod\nspec: [", CONFIG, ":4: not valid YAML"),
         ("a: b\n---\na: b\n--- {kind: Pod}", CONFIG, ":4: put the --- before this on a line"),
         ("a: b\nc: \x01", CONFIG, ":2: remove the control character"),
+        ("a:\n\tb: c", CONFIG, ":2: not valid YAML: indent with spaces"),
         ("a: *b", CONFIG, ":1: this alias has no anchor"),
         ("a: &a [*a]", CONFIG, ":1: this alias has no anchor"),
         ("a: {{ b }}", CONFIG, "left unfilled"),

@@ -142,8 +142,8 @@ REQUESTS = {"cpu": "50m", "memory": "64Mi"}
     ("limits", "flags", "expected"),
     [
         ({}, "", [REQUESTS, None]),
-        ({"cpu": "100m", "memory": "32Mi"}, "", [REQUESTS, {"cpu": "500m", "memory": "256Mi"}]),
-        ({"memory": "8Gi", "x.test/gpu": 1}, "", [REQUESTS, {"memory": "256Mi"}]),
+        ({"cpu": "100m", "memory": "32Mi"}, "", [REQUESTS, {"cpu": "500m", "memory": "192Mi"}]),
+        ({"memory": "8Gi", "x.test/gpu": 1}, "", [REQUESTS, {"memory": "192Mi"}]),
         ({"memory": "8Gi"}, "--requests memory=1G", [REQUESTS | {"memory": "1G"}, {"memory": "1G"}]),
         (
             {},
@@ -155,6 +155,12 @@ REQUESTS = {"cpu": "50m", "memory": "64Mi"}
 def test_the_sidecar_has_the_limits_that_the_app_has_in_its_own_size(inject, limits, flags, expected):
     resources = sidecar(inject(app(limits=limits), *flags.split()))["resources"]
     assert [resources["requests"], resources.get("limits")] == expected
+
+
+def test_the_memory_limit_grows_with_the_budget_and_the_connections(inject):
+    config = with_config("listen: 5000, maxConnections: 80, target: {name: a}") + "\nmemoryBudget: 1Gi"
+    limits = sidecar(inject(app(limits={"memory": "1Gi"}), config=config))["resources"]["limits"]
+    assert limits == {"memory": f"{48 + 1024 + 10}Mi"}
 
 
 def test_a_request_above_its_limit_is_refused(inject):
