@@ -269,7 +269,7 @@ def test_an_option_with_no_value_counts_as_left_out():
 async def running(**options):
     async with Apiserver().running() as api:
         api.add_pod("web-0", {8080: web(b"hello"), 7: echo}, labels={"app": "web"})
-        api.add_service("web", {"app": "web"}, {7: 7, 80: 8080})
+        api.add_service("web", {"app": "web"}, {("echo", 7): 7, ("www", 80): 8080})
         async with (
             open_dialers(ClusterSpec(api.kubeconfig())) as dialers,
             open_engine(lambda _name: dialers) as engine,
