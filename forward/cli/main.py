@@ -32,7 +32,7 @@ _COMMANDS = {
 
 class _LazyGroup(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0].startswith("-") and not set(args).isdisjoint(_COMMANDS):
+        if len(args) > 1 and args[0].startswith("-"):
             tcp = self.get_command(ctx, "tcp")  # it has every flag of kubectl port-forward
             assert tcp is not None
             args = subcommand_first(args, tcp)

@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from forward.cli.process import memory_budget_option, run_child, run_server, unl
 from forward.cli.stdout import announce
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
-from forward.errors import ConfigError
+from forward.errors import ConfigError, Timeout
 from forward.plan import TRANSPORTS
 from forward.resolve.declared import declared_port
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
@@ -187,7 +188,7 @@ async def _start(
     lines = []
     for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
         wait_ready = partial(dialers.get(target).wait_ready, patience, http=template.protocol == "http")
-        with trio.move_on_after(2):
+        with trio.move_on_after(2), suppress(Timeout):
             await wait_ready()
         if problem := forward.targets()[target].problem:
             log.info("waiting up to %g s: %s", patience, problem)

@@ -26,6 +26,7 @@ def assert_one_message(process, status, *words):
         pytest.param("tcp svc/web :80 --context locl", 2, ["locl", "local"], id="context"),
         pytest.param("tcp svc/web -l role=frontend :80", 2, ["-l"], id="name and label"),
         pytest.param("tcp servce/web :80", 2, ["servce", "service"], id="kind"),
+        pytest.param("-n default svc/web :80", 2, ["forward tcp svc/web"], id="no command"),
         pytest.param("tcp svc/web 70000:80", 2, ["70000", "65535"], id="local port"),
         pytest.param("tcp svc/web :80 --transport proxy", 2, ["proxy", "portforward"], id="transport"),
     ],
