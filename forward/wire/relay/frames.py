@@ -1,0 +1,121 @@
+"""The frames that follow the greetings."""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+HEADER = struct.Struct("!II")  # the kind in one byte and the length in three; the connection
+AMOUNT = struct.Struct("!I")
+COUNT = struct.Struct("!Q")
+_DESTINATION = struct.Struct("!HI")  # the port, and milliseconds in which to connect; then the host
+
+MAX_LENGTH = 0xFF_FFFF
+# Of any frame but DATA.
+MAX_CONTROL_LENGTH = 512
+
+# Plain numbers, as the members of an enum take several times as long to look up.
+DATA, OPEN, OPENED, END, CLOSE, RESET, CREDIT, BLOCKED, RETURN, DRAINING, GOODBYE = range(11)
+# These two concern the link, so they are neither counted nor resent.
+ACK, PING = 0x80, 0x81
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol."""
+
+
+class Cause(IntEnum):
+    """Why a connection was reset. All but the first say that it never opened."""
+
+    BROKEN = 0
+    NOT_ALLOWED = 1
+    NO_SUCH_NAME = 2
+    REFUSED = 3
+    TIMED_OUT = 4
+    OVERLOADED = 5
+
+
+class Reset(NamedTuple):
+    cause: Cause
+    message: str = ""
+
+    def encode(self) -> bytes:
+        return bytes([self.cause]) + self.message.encode(errors="replace")[: MAX_CONTROL_LENGTH - 1]
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Reset":
+        if not payload:
+            raise ProtocolError("a reset has no cause")
+        cause = Cause(payload[0]) if payload[0] <= max(Cause) else Cause.BROKEN  # a later version's
+        return cls(cause, payload[1:].decode(errors="replace"))
+
+
+class Destination(NamedTuple):
+    host: str
+    """A name or an address."""
+    port: int
+    timeout: float
+    """The seconds in which to connect."""
+
+    def encode(self) -> bytes:
+        return _DESTINATION.pack(self.port, round(self.timeout * 1000)) + self.host.encode("ascii")
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Destination":
+        port, milliseconds = unpack(_DESTINATION, payload[: _DESTINATION.size])
+        return cls(payload[_DESTINATION.size :].decode("ascii", errors="replace"), port, milliseconds / 1000)
+
+
+def frame(kind: int, connection: int = 0, payload: bytes = b"") -> bytes:
+    return HEADER.pack(kind << 24 | len(payload), connection) + payload
+
+
+def unpack(layout: struct.Struct, payload: bytes) -> tuple[int, ...]:
+    if len(payload) != layout.size:
+        raise ProtocolError("a frame has the wrong length")
+    return layout.unpack(payload)
+
+
+class Decoder:
+    """Passes DATA's payload on as it arrives, and counts the bytes that need not be sent again."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._partial = b""  # of a header or a control frame
+        self._connection = 0
+        self._remaining = 0  # of a DATA frame's payload
+
+    def change_link(self) -> None:
+        """The next bytes follow on from `count`, which may lie inside a DATA frame."""
+        self._partial = b""
+
+    def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
+        """Returns (kind, connection, payload). A payload is a copy: a view would keep all of `data` alive."""
+        if self._partial:
+            data = self._partial + data
+        frames: list[tuple[int, int, bytes]] = []
+        at = uncounted = 0
+        while at < len(data):
+            if self._remaining:
+                payload = data[at : at + self._remaining]
+                at += len(payload)
+                self._remaining -= len(payload)
+                frames.append((DATA, self._connection, payload))
+                continue
+            if (start := at + HEADER.size) > len(data):
+                break
+            word, connection = HEADER.unpack_from(data, at)
+            kind, length = word >> 24, word & MAX_LENGTH
+            if kind == DATA:
+                at, self._connection, self._remaining = start, connection, length
+                continue
+            if length > MAX_CONTROL_LENGTH:
+                raise ProtocolError("a frame is too long")
+            if start + length > len(data):
+                break
+            at = start + length
+            frames.append((kind, connection, data[start:at]))
+            if kind >= ACK:
+                uncounted += HEADER.size + length
+        self.count += at - uncounted
+        self._partial = data[at:]
+        return frames

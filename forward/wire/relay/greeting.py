@@ -1,0 +1,68 @@
+"""The first message each way on a link: the client's, then the relay's."""
+
+import json
+import struct
+from dataclasses import asdict, dataclass, field
+
+from forward.wire.relay.frames import ProtocolError
+
+# It changes only with what an older peer cannot ignore. Anything else is a feature, used if both list it.
+VERSION = 1
+
+_MAGIC = b"forward-relay\n"
+_HEADER = struct.Struct(f"!{len(_MAGIC)}sHH")  # the version, and the length of the JSON that follows
+_MAX_LENGTH = 4096
+
+# Why a relay turns a link down.
+UNKNOWN_SESSION, DRAINING, FULL, OTHER_VERSION = "unknown-session", "draining", "full", "other-version"
+
+
+class VersionError(ProtocolError):
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"it speaks version {version} of the relay's protocol, and this end speaks {VERSION}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Greeting:
+    token: str = field(default="", repr=False)
+    """Names the session. A client sends none to get a new one."""
+    received: int = 0
+    """How many of the session's bytes have arrived."""
+    features: list[str] = field(default_factory=list)
+    resume_ms: int = 0
+    """From the relay: how long it keeps a session that has no link."""
+    refusal: str = ""
+    """From the relay: why it will not have this link."""
+
+    def encode(self) -> bytes:
+        body = json.dumps({key: value for key, value in asdict(self).items() if value}).encode()
+        return _HEADER.pack(_MAGIC, VERSION, len(body)) + body
+
+
+def parse_greeting(data: bytes) -> tuple[Greeting, bytes] | None:
+    """Returns the greeting and what follows it, or None if more is needed."""
+    if not _MAGIC.startswith(data[: len(_MAGIC)]):
+        raise ProtocolError("it does not speak the relay's protocol")
+    if len(data) < _HEADER.size:
+        return None
+    _, version, length = _HEADER.unpack_from(data)
+    if version != VERSION:
+        raise VersionError(version)
+    if length > _MAX_LENGTH:
+        raise ProtocolError("its greeting is too long")
+    if len(data) < (end := _HEADER.size + length):
+        return None
+    try:
+        sent = json.loads(data[_HEADER.size : end])
+    except (ValueError, RecursionError):
+        sent = None
+    if not isinstance(sent, dict):
+        raise ProtocolError("its greeting is not a JSON object")
+    fields = asdict(Greeting())
+    for key in fields.keys() & sent.keys():
+        if type(sent[key]) is not type(fields[key]):
+            raise ProtocolError(f"the {key} in its greeting has the wrong type")
+        fields[key] = sent[key]
+    return Greeting(**fields), data[end:]

@@ -1,0 +1,62 @@
+"""What a session has sent, kept until it is acknowledged, so that a new link can carry on where one broke."""
+
+from collections import deque
+from typing import NamedTuple
+
+from forward.wire.relay.frames import ProtocolError
+
+
+class Flight(NamedTuple):
+    """The frames of one write. An acknowledgement may stand first in `data`, and is not counted."""
+
+    data: bytes
+    end: int
+    """The count of bytes sent, once it has been."""
+    sent_at: float
+    acknowledged: int
+    """The count of bytes acknowledged, when it left."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.queued: list[bytes | memoryview] = []
+        """Frames for the next flight."""
+        self.to_resend: deque[bytes] = deque()
+        self.written = self.sent = self.acknowledged = 0
+        self._flights: deque[Flight] = deque()
+
+    @property
+    def backlog(self) -> int:
+        return self.written - self.acknowledged
+
+    def add(self, data: bytes | memoryview) -> None:
+        self.queued.append(data)
+        self.written += len(data)
+
+    def take_flight(self, uncounted: bytes, now: float) -> bytes:
+        if not self.queued:
+            return uncounted
+        data = b"".join((uncounted, *self.queued))
+        self.queued.clear()
+        self.sent = self.written
+        self._flights.append(Flight(data, self.sent, now, self.acknowledged))
+        return data
+
+    def acknowledge(self, count: int) -> Flight | None:
+        """Returns the last flight that has now arrived whole."""
+        if not self.acknowledged <= count <= self.sent:
+            raise ProtocolError(
+                f"it counts {count} bytes, of {self.sent} sent and {self.acknowledged} acknowledged"
+            )
+        self.acknowledged, flight = count, None
+        while self._flights and self._flights[0].end <= count:
+            flight = self._flights.popleft()
+        return flight
+
+    def rewind(self) -> None:
+        """Send all that is unacknowledged again."""
+        self.to_resend.clear()
+        start = self.acknowledged
+        for flight in self._flights:
+            self.to_resend.append(flight.data[start - flight.end :])
+            start = flight.end

@@ -1,0 +1,364 @@
+"""One end of a session: bytes from the link go in, bytes for the link come out, and connections change.
+
+All frames but ACK and PING form one stream each way, which arrives once and in order whatever becomes of the
+links. So nothing here but `resume` knows that a link can break.
+
+An end forgets a connection as soon as it has closed or reset it, and drops whatever else arrives for it.
+"""
+
+from collections.abc import Callable
+
+from forward.wire.relay import frames
+from forward.wire.relay.frames import AMOUNT, COUNT, HEADER, Cause, Destination, ProtocolError, Reset
+from forward.wire.relay.ledger import Ledger
+from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MAX_WINDOW, MIB, Budget, ReceiveWindow, SendWindow
+
+# An acknowledgement is a write through every hop, so a dialogue's waits for a tick.
+ACK_AFTER = 64 * KIB
+# What a connection sends in its turn, when several wait for the send window.
+TURN = 128 * KIB
+# Writes this small skip the turns, and together may overdraw the send window.
+SMALL = 4 * KIB
+OVERDRAFT = 256 * KIB
+# Control frames never wait, so only this stops a peer that asks for them and acknowledges none.
+MAX_CONTROL_BACKLOG = 4 * MIB
+# In ticks of a second: how often each end shows that it is there, and when an idle window shrinks.
+HEARTBEAT_TICKS = 2
+IDLE_TICKS = 2
+
+_LAST_ID = 0xFFFF_FFFF
+
+
+class Connection:
+    """What the peer has said of one connection is in its attributes. Its methods answer."""
+
+    __slots__ = (
+        *("_ends_after_outbox", "_inbox", "_session", "_taken", "_window", "_written_at_tick"),
+        *("credit", "destination", "id", "is_open", "outbox", "peer_closed", "peer_ended", "reset"),
+    )
+
+    def __init__(self, session: "Session", id_: int, destination: Destination) -> None:
+        self.id, self.destination = id_, destination
+        self.is_open = False
+        """Whether the relay has reached the destination."""
+        self.peer_ended = False
+        """The peer will send no more."""
+        self.peer_closed = False
+        """Nor will it read."""
+        self.reset: Reset | None = None
+        self.credit = INITIAL_CREDIT
+        self.outbox: list[memoryview] = []
+        """Written, and waiting for credit or for its turn."""
+        self._session = session
+        self._window = ReceiveWindow(session.budget)
+        self._inbox: bytes | bytearray = b""
+        self._taken = 0
+        self._ends_after_outbox = False
+        self._written_at_tick = 0
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._inbox)
+
+    @property
+    def room(self) -> int:
+        """How much is worth fetching for the next write: more would only wait in memory."""
+        return min(self.credit, self._session._send_window.size // (len(self._session._turns) + 1))
+
+    def read(self) -> bytes:
+        """Take what has arrived. It counts against the window until `settle`, or the next read."""
+        if self._taken:
+            self.settle()
+        data, self._inbox = bytes(self._inbox), b""
+        self._taken = len(data)
+        return data
+
+    def settle(self) -> None:
+        """What was read has left this process."""
+        taken, self._taken = self._taken, 0
+        if self.peer_ended or self.reset:
+            return
+        if credit := self._window.consume(taken, self._session.clock()):
+            self._say(frames.CREDIT, AMOUNT.pack(credit))
+
+    def write(self, data: bytes | memoryview) -> None:
+        """The caller bounds `outbox`, by waiting for it to empty."""
+        session = self._session
+        if not data or self.peer_closed or self.reset:
+            return
+        self._written_at_tick = session._ticks
+        if len(data) <= SMALL and len(data) < self.credit and not self.outbox and session._room > -OVERDRAFT:
+            self._send(data)
+        else:
+            self.outbox.append(memoryview(data))
+            session._give_turn(self)
+
+    def confirm(self) -> None:
+        self.is_open = True
+        self._say(frames.OPENED)
+
+    def end(self) -> None:
+        """Half-close."""
+        if self.outbox:
+            self._ends_after_outbox = True
+        else:
+            self._say(frames.END)
+
+    def close(self) -> None:
+        if self.outbox:
+            self.abort(Reset(Cause.BROKEN))  # part of what was written will never arrive
+        else:
+            self._say(frames.CLOSE)
+            self._forget()
+
+    def abort(self, reset: Reset) -> None:
+        self._say(frames.RESET, reset.encode())
+        self._forget()
+
+    def _say(self, kind: int, payload: bytes = b"") -> None:
+        if not (self.peer_closed or self.reset):
+            self._session._ledger.add(frames.frame(kind, self.id, payload))
+
+    def _send(self, data: bytes | memoryview) -> None:
+        self.credit -= len(data)
+        ledger = self._session._ledger
+        ledger.add(HEADER.pack(len(data), self.id))  # DATA is kind 0
+        ledger.add(data)
+
+    def _take_turn(self) -> None:
+        data, size = self.outbox[0], min(self.credit, TURN)
+        self._send(data[:size])
+        if len(data) > size:
+            self.outbox[0] = data[size:]
+        else:
+            del self.outbox[0]
+        if not self.credit:
+            self._say(frames.BLOCKED)
+        if self._ends_after_outbox and not self.outbox:
+            self._say(frames.END)
+
+    def _return_credit(self) -> None:
+        if (surplus := self.credit - INITIAL_CREDIT) > 0:
+            self.credit = INITIAL_CREDIT
+            self._say(frames.RETURN, AMOUNT.pack(surplus))
+
+    def _stop_sending(self) -> None:
+        self.outbox.clear()
+        self._session._turns.pop(self, None)
+        self._session._grown.discard(self)
+
+    def _forget(self) -> None:
+        self.reset = self.reset or Reset(Cause.BROKEN)  # so that it says no more
+        self._stop_sending()
+        self._inbox = b""
+        self._window.release()
+        self._session.connections.pop(self.id, None)
+
+    def _on_data(self, payload: bytes) -> None:
+        self._window.credit -= len(payload)
+        if self._window.credit < 0 or self.peer_ended:
+            raise ProtocolError("it sent data after its end" if self.peer_ended else "it ignored its credit")
+        if not self._inbox:
+            self._inbox = payload
+        elif isinstance(self._inbox, bytearray):
+            self._inbox += payload  # a list of tiny frames would take many times their size
+        else:
+            self._inbox = bytearray(self._inbox)
+            self._inbox += payload
+
+    def _on_control(self, kind: int, payload: bytes) -> None:
+        session = self._session
+        match kind:
+            case frames.OPENED:
+                self.is_open = True
+            case frames.END:
+                self.peer_ended = True
+            case frames.CLOSE:
+                self.peer_ended = self.peer_closed = True
+                self._stop_sending()
+            case frames.RESET:
+                self.reset = Reset.decode(payload)
+                self._stop_sending()
+            case frames.CREDIT:
+                self.credit += frames.unpack(AMOUNT, payload)[0]
+                if self.credit > MAX_WINDOW:
+                    raise ProtocolError("it gave too much credit")
+                if self.credit > INITIAL_CREDIT:
+                    session._grown.add(self)
+                session._give_turn(self)
+            case frames.BLOCKED:
+                self._window.note_blocked(session.clock())
+                if not self._taken:
+                    self.settle()  # the reader may have finished already
+            case frames.RETURN:
+                (amount,) = frames.unpack(AMOUNT, payload)
+                if amount > self._window.credit:
+                    raise ProtocolError("it returned credit that it never had")
+                self._window.take_back(amount)
+
+
+class Session:
+    """Its owner writes `outgoing` to the link after any other call, and calls `tick` every second."""
+
+    def __init__(self, budget: Budget, clock: Callable[[], float], *, is_relay: bool) -> None:
+        self.budget, self.clock = budget, clock
+        self.connections: dict[int, Connection] = {}
+        self.peer_is_draining = False
+        """The relay asks that new connections go elsewhere."""
+        self.peer_said_goodbye = False
+        self._is_relay = is_relay
+        self._decoder = frames.Decoder()
+        self._ledger = Ledger()
+        self._send_window = SendWindow(budget)
+        self._turns: dict[Connection, None] = {}  # in order: those with an outbox and credit for it
+        self._grown: set[Connection] = set()  # those with credit to return
+        self._changed: dict[Connection, None] = {}
+        self._reported = 0  # the count in our last ACK
+        self._owes_ack = self._wants_ack = False
+        self._last_id = self._ticks = self._full_at_tick = 0
+
+    @property
+    def received(self) -> int:
+        return self._decoder.count
+
+    @property
+    def written(self) -> int:
+        return self._ledger.written
+
+    @property
+    def acknowledged(self) -> int:
+        return self._ledger.acknowledged
+
+    @property
+    def has_outgoing(self) -> bool:
+        return bool(self._ledger.queued or self._owes_ack or self._wants_ack or self._ledger.to_resend)
+
+    def resume(self, peer_received: int) -> None:
+        """A new link has been greeted. If the count cannot be right, it raises and changes nothing."""
+        self._ledger.acknowledge(peer_received)
+        self._ledger.rewind()
+        self._decoder.change_link()
+        self._send_window.forget_delay()
+        self._wants_ack = True  # an earlier PING may be lost
+        self._take_turns()
+
+    def open(self, destination: Destination) -> Connection:
+        """It may be written to at once."""
+        self._last_id = self._last_id % _LAST_ID + 1
+        while self._last_id in self.connections:
+            self._last_id = self._last_id % _LAST_ID + 1
+        payload = destination.encode()
+        connection = self.connections[self._last_id] = Connection(self, self._last_id, destination)
+        connection._say(frames.OPEN, payload)
+        return connection
+
+    def announce_draining(self) -> None:
+        self._ledger.add(frames.frame(frames.DRAINING))
+
+    def say_goodbye(self) -> None:
+        self._ledger.add(frames.frame(frames.GOODBYE))
+
+    def ask_for_ack(self) -> None:
+        """Have all that is written so far acknowledged without delay."""
+        self._wants_ack = True
+
+    def outgoing(self) -> bytes:
+        """The next bytes for the link, if there are any."""
+        if self._ledger.to_resend:
+            return self._ledger.to_resend.popleft()
+        ack = b""
+        if self._owes_ack:
+            self._owes_ack, self._reported = False, self.received
+            ack = frames.frame(frames.ACK, 0, COUNT.pack(self._reported))
+        flight = self._ledger.take_flight(ack, self.clock())
+        if self._wants_ack:
+            self._wants_ack = False
+            return flight + frames.frame(frames.PING)
+        return flight
+
+    def receive(self, data: bytes) -> None:
+        """After a `ProtocolError`, all that is left to do is `end`."""
+        for kind, id_, payload in self._decoder.feed(data):
+            if kind == frames.OPEN or kind >= frames.DRAINING:
+                self._on_session_frame(kind, id_, payload)
+            elif (connection := self.connections.get(id_)) and not connection.reset:
+                self._changed[connection] = None
+                if kind == frames.DATA:
+                    connection._on_data(payload)
+                else:
+                    connection._on_control(kind, payload)
+        if self._decoder.count - self._reported >= ACK_AFTER:
+            self._owes_ack = True
+        if self._is_relay and self._room < -MAX_CONTROL_BACKLOG:
+            raise ProtocolError("it does not acknowledge what it is sent")
+
+    def take_changed(self) -> dict[Connection, None]:
+        """The connections that are new, have heard from the peer or have emptied their outbox."""
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def tick(self) -> None:
+        self._ticks += 1
+        self._owes_ack |= self.received > self._reported or self._ticks % HEARTBEAT_TICKS == 0
+        idle_since = self._ticks - IDLE_TICKS
+        for connection in [each for each in self._grown if each._written_at_tick <= idle_since]:
+            if not connection.outbox:
+                self._grown.remove(connection)
+                connection._return_credit()
+        if self._full_at_tick <= idle_since:
+            self._send_window.resize(min(self._ledger.backlog, self._send_window.size))
+            self._send_window.forget_delay()
+
+    def end(self, why: str) -> None:
+        """Reset every connection but those that the peer has closed: what they hold can still be read."""
+        for connection in self.connections.values():
+            if not (connection.peer_closed or connection.reset):
+                connection.reset = Reset(Cause.BROKEN, why)
+                connection._stop_sending()
+                self._changed[connection] = None
+        self._send_window.resize(0)
+
+    @property
+    def _room(self) -> int:
+        return self._send_window.size - self._ledger.backlog
+
+    def _give_turn(self, connection: Connection) -> None:
+        if connection.outbox and connection.credit:
+            self._turns[connection] = None
+            self._take_turns()
+
+    def _take_turns(self) -> None:
+        while self._turns and self._room > 0:
+            connection = next(iter(self._turns))
+            del self._turns[connection]
+            connection._take_turn()
+            if not connection.outbox:
+                self._changed[connection] = None
+            elif connection.credit:
+                self._turns[connection] = None
+        if self._room < self._send_window.size // 2:
+            self._full_at_tick = self._ticks
+
+    def _on_session_frame(self, kind: int, id_: int, payload: bytes) -> None:
+        match kind:
+            case frames.ACK:
+                self._on_ack(frames.unpack(COUNT, payload)[0])
+            case frames.PING:
+                self._owes_ack = True
+            case frames.OPEN if self._is_relay and id_ not in self.connections:
+                connection = self.connections[id_] = Connection(self, id_, Destination.decode(payload))
+                self._changed[connection] = None
+            case frames.DRAINING:
+                self.peer_is_draining = True
+            case frames.GOODBYE:
+                self.peer_said_goodbye = True
+            case _:
+                raise ProtocolError(f"it sent a frame of kind {kind} out of place")
+
+    def _on_ack(self, count: int) -> None:
+        if flight := self._ledger.acknowledge(count):
+            round_trip = self.clock() - flight.sent_at
+            self._send_window.measure(round_trip)
+            if self._turns:
+                self._send_window.adjust(round_trip, count - flight.acknowledged, self._ledger.backlog)
+        self._take_turns()

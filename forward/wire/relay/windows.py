@@ -1,0 +1,124 @@
+"""How much may be on its way: for each connection, for each session, and for the whole process.
+
+A fixed window either wastes memory or caps a long link: 2 MiB over 50 ms is 40 MB/s. So both kinds start
+small and grow on demand, and all growth comes out of one budget.
+"""
+
+import math
+
+KIB, MIB = 1024, 1024 * 1024
+
+# The credit that a connection starts with, each way. It is part of the protocol.
+INITIAL_CREDIT = 64 * KIB
+MIN_SEND_WINDOW = 256 * KIB
+MAX_WINDOW = 16 * MIB
+
+# A reader keeps up if it clears its backlog this soon after the sender ran out of credit. This late, it lags.
+KEEPS_UP_SECONDS = 0.025
+LAGS_SECONDS = 0.5
+# The kernel's buffers take megabytes for a client that reads nothing. Only past this is a reader proven.
+PROVEN_BYTES = 8 * MIB
+# What a download may keep queued in the tunnel beyond a round trip's worth. A dialogue waits behind it.
+QUEUE_SECONDS = 0.005
+
+
+class Budget:
+    """The bytes by which the windows of one process may grow, all together."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.used = size, 0
+
+    @property
+    def free(self) -> int:
+        return max(self.size - self.used, 0)
+
+    def resize(self, window: int, wanted: int, *, is_proven: bool = True) -> int:
+        """Returns the size that a window gets.
+
+        It never takes over half of what is left. Half of the budget is kept for proven readers, so that
+        downloads which stall at their start cannot use it up.
+        """
+        spare = self.free if is_proven else max(self.free - self.size // 2, 0)
+        granted = min(wanted, MAX_WINDOW, window + spare // 2)
+        self.used += granted - window
+        return granted
+
+
+class ReceiveWindow:
+    """One connection's. Its size is the sender's credit, plus all that was sent and is yet to be credited."""
+
+    __slots__ = ("_blocked_at", "_budget", "_consumed", "_owed", "credit", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self.size = self.credit = INITIAL_CREDIT
+        self._budget = budget
+        self._consumed = 0
+        self._owed = 0  # consumed, and not yet credited
+        self._blocked_at: float | None = None
+
+    def note_blocked(self, now: float) -> None:
+        self._blocked_at = now
+
+    def consume(self, amount: int, now: float) -> int:
+        """The reader has passed `amount` on. Returns the credit to give for it, which is often none yet."""
+        self._consumed += amount
+        self._owed += amount
+        if self._blocked_at is not None and self.credit + self._owed == self.size:
+            took, self._blocked_at = now - self._blocked_at, None
+            if took < KEEPS_UP_SECONDS:
+                self._resize(self.size * 4)
+            elif took > LAGS_SECONDS:
+                self._resize(self.size // 2)
+        if self._owed < self.size // 4:
+            return 0
+        given, self._owed = self._owed, 0
+        self.credit += given
+        return given
+
+    def take_back(self, amount: int) -> None:
+        """The sender has returned credit. What is owed to it goes too."""
+        self.credit -= amount
+        self._owed += amount
+        self._resize(INITIAL_CREDIT)
+
+    def release(self) -> None:
+        self.size = self._budget.resize(self.size, INITIAL_CREDIT)
+
+    def _resize(self, wanted: int) -> None:
+        """Credit cannot be taken back, so a window shrinks only by what is owed."""
+        wanted = max(wanted, INITIAL_CREDIT, self.size - self._owed)
+        size = self._budget.resize(self.size, wanted, is_proven=self._consumed > PROVEN_BYTES)
+        self._owed += size - self.size
+        self.size = size
+
+
+class SendWindow:
+    """How many unacknowledged bytes a session may have: what its link queues, and what it keeps to resend.
+
+    It aims at twice what the link holds when nothing is queued, so it doubles in each round trip until the
+    delay rises.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self.size = MIN_SEND_WINDOW
+        self._budget = budget
+        self._shortest = math.inf
+
+    def forget_delay(self) -> None:
+        """The way to the peer may have become longer."""
+        self._shortest = math.inf
+
+    def measure(self, round_trip: float) -> None:
+        self._shortest = min(self._shortest, round_trip)
+
+    def adjust(self, round_trip: float, delivered: int, backlog: int) -> None:
+        """While the window is full: `delivered` bytes were acknowledged in that `round_trip`."""
+        aim = 2 * self._shortest + QUEUE_SECONDS
+        fitting = int(delivered * aim / max(round_trip, aim / 4))
+        if fitting > self.size:
+            self.resize(fitting)
+        elif round_trip > aim:
+            self.resize(min(self.size, max(fitting, self.size * 7 // 8, backlog)))
+
+    def resize(self, wanted: int) -> None:
+        self.size = self._budget.resize(self.size, max(wanted, MIN_SEND_WINDOW))
