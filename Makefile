@@ -48,7 +48,7 @@ dist: | $(BIN)/pip
 	@command -v $(HELM) >/dev/null || { echo "make dist needs helm on the PATH" >&2; exit 1; }
 	$(INSTALL) hatchling
 	$(BIN)/python -m hatchling build --directory $(DIST)
-	$(HELM) package charts/forward --version $(VERSION) --app-version $(VERSION) --destination $(DIST)
+	$(HELM) package charts/* --version $(VERSION) --app-version $(VERSION) --destination $(DIST)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from forward.errors import Invalid as Invalid
     from forward.errors import ListenError as ListenError
     from forward.errors import NoEndpoint as NoEndpoint
+    from forward.errors import NotAllowed as NotAllowed
     from forward.errors import NotFound as NotFound
     from forward.errors import Overloaded as Overloaded
     from forward.errors import Refused as Refused
@@ -52,7 +53,8 @@ else:
         "cluster": "Cluster LocalPort connect",
         "errors": (
             "ApiError ConfigError Conflict CredentialsError Cut Forbidden ForwardError Invalid ListenError"
-            " NoEndpoint NotFound Overloaded Refused Timeout TlsError Unauthorized Unavailable Unsupported"
+            " NoEndpoint NotAllowed NotFound Overloaded Refused Timeout TlsError Unauthorized Unavailable"
+            " Unsupported"
         ),
         "forwarders.context": "Context Forwarder",
         "kube.watch": "Event",

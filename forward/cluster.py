@@ -179,12 +179,13 @@ def connect(
     namespace: str | None = None,
     configuration: object | None = None,
     trusted: bool | None = None,
+    relay: str | None = None,
 ) -> AbstractAsyncContextManager[Cluster]:
     """Load a cluster's credentials. Every watch, tunnel and listener ends with the block.
 
     `kubeconfig` is a path or a parsed file; by default kubectl's, else the pod's service account.
     `configuration` is the official client's `Configuration` or `ApiClient`. A parsed file may not run a
-    command or read a local file unless it is `trusted`.
+    command or read a local file unless it is `trusted`. `relay` is the namespace in which the relay runs.
     """
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
     # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
@@ -192,7 +193,7 @@ def connect(
         raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
     check_text(context=context, namespace=namespace)
     trusted = not isinstance(source, Mapping) if trusted is None else trusted
-    return open_cluster(ClusterSpec(source, context, configuration, trusted, namespace))
+    return open_cluster(ClusterSpec(source, context, configuration, trusted, namespace, relay=relay))
 
 
 @asynccontextmanager

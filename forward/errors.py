@@ -21,6 +21,21 @@ class ConfigError(ForwardError):
     reason = "config"
 
 
+class NeedsRelay(ConfigError):
+    """Only the relay reaches the target."""
+
+    @classmethod
+    def because(cls, fact: str) -> "NeedsRelay":
+        return cls(fact + _GET_A_RELAY)
+
+    @property
+    def fact(self) -> str:
+        return str(self).removesuffix(_GET_A_RELAY)
+
+
+_GET_A_RELAY = "; install the chart forward-relay, and name its namespace with --relay or `relay`"
+
+
 class ListenError(ForwardError):
     """A local address cannot be bound."""
 
@@ -69,6 +84,12 @@ class PodGone(Refused):
     """The pod no longer exists. No byte reached it."""
 
     reason = "pod_gone"
+
+
+class NotAllowed(ForwardError):
+    """The relay's rules do not allow the destination. No byte reached it."""
+
+    reason = "not_allowed"
 
 
 class Unsupported(ForwardError):

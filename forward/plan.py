@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 PODS = frozenset({"pod"})
-EVERYTHING = frozenset({"pod", "node", "url"})
+
+# How a client finds the relay's pods in their namespace, and the port on them.
+RELAY_LABEL = ("app.kubernetes.io/name", "forward-relay")
+RELAY_PORT = "relay"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class TransportSpec:
     """Whether an endpoint may be an address with no pod behind it."""
     is_private: bool = False
     """Whether what it carries crosses no network in the clear, so that a token needs no TLS of its own."""
+    needs_relay: bool = False
+    """If so, `auto` falls back to it only in a cluster for which a relay is named."""
 
 
 _PACKAGE = "forward.transports"
@@ -38,9 +43,11 @@ _PACKAGE = "forward.transports"
 TRANSPORTS = {spec.name: spec for spec in (
     TransportSpec("portforward", "port-forward", f"{_PACKAGE}.portforward:PortForward", PODS, PODS,
                   is_private=True),
+    TransportSpec("relay", "the relay", f"{_PACKAGE}.relay.transport:Relay", PODS | {"host"}, PODS | {"host"},
+                  dials_addresses=True, needs_relay=True),
     TransportSpec("proxy", "/proxy", f"{_PACKAGE}.apiproxy:ApiProxy", PODS | {"node"}, PODS | {"node"},
                   carries_bytes=False),
-    TransportSpec("direct", "direct", f"{_PACKAGE}.direct:Direct", EVERYTHING, EVERYTHING - {"pod", "node"},
+    TransportSpec("direct", "direct", f"{_PACKAGE}.direct:Direct", PODS | {"node", "url"}, frozenset({"url"}),
                   dials_addresses=True),
 )}
 # fmt: on
@@ -68,10 +75,11 @@ class Plan(NamedTuple):
     """Why a fallback that would otherwise serve is left out."""
 
 
-def plan(target: _Target, *, http: bool) -> Plan:
-    """The transports for a target's HTTP requests, or else for its raw streams."""
+def plan(target: _Target, *, http: bool, relay: bool = False) -> Plan:
+    """The transports for a target's HTTP requests, or else for its raw streams. `relay`: one is named."""
     if target.transport == "auto":
         found = [spec for spec in TRANSPORTS.values() if _family(target.kind) in spec.automatic]
+        found[1:] = [spec for spec in found[1:] if relay or not spec.needs_relay]
         why = _WHY_FIRST[_family(target.kind)]
     else:
         found, why = [TRANSPORTS[target.transport]], "it was asked for"
@@ -104,8 +112,10 @@ def has_credentials(target: _Target) -> bool:
 
 
 def is_verified(target: _Target) -> bool:
-    """A pod's certificate is seldom from a public authority, so it is verified only with a `tls`."""
-    return target.scheme == "https" and bool(target.tls.verify if target.tls else target.kind == "url")
+    """Unlike a URL's or a host's, a pod's certificate is seldom public, so it takes a `tls` to verify."""
+    return target.scheme == "https" and bool(
+        target.tls.verify if target.tls else target.kind in ("url", "host")
+    )
 
 
 def transports_reaching(kind: str) -> list[str]:
@@ -116,8 +126,9 @@ _WHY_FIRST = {
     "pod": "it is the fastest, and leaves messages intact",
     "node": "port-forward cannot reach a node",
     "url": "the target is a URL",
+    "host": "only the relay reaches a host",
 }
 
 
 def _family(kind: str) -> str:
-    return kind if kind in EVERYTHING else "pod"
+    return kind if kind in _WHY_FIRST else "pod"

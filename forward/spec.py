@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from forward.errors import ConfigError
+from forward.errors import ConfigError, NeedsRelay
+from forward.plan import plan
 from forward.target import Target, join_host_port
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -21,7 +22,7 @@ _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
 
 @dataclass(frozen=True)
 class ClusterSpec:
-    """Where a cluster's address and credentials come from. Fields past `trusted` are kubectl's flags."""
+    """Where a cluster's address and credentials come from. Most fields are kubectl's flags."""
 
     kubeconfig: str | Mapping[str, Any] | None = field(default=None, repr=False)
     """A path or a parsed file. Default: `$KUBECONFIG`, `~/.kube/config`, then the pod's service account."""
@@ -47,6 +48,12 @@ class ClusterSpec:
     as_groups: tuple[str, ...] = ()
     as_user_extra: tuple[str, ...] = ()
     """Each as `KEY=VALUE`."""
+    relay: str | None = None
+    """The namespace in which the cluster's relay runs."""
+
+    def __post_init__(self) -> None:
+        if self.relay is not None:
+            Target.pod("any", namespace=self.relay)  # checks the name, which goes into a URL
 
     def beside(self, default: "ClusterSpec") -> "ClusterSpec":
         """A config's named cluster as it is opened: with no kubeconfig of its own, it has the default's."""
@@ -167,6 +174,20 @@ class Config:
     shutdown: Shutdown = Shutdown()
     ingress: IngressSpec | None = None
     memory_budget: int = MEMORY_BUDGET
+    relay: str | None = None
+    """The default cluster's."""
+
+    def with_relay(self, flag: str | None) -> "Config":
+        """With `--relay` in place of `relay`. Raises if a target then lacks a relay that it needs."""
+        relays = {None: flag or self.relay} | {name: each.relay for name, each in self.clusters.items()}
+        for forward in self.forwards:
+            for target in forward.targets:
+                if plan(target, http=True).transports[0].needs_relay and not relays[target.cluster]:
+                    where = f" for the cluster {target.cluster}" if target.cluster else ""
+                    raise NeedsRelay.because(
+                        f"the forward {forward.name} needs a relay, and none is named{where}"
+                    )
+        return replace(self, relay=relays[None])
 
 
 def clusters_of(spec: ForwardSpec) -> set[str]:
@@ -174,6 +195,13 @@ def clusters_of(spec: ForwardSpec) -> set[str]:
     allowed = spec.options.get("allowClusters") if spec.protocol == "gateway" else None
     names = {target.cluster for target in spec.targets if target.cluster}
     return names | set(map(str, allowed)) if isinstance(allowed, list) else names
+
+
+def clusters_needed(spec: ForwardSpec) -> set[str | None]:
+    """Those that it cannot do without. None is the default cluster."""
+    targets = (target for target in spec.targets if target.kind != "url")
+    needs_default = spec.protocol == "gateway" or any(target.cluster is None for target in targets)
+    return {None, *clusters_of(spec)} if needs_default else {*clusters_of(spec)}
 
 
 def parse_duration(value: str | float) -> float:

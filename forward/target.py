@@ -101,7 +101,7 @@ class _Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Target:
-    """A Service, pod, workload, node or URL, and a port on it."""
+    """A Service, pod, workload, node, host or URL, and a port on it."""
 
     kind: str
     name: str | None = None
@@ -132,6 +132,8 @@ class Target:
     """`one` keeps to one pod until it goes. `auto` spreads, unless the Service has a session affinity."""
     include_unready: bool = False
     """Whether pods that run but are not ready count too, after the ready ones."""
+    pods_only: bool = False
+    """For a gateway's clients: no ExternalName, no address that a Pod does not give, and no relay's port."""
 
     def __post_init__(self) -> None:
         check_type("kind", self.kind, str, "text")
@@ -142,6 +144,9 @@ class Target:
         if self.kind == "url":
             if not _HOST.fullmatch(self.name or ""):
                 raise ConfigError(f"{self.name!r} is not a host name")
+        elif parse_kind(self.kind) == "host":
+            object.__setattr__(self, "kind", "host")
+            self._check_host()
         else:
             object.__setattr__(self, "kind", parse_kind(self.kind))
             self._check_identity()
@@ -157,11 +162,18 @@ class Target:
         if self.transport not in ("auto", *(reaching := transports_reaching(self.kind))):
             cure = "use the transport " + " or ".join(reaching)
             raise ConfigError(f"{TRANSPORTS[self.transport].title} cannot reach a {self.kind}; {cure}")
-        if self.kind == "node" and isinstance(self.port, str):
-            raise ConfigError(f"a node's port is a number, not {self.port!r}")
+        if self.kind in ("node", "host") and isinstance(self.port, str):
+            raise ConfigError(f"a {self.kind}'s port is a number, not {self.port!r}")
         if has_credentials(self) and (reason := objection(plan(self, http=True).transports[0], self)):
             cure = "; use the transport direct" * (self.kind == "node" and self.transport == "auto")
             raise ConfigError(f"cannot send credentials to {self} this way: {reason}{cure}")
+
+    def _check_host(self) -> None:
+        if self.selector is not None or not isinstance(self.name, str):
+            raise ConfigError("a host target takes a name or an address, and no label selector")
+        if not _HOST.fullmatch(name := self.name.removeprefix("[").removesuffix("]")) or name.count(":") == 1:
+            raise ConfigError(f"{self.name!r} is not a host name or an address; give the port apart from it")
+        object.__setattr__(self, "name", name.lower())
 
     def _check_identity(self) -> None:
         if (self.name is None) == (self.selector is None):
@@ -201,6 +213,11 @@ class Target:
     ) -> Target:
         """A node. Without a port, its kubelet."""
         return cls("node", name, selector=_optional_selector(selector), **options)
+
+    @classmethod
+    def host(cls, name: str, **options: Unpack[_Options]) -> Target:
+        """A name or an address as the cluster sees it, such as a managed database's. It takes the relay."""
+        return cls("host", name, **options)
 
     @classmethod
     def url(cls, url: str, *, tls: Tls | None = None, token_file: FilePath | None = None) -> Target:
@@ -267,11 +284,13 @@ def parse_kind(text: str) -> str:
     """Return the kind that `text` spells: `svc`, `Services`, `deployments.v1.apps`..."""
     word, _, qualifier = text.lower().partition(".")
     typed_group = re.sub(r"^v1(?:beta[0-9])?\.", "", qualifier)  # kubectl takes the start of one
+    if text.lower() == "host":
+        return "host"
     for kind, (group, short) in KINDS.items():
         if word in (kind, f"{kind}s", short) and group.startswith(typed_group):
             return kind
     near = get_close_matches(word, KINDS, n=1)
-    hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(KINDS)}"
+    hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(KINDS)}, host"
     raise ConfigError(f"cannot forward to the kind {text!r}; {hint}")
 
 

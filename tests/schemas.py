@@ -1,4 +1,4 @@
-"""Rewrite the two JSON Schemas that follow from the config model: `python -m tests.schemas`."""
+"""Rewrite the JSON Schemas of the config file and the charts: `python -m tests.schemas`."""
 
 import json
 from pathlib import Path
@@ -81,11 +81,12 @@ def values_schema():
         allowNodes=FLAG,
         accessLog=FLAG,
         tokenFile={"type": ["string", "null"]},
-        transport=one_of("auto", "portforward", "proxy"),
+        transport=one_of("auto", "portforward", "relay", "proxy"),
     )
     options = [options_for("tcp"), options_for("http", accessLog=FLAG, forwardedHeaders=FLAG), gateway]
+    relay = TEXT | {"pattern": "^$|" + config["Cluster"]["properties"]["relay"]["pattern"]}
     cluster = section(
-        ["secretName"], secretName=TEXT, key=TEXT | {"pattern": key}, context=TEXT, trusted=FLAG
+        ["secretName"], secretName=TEXT, key=TEXT | {"pattern": key}, context=TEXT, trusted=FLAG, relay=relay
     )
     forward = {"allOf": [{"$ref": "#/$defs/Forward"}, *options]}
     rule = section(
@@ -110,6 +111,7 @@ def values_schema():
             "additionalProperties": {"if": {"type": "null"}, "else": {"$ref": "#/$defs/KnownForward"}},
         },
         clusters=MAP | {"propertyNames": {"pattern": name}, "additionalProperties": cluster},
+        relay=relay,
         files=LABELS | {"propertyNames": {"pattern": key, "not": {"const": "forward.yaml"}}},
         admin=section(port={"type": "integer", "minimum": 1024, "maximum": 65535}),
         shutdown=section(
@@ -159,10 +161,35 @@ def values_schema():
     return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "$defs": definitions}
 
 
+def relay_values_schema():
+    shared = values_schema()["properties"]
+    kind = one_of("User", "Group", "ServiceAccount")
+    subject = section(["kind", "name"], kind=kind, name=TEXT, namespace=TEXT, apiGroup=TEXT)
+    host = r"(\[[0-9a-fA-F:.]+\]|[-\w.]+)"
+    network = r"[0-9a-fA-F:.]+(/[0-9]{1,3})?"
+    rule = rf"^({network}|\[{network}\](/[0-9]{{1,3}})?|(\*\.)?[-\w.]+)(:[0-9]{{1,5}})?$"
+    names = """image imagePullSecrets replicaCount admin resources securityContext podSecurityContext
+        commonLabels podLabels podAnnotations nodeSelector tolerations affinity topologySpreadConstraints
+        priorityClassName extraArgs enabled global"""
+    values = section(
+        **{name: shared[name] for name in names.split()},
+        allow={"type": "array", "items": TEXT | {"pattern": rule}},
+        users={"type": "array", "items": subject},
+        resumeTimeout=shared["shutdown"]["properties"]["drain"],
+        drainSeconds=COUNT,
+        test=section(destinations={"type": "array", "items": TEXT | {"pattern": rf"^{host}:[0-9]{{1,5}}$"}}),
+        commonAnnotations=LABELS,
+        hostAliases=MAPS,
+        dnsConfig=MAP,
+    )
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **values}
+
+
 def generated():
     schemas = {
         "docs/forward.schema.json": json_schema(),
         "charts/forward/values.schema.json": values_schema(),
+        "charts/forward-relay/values.schema.json": relay_values_schema(),
     }
     return {ROOT / path: json.dumps(schema, indent=2) + "\n" for path, schema in schemas.items()}
 

@@ -11,6 +11,7 @@ fullnameOverride: ""
 # A list, or a map by name. It has no default, since Helm warns when one kind replaces the other.
 forwards:
 clusters: {}
+relay: ""
 files: {}
 admin:
   port: 9091

@@ -12,7 +12,7 @@ from forward.errors import ForwardError
 from forward.resolve.hints import list_metadata
 from forward.resolve.rules import collection
 from forward.spec import ClusterSpec
-from forward.target import KINDS, Target
+from forward.target import KINDS, Target, parse_kind
 
 PATIENCE_SECONDS = 2
 
@@ -54,6 +54,8 @@ def _names(ctx: click.Context, kind: str | None) -> list[str]:
 
 
 async def _list(cluster: ClusterSpec, kind: str | None) -> list[str]:
+    if kind and parse_kind(kind) == "host":
+        return []
     with trio.move_on_after(PATIENCE_SECONDS):
         async with open_dialers(cluster) as dialers:
             path = "/api/v1/namespaces"

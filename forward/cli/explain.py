@@ -129,7 +129,8 @@ def render(report: Report) -> str:
     }.items():
         if lines:
             parts.append("\n".join([click.style(title, bold=True), *map(_format, lines)]))
-    return "\n\n".join([*parts, "\n".join(_role(report.role))])
+    roles = ["\n".join(_role(role)) for role in (report.role, report.relay_role) if role]
+    return "\n\n".join([*parts, "\n---\n".join(roles)])
 
 
 def _format(line: Line) -> str:
@@ -174,7 +175,8 @@ def _path(report: Report) -> Iterator[Line]:
 def _rights(report: Report) -> Iterator[Line]:
     for right in report.rights:
         name = f" named {right.name}" if right.name else ""
-        what = f"{right.resource}{name} (for {', '.join(right.transports)})"
+        where = f" in namespace {right.namespace}" if right.namespace else ""
+        what = f"{right.resource}{name}{where} (for {', '.join(right.transports)})"
         for mark, verbs in (("ok", right.held), ("no", right.missing), ("?", right.unknown)):
             if verbs:
                 yield mark, f"{', '.join(verbs)} on {what}"

@@ -24,6 +24,7 @@ _COMMANDS = {
     "request": "request",
     "explain": "explain",
     "inject": "inject",
+    "relay": "relay",
     "status": "admin",
     "wait": "admin",
     "quit": "admin",

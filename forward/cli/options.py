@@ -136,6 +136,9 @@ _CLUSTER_FLAGS = combine(
     ),
     click.option("-s", "--server", help="The apiserver's URL. kubectl's other connection flags work too."),
     click.option("--token", help="A bearer token for the apiserver."),
+    click.option(
+        "--relay", metavar="NAMESPACE", shell_complete=complete_namespace, help="Where the relay runs."
+    ),
     click.option("--as", "as_user", help="A user to impersonate."),
     click.option("--as-group", "as_groups", multiple=True, hidden=True),
     click.option("--as-user-extra", multiple=True, hidden=True),

@@ -40,7 +40,8 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
 
     source = Source(file)
     if check:
-        click.echo(f"{printable(file)} is valid: {len(source.load().forwards)} forward(s)")
+        config = source.load().with_relay(cluster.relay)
+        click.echo(f"{printable(file)} is valid: {len(config.forwards)} forward(s)")
         return
     from forward.daemon.serve import serve
 

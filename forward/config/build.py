@@ -40,6 +40,7 @@ class Builder:
             shutdown=spec.Shutdown(**vars(file.shutdown)),
             memory_budget=file.memory_budget,
             ingress=spec.IngressSpec(**vars(file.ingress)) if file.ingress else None,
+            relay=file.relay,
         )
 
     def _cluster(self, cluster: model.Cluster) -> spec.ClusterSpec:
@@ -48,6 +49,7 @@ class Builder:
             kubeconfig=None if cluster.kubeconfig is None else str(self._path(cluster.kubeconfig)),
             context=cluster.context,
             trusted=is_own if cluster.trusted is None else cluster.trusted,
+            relay=cluster.relay,
         )
 
     def _forward(self, forward: model.Forward, at: Place) -> spec.ForwardSpec:

@@ -87,6 +87,9 @@ Name = Annotated[
     str, _matching(_NAME, "use up to 63 letters, digits, -, _ and ., starting with a letter or digit")
 ]
 ObjectName = Annotated[str, _matching(_OBJECT_NAME, _LOWER_CASE_ONLY)]
+TargetName = Annotated[
+    str, _matching(rf"{_OBJECT_NAME}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", _LOWER_CASE_ONLY)
+]
 Namespace = Annotated[str, _matching(_DNS_LABEL, _LOWER_CASE_ONLY)]
 Hostname = Annotated[str, Syntax(lambda v: names.parse_hostname(_text(v)), type="string")]
 Flag = Annotated[bool, Syntax(_flag, type="boolean")]

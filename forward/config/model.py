@@ -25,8 +25,8 @@ class Tls(Section):
 
 
 class Target(Section):
-    kind: fields.Kind = _key("service, pod, node or a workload, in any of kubectl's spellings.", "service")
-    name: fields.ObjectName | None = _key("The object's name.")
+    kind: fields.Kind = _key("service, pod, node or a workload, as kubectl spells it; or host.", "service")
+    name: fields.TargetName | None = _key("The object's name, or a host's name or address.")
     selector: fields.Selector | None = _key("The object's own labels, in place of a name.")
     namespace: fields.Namespace | None = _key("Default: the context's, or the pod's own.")
     port: fields.Port | None = _key("A number or a name. May be left out if the target has just one.")
@@ -78,6 +78,7 @@ class Cluster(Section):
     trusted: fields.Flag | None = _key(
         "Whether the kubeconfig may run commands and name files. Default: only the user's own may."
     )
+    relay: fields.Namespace | None = _key("The namespace in which its relay runs.")
 
 
 class Admin(Section):
@@ -102,6 +103,7 @@ class File(Section):
     version: fields.Version = _key("The format's version.", 1)
     forwards: list[Forward] = _key("The listeners, and what each reaches.", ...)
     clusters: dict[fields.Name, Cluster] = _key("Other clusters, for targets to name.", {})
+    relay: fields.Namespace | None = _key("The namespace in which the default cluster's relay runs.")
     admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")
     shutdown: Shutdown = _key("What follows SIGTERM.", {})
     memory_budget: fields.Size = _key(

@@ -25,6 +25,7 @@ RETRY_REFUSED = 10.0
 
 class Credentials:
     def __init__(self, spec: ClusterSpec) -> None:
+        self.spec = spec
         self._loader = Loader(spec)
         self._result: Access | BaseException | None = None
         self._good_until = -math.inf

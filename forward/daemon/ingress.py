@@ -24,7 +24,7 @@ _WRITES = ("created", "updated", "deleted")
 class IngressKeeper:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._api = state.clusters.dialers(None).api
+        self._api = state.clusters.default.api  # which no reload closes
         self._retired: list[IngressSpec] = []  # of earlier configs, and still to be deleted
 
     async def run(self) -> None:

@@ -14,13 +14,11 @@ from forward.daemon.status import objections, visible_forwards
 from forward.engine import Forward
 from forward.forwarders.stats import BUCKETS, Histogram
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
 # All that a connection can meet. A series that starts at 1 shows no increase, so an alert would miss it.
 REASONS = (
     *("api", "config", "conflict", "credentials", "cut", "error", "forbidden", "invalid", "no_endpoint"),
     *("not_found", "overloaded", "pod_gone", "refused", "rejected", "response", "timeout", "tls"),
-    *("unauthorized", "unavailable", "unsupported"),
+    *("unauthorized", "unavailable", "unsupported", "not_allowed"),
 )
 
 _BOUNDS = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
@@ -99,7 +97,23 @@ def _of_clusters(state: State) -> list[Metric]:
     for name, dialers in state.clusters.all().items():
         tunnels.add_metric([name or "", "idle"], dialers.tunnels.idle)
         tunnels.add_metric([name or "", "in_use"], dialers.tunnels.lent)
-    return [up, last_success, tunnels]
+    return [up, last_success, tunnels, *_of_relays(state)]
+
+
+def _of_relays(state: State) -> list[Metric]:
+    up = GaugeMetricFamily(
+        "forward_relay_link_up", "Whether there is a link to the relay.", labels=["cluster"]
+    )
+    resumptions = CounterMetricFamily(
+        "forward_relay_link_resumptions",
+        "Links to the relay that were lost and replaced.",
+        labels=["cluster"],
+    )
+    for name, dialers in state.clusters.all().items():
+        if dialers.relay and (status := dialers.relay.status()):
+            up.add_metric([name or ""], status.pod is not None)
+            resumptions.add_metric([name or ""], status.resumptions)
+    return [up, resumptions]
 
 
 def _of_process(state: State) -> Iterator[Metric]:

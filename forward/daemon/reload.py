@@ -46,8 +46,8 @@ class Reloader:
     async def apply(self, config: Config) -> None:
         """Put `config` in force, or raise and leave the running one."""
         state, engine = self._state, self._state.engine
-        before = dict(engine.forwards)
-        async with self._moving_admin(config.admin), state.clusters.switching(config.clusters, engine):
+        before, config = dict(engine.forwards), config.with_relay(state.clusters.default_spec.relay)
+        async with self._moving_admin(config.admin), state.clusters.switching(config, engine):
             await engine.apply(config.forwards, drain=config.shutdown.drain)
         for name in before.keys() - engine.forwards.keys():
             log.info("%s: removed", name, extra={"forward": name})

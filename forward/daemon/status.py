@@ -3,12 +3,12 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from forward.daemon.clusters import clusters_needed
 from forward.daemon.health import Health
 from forward.daemon.state import State
 from forward.dial.dialer import TargetStatus
 from forward.engine import Forward
 from forward.errors import ForwardError, printable
+from forward.spec import clusters_needed
 from forward.target import Target
 
 Json = dict[str, Any]
@@ -58,7 +58,7 @@ def describe(state: State) -> Json:
             "reloads": dict(state.reloads),
             "error": state.reload_error,
         },
-        "clusters": [_cluster(*each) for each in state.health.items()],
+        "clusters": [_cluster(*each) | {"relay": _relay(state, each[0])} for each in state.health.items()],
         "forwards": [_forward(forward) for forward in visible_forwards(state)],
         "ingress": {
             "name": ingress and ingress.name,
@@ -79,6 +79,13 @@ def _cluster(name: str | None, health: Health) -> Json:
         "downSince": _time(outage.since if outage else None),
         "lastSuccessAt": _time(health.api.last_success),
     }
+
+
+def _relay(state: State, cluster: str | None) -> Json | None:
+    dialers = state.clusters.all().get(cluster)
+    if not (dialers and dialers.relay and (status := dialers.relay.status())):
+        return None
+    return vars(status) | {"problem": status.problem and str(status.problem)}
 
 
 def _forward(forward: Forward) -> Json:

@@ -11,6 +11,7 @@ from forward.dial.balancer import Balancer
 from forward.errors import (
     ConfigError,
     ForwardError,
+    NeedsRelay,
     NoEndpoint,
     NotFound,
     PodGone,
@@ -105,7 +106,7 @@ class Attempts:
         elif cause and not isinstance(cause, NoEndpoint):
             # A Service that was there may be in the middle of being replaced. One that never was is a typo.
             may_return = isinstance(cause, NotFound | ConfigError) or is_transient(cause)
-            if not (resolver.has_worked and may_return):
+            if not (resolver.has_worked and may_return) or isinstance(cause, NeedsRelay):
                 raise copy_error(cause)
         with trio.move_on_at(min(trio.current_time() + pause, self._deadline)):
             await resolver.changed.wait()

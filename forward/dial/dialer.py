@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 
 import trio
 
 from forward.dial.affinity import Pins
 from forward.dial.backend import Backend
+from forward.dial.failover import Detour
 from forward.dial.fallback import Fallback, blame, calls_for_fallback
 from forward.dial.upstream import Upstream
-from forward.errors import Forbidden, ForwardError, Refused, Unsupported, copy_error
+from forward.errors import Cut, Forbidden, ForwardError, NotAllowed, Refused, Unsupported, copy_error
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
-from forward.net.stream import Stream
+from forward.net.stream import Stream, confirmed
 from forward.plan import TransportSpec, plan
 from forward.resolve.mirrors import Mirrors
 from forward.spec import Timeouts
@@ -48,7 +49,9 @@ class Dialer:
         self.holders = 0
         """How many listeners want it kept, and kept warm."""
         self.idle_ticks = 0
-        self._stream_plan, self._request_plan = plan(target, http=False), plan(target, http=True)
+        relay = bool(mirrors.api.credentials.spec.relay)
+        self._stream_plan = plan(target, http=False, relay=relay)
+        self._request_plan = plan(target, http=True, relay=relay)
         self._backend = Backend(target, secrets)
         self._upstreams = {
             spec.name: Upstream(target, spec.name, transports(spec), self._backend, mirrors, pins)
@@ -66,7 +69,19 @@ class Dialer:
         """Plain bytes to an endpoint, whatever the target's scheme."""
         self._calls += 1
         try:
-            return await self._planned(http=False)[0].open_stream(timeouts)
+            preferred, *fallbacks = self._planned(http=False)
+            if not fallbacks:
+                return await preferred.open_stream(timeouts)
+            if self._fallback.shortcut() is fallbacks[0]:
+                return await fallbacks[0].open_stream(timeouts)
+            detour = Detour(
+                partial(self._open_fallback, fallbacks[0], timeouts),
+                partial(self._fallback.remember, preferred, None),
+            )
+            try:
+                return await preferred.open_stream(timeouts, detour)
+            except ForwardError as error:
+                return await detour.open(error)
         finally:
             self._calls -= 1
 
@@ -83,7 +98,7 @@ class Dialer:
             if (upstream := self._fallback.shortcut()) and not upstream.objection(request):
                 try:
                     return await upstream.send(request, nursery, timeouts)
-                except (Refused, Forbidden):
+                except (Refused, Forbidden, NotAllowed):
                     if not request.replayable:
                         raise
             return await self._send_by_plan(request, nursery, timeouts)
@@ -92,17 +107,16 @@ class Dialer:
 
     async def wait_ready(self, timeout: float, *, http: bool) -> Endpoint:
         """Return an endpoint once there is a way to it, or raise what a connection would meet."""
-        upstreams = self._planned(http=http)
+        preferred, *fallbacks = self._planned(http=http)
         if http and self._backend.credentials:
             await self._backend.credentials.current(timeout)
-        for upstream, fallback in pairwise(upstreams):
-            try:
-                return await upstream.wait_ready(timeout)
-            except ForwardError as error:
-                if not calls_for_fallback(error):
-                    raise
-                self._fallback.remember(fallback, error)
-        return await upstreams[-1].wait_ready(timeout)
+        try:
+            return await preferred.wait_ready(timeout)
+        except ForwardError as error:
+            if not (fallback := _first_called_for(fallbacks, error)):
+                raise
+            self._fallback.remember(fallback, error)
+        return await fallback.wait_ready(timeout)
 
     def hold(self) -> None:
         self.holders += 1
@@ -115,9 +129,10 @@ class Dialer:
     def status(self, *, http: bool) -> TargetStatus:
         upstream, why = self._preferred, self._request_plan.why
         reason = self._fallback.reason or upstream.resolver.problem
-        if http and len(self._upstreams) > 1 and reason and calls_for_fallback(reason):
-            upstream = self._fallback.upstream or self._planned(http=True)[1]
-            why = f"{self._preferred.title} failed: {reason}"
+        fallbacks = self._planned(http=http)[1:] if http or self._stream_plan.transports else []
+        if reason and (fallback := _first_called_for(fallbacks, reason)):
+            upstream = self._fallback.upstream if self._fallback.upstream in fallbacks else fallback
+            why = f"{self._preferred.title} failed: {getattr(reason, 'fact', reason)}"
         upstream.start()
         if http and (credentials := self._backend.credentials):
             credentials.prepare()
@@ -142,26 +157,47 @@ class Dialer:
             raise Unsupported(f"{planned.why}; use forward http")
         return [self._upstreams[spec.name] for spec in planned.transports]
 
+    async def _open_fallback(self, fallback: Upstream, timeouts: Timeouts, failure: ForwardError) -> Stream:
+        self._fallback.note_failure(failure)
+        if not calls_for_fallback(failure, fallback.name):
+            raise failure
+        try:
+            # A restarting container refuses both, and then nothing is remembered.
+            stream = await confirmed(await fallback.open_stream(timeouts))
+        except ForwardError as error:
+            raise blame(failure, fallback, error) from None
+        self._fallback.remember(fallback, failure)
+        return stream
+
     async def _send_by_plan(
         self, request: Request, nursery: trio.Nursery, timeouts: Timeouts
     ) -> ClientResponse:
-        failure, objection = None, self._request_plan.passed_over
+        first = failure = None
+        objection = self._request_plan.passed_over
         try:
             for upstream in self._upstreams.values():
+                if first and not calls_for_fallback(first, upstream.name):
+                    continue
                 if objected := upstream.objection(request):
                     objection = objected
                     continue
                 try:
                     response = await upstream.send(request, nursery, timeouts)
                 except ForwardError as error:
-                    failure = blame(failure, upstream, error)
-                    if not (calls_for_fallback(error) and request.replayable):
+                    first, failure = first or error, blame(failure, upstream, error)
+                    self._fallback.note_failure(first)
+                    if isinstance(error, Cut) or not request.replayable:
                         raise failure from None
                 else:
                     self._fallback.remember(upstream, failure)
                     return response
-            if failure is None:
+            if first is None or failure is None:
                 raise Unsupported(f"only {self._preferred.title} reaches {self.target}, and {objection}")
-            raise copy_error(failure, f"; {objection}" if objection else "")
+            is_passed_over = objection and calls_for_fallback(first, "proxy")
+            raise copy_error(failure, f"; {objection}" if is_passed_over else "")
         finally:
-            del failure  # its traceback holds this frame, and so the request's body, in a cycle
+            del first, failure  # a traceback holds this frame, and so the request's body, in a cycle
+
+
+def _first_called_for(fallbacks: list[Upstream], error: ForwardError) -> Upstream | None:
+    return next((each for each in fallbacks if calls_for_fallback(error, each.name)), None)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import trio
 
@@ -20,6 +20,9 @@ from forward.spec import ClusterSpec
 from forward.target import Target
 from forward.transports.interface import Transport, transport_class
 from forward.transports.portforward import PortForward
+
+if TYPE_CHECKING:
+    from forward.transports.relay.transport import Relay
 
 # Of the targets that no listener names: how many are kept, and for how many ticks of a second once idle.
 MAX_TARGETS = 256
@@ -44,6 +47,11 @@ class Dialers:
     @property
     def tunnels(self) -> PortForward:
         return cast(PortForward, self.transport(TRANSPORTS["portforward"]))
+
+    @property
+    def relay(self) -> "Relay | None":
+        """None unless a target's plan has it."""
+        return cast("Relay | None", self._transports.get("relay"))
 
     def transport(self, spec: TransportSpec) -> Transport:
         if spec.name not in self._transports:

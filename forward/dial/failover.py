@@ -1,6 +1,7 @@
 """A stream that moves to another endpoint when it learns, late, that the first refused it."""
 
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import trio
 
@@ -11,12 +12,22 @@ from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
 from forward.transports.interface import StreamTransport
 
 
+class Detour(NamedTuple):
+    """Another transport, for a stream that every endpoint has refused."""
+
+    open: Callable[[ForwardError], Awaitable[Stream]]
+    """Given why. Returns a stream that an endpoint has taken."""
+    on_unneeded: Callable[[], None]
+
+
 class FailoverStream(Layer):
     """Counts as its endpoint's load until it closes, and keeps its first bytes while a refusal may come."""
 
-    def __init__(self, inner: Stream, transport: StreamTransport, attempts: Attempts) -> None:
+    def __init__(
+        self, inner: Stream, transport: StreamTransport, attempts: Attempts, detour: Detour | None = None
+    ) -> None:
         super().__init__(inner)
-        self._transport, self._attempts = transport, attempts
+        self._transport, self._attempts, self._detour = transport, attempts, detour
         self._kept: list[Data] | None = [] if transport.refuses_late else None
         self._maybe_closed = False
         self._kept_size = 0
@@ -37,6 +48,8 @@ class FailoverStream(Layer):
             return None
         if data:
             self._kept = None
+            if self._detour:
+                self._detour.on_unneeded()
         return data
 
     async def _readable(self) -> None:
@@ -128,9 +141,7 @@ class FailoverStream(Layer):
     async def _reopen(self, refusal: ForwardError) -> None:
         self.inner.close()
         try:
-            if self._attempts.endpoint:  # not after a move that was cancelled
-                self._attempts.failed(copy_error(refusal))
-            self.inner = await self._attempts.connect(self._transport)
+            self.inner, may_refuse = await self._next_stream(refusal)
         except ForwardError as error:
             self._fatal = copy_error(error)
             return
@@ -140,5 +151,18 @@ class FailoverStream(Layer):
         self._refusal = None
         if self._kept:
             self.inner.write(b"".join(self._kept))
+        if not may_refuse:
+            self._kept = None
         if self._sent_eof:
             self.inner.write_eof(maybe_closed=self._maybe_closed)
+
+    async def _next_stream(self, refusal: ForwardError) -> tuple[Stream, bool]:
+        """Also returns whether it may yet be refused."""
+        try:
+            if self._attempts.endpoint:  # not after a move that was cancelled
+                self._attempts.failed(copy_error(refusal))
+            return await self._attempts.connect(self._transport), True
+        except ForwardError as error:
+            if self._detour is None:
+                raise
+            return await self._detour.open(error), False

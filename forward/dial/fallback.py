@@ -6,8 +6,18 @@ import trio
 
 from forward.concurrency.backoff import Backoff
 from forward.dial.upstream import Upstream
-from forward.errors import Forbidden, ForwardError, NoEndpoint, PodGone, Refused, Unsupported, copy_error
-from forward.plan import plan
+from forward.errors import (
+    Cut,
+    Forbidden,
+    ForwardError,
+    NeedsRelay,
+    NoEndpoint,
+    PodGone,
+    Refused,
+    Unsupported,
+    copy_error,
+)
+from forward.plan import TRANSPORTS, plan
 from forward.target import Target
 
 log = logging.getLogger("forward")
@@ -33,9 +43,12 @@ class Fallback:
 
     def remember(self, upstream: Upstream, reason: ForwardError | None) -> None:
         """`upstream` has worked: after the failure `reason`, or else as the preferred one."""
+        if isinstance(reason, NeedsRelay):
+            reason = NeedsRelay(reason.fact)  # there is one, so the advice goes
         if reason and not self.upstream:
-            log.warning(
-                "%s: using %s, as %s failed: %s", self._target, upstream.title, self._preferred, reason
+            level = logging.INFO if isinstance(reason, NeedsRelay) else logging.WARNING
+            log.log(
+                level, "%s: using %s, as %s failed: %s", self._target, upstream.title, self._preferred, reason
             )
             self._retry_at = trio.current_time() + self._backoff.next()
         elif self.upstream and not reason:
@@ -43,14 +56,31 @@ class Fallback:
             self._backoff.reset()
         self.upstream, self.reason = (upstream, copy_error(reason)) if reason else (None, None)
 
+    def note_failure(self, error: ForwardError) -> None:
+        """Of the preferred transport. A right that is taken away must not leave the relay in use."""
+        if (
+            self.upstream
+            and isinstance(error, Forbidden)
+            and not calls_for_fallback(error, self.upstream.name)
+        ):
+            self.upstream = self.reason = None
 
-def calls_for_fallback(error: ForwardError) -> bool:
-    """No right to the transport, no way for it through a middlebox, or an address that the app is not on."""
-    return isinstance(error, Forbidden | Unsupported | Refused) and not isinstance(error, PodGone)
+
+def calls_for_fallback(error: ForwardError, fallback: str) -> bool:
+    """Whether `auto` goes on to that transport after the preferred one's `error`."""
+    if isinstance(error, Refused):
+        return not isinstance(error, PodGone)  # the app may be bound to its pod IP alone
+    if TRANSPORTS[fallback].needs_relay:
+        return isinstance(error, NeedsRelay)  # never to go round a missing right
+    return isinstance(error, Forbidden | Unsupported)  # the second is a middlebox that passes no upgrade
 
 
 def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) -> ForwardError:
     """Of a transport's failure and its fallback's, the one that tells the user what to mend."""
+    if isinstance(first, NeedsRelay):
+        return second
+    if first and TRANSPORTS[fallback.name].needs_relay and not isinstance(second, Refused | Cut):
+        return copy_error(first, f"; nor does {fallback.title} work: {second}")
     if isinstance(first, Refused) and isinstance(second, Forbidden | Refused | Unsupported | NoEndpoint):
         return first
     if first and isinstance(second, Forbidden):

@@ -9,7 +9,7 @@ from forward.dial.affinity import Pins
 from forward.dial.attempts import Attempts
 from forward.dial.backend import Backend
 from forward.dial.balancer import Balancer
-from forward.dial.failover import FailoverStream
+from forward.dial.failover import Detour, FailoverStream
 from forward.dial.requests import PooledRequests, send_through
 from forward.errors import Forbidden, ForwardError
 from forward.http.client import ClientResponse
@@ -49,10 +49,10 @@ class Upstream:
             self._resolving = trio.CancelScope()
             self._transport.nursery.start_soon(self._resolve, self._resolving)
 
-    async def open_stream(self, timeouts: Timeouts) -> Stream:
+    async def open_stream(self, timeouts: Timeouts, detour: Detour | None = None) -> Stream:
         assert isinstance(self._transport, StreamTransport)
         attempts = self._attempts(timeouts)
-        return FailoverStream(await attempts.connect(self._transport), self._transport, attempts)
+        return FailoverStream(await attempts.connect(self._transport), self._transport, attempts, detour)
 
     async def send(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> ClientResponse:
         transport, attempts = self._transport, self._attempts(timeouts)

@@ -15,7 +15,7 @@ from forward.net.listen import Listener
 from forward.net.peer import is_reset
 from forward.net.poller import Poller
 from forward.net.sockets import SocketStream
-from forward.spec import ForwardSpec, clusters_of
+from forward.spec import ForwardSpec, clusters_needed
 from forward.target import Target
 
 log = logging.getLogger("forward")
@@ -48,7 +48,7 @@ class Forward:
         poller: Poller | None,
     ) -> None:
         self.spec, self.stats = spec, stats
-        self.clusters = {name: dialers_for(name) for name in clusters_of(spec)}
+        self.clusters = {name: dialers_for(name) for name in clusters_needed(spec)}
         self.context = EngineContext(spec, dialers_for, stats)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""

@@ -1,6 +1,6 @@
 """The explanation of each target of a config's forwards, by its own cluster and protocol."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 import trio
@@ -33,6 +33,7 @@ async def explain_forwards(
 ) -> list[Finding]:
     """In the config's order. Raises only for a name that no forward has."""
     findings = []
+    default = replace(default, relay=default.relay or config.relay)
     limiter = trio.CapacityLimiter(AT_ONCE)
 
     async def examine(finding: Finding, target: Target, protocol: str) -> None:

@@ -11,7 +11,7 @@ from forward.dial.dialers import Dialers, open_dialers
 from forward.errors import ConfigError, Forbidden, ForwardError, NotFound, Refused, Timeout, Unavailable
 from forward.explain.path import follow
 from forward.explain.report import Apiserver, Report
-from forward.explain.rights import review, smallest_role
+from forward.explain.rights import review, smallest_roles
 from forward.explain.trials import try_transport
 from forward.explain.verdict import decide
 from forward.kube.client import ApiClient
@@ -24,14 +24,14 @@ _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: float) -> Report:
     """`timeout` is for each step. Only a `ConfigError` is raised: every other fault is in the report."""
-    planned = plan(target, http=protocol == "http")
+    planned = plan(target, http=protocol == "http", relay=bool(cluster.relay))
     if not (transports := [spec.name for spec in planned.transports]):
         raise ConfigError(f"{planned.why}; add --protocol http")
     report = Report(str(target), target.namespace, target.port, protocol)
     choice = None
     async with open_dialers(cluster) as dialers:
         await _greet(dialers.api, report.apiserver, timeout)
-        if report.apiserver.url and target.kind != "node":
+        if report.apiserver.url and target.kind not in ("node", "host"):
             report.namespace = target.namespace or await dialers.api.default_namespace()
             target = replace(target, namespace=report.namespace)
         if report.apiserver.error:
@@ -39,7 +39,8 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
         else:
             choice = await _examine(dialers, target, transports, report, timeout)
     report.choice = choice
-    report.role = smallest_role(target, protocol, choice or transports[0])
+    report.role, *others = smallest_roles(target, protocol, choice or transports[0], cluster.relay)
+    report.relay_role = others[0] if others else None
     return report
 
 

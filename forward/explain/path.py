@@ -17,6 +17,8 @@ MAX_MATCHES = 10
 
 async def follow(api: ApiClient, target: Target, path: Path) -> None:
     """Fills `path` as it goes, so that a time limit loses nothing."""
+    if target.kind == "host":
+        return
     try:
         found = await _list(
             api, Query(collection(target.kind, target.namespace), target.name, target.selector)
@@ -40,6 +42,9 @@ async def follow(api: ApiClient, target: Target, path: Path) -> None:
 
 async def _fill(api: ApiClient, target: Target, owner: Object, match: Match) -> None:
     wanted = target.port
+    if owner["spec"].get("type") == "ExternalName":
+        match.error = f"it is an alias of {owner['spec'].get('externalName')}"
+        return
     if target.kind == "service":
         ports = owner["spec"].get("ports") or ()
         match.ports = [_describe_port(port) for port in ports]

@@ -52,6 +52,8 @@ class Permission:
     missing: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     """The verbs for which the apiserver would not say."""
+    namespace: str | None = None
+    """Set where it is not the target's."""
 
 
 @dataclass
@@ -93,3 +95,5 @@ class Report:
     """The transport to use, or None if none works."""
     why: str = ""
     role: dict[str, Any] = field(default_factory=dict)
+    relay_role: dict[str, Any] | None = None
+    """A second one, in the relay's namespace."""

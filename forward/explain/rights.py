@@ -23,26 +23,44 @@ async def review(
 ) -> list[Permission]:
     permissions: dict[Right, Permission] = {}
     for transport in transports:
-        for right in target_rights(replace(target, transport=transport), protocol):
+        for right in target_rights(
+            replace(target, transport=transport), protocol, api.credentials.spec.relay
+        ):
             resource = f"{right.resource}.{right.group}" if right.group else right.resource
-            permissions.setdefault(right, Permission(resource, right.name, [])).transports.append(transport)
+            permission = Permission(resource, right.name, [], namespace=_elsewhere(right, target))
+            permissions.setdefault(right, permission).transports.append(transport)
     async with trio.open_nursery() as nursery:
         for right, permission in permissions.items():
             nursery.start_soon(_ask, api, right, permission)
     return list(permissions.values())
 
 
-def smallest_role(target: Target, protocol: str, transport: str) -> Object:
-    is_node = target.kind == "node"
-    metadata = {"name": f"forward-{target.name or target.kind}"[:253].rstrip("-.")}
+def smallest_roles(target: Target, protocol: str, transport: str, relay: str | None) -> list[Object]:
+    """One for the target, then one for the relay, as far as each is needed."""
+    rights = target_rights(replace(target, transport=transport), protocol, relay)
+    name = f"forward-{target.name or target.kind}"[:253].rstrip("-.")
+    roles = []
+    if own := [right for right in rights if not _elsewhere(right, target)]:
+        is_node = target.kind == "node"
+        roles.append(
+            _role("ClusterRole" if is_node else "Role", name, None if is_node else target.namespace, own)
+        )
+    if others := [right for right in rights if _elsewhere(right, target)]:
+        roles.append(_role("Role", "forward-relay-user", relay, others))
+    return roles or [_role("Role", name, target.namespace, [])]
+
+
+def _role(kind: str, name: str, namespace: str | None, rights: list[Right]) -> Object:
     return {
         "apiVersion": "rbac.authorization.k8s.io/v1",
-        "kind": "ClusterRole" if is_node else "Role",
-        "metadata": metadata
-        if is_node or not target.namespace
-        else {**metadata, "namespace": target.namespace},
-        "rules": role_rules(target_rights(replace(target, transport=transport), protocol)),
+        "kind": kind,
+        "metadata": {"name": name} | ({"namespace": namespace} if namespace else {}),
+        "rules": role_rules(rights),
     }
+
+
+def _elsewhere(right: Right, target: Target) -> str | None:
+    return None if right.namespace in (target.namespace, EVERYWHERE) else right.namespace
 
 
 async def _ask(api: ApiClient, right: Right, permission: Permission) -> None:

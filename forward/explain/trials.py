@@ -17,7 +17,7 @@ from forward.explain.report import Certificate, Trial
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
-from forward.net.stream import Stream
+from forward.net.stream import Stream, confirmed
 from forward.plan import TRANSPORTS
 from forward.resolve.declared import look_up
 from forward.resolve.rules import rule_for
@@ -108,7 +108,7 @@ async def _reach(
         return await _answer(partial(transport.send, endpoint, target.scheme, request))
     assert isinstance(transport, StreamTransport)
     if request is None:
-        with closing(await transport.open(endpoint, Timeouts())) as stream:
+        with closing(await confirmed(await transport.open(endpoint, Timeouts()))) as stream:
             return await _listen(stream, REFUSAL_SECONDS + perf_counter() - started)
     with closing(await backend.open(transport, endpoint, Timeouts())) as stream:
         return await _answer(partial(Connection(stream).send, request))

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Mapping
 
 from forward.dial.fallback import calls_for_fallback
-from forward.errors import Cut, Forbidden, NoEndpoint, Refused, Timeout
+from forward.errors import Cut, Forbidden, NeedsRelay, NoEndpoint, Refused, Timeout
 from forward.explain.report import Path
 from forward.explain.trials import Outcome
 from forward.plan import plan
 from forward.target import Target
 
 Outcomes = Mapping[str, list[Outcome]]
+
+_ON_POD_IP = "the app listens on its pod IP only, and port-forward connects to the pod's loopback"
 
 
 def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[str | None, str]:
@@ -20,22 +22,33 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     if _works(outcomes[first]):
         return first, plan(target, http=protocol == "http").why + _some_fail(outcomes[first])
     assert error is not None
+    if (relayed := outcomes.get("relay")) and first != "relay" and calls_for_fallback(error, "relay"):
+        if _works(relayed):
+            return (
+                "relay",
+                f"port-forward failed: {error.fact if isinstance(error, NeedsRelay) else _ON_POD_IP}",
+            )
+        if isinstance(error, NeedsRelay):
+            return None, str(relayed[0].error)
     proxied = outcomes.get("proxy", []) if first != "proxy" else []
     # A server that is not HTTP takes the apiserver's connection and then breaks it.
     listens = _works(proxied) or any(isinstance(each.error, Cut) for each in proxied)
     cause = str(error)
     if type(error) is Refused and listens:
-        cause = "the app listens on its pod IP only, and port-forward connects to the pod's loopback"
+        cause = _ON_POD_IP
         if protocol == "http" and (objection := plan(target, http=True).passed_over):
             return None, f"{cause}; bind it to 0.0.0.0, since {objection}"
         if protocol == "tcp" or not _works(proxied):
-            return None, f"{cause}; bind it to 0.0.0.0, or use forward http if it speaks HTTP"
+            by_relay = f"the relay fails too: {relayed[0].error}" if relayed else "a relay would reach it too"
+            return None, f"{cause}; bind it to 0.0.0.0, or use forward http if it speaks HTTP; {by_relay}"
     elif type(error) is Refused and first == "portforward":
         is_closed = any(type(each.error) is Refused for each in proxied)
         cause += ", nor on its IP" * is_closed + "; check the app's port and address, and that it is up"
     if _works(proxied):
         fallback = (
-            "" if calls_for_fallback(error) else "; auto does not fall back for that: use --transport proxy"
+            ""
+            if calls_for_fallback(error, "proxy")
+            else "; auto does not fall back for that: use --transport proxy"
         )
         return "proxy", f"port-forward failed: {cause}{fallback}"
     if isinstance(error, NoEndpoint):

@@ -16,7 +16,7 @@ from forward.dial.dialers import Dialers
 from forward.errors import ClientCut, ConfigError, ForwardError, printable
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
-from forward.net.stream import Stream
+from forward.net.stream import Stream, confirmed
 from forward.spec import ForwardSpec
 from forward.target import Target
 
@@ -150,6 +150,10 @@ class EngineContext(Context):
             exchange.stream(scope, prepared, content) as reader,
         ):
             yield exchange.StreamResponse(reader)
+
+    async def open_confirmed(self, target: Target | None = None) -> Stream:
+        """For a client that is to be told of a refusal, where the transport can learn of one beforehand."""
+        return await confirmed(await self.open_stream(target))
 
     def dialer(self, target: Target | None = None) -> Dialer:
         if (target := target or self.spec.target) is None:

@@ -150,10 +150,10 @@ def _inject_into(
 
 
 def _rights(injection: Injection) -> list[Right]:
-    config = injection.bundle.config
+    config = injection.bundle.config.with_relay(None)
     rights = ingress_rights(config.ingress) if config.ingress else []
     for forward in config.forwards:
-        needed = forward_rights(forward)
+        needed = forward_rights(forward, config.relay)
         rights += needed
         for right in needed if injection.rbac else ():
             if right.namespace == EVERYWHERE and right.name is None:

@@ -13,23 +13,24 @@ from forward.transports.interface import transport_class
 LOOKUP = ("list", "watch")
 
 
-def target_rights(target: Target, protocol: str) -> list[Right]:
+def target_rights(target: Target, protocol: str, relay: str | None = None) -> list[Right]:
     """What it takes to find `target`, and to reach it by each transport of its plan."""
     secret = target.tls and target.tls.secret
     rights = [Right("", "secrets", LOOKUP, secret, target.namespace)] if secret else []
     if target.kind == "url":
         return rights
-    transports = plan(target, http=protocol == "http").transports or plan(target, http=True).transports
+    planned = plan(target, http=protocol == "http", relay=bool(relay))
+    transports = planned.transports or plan(target, http=True).transports
     rights += _lookups(target, picks_pods(target) or any(spec.carries_bytes for spec in transports))
-    return rights + [right for spec in transports for right in transport_class(spec).rights(target)]
+    return rights + [right for spec in transports for right in transport_class(spec).rights(target, relay)]
 
 
-def forward_rights(forward: ForwardSpec) -> list[Right]:
+def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right]:
     """What a forward needs in the default cluster. Other clusters come with credentials of their own."""
     if forward.protocol == "gateway":
-        return _gateway_rights(forward)
+        return _gateway_rights(forward, relay)
     local = [target for target in forward.targets if target.cluster is None]
-    return [right for target in local for right in target_rights(target, forward.protocol)]
+    return [right for target in local for right in target_rights(target, forward.protocol, relay)]
 
 
 def ingress_rights(ingress: IngressSpec) -> list[Right]:
@@ -54,7 +55,7 @@ def role_rules(rights: Iterable[Right]) -> list[dict[str, Any]]:
 
 
 def _lookups(target: Target, needs_pods: bool) -> list[Right]:
-    if is_fully_named(target) and not needs_pods:
+    if target.kind == "host" or (is_fully_named(target) and not needs_pods):
         return []
     namespace = EVERYWHERE if target.kind == "node" else target.namespace
     rights = [Right(KINDS[target.kind][0], f"{target.kind}s", LOOKUP, target.name, namespace)]
@@ -65,7 +66,7 @@ def _lookups(target: Target, needs_pods: bool) -> list[Right]:
     return rights
 
 
-def _gateway_rights(forward: ForwardSpec) -> list[Right]:
+def _gateway_rights(forward: ForwardSpec, relay: str | None) -> list[Right]:
     """Its clients name any pod or Service. Only with `allowNodes` does the apiserver pick a pod."""
     transport = str(forward.options.get("transport") or "auto").lower()
     allows_nodes = str(forward.options.get("allowNodes")).lower() in ("true", "yes", "on")
@@ -74,8 +75,11 @@ def _gateway_rights(forward: ForwardSpec) -> list[Right]:
         rights += [Right("", resource, LOOKUP, None, namespace) for resource in ("services", "pods")]
         for kind in ("pod", "service") if allows_nodes else ("pod",):
             anything = Target(kind, selector="any", transport=transport)
-            used = target_rights(anything, "http")
-            rights += [replace(right, namespace=namespace) for right in used if right.verbs != LOOKUP]
+            for right in target_rights(anything, "http", relay):
+                if right.namespace:  # the relay's
+                    rights.append(right)
+                elif right.verbs != LOOKUP:
+                    rights.append(replace(right, namespace=namespace))
     if allows_nodes:
         rights += [
             right for right in target_rights(Target.node(selector="any"), "http") if right.verbs != LOOKUP

@@ -163,6 +163,16 @@ class Stream(trio.abc.HalfCloseableStream):
             setattr(self, flag, False)
 
 
+async def confirmed(stream: Stream) -> Stream:
+    """A new stream, once it is known not to be refused, as far as that shows before anything is written."""
+    try:
+        await stream.deliver()
+    except BaseException:
+        stream.abort()
+        raise
+    return stream
+
+
 class Layer(Stream):
     """A stream on top of another, to which it leaves all but reading and writing."""
 

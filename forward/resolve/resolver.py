@@ -12,6 +12,7 @@ from forward.kube.endpoint import Endpoint, Readiness
 from forward.resolve.admin_ports import without_admin_ports
 from forward.resolve.hints import with_hint
 from forward.resolve.mirrors import Mirrors, Pending, View
+from forward.resolve.relay_ports import refuse_relay_ports
 from forward.resolve.rules import Absent, Rule
 from forward.target import Target
 
@@ -60,6 +61,8 @@ class Resolver:
             found = rule(target, view)
             if not target.admin_ports:
                 found = without_admin_ports(target, found, view)
+            if target.pods_only:
+                refuse_relay_ports(target, found, view)
             endpoints = tuple(dict.fromkeys(found))
         except Pending:
             return  # the last endpoints stand for the moment that a new list takes

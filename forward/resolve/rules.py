@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
-from forward.errors import ConfigError, Forbidden, ForwardError, NotFound
+from forward.errors import ConfigError, Forbidden, ForwardError, NeedsRelay, NotFound
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.kube.rights import is_fully_named, picks_pods
 from forward.kube.watch import Query
 from forward.plan import plan
+from forward.resolve.aliases import follow_alias, is_alias
 from forward.resolve.mirrors import View
 from forward.resolve.pods import in_kubectl_order, owned_pods, readiness, usable
 from forward.resolve.ports import find_port, first_port, number_of, refuse_udp, service_port_wanted
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _SERVICE_LABEL = "kubernetes.io/service-name"
 _DEFAULT_AFFINITY_SECONDS = 10800
+_MAX_ALIASES = 8
 
 
 class Absent(NotFound):
@@ -43,10 +45,12 @@ def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
         return [
             Endpoint("host", str(target.name), target.port, address=str(target.name), scheme=target.scheme)
         ]
+    if target.kind == "host":
+        if target.port is None:
+            raise ConfigError(f"name a port of {target}")
+        return [Endpoint("host", str(target.name), target.port, address=str(target.name))]
     if target.kind == "service":
-        if target.name and target.host_network:
-            view.expect(_slices_query(target, [target.name]))
-        return _service_endpoints(target, _matching(target, view), view)
+        return _past_aliases(target, view)
     if target.kind == "node":
         return [_node_endpoint(target, node) for node in _matching(target, view)]
     pods = _matching(target, view) if target.kind == "pod" else _workload_pods(target, view)
@@ -104,11 +108,31 @@ def _matching(target: Target, view: View) -> list[Object]:
     raise Absent(f"no {target.kind} {what}{where}")
 
 
+def _past_aliases(target: Target, view: View) -> list[Endpoint]:
+    for _ in range(_MAX_ALIASES):
+        if target.name and _trusts_slices(target):
+            view.expect(_slices_query(target, [target.name]))
+        services = _matching(target, view)
+        if len(services) > 1 or not is_alias(services[0]):
+            return _service_endpoints(target, services, view)
+        if (target := follow_alias(target, services[0])).kind == "host":
+            return stream_endpoints(target, view)
+    raise ConfigError(f"{target} is one of over {_MAX_ALIASES} aliases (ExternalName) in a row, or in a loop")
+
+
+def _trusts_slices(target: Target) -> bool:
+    """A slice does not say whether a pod is on its node's network, and may give any address for a pod."""
+    return target.host_network and not (target.pods_only and _dials_addresses(target))
+
+
+def _dials_addresses(target: Target) -> bool:
+    return plan(target, http=True).transports[0].dials_addresses
+
+
 def _service_endpoints(target: Target, services: list[Object], view: View) -> list[Endpoint]:
     ported = _each_with(services, lambda service: _service_port(target, service))
     endpoints = None
-    # A slice does not say whether a pod is on its node's network.
-    if target.host_network:
+    if _trusts_slices(target):
         with suppress(Forbidden):  # kubectl needs no such right, so neither do we
             slices = view.objects(_slices_query(target, sorted(map(_name, services))))
             endpoints = _sliced_endpoints(target, ported, slices)
@@ -127,8 +151,8 @@ def _service_endpoints(target: Target, services: list[Object], view: View) -> li
 def _service_port(target: Target, service: Object) -> Object:
     spec, owner = service["spec"], f"service/{_name(service)}"
     wanted = service_port_wanted(target, spec.get("ports", ()))
-    if spec.get("type") == "ExternalName":
-        raise ConfigError(f"{owner} is only a DNS alias (ExternalName); forward to its URL instead")
+    if is_alias(service) and not (target.name and plan(target, http=False).transports):
+        raise ConfigError(f"{owner} is a DNS alias (ExternalName), which neither a pool nor /proxy follows")
     try:
         return find_port(owner, spec.get("ports", ()), wanted)
     except NotFound:
@@ -163,15 +187,16 @@ def _sliced_endpoints(
     for piece in slices:
         if pair := by_name.get(piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
             found += _in_slice(target, piece, *pair)
-    if plan(target, http=True).transports[0].dials_addresses:
+    if _dials_addresses(target):
         return found
     pods = [endpoint for endpoint in found if endpoint.kind == "pod"]
     if not pods and any(
         endpoint.readiness is Readiness.READY or target.include_unready for endpoint in found
     ):
-        raise ConfigError(
-            f"the endpoints of {target} are not pods, so only the transport direct reaches them"
-        )
+        fact = f"the endpoints of {target} are not pods"
+        if target.pods_only:
+            raise ConfigError(fact)
+        raise NeedsRelay.because(f"{fact}, so only the relay or the transport direct reaches them")
     return pods
 
 

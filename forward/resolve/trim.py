@@ -4,7 +4,7 @@ from forward.kube.client import Object
 
 _METADATA = ("name", "uid", "resourceVersion", "labels", "creationTimestamp", "deletionTimestamp")
 _SPEC = (
-    *("selector", "ports", "type", "clusterIP", "ipFamilies", "publishNotReadyAddresses"),
+    *("selector", "ports", "type", "externalName", "clusterIP", "ipFamilies", "publishNotReadyAddresses"),
     *("sessionAffinity", "sessionAffinityConfig", "hostNetwork", "hostname", "subdomain"),
 )
 

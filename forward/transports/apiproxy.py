@@ -31,7 +31,7 @@ _NOT_DIALLED = re.compile(r"dial tcp|proxy error from \S+ while dialing ")  # th
 
 class ApiProxy(RequestTransport):
     @staticmethod
-    def rights(target: Target) -> list[Right]:
+    def rights(target: Target, relay: str | None) -> list[Right]:
         """RBAC goes by a request's method, and takes the whole `scheme:name:port` for the object's name."""
         kind = target.kind if target.kind in ("service", "node") and not picks_pods(target) else "pod"
         name = _address(target.scheme, str(target.name), target.port) if is_fully_named(target) else None

@@ -24,8 +24,8 @@ class Transport:
         self.api, self.nursery = api, nursery
 
     @staticmethod
-    def rights(target: Target) -> list[Right]:
-        """What it takes to reach the target's endpoints, once they are found."""
+    def rights(target: Target, relay: str | None) -> list[Right]:
+        """What it takes to reach the target's endpoints, once they are found. `relay` is its namespace."""
         return []
 
     async def check(self, endpoint: Endpoint) -> None:

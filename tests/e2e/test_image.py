@@ -22,11 +22,11 @@ def test_the_image_runs_forward_as_a_numeric_user_with_no_proxy_baked_in():
     assert [each.partition("=")[0] for each in config["Env"]] == ["PATH", "PYTHONUNBUFFERED"]
 
 
-def test_make_dist_makes_a_wheel_an_sdist_and_a_chart_of_one_version(tmp_path):
+def test_make_dist_makes_a_wheel_an_sdist_and_charts_of_one_version(tmp_path):
     outside("make", "-C", ROOT, "dist", f"DIST={tmp_path}", f"VENV={sys.prefix}")
     chart = f"forward-{VERSION}.tgz"
     expected = {f"kube_forward-{VERSION}-py3-none-any.whl", f"kube_forward-{VERSION}.tar.gz", chart}
-    assert {path.name for path in tmp_path.iterdir()} == expected
+    assert {path.name for path in tmp_path.iterdir()} == expected | {f"forward-relay-{VERSION}.tgz"}
     with tarfile.open(tmp_path / chart) as archive:
         assert yaml.safe_load(archive.extractfile("forward/Chart.yaml"))["appVersion"] == VERSION
         assert "forward/files/request.py" in archive.getnames()

@@ -11,7 +11,7 @@ from tests.support.streams import unix_pair
 
 class Toy(StreamTransport):
     @staticmethod
-    def rights(target):
+    def rights(target, relay):
         return [Right("", "pods/toy", ("get",), None, target.namespace)]
 
     async def open(self, endpoint, timeouts):

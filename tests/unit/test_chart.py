@@ -226,6 +226,44 @@ def test_rights_are_those_that_inject_and_explain_derive():
     assert len(rendered) > 200
 
 
+@pytest.mark.parametrize(
+    ("keys", "takes_relay"),
+    [
+        ({"target": {"kind": "Host", "name": "db.test", "port": 5432}}, True),
+        (
+            {
+                "protocol": "http",
+                "target": {"kind": "host", "name": "a", "scheme": "https", "tokenFile": os.devnull},
+            },
+            True,
+        ),
+        ({"protocol": "http", "target": {"kind": "deploy", "name": "a", "transport": "relay"}}, True),
+        ({"protocol": "http", "target": {"name": "a", "namespace": "other"}}, True),
+        ({"protocol": "http", "target": {"name": "a", "tokenFile": os.devnull}}, False),
+        ({"target": {"name": "a", "transport": "portforward"}}, False),
+        ({"target": {"kind": "host", "name": "db.test", "port": 5432, "cluster": "c"}}, False),
+        ({"protocol": "gateway", "options": {"allowNamespaces": ["a"]}}, True),
+        ({"protocol": "gateway", "options": {"allowNamespaces": ["a"], "transport": "relay"}}, True),
+    ],
+)
+def test_the_relays_rights_are_those_that_inject_derives(keys, takes_relay):
+    clusters = {"c": {"secretName": "c", "relay": "far"}}
+    values = {"forwards": [{"name": "a", "listen": 8080, **keys}], "sidecar": {"enabled": True}}
+    objects = render(values | {"relay": "door", "clusters": clusters})
+    config, rights = config_of(objects), {}
+    assert (config.relay, config.clusters["c"].relay) == ("door", "far")
+    for right in forward_rights(config.forwards[0], config.relay):
+        rights.setdefault(right.namespace or "home", []).append(right)
+    rendered = {role["metadata"]["namespace"]: role["rules"] for role in of_kind(objects, "Role")}
+    assert rendered == {namespace: role_rules(some) for namespace, some in rights.items()}
+    assert ("door" in rendered) == takes_relay
+
+
+def test_a_host_with_no_relay_fails_the_chart():
+    with pytest.raises(CommandFailed, match="forward a needs a relay"):
+        render(forward(target={"kind": "host", "name": "db.test", "port": 5432}))
+
+
 def test_a_remote_cluster_gets_no_rights_and_no_token_and_is_untrusted():
     objects = render(forward(target={"name": "a", "cluster": "c"}) | {"clusters": {"c": {"secretName": "c"}}})
     assert not [each for each in objects if "Role" in each["kind"]]

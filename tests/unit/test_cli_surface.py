@@ -15,7 +15,7 @@ from forward.cli.main import group
 from tests.support.apiserver import Apiserver
 
 DOCS = Path(__file__).parents[2] / "docs"
-SHOWN = "-n --namespace --context --kubeconfig -s --server --token --as -v --verbose"
+SHOWN = "-n --namespace --context --kubeconfig -s --server --token --relay --as -v --verbose"
 KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password --tls-server-name
     --certificate-authority --client-certificate --client-key --insecure-skip-tls-verify --request-timeout
     --cache-dir --disable-compression --match-server-version --warnings-as-errors --as-user-extra --kuberc
@@ -41,6 +41,8 @@ SURFACE = {
     "explain": f"{TARGET} {PODS} {BACKEND} remote -f --file --protocol --timeout -o --output",
     "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac "
     "--only --requests --limits",
+    "relay": """--allow more_rules --port --admin --resume-timeout --drain-timeout --max-sessions
+        --max-connections --memory-budget --access-log --log-format -v --verbose""",
     "status": f"{ADMIN} -o --output",
     "wait": f"{ADMIN} --timeout",
     "quit": ADMIN,

@@ -249,7 +249,7 @@ def test_a_redirect_stays_under_its_proxy_path(location, expected):
         ({"options": {"allowNamespaces": "default"}}, "is a list"),
         ({"options": {"allowNamespaces": []}}, "is empty"),
         ({"options": {"allowNamespaces": [""]}}, "not a valid namespace"),
-        ({"options": {"transport": "direct"}}, "auto, portforward, proxy"),
+        ({"options": {"transport": "direct"}}, "auto, portforward, relay, proxy"),
         ({"options": {"tokenFile": "absent"}}, "cannot read"),
         ({"options": {"tokenFile": "empty"}}, "must hold one token"),
     ],

@@ -33,6 +33,17 @@ def test_the_plan_orders_a_targets_transports(target, for_streams, for_requests)
     assert found == [for_streams, for_requests]
 
 
+def test_auto_falls_back_to_the_relay_only_where_one_is_named_and_a_host_always_takes_it():
+    def names(target, **options):
+        return " ".join(spec.name for spec in plan(target, **options).transports)
+
+    assert names(Target.service("a"), http=True, relay=True) == "portforward relay proxy"
+    assert names(Target.service("a"), http=False, relay=True) == "portforward relay"
+    assert names(Target.service("a", token_file="t"), http=True, relay=True) == "portforward"
+    assert names(Target.node("a"), http=True, relay=True) == "proxy"
+    assert names(Target.host("a"), http=True) == "relay"
+
+
 async def test_direct_reuses_a_kept_connection_for_posts(nursery):
     connections = []
 

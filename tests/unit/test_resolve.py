@@ -173,8 +173,14 @@ async def test_service_that_never_existed_fails_at_once_with_a_hint(dialers):
 
 
 async def test_external_name_says_what_to_do_instead(api, dialers):
-    api.put({"kind": "Service", "metadata": {"name": "web"}, "spec": {"type": "ExternalName"}})
-    with pytest.raises(ConfigError, match="forward to its URL instead"):
+    api.put(
+        {
+            "kind": "Service",
+            "metadata": {"name": "web"},
+            "spec": {"type": "ExternalName", "externalName": "db.test"},
+        }
+    )
+    with pytest.raises(ConfigError, match=r"alias .* of db\.test.* install the chart forward-relay"):
         await greeting(dialers.get(WEB))
 
 

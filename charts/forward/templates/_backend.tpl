@@ -1,6 +1,7 @@
 {{/* A target's TLS and credentials, by the rules of forward/plan.py. These two are not empty if true. */}}
 {{- define "forward.isVerified" -}}
-{{- if ternary (ne (toString (.tls).verify) "false") (hasPrefix "https:" (.url | default "" | lower)) (hasKey . "tls") }}yes{{ end -}}
+{{- $isHttpsHost := and (eq (.kind | default "" | lower) "host") (eq (.scheme | default "") "https") -}}
+{{- if ternary (ne (toString (.tls).verify) "false") (or $isHttpsHost (hasPrefix "https:" (.url | default "" | lower))) (hasKey . "tls") }}yes{{ end -}}
 {{- end }}
 
 {{- define "forward.hasCredentials" -}}
@@ -19,7 +20,7 @@
 {{- if and (include "forward.hasCredentials" $target) (or (eq .protocol "tcp") (eq $transport "proxy") (and (eq .kind "node") (eq $transport "auto"))) -}}
   {{- fail (printf "forward %s: credentials need protocol: http, and a transport other than proxy; for a node, direct" .forward) -}}
 {{- end -}}
-{{- if and $target.tokenFile (not (include "forward.isVerified" $target)) (or $target.url (not (has $transport (list "auto" "portforward")))) -}}
+{{- if and $target.tokenFile (not (include "forward.isVerified" $target)) (or $target.url (eq .kind "host") (not (has $transport (list "auto" "portforward")))) -}}
   {{- fail (printf "forward %s: a token is sent only over port-forward or verified TLS" .forward) -}}
 {{- end -}}
 {{- end }}

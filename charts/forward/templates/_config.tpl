@@ -48,8 +48,10 @@
   {{- $path := printf "/etc/forward-clusters/%s/%s" $name ($cluster.key | default "value") -}}
   {{- $entry := dict "kubeconfig" $path "trusted" ($cluster.trusted | default false) -}}
   {{- with $cluster.context }}{{ $_ = set $entry "context" . }}{{ end -}}
+  {{- with $cluster.relay }}{{ $_ = set $entry "relay" . }}{{ end -}}
   {{- $_ = set $clusters $name $entry -}}
 {{- end -}}
+{{- with .Values.relay }}{{ $_ = set $config "relay" . }}{{ end -}}
 {{- with $clusters }}{{ $_ = set $config "clusters" . }}{{ end -}}
 {{- merge (dict "forward.yaml" (toYaml $config | printf "%s\n")) .Values.files | toJson -}}
 {{- end }}
@@ -143,6 +145,10 @@
       {{- fail (printf "forward %s: tls needs protocol: http, scheme: https, and a transport other than proxy" $forward.name) -}}
     {{- end -}}
     {{- include "forward.validateCredentials" (dict "target" . "forward" $forward.name "protocol" $protocol "kind" $kind) -}}
+    {{- $relay := ternary (get $.Values.clusters (toString .cluster) | default dict).relay $.Values.relay (not (empty .cluster)) -}}
+    {{- if and (or (eq $kind "host") (eq $transport "relay")) (not $relay) -}}
+      {{- fail (printf "forward %s needs a relay; install the chart forward-relay, and name its namespace in relay, or in its cluster's" $forward.name) -}}
+    {{- end -}}
     {{- if and .url (omit . "url" "tls" "tokenFile" "transport") -}}
       {{- fail (printf "forward %s: a url is reached directly, and goes with tls and tokenFile alone" $forward.name) -}}
     {{- end -}}

@@ -4,11 +4,16 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 */}}
 {{- define "forward.rights" -}}
 {{- $rights := list -}}
+{{- $relayRights := list -}}
+{{- range $resource := .Values.relay | empty | ternary list (list "pods" "pods/portforward") -}}
+  {{- $relayRights = append $relayRights (dict "namespace" $.Values.relay "resource" $resource) -}}
+{{- end -}}
 {{- range $forward := include "forward.forwards" . | fromJsonArray -}}
   {{- $protocol := .protocol | default "tcp" | lower -}}
   {{- $needed := list -}}
   {{- if eq $protocol "gateway" -}}
     {{- $needed = include "forward.gatewayRights" (.options | default dict) | fromJsonArray -}}
+    {{- if has ((.options).transport | default "auto") (list "auto" "relay") }}{{ $needed = concat $needed $relayRights }}{{ end -}}
   {{- end -}}
   {{- range include "forward.targets" . | fromJsonArray -}}
     {{- if and (.tls).secret (not .cluster) -}}
@@ -16,13 +21,21 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
     {{- end -}}
     {{- if not (or .url .cluster) -}}
       {{- $needed = concat $needed (include "forward.targetRights" (dict "target" . "protocol" $protocol) | fromJsonArray) -}}
+      {{- if include "forward.mayTakeRelay" . }}{{ $needed = concat $needed $relayRights }}{{ end -}}
     {{- end -}}
   {{- end -}}
   {{- range $needed -}}
-    {{- $rights = append $rights (merge . (dict "forward" $forward.name "namespace" $.Release.Namespace "group" "" "name" "")) -}}
+    {{- $rights = append $rights (merge (deepCopy .) (dict "forward" $forward.name "namespace" $.Release.Namespace "group" "" "name" "")) -}}
   {{- end -}}
 {{- end -}}
 {{- toJson $rights -}}
+{{- end }}
+
+{{/* Given a target: not empty if the relay is in its plan, once one is named. */}}
+{{- define "forward.mayTakeRelay" -}}
+{{- $kind := (include "forward.kind" (.kind | default "service") | fromJson).kind -}}
+{{- $exposesToken := and .tokenFile (not (include "forward.isVerified" .)) -}}
+{{- if and (has (.transport | default "auto") (list "auto" "relay")) (ne $kind "node") (not $exposesToken) }}yes{{ end -}}
 {{- end }}
 
 {{- define "forward.targetRights" -}}
@@ -37,12 +50,13 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
   {{- $transports = list (ternary "proxy" "portforward" (eq $kind "node")) -}}
   {{- if and (eq .protocol "http") (not (include "forward.isVerified" $target)) (not (include "forward.hasCredentials" $target)) }}{{ $transports = append $transports "proxy" | uniq }}{{ end -}}
 {{- end -}}
+{{- if eq $kind "host" }}{{ $transports = list "relay" }}{{ end -}}
 {{- $proxyOnly := eq (join "," $transports) "proxy" -}}
 {{- $picksPods := and (eq $kind "service") (or $target.hostname $target.includeUnready (eq ($target.balance | default "") "one")) -}}
 {{- $fullyNamed := and $name (not $picksPods) (or (eq $kind "node") (and (eq $kind "service") $port) (and (eq $kind "pod") (regexMatch "^[0-9]+$" $port))) -}}
 
 {{- $rights := list -}}
-{{- if not (and $proxyOnly $fullyNamed) -}}
+{{- if not (or (eq $kind "host") (and $proxyOnly $fullyNamed)) -}}
   {{- $rights = append $rights (dict "group" $type.group "resource" (printf "%ss" $kind) "name" $name) -}}
   {{- if and (eq $kind "service") (or $picksPods (not $proxyOnly)) -}}
     {{- $rights = append $rights (dict "group" "discovery.k8s.io" "resource" "endpointslices") -}}
@@ -65,9 +79,9 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- define "forward.gatewayRights" -}}
 {{- $transport := .transport | default "auto" -}}
 {{- $resources := list "services" "pods" -}}
-{{- if ne $transport "proxy" }}{{ $resources = append $resources "pods/portforward" }}{{ end -}}
-{{- if ne $transport "portforward" }}{{ $resources = append $resources "pods/proxy" }}{{ end -}}
-{{- if and .allowNodes (ne $transport "portforward") }}{{ $resources = append $resources "services/proxy" }}{{ end -}}
+{{- if has $transport (list "auto" "portforward") }}{{ $resources = append $resources "pods/portforward" }}{{ end -}}
+{{- if has $transport (list "auto" "proxy") }}{{ $resources = append $resources "pods/proxy" }}{{ end -}}
+{{- if and .allowNodes (has $transport (list "auto" "proxy")) }}{{ $resources = append $resources "services/proxy" }}{{ end -}}
 {{- $rights := list -}}
 {{- range $namespace := .allowNamespaces | default (list "*") -}}
   {{- range $resources }}{{ $rights = append $rights (dict "namespace" $namespace "resource" .) }}{{ end -}}
@@ -81,7 +95,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- $word := lower . | splitList "." | first -}}
 {{- $short := dict "service" "svc" "pod" "po" "node" "no" "replicationcontroller" "rc" "deployment" "deploy" "statefulset" "sts" "daemonset" "ds" "replicaset" "rs" "job" "job" -}}
 {{- $groups := dict "deployment" "apps" "statefulset" "apps" "daemonset" "apps" "replicaset" "apps" "job" "batch" -}}
-{{- $found := dict -}}
+{{- $found := ternary (dict "kind" "host") dict (eq (lower .) "host") -}}
 {{- range $kind, $abbreviation := $short -}}
   {{- if has $word (list $kind (printf "%ss" $kind) $abbreviation) }}{{ $found = dict "kind" $kind "group" (get $groups $kind) }}{{ end -}}
 {{- end -}}

@@ -61,6 +61,7 @@ class Policy:
             transport=self.transport,
             host_network=self.nodes,
             admin_ports=is_harmless,
+            pods_only=True,
         )
 
 

@@ -20,6 +20,8 @@ HANDSHAKE_SECONDS = 10
 # By `ForwardError.reason`.
 _REPLIES = {
     "rejected": Reply.NOT_ALLOWED,
+    "not_allowed": Reply.NOT_ALLOWED,
+    "refused": Reply.CONNECTION_REFUSED,
     "forbidden": Reply.NOT_ALLOWED,
     "unavailable": Reply.NETWORK_UNREACHABLE,
     "not_found": Reply.HOST_UNREACHABLE,
@@ -41,7 +43,7 @@ async def serve_socks(
     target, reply = None, Reply.GENERAL_FAILURE
     try:
         target = policy.admit(cluster_host(handshake.host, handshake.port))
-        upstream = await context.open_stream(target)
+        upstream = await context.open_confirmed(target)
         reply = Reply.SUCCEEDED
     except ForwardError as error:
         context.report(error)

@@ -19,6 +19,7 @@ _ANSWERS = {
     "cut": (502, "connection_terminated"),
     "tls": (502, "tls_protocol_error"),
     "forbidden": (502, "destination_ip_prohibited"),
+    "not_allowed": (502, "destination_ip_prohibited"),
     "rejected": (403, "http_request_denied"),
 }
 

@@ -107,7 +107,7 @@ class Handler:
         try:
             target = self._router(request, downstream.stream)
             if request.method == b"CONNECT":
-                upstream = await context.open_stream(target)
+                upstream = await context.open_confirmed(target)
                 status = self._count(request, 200, started)
                 return await self._switch(upstream, 200, b"Connection established", [])
             response = await context.dialer(target).send(request, uploads, context.spec.timeouts)

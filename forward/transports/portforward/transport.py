@@ -42,7 +42,7 @@ class PortForward(StreamTransport):
         return sum(len(pool.channels) for pool in self._pools.values())
 
     @staticmethod
-    def rights(target: Target) -> list[Right]:
+    def rights(target: Target, relay: str | None) -> list[Right]:
         name = target.name if target.kind == "pod" else None
         return [Right("", "pods/portforward", ("create",), name, target.namespace)]
 

@@ -1,0 +1,108 @@
+"""A small HTTP server for probes and metrics."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from http import HTTPStatus
+from typing import NamedTuple
+
+import h11
+import trio
+
+from forward.errors import Cut
+from forward.forwarders.http.downstream import lingering_close
+from forward.net.listen import Listener
+from forward.net.sockets import SocketStream
+from forward.spec import Listen
+from forward.wire.http1 import response_head
+
+log = logging.getLogger("forward")
+
+# Past this many, the oldest is dropped: clients that say nothing must not keep a probe out.
+MAX_CONNECTIONS = 64
+MAX_HEAD = 16 * 1024
+CONNECTION_SECONDS = 10
+
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Answer(NamedTuple):
+    status: int
+    text: str
+    content_type: str = "text/plain; charset=utf-8"
+    headers: Sequence[tuple[str, str]] = ()
+
+
+class AdminServer(ABC):
+    """Answers one request on each connection."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self.listener: Listener | None = None
+        self.address: Listen | None = None
+        """What `listen` takes to bind the same again."""
+        self._nursery = nursery
+        self._connections: dict[SocketStream, trio.CancelScope] = {}
+
+    @abstractmethod
+    async def answer(self, path: str, request: h11.Request, client: SocketStream) -> Answer: ...
+
+    def listen(self, listen: Listen | None) -> None:
+        """Stop listening, and start again on `listen`, whose hosts are resolved."""
+        if self.listener:
+            self.listener.close()
+        self.listener = self.address = None
+        if listen:
+            self.listener = Listener(listen, self._nursery, self._accept)
+            self.address = Listen(self.listener.port, self.listener.hosts, listen.path)
+
+    def _accept(self, client: SocketStream) -> None:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            self._connections.pop(next(iter(self._connections))).cancel()
+        scope = self._connections[client] = trio.move_on_after(CONNECTION_SECONDS)
+        self._nursery.start_soon(self._serve, client, scope)
+
+    async def _serve(self, client: SocketStream, scope: trio.CancelScope) -> None:
+        try:
+            with scope, suppress(Cut):
+                await self._converse(client)
+        except Exception as error:
+            log.error("the admin server failed to answer: %r", error)
+            log.debug("it failed here", exc_info=error)
+        finally:
+            self._connections.pop(client, None)
+            client.close()
+
+    async def _converse(self, client: SocketStream) -> None:
+        try:
+            request = await _read_head(client)
+        except h11.RemoteProtocolError as error:
+            refusal = Answer(error.error_status_hint, "this is not an HTTP/1.1 request of a usual size\n")
+            return await lingering_close(client, _encode(refusal))
+        if request is None:
+            return None
+        answer = await self.answer(request.target.partition(b"?")[0].decode("latin-1"), request, client)
+        return await lingering_close(client, _encode(answer, with_body=request.method != b"HEAD"))
+
+
+async def _read_head(client: SocketStream) -> h11.Request | None:
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
+    while (event := parser.next_event()) is h11.NEED_DATA:
+        parser.receive_data(await client.receive())
+    if client.bytes_received - len(parser.trailing_data[0]) > MAX_HEAD:
+        raise h11.RemoteProtocolError("the head is too large", 431)
+    return event if isinstance(event, h11.Request) else None
+
+
+def _encode(answer: Answer, *, with_body: bool = True) -> bytes:
+    body = answer.text.encode(errors="replace")
+    headers = [
+        ("Content-Type", answer.content_type),
+        ("Content-Length", len(body)),
+        ("Cache-Control", "no-store"),
+        ("X-Content-Type-Options", "nosniff"),
+        ("Connection", "close"),
+        *answer.headers,
+    ]
+    encoded = [(name.encode(), str(value).encode()) for name, value in headers]
+    return response_head(answer.status, HTTPStatus(answer.status).phrase.encode(), encoded) + body * with_body

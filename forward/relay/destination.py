@@ -1,0 +1,102 @@
+"""From a destination to a socket: look it up, check it, and dial the address that was checked."""
+
+import errno
+import socket
+from functools import lru_cache
+from ipaddress import ip_address
+
+import trio
+
+from forward.errors import NotFound, Overloaded, Refused, Timeout
+from forward.net.sockets import SMALLEST_READ, SocketStream, describe, keep_alive, reset_on_close
+from forward.relay.policy import Address, Policy
+from forward.wire.relay.frames import Destination
+from forward.wire.relay.session import Connection
+
+MAX_CONNECT_SECONDS = 60
+
+
+class DestinationStream(SocketStream):
+    """Reads no more than its connection can send, so that a stalled download waits in the kernel."""
+
+    def __init__(self, sock: socket.socket, connection: Connection) -> None:
+        super().__init__(sock)
+        self._connection = connection
+
+    def _read(self) -> bytes | None:
+        if self._read_size > SMALLEST_READ:
+            self._read_size = max(min(self._read_size, self._connection.room), SMALLEST_READ)
+        return super()._read()
+
+    def peer_has_left(self) -> None:
+        """The kernel cannot tell of a peer in another pod, so it is not asked."""
+
+    async def connect(self, address: Address, port: int) -> None:
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        keep_alive(self.socket, idle=30, interval=10)
+        reset_on_close(self.socket)  # so that the relay's death never looks like an end
+        if (code := self.socket.connect_ex((str(address), port))) == errno.EINPROGRESS:
+            self._is_known_to_trio = True
+            await trio.lowlevel.wait_writable(self.socket)
+            code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code in (errno.ECONNRESET, errno.EPIPE):  # it did connect, and what it sent first can be read
+            self._translate(OSError(code, ""))
+        elif code:
+            raise OSError(code, "")
+
+
+async def dial(connection: Connection, policy: Policy) -> DestinationStream:
+    port, seconds = connection.destination.port, min(connection.destination.timeout, MAX_CONNECT_SECONDS)
+    deadline = trio.current_time() + seconds
+    addresses = await _addresses(connection.destination, policy, deadline)
+    failure: Exception = Timeout(f"no answer within {seconds:g} s")
+    for tried, address in enumerate(addresses):
+        with trio.move_on_after(max(deadline - trio.current_time(), 0) / (len(addresses) - tried)):
+            try:
+                return await _connect(connection, address, port)
+            except OSError as error:
+                is_ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+                failure = (Overloaded if is_ours else Refused)(describe(error))
+    raise failure
+
+
+@lru_cache(1024)
+def is_own(address: Address) -> bool:
+    """Only an address of this pod can be bound."""
+    try:
+        with socket.socket(_family(address)) as probe:
+            probe.bind((str(address), 0))
+    except OSError as error:
+        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            return False
+        raise Overloaded(describe(error)) from error
+    return True
+
+
+async def _addresses(destination: Destination, policy: Policy, deadline: float) -> list[Address]:
+    host, port = destination.host, destination.port
+    try:
+        return policy.allowed([ip_address(host)], port)
+    except ValueError:
+        policy.check_name(host, port)
+    with trio.move_on_at(deadline):
+        try:
+            found = await trio.socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            raise NotFound(f"the relay cannot look that name up: {describe(error)}") from error
+        return policy.allowed(dict.fromkeys(ip_address(entry[4][0]) for entry in found), port, host)
+    raise Timeout("the relay's lookup of that name timed out")
+
+
+async def _connect(connection: Connection, address: Address, port: int) -> DestinationStream:
+    stream = DestinationStream(socket.socket(_family(address)), connection)
+    try:
+        await stream.connect(address, port)
+    except BaseException:
+        stream.close()
+        raise
+    return stream
+
+
+def _family(address: Address) -> socket.AddressFamily:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6

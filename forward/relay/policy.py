@@ -1,0 +1,125 @@
+"""Which destinations the relay may connect to. No I/O."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+
+from forward.errors import ConfigError, NotAllowed
+
+Address = IPv4Address | IPv6Address
+
+_NAME = re.compile(r"(?!.{254})([a-z0-9_][-a-z0-9_]{0,62}\.)*[a-z_0-9][-a-z0-9_]{0,62}")
+_RULE = re.compile(
+    r"(?:\[(?P<bracketed>[^]]+)\](?P<prefix>/\d+)?|(?P<host>[^:]+))(?::(?P<port>\d{1,5}))?", re.ASCII
+)
+
+# No rule allows these. Most clouds serve their metadata, credentials included, on a link-local address.
+_NEVER = {
+    "a loopback address": ("127.0.0.0/8", "::1"),
+    "a link-local address": ("169.254.0.0/16", "fe80::/10"),
+    "a multicast or broadcast address": ("224.0.0.0/4", "255.255.255.255", "ff00::/8"),
+    "an unspecified address": ("0.0.0.0/8", "::"),
+    "a cloud's metadata address": (
+        "100.100.100.200",  # Alibaba
+        "168.63.129.16",  # Azure
+        "192.0.0.192",  # Oracle
+        "fd00:c1::a9fe:a9fe",
+        "fd00:ec2::/32",  # AWS
+        "fd20:ce::254",  # Google
+        "fd00:42::42",  # Scaleway
+        "fd00:a9fe:a9fe::1",  # Akamai
+    ),
+}
+_NEVER_NETWORKS = [(ip_network(text), what) for what, texts in _NEVER.items() for text in texts]
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+@dataclass(frozen=True)
+class Rule:
+    hosts: IPv4Network | IPv6Network | str
+    """Addresses, a name, or `*.suffix`."""
+    port: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        match = _RULE.fullmatch(rule := text.strip().lower())
+        host = (match["host"] or match["bracketed"] + (match["prefix"] or "")) if match else rule
+        port = int(match["port"]) if match and match["port"] else None
+        if port is not None and not 0 < port < 65536:
+            raise ConfigError(f"the port in the rule {text!r} is not from 1 to 65535")
+        try:
+            network = ip_network(host, strict=False)
+        except ValueError:
+            name = host.removesuffix(".")
+            if _NAME.fullmatch(name.removeprefix("*.")) and not name.rpartition(".")[2].isdigit():
+                return cls(name, port)
+            raise ConfigError(
+                f"{text!r} is not a rule: write an address, a CIDR, a name or *.suffix, then perhaps :PORT"
+                " (with IPv6 in brackets)"
+            ) from None
+        if network.network_address != ip_address(host.partition("/")[0]):
+            raise ConfigError(f"the rule {text!r} has bits set past its prefix; did you mean {network}?")
+        return cls(network, port)
+
+    def covers_name(self, name: str) -> bool:
+        hosts = self.hosts
+        return isinstance(hosts, str) and (name.endswith(hosts[1:]) if hosts[0] == "*" else name == hosts)
+
+    def covers_address(self, address: Address) -> bool:
+        return not isinstance(self.hosts, str) and address in self.hosts
+
+
+class Policy:
+    def __init__(self, rules: Iterable[Rule], is_own: Callable[[Address], bool]) -> None:
+        """`is_own` tells the relay's own addresses."""
+        self._rules, self._is_own = tuple(rules), is_own
+
+    def check_name(self, name: str, port: int) -> None:
+        """Before a name is looked up: raise if none of its addresses could be allowed."""
+        if not _NAME.fullmatch(name := _plain(name)):
+            raise NotAllowed("that is neither a host name nor an address")
+        if not any(
+            rule.covers_name(name) or not isinstance(rule.hosts, str) for rule in self._rules_for(port)
+        ):
+            raise _no_rule()
+
+    def allowed(self, addresses: Iterable[Address], port: int, name: str = "") -> list[Address]:
+        """Those of a destination's addresses that may be dialled. Raises if there are none.
+
+        `name` is what was looked up to get them, if anything was.
+        """
+        rules, refusal = self._rules_for(port), _no_rule()
+        by_name = any(rule.covers_name(_plain(name)) for rule in rules)
+        passed = []
+        for address in map(_unmapped, addresses):
+            if what := self._objection(address):
+                refusal = NotAllowed(f"the relay never connects to {what}")
+            elif by_name or any(rule.covers_address(address) for rule in rules):
+                passed.append(address)
+        if not passed:
+            raise refusal
+        return passed
+
+    def _rules_for(self, port: int) -> list[Rule]:
+        return [rule for rule in self._rules if rule.port in (None, port)]
+
+    def _objection(self, address: Address) -> str | None:
+        behind_nat64 = IPv4Address(int(address) & 0xFFFF_FFFF) if address in _NAT64 else address
+        for network, what in _NEVER_NETWORKS:
+            if behind_nat64 in network:
+                return what
+        return "an address of its own" if self._is_own(address) else None
+
+
+def _no_rule() -> NotAllowed:
+    return NotAllowed("no rule of the relay allows it; add one to the `allow` of the relay's chart")
+
+
+def _plain(name: str) -> str:
+    return name.lower().removesuffix(".")
+
+
+def _unmapped(address: Address) -> Address:
+    """Without a zone too, which would make one address unequal to itself."""
+    return address.ipv4_mapped or IPv6Address(int(address)) if isinstance(address, IPv6Address) else address

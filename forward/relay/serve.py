@@ -1,0 +1,62 @@
+"""The relay as a process: its listeners, its signals and its drain."""
+
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from forward.concurrency.nurseries import open_background
+from forward.net.listen import Listener, resolve_hosts
+from forward.net.poller import Poller
+from forward.relay.admin import Admin
+from forward.relay.policy import Policy
+from forward.relay.server import Limits, Server
+from forward.spec import Listen
+
+log = logging.getLogger("forward")
+
+GOODBYE_SECONDS = 1
+
+
+@asynccontextmanager
+async def open_server(policy: Policy, limits: Limits) -> AsyncIterator[Server]:
+    async def keep_house() -> None:
+        while True:
+            await trio.sleep(1)
+            server.tick()
+
+    async with open_background() as nursery:
+        poller = Poller() if sys.platform == "linux" else None
+        if poller:
+            nursery.start_soon(poller.run)
+        server = Server(policy, limits, nursery, poller)
+        nursery.start_soon(keep_house)
+        yield server
+
+
+async def serve(policy: Policy, limits: Limits, port: int, admin: Listen | None, drain: float) -> None:
+    async def obey(patience: trio.CancelScope) -> None:
+        async for number in signals:
+            if server.is_draining or number == signal.SIGINT:
+                patience.cancel()
+            else:
+                log.info("stopping; %d connection(s) have %g s to finish", server.connections, drain)
+                patience.relative_deadline = drain
+                server.drain()
+
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with open_server(policy, limits) as server, open_background() as nursery:
+            # Loopback alone, so that the only way in is a port-forward. In a drain it stays open, to resume.
+            listener = Listener(Listen(port, ("127.0.0.1",)), nursery, server.accept)
+            if admin:
+                Admin(server, nursery).listen(await resolve_hosts(admin))
+            log.info("relaying for clients on %s", listener.addresses[0])
+            with trio.CancelScope() as patience:
+                nursery.start_soon(obey, patience)
+                await server.drained.wait()
+            server.stop()
+            with trio.move_on_after(GOODBYE_SECONDS):
+                await server.drained.wait()

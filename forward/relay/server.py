@@ -1,0 +1,259 @@
+"""Greets links, keeps their sessions, and joins each connection to its destination."""
+
+import logging
+import resource
+import secrets
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from forward.errors import Cut, ForwardError, Overloaded, printable
+from forward.net.poller import Poller
+from forward.net.pump import pump
+from forward.net.sockets import SocketStream
+from forward.relay.destination import DestinationStream, dial
+from forward.relay.policy import Policy
+from forward.target import join_host_port
+from forward.transports.relay.carrier import Carrier, read_greeting, window_budget
+from forward.transports.relay.stream import RelayStream
+from forward.wire.relay import greeting
+from forward.wire.relay.frames import ProtocolError
+from forward.wire.relay.greeting import Greeting, VersionError
+from forward.wire.relay.windows import Budget
+
+log = logging.getLogger("forward")
+connection_log = logging.getLogger("forward.connections")
+
+# Past this many links that have yet to greet, the oldest is dropped.
+MAX_GREETING = 256
+GREETING_SECONDS = 10
+# Kept from connections, or a full relay could neither resume a session nor answer a probe.
+RESERVED_DESCRIPTORS = 768
+# Once the client has closed or reset a connection: how long its destination gets to read what is left.
+CLOSED_SECONDS = 60
+RESET_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Limits:
+    sessions: int = 256
+    connections: int = 32768
+    """Of all sessions together. One session may have half."""
+    resume_seconds: float = 120
+
+
+@dataclass
+class Totals:
+    connections: Counter[str] = field(default_factory=Counter)
+    """Those that have ended, by how."""
+    sessions: Counter[str] = field(default_factory=Counter)
+    """The same."""
+    resumptions: int = 0
+    bytes_sent: int = 0
+    """To the destinations of connections that have ended."""
+    bytes_received: int = 0
+
+
+class Server:
+    """Its owner hands it links through `accept`, and calls `tick` every second."""
+
+    def __init__(self, policy: Policy, limits: Limits, nursery: trio.Nursery, poller: Poller | None) -> None:
+        self.sessions: dict[str, Carrier] = {}
+        """By token."""
+        self.destinations: set[DestinationStream] = set()
+        self.connections = 0
+        self.budget = Budget(window_budget())
+        self.totals = Totals()
+        self.is_draining = False
+        self.drained = trio.Event()
+        """Set once it is draining, and nothing is left."""
+        self._policy, self._limits, self._nursery, self._poller = policy, limits, nursery, poller
+        self._greeting: dict[SocketStream, trio.CancelScope] = {}
+        self._begun = 0
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = min(limits.connections, descriptors - min(RESERVED_DESCRIPTORS, descriptors // 2))
+        self._is_stopping = False
+
+    def accept(self, link: SocketStream) -> None:
+        if len(self._greeting) >= MAX_GREETING:
+            self._greeting.pop(next(iter(self._greeting))).cancel()
+        scope = self._greeting[link] = trio.move_on_after(GREETING_SECONDS)
+        self._nursery.start_soon(self._serve_link, link, scope)
+
+    def drain(self) -> None:
+        """Take no new sessions. The clients of the others say goodbye once their connections have ended."""
+        self.is_draining = True
+        for carrier in self.sessions.values():
+            carrier.session.announce_draining()
+            carrier.flush()
+        self._check_drained()
+
+    def stop(self) -> None:
+        """End every session now, and tell its client, which would else wait for the relay to return."""
+        self.drain()
+        self._is_stopping = True
+        for token, carrier in list(self.sessions.items()):
+            carrier.say_goodbye()
+            if not carrier.is_linked:
+                self._end(token, "stopped", "the relay has stopped")
+
+    def tick(self) -> None:
+        for token, carrier in list(self.sessions.items()):
+            carrier.tick()
+            if carrier.unlinked_ticks > self._limits.resume_seconds:
+                self._end(token, "expired", f"its client did not return in {self._limits.resume_seconds:g} s")
+            elif self.is_draining and not (carrier.is_linked or carrier.streams):
+                self._end(token, "stopped", "the relay has stopped")
+
+    async def _serve_link(self, link: SocketStream, greeting_scope: trio.CancelScope) -> None:
+        try:
+            with greeting_scope:
+                hello = await read_greeting(link)
+            self._greeting.pop(link, None)
+            if not greeting_scope.cancelled_caught:
+                await self._serve_session(link, hello)
+        except ProtocolError as error:
+            log.warning("a link was turned down: %s", error)
+            if isinstance(error, VersionError):
+                with suppress(Cut):
+                    link.write(Greeting(refusal=greeting.OTHER_VERSION).encode())
+        except Cut:
+            pass
+        finally:
+            self._greeting.pop(link, None)
+            link.close()
+
+    async def _serve_session(self, link: SocketStream, hello: Greeting) -> None:
+        if refusal := self._refusal(hello):
+            link.write(Greeting(refusal=refusal).encode())
+            return
+        token = hello.token or self._begin()
+        carrier = self.sessions[token]
+        # Nothing waits from here until `carry` has dropped the old link, so the count stays true.
+        carrier.session.resume(hello.received if hello.token else 0)
+        self.totals.resumptions += bool(hello.token)
+        carrier.drop_link("a new link took its place")
+        resume_ms = round(self._limits.resume_seconds * 1000)
+        link.write(Greeting(token=token, received=carrier.session.received, resume_ms=resume_ms).encode())
+        try:
+            why = await carrier.carry(link)
+        except ProtocolError as error:
+            self._end(token, "protocol", f"its client broke the protocol: {error}")
+        except Exception as error:
+            log.debug("it failed here", exc_info=error)
+            self._end(token, "error", f"the relay failed: {error!r}")
+        else:
+            if carrier.session.peer_said_goodbye:
+                self._end(token, "goodbye", "its client has left")
+            elif self._is_stopping:
+                self._end(token, "stopped", "the relay has stopped")
+            elif not (carrier.is_linked or carrier.has_ended):
+                log.info("%s has lost its link: %s", carrier.name, why)
+
+    def _refusal(self, hello: Greeting) -> str:
+        if hello.token:
+            return "" if hello.token in self.sessions else greeting.UNKNOWN_SESSION
+        if self.is_draining:
+            return greeting.DRAINING
+        if len(self.sessions) >= self._limits.sessions:
+            # Clients that were killed must not keep new ones out.
+            spare = [token for token, each in self.sessions.items() if not (each.is_linked or each.streams)]
+            if not spare:
+                return greeting.FULL
+            self._end(spare[0], "evicted", "the relay needs its place")
+        return ""
+
+    def _begin(self) -> str:
+        self._begun += 1
+        token, name = secrets.token_hex(16), f"session {self._begun}"
+        self.sessions[token] = Carrier(self.budget, name, on_open=partial(self._on_open, token))
+        log.info("%s has begun", name)
+        return token
+
+    def _end(self, token: str, reason: str, why: str) -> None:
+        if carrier := self.sessions.pop(token, None):
+            self.totals.sessions[reason] += 1
+            log.log(
+                logging.INFO if reason == "goodbye" else logging.WARNING,
+                "%s has ended: %s",
+                carrier.name,
+                why,
+            )
+            carrier.end(why)
+            self._check_drained()
+
+    def _check_drained(self) -> None:
+        if self.is_draining and not (self.sessions or self.connections):
+            self.drained.set()
+
+    def _on_open(self, token: str, client: RelayStream) -> None:
+        carrier, share = self.sessions[token], (self._limits.connections + 1) // 2
+        if self.connections >= self._most or len(carrier.streams) > share:
+            error = Overloaded(f"the relay takes {self._most} connections, and {share} from one client")
+            client.refuse(error)
+            self._record(carrier, client, None, error, 0)
+        else:
+            self.connections += 1
+            client.poller = self._poller
+            self._nursery.start_soon(self._serve_connection, carrier, client)
+
+    async def _serve_connection(self, carrier: Carrier, client: RelayStream) -> None:
+        started, destination = trio.current_time(), None
+        failure: ForwardError | None = None
+        try:
+            with trio.CancelScope() as scope:
+                client.on_peer_gone = partial(_wind_up, client, scope)
+                client.on_change()
+                destination = await dial(client.connection, self._policy)
+                self.destinations.add(destination)
+                client.accept()
+                await pump(client, destination)
+            if scope.cancelled_caught:
+                reset = client.connection.reset
+                failure = Cut(printable(reset.message) if reset and reset.message else "the client broke off")
+        except ForwardError as error:
+            failure = error
+        except Exception as error:
+            log.debug("it failed here", exc_info=error)
+            failure = ForwardError(f"the relay failed: {error!r}")
+        finally:
+            client.refuse(failure or Cut("the relay has stopped"))  # unless the pump has closed it
+            self.connections -= 1
+        self._record(carrier, client, destination, failure, trio.current_time() - started)
+        self._check_drained()
+
+    def _record(
+        self,
+        carrier: Carrier,
+        client: RelayStream,
+        destination: DestinationStream | None,
+        failure: ForwardError | None,
+        seconds: float,
+    ) -> None:
+        sent, received = (destination.bytes_sent, destination.bytes_received) if destination else (0, 0)
+        if destination:
+            self.destinations.remove(destination)
+        self.totals.bytes_sent += sent
+        self.totals.bytes_received += received
+        self.totals.connections[reason := failure.reason if failure else "ok"] += 1
+        if connection_log.isEnabledFor(logging.INFO):
+            target = join_host_port(*client.connection.destination[:2])
+            connection_log.info(
+                "%s to %s: sent %d bytes and received %d in %.3f s%s",
+                *(carrier.name, target, sent, received, seconds, f": {failure}" if failure else ""),
+                extra={
+                    "target": target,
+                    "reason": reason,
+                    "bytes": sent + received,
+                    "seconds": round(seconds, 3),
+                },
+            )
+
+
+def _wind_up(client: RelayStream, scope: trio.CancelScope) -> None:
+    """The pump does not hear of a client's end while it waits for a destination that reads nothing."""
+    seconds = RESET_SECONDS if client.connection.reset else CLOSED_SECONDS
+    scope.deadline = min(scope.deadline, trio.current_time() + seconds)

@@ -1,0 +1,41 @@
+"""Where an ExternalName Service leads. No name is looked up here."""
+
+from dataclasses import replace
+
+from forward.errors import ConfigError, NeedsRelay
+from forward.kube.client import Object
+from forward.names import target_for_host
+from forward.plan import plan
+from forward.resolve.ports import find_port, number_of, service_port_wanted
+from forward.target import Target
+
+
+def is_alias(service: Object) -> bool:
+    return bool(service["spec"].get("type") == "ExternalName")
+
+
+def follow_alias(target: Target, service: Object) -> Target:
+    """Another Service of the cluster, or a host. An alias maps no ports, but may give their names."""
+    owner, name = f"service/{service['metadata']['name']}", service["spec"].get("externalName", "")
+    if target.pods_only or not name:
+        raise ConfigError(f"{owner} is only a DNS alias (ExternalName), and has no pods of its own")
+    declared = service["spec"].get("ports", ())
+    port = service_port_wanted(target, declared)
+    if declared and not isinstance(port, int):
+        port = number_of(find_port(owner, declared, port))
+    if other := target_for_host(name, None):
+        return replace(
+            target,
+            name=other.name,
+            selector=None,
+            namespace=other.namespace,
+            hostname=other.hostname,
+            port=port,
+        )
+    if not plan(target, http=True).transports[0].dials_addresses:
+        raise NeedsRelay.because(
+            f"{owner} is an alias (ExternalName) of {name}, which only the relay reaches"
+        )
+    if not isinstance(port, int):
+        raise ConfigError(f"{owner} declares no port, so give the port of {name} as a number")
+    return Target.host(name, port=port)

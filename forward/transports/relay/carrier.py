@@ -1,0 +1,165 @@
+"""Runs one end of a session over one link after another."""
+
+from collections.abc import Callable
+
+import trio
+
+from forward.concurrency.nurseries import open_background
+from forward.errors import Cut, ForwardError
+from forward.net.budget import budget
+from forward.net.stream import SLICE, Stream
+from forward.transports.relay.stream import RelayStream
+from forward.wire.relay.frames import Destination
+from forward.wire.relay.greeting import Greeting, parse_greeting
+from forward.wire.relay.session import Session
+from forward.wire.relay.windows import Budget
+
+# In ticks of a second. The peer's heartbeat comes every two, and a link that is given up loses nothing.
+SILENT_TICKS = 8
+
+
+def window_budget() -> int:
+    """By how much all windows may grow. It follows the memory budget, so that a process has one setting."""
+    return 2 * budget.limit
+
+
+async def read_greeting(link: Stream) -> Greeting:
+    """The caller bounds the wait."""
+    data = b""
+    while not (parsed := parse_greeting(data)):
+        if not (more := await link.receive()):
+            raise Cut("the link ended before its greeting")
+        data += more
+    link.unread(parsed[1])
+    return parsed[0]
+
+
+class Carrier:
+    """Its owner calls `tick` every second, and `end`."""
+
+    def __init__(
+        self,
+        windows: Budget,
+        name: str,
+        *,
+        on_open: Callable[[RelayStream], None] | None = None,
+        on_draining: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The relay's end is the one with `on_open`."""
+        self.session = Session(windows, trio.lowlevel.current_clock().current_time, is_relay=bool(on_open))
+        self.name = name
+        self.streams: dict[int, RelayStream] = {}
+        self.awaiting_ack: set[RelayStream] = set()
+        self.has_ended = False
+        self.unlinked_ticks = 0
+        self._on_open, self._on_draining = on_open, on_draining
+        self._link_scope: trio.CancelScope | None = None
+        self._why_dropped = ""
+        self._idle_writer = trio.lowlevel.ParkingLot()
+        self._silent_ticks = 0
+        self._is_leaving = False
+
+    @property
+    def is_linked(self) -> bool:
+        return self._link_scope is not None
+
+    def open(self, destination: Destination, name: str) -> RelayStream:
+        stream = RelayStream(self, self.session.open(destination), name)
+        self.streams[stream.connection.id] = stream
+        self.flush()
+        return stream
+
+    async def carry(self, link: Stream, on_linked: Callable[[], None] = lambda: None) -> str:
+        """Use a link on which the session has just been resumed, and return why it is of no more use.
+
+        It takes the place of any other. The caller closes it. A `ProtocolError` must end the session.
+        """
+        self.drop_link("a new link took its place")
+        self._silent_ticks = self.unlinked_ticks = 0
+        try:
+            async with open_background() as nursery:
+                self._link_scope = nursery.cancel_scope
+                nursery.start_soon(self._write, link, nursery.cancel_scope)
+                self._announce_changes()
+                on_linked()
+                await self._read(link, nursery.cancel_scope)
+        except ForwardError as error:
+            return str(error)
+        finally:
+            if self._link_scope is nursery.cancel_scope:
+                self._link_scope = None
+        return self._why_dropped
+
+    def drop_link(self, why: str) -> None:
+        if self._link_scope:
+            self._link_scope.cancel()
+            self._link_scope, self._why_dropped = None, why
+
+    def say_goodbye(self) -> None:
+        """End the session at the peer too. `carry` returns once that has been written."""
+        self._is_leaving = True
+        self.session.say_goodbye()
+        self.flush()
+
+    def flush(self) -> None:
+        """Send what the session has for the link, in one write with whatever this pass of the loop adds."""
+        if self._idle_writer and self.session.has_outgoing:
+            self._idle_writer.unpark_all()
+
+    def tick(self) -> None:
+        self.session.tick()
+        self.flush()
+        self._silent_ticks += 1
+        if not self.is_linked:
+            self.unlinked_ticks += 1
+        elif self._silent_ticks > SILENT_TICKS:
+            self.drop_link(f"it has been silent for {SILENT_TICKS} s")
+
+    def end(self, why: str) -> None:
+        """Reset the connections."""
+        if not self.has_ended:
+            self.has_ended = True
+            self.drop_link(why)
+            self.session.end(why)
+            self._announce_changes()
+
+    async def _read(self, link: Stream, scope: trio.CancelScope) -> None:
+        """Never waits on a connection: credit bounds what each can be sent."""
+        session = self.session
+        while not session.peer_said_goodbye:
+            data = await link.receive()
+            if scope.cancel_called:
+                return  # the count that the next link started from does not include this
+            if not data:
+                raise Cut("it was closed")
+            self._silent_ticks, was_draining = 0, session.peer_is_draining
+            session.receive(data)
+            self._announce_changes()
+            self.flush()
+            if session.peer_is_draining and not was_draining:
+                self._on_draining()
+        self._why_dropped = "the peer said goodbye"
+
+    async def _write(self, link: Stream, scope: trio.CancelScope) -> None:
+        session = self.session
+        while not scope.cancel_called:
+            if not session.has_outgoing:
+                if self._is_leaving:
+                    self.drop_link("this end said goodbye")
+                    return
+                await self._idle_writer.park()
+                continue
+            data = memoryview(session.outgoing())
+            for start in range(0, len(data), SLICE):
+                link.write(data[start : start + SLICE])
+                await link.drain()
+
+    def _announce_changes(self) -> None:
+        for connection in self.session.take_changed():
+            if stream := self.streams.get(connection.id):
+                stream.on_change()
+            elif self._on_open and not self.has_ended and connection.id in self.session.connections:
+                stream = self.streams[connection.id] = RelayStream(self, connection, "the client")
+                self._on_open(stream)
+        for stream in self.awaiting_ack:
+            stream.wake()

@@ -1,0 +1,164 @@
+"""The client's end of one session: gets it a link, and another whenever that is lost."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import trio
+
+from forward.concurrency.backoff import Backoff
+from forward.errors import (
+    Cut,
+    ForwardError,
+    PodGone,
+    Refused,
+    Unavailable,
+    Unsupported,
+    as_forward_error,
+    copy_error,
+    printable,
+)
+from forward.net.stream import Stream
+from forward.transports.relay.carrier import Carrier, read_greeting
+from forward.wire.relay import greeting
+from forward.wire.relay.frames import ProtocolError
+from forward.wire.relay.greeting import Greeting, VersionError
+from forward.wire.relay.windows import Budget
+
+log = logging.getLogger("forward")
+
+GREETING_SECONDS = 8
+GOODBYE_SECONDS = 1
+# A link that has lasted this long is replaced with no pause.
+STEADY_SECONDS = 1
+
+OnChange = Callable[[ForwardError | None], None]
+
+_REFUSALS = {greeting.DRAINING: "is stopping", greeting.FULL: "has as many clients as it takes"}
+
+
+class Client:
+    """Its owner runs `run`, and calls `tick` every second."""
+
+    def __init__(
+        self, name: str, open_link: Callable[[], Awaitable[Stream]], budget: Budget, on_change: OnChange
+    ) -> None:
+        """`name` is the relay's, for messages. `on_change` hears of each link that comes, goes or fails."""
+        self.carrier = Carrier(budget, name, on_draining=lambda: on_change(None))
+        self.resumptions = 0
+        self._name, self._open_link, self._on_change = name, open_link, on_change
+        self._token = ""
+        self._resume_seconds = 0.0
+        self._is_leaving = False
+        self._scope = trio.CancelScope(shield=True)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._token)
+
+    @property
+    def takes_connections(self) -> bool:
+        return self.carrier.is_linked and not (self.carrier.session.peer_is_draining or self._is_leaving)
+
+    async def run(self) -> None:
+        """Return when the session has ended. If cancelled, say goodbye first."""
+
+        async def keep_linked() -> None:
+            with self._scope:
+                await self._keep_linked()
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_linked)
+            try:
+                await trio.sleep_forever()
+            finally:
+                self.leave()
+        self.carrier.end("this end has left the relay")
+
+    def leave(self) -> None:
+        """Have the relay close the session's connections now, so that a database frees their locks."""
+        if not self._is_leaving:
+            self._is_leaving = True
+            self.carrier.say_goodbye()
+            self._scope.relative_deadline = GOODBYE_SECONDS if self.carrier.is_linked else 0
+
+    def end(self, why: str) -> None:
+        """Reset the session's connections."""
+        if self.carrier.streams and not self.carrier.has_ended:
+            log.warning("%d connection(s) are reset: %s", len(self.carrier.streams), why)
+        self.carrier.end(why)
+        self._scope.cancel()
+
+    def tick(self) -> None:
+        self.carrier.tick()
+        if self.has_begun and self.carrier.unlinked_ticks > self._resume_seconds:
+            self.end(f"no link to {self._name} returned within {self._resume_seconds:g} s")
+
+    async def _keep_linked(self) -> None:
+        backoff = Backoff(0.05, 1)
+        while not (self.carrier.has_ended or self._is_leaving):
+            try:
+                if await self._use_link() > STEADY_SECONDS:
+                    backoff.reset()
+                    continue
+            except Exception as failure:
+                error = self._explain(failure)
+                # A refusal means that the process which held the session is gone. But a restarted kubelet
+                # says that a live pod is gone, so only the watch is trusted on that.
+                is_gone = isinstance(failure, Refused) and not isinstance(failure, PodGone)
+                if is_gone or not (self.has_begun and isinstance(failure, ForwardError)):
+                    self.end(str(error))
+                self._on_change(error)
+            await trio.sleep(backoff.next())
+
+    async def _use_link(self) -> float:
+        """Returns how long it lasted."""
+        link = await self._open_link()
+        try:
+            if not await self._greet(link):
+                return 0
+            linked_at = trio.current_time()
+            why = await self.carrier.carry(link, on_linked=lambda: self._on_change(None))
+            if self._is_leaving:
+                with suppress(Cut):
+                    await link.deliver()
+            elif self.carrier.session.peer_said_goodbye:
+                self.end(f"{self._name} has stopped")
+            else:
+                log.warning(
+                    "the link to %s is lost, and its connections wait for another: %s", self._name, why
+                )
+            return trio.current_time() - linked_at
+        finally:
+            link.abort()
+
+    async def _greet(self, link: Stream) -> bool:
+        """Returns False if the session is no more."""
+        session = self.carrier.session
+        link.write(Greeting(token=self._token, received=session.received).encode())
+        with trio.move_on_after(GREETING_SECONDS) as wait:
+            answer = await read_greeting(link)
+        if wait.cancelled_caught:
+            raise Unavailable(f"{self._name} did not answer within {GREETING_SECONDS} s")
+        if answer.refusal == greeting.UNKNOWN_SESSION and self.has_begun:
+            self.end(f"{self._name} has restarted, or has given up waiting")
+            return False
+        if answer.refusal or not answer.token:
+            why = _REFUSALS.get(answer.refusal) or f"turned the link down: {printable(answer.refusal, 100)}"
+            raise Unavailable(f"{self._name} {why}")
+        session.resume(answer.received)
+        if self.has_begun:
+            self.resumptions += 1
+            log.info("the link to %s is back, with %d connection(s)", self._name, len(self.carrier.streams))
+        self._token, self._resume_seconds = answer.token, answer.resume_ms / 1000
+        return True
+
+    def _explain(self, failure: Exception) -> ForwardError:
+        """As a failure to reach the relay, which is never the destination's refusal."""
+        if isinstance(failure, ProtocolError):
+            cure = "; upgrade the older of the two" if isinstance(failure, VersionError) else ""
+            return Unsupported(f"cannot use {self._name}: {failure}{cure}")
+        if isinstance(failure, Refused | Cut):
+            return Unavailable(f"cannot reach {self._name}: {failure}")
+        return copy_error(as_forward_error(failure))

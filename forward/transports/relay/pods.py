@@ -1,0 +1,77 @@
+"""The relay's pods in one namespace, kept current."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from forward.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
+from forward.kube.client import ApiClient, Object
+from forward.kube.endpoint import Endpoint
+from forward.kube.watch import Query, Watch
+from forward.plan import RELAY_LABEL, RELAY_PORT
+
+
+class RelayPods:
+    def __init__(self, api: ApiClient, namespace: str | None, on_change: Callable[[], None]) -> None:
+        self.ready: list[Endpoint] = []
+        self.running: set[str] = set()
+        """By UID. These include pods that are draining, and those that a restarted kubelet marks unready."""
+        self.problem: ForwardError | None = None
+        """Why none is ready. None, too, until that is known."""
+        if namespace is None:
+            self.problem = NeedsRelay.because("the target is reached by the relay, and none is named")
+        self._api, self._namespace, self._on_change = api, namespace or "", on_change
+        self._is_known = self._has_had_pods = False
+
+    async def run(self) -> None:
+        if not self._namespace:
+            return
+        query = Query(f"/api/v1/namespaces/{self._namespace}/pods", labels="=".join(RELAY_LABEL))
+        with closing(Watch(self._api, query, _trim)) as watch:
+            while True:
+                try:
+                    if await watch.changes() or not self._is_known:
+                        self._take(list(watch.objects.values()))
+                        self._on_change()
+                except ForwardError as error:
+                    if not self._is_known:  # else the last answer stands while the apiserver is away
+                        self.problem = with_cure(error)
+                        self._on_change()
+
+    def _take(self, pods: list[Object]) -> None:
+        self._is_known = True
+        self._has_had_pods |= bool(pods)
+        self.running = {pod["metadata"]["uid"] for pod in pods if pod["running"]}
+        self.ready = [
+            Endpoint("pod", pod["metadata"]["name"], pod["port"], self._namespace, pod["metadata"]["uid"])
+            for pod in pods
+            if pod["running"] and pod["ready"] and pod["port"]
+        ]
+        if self.ready:
+            self.problem = None
+        elif self._has_had_pods:
+            self.problem = Unavailable(f"no relay pod in namespace {self._namespace} is ready")
+        else:
+            self.problem = NotFound(
+                f"no relay runs in namespace {self._namespace}; install the chart forward-relay there"
+            )
+
+
+def with_cure(error: ForwardError) -> ForwardError:
+    if not isinstance(error, Forbidden):
+        return copy_error(error)
+    refusal = str(error).removesuffix("; grant that in a Role")
+    return Forbidden(f"{refusal}; add that user to the `users` of the relay's chart", error.status)
+
+
+def _trim(pod: Object) -> Object:
+    status = pod.get("status") or {}
+    conditions = {(each.get("type"), each.get("status")) for each in status.get("conditions") or ()}
+    ports = [port for container in pod["spec"]["containers"] for port in container.get("ports") or ()]
+    return {
+        "metadata": {
+            key: pod["metadata"].get(key) for key in ("name", "namespace", "uid", "resourceVersion")
+        },
+        "running": status.get("phase") not in ("Succeeded", "Failed"),
+        "ready": ("Ready", "True") in conditions and not pod["metadata"].get("deletionTimestamp"),
+        "port": next((port["containerPort"] for port in ports if port.get("name") == RELAY_PORT), None),
+    }

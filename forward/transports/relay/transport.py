@@ -1,0 +1,197 @@
+"""The relay as a transport: picks a relay pod, and keeps a session with it."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+from forward.errors import ForwardError, NotFound, copy_error
+from forward.http.client import Connection
+from forward.http.messages import Request
+from forward.http.pool import ConnectionPool
+from forward.kube.client import ApiClient
+from forward.kube.endpoint import Endpoint
+from forward.kube.rights import Right
+from forward.kube.status import is_transient
+from forward.net.stream import Layer, Stream
+from forward.spec import Timeouts
+from forward.target import Target
+from forward.transports.interface import StreamTransport
+from forward.transports.portforward import PortForward
+from forward.transports.relay.carrier import Carrier, window_budget
+from forward.transports.relay.client import Client
+from forward.transports.relay.pods import RelayPods, with_cure
+from forward.transports.relay.stream import RelayStream
+from forward.wire.relay.frames import Destination
+from forward.wire.relay.windows import Budget
+
+# How long the relay may take over one address, unless the connection's own timeout is shorter.
+CONNECT_SECONDS = 10
+# How long no session is begun unasked, after a failure that will not pass by itself.
+REST_SECONDS = 30
+
+_budget: trio.lowlevel.RunVar[Budget] = trio.lowlevel.RunVar("the budget of all clusters' sessions")
+
+
+@dataclass(frozen=True)
+class RelayStatus:
+    pod: str | None
+    """The one that new connections go to, if there is a link to one."""
+    problem: ForwardError | None
+    connections: int
+    resumptions: int
+
+
+class LeavingPool(ConnectionPool):
+    """Keeps no connection through a relay that is draining, or a busy one would be there until it is cut."""
+
+    def take(self, request: Request) -> Connection | None:
+        while (connection := super().take(request)) and _is_expiring(connection):
+            connection.stream.close()
+        return connection
+
+    def sweep(self, idle_seconds: float | None = None) -> None:
+        super().sweep(idle_seconds)
+        for connection in list(filter(_is_expiring, self.idle)):
+            self.idle.remove(connection)
+            connection.stream.close()
+
+
+class Relay(StreamTransport):
+    refuses_late = True  # an open carries the first bytes
+    http_pool = LeavingPool
+
+    def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
+        super().__init__(api, nursery)
+        self._tunnels = PortForward(api, nursery)
+        self._pods = RelayPods(api, api.credentials.spec.relay, self._on_pods)
+        self._clients: dict[Endpoint, Client] = {}
+        self._failed_at: dict[Endpoint, float] = {}
+        self._warm: set[object] = set()
+        self._problem: ForwardError | None = None
+        self._changed = trio.Event()
+        self._is_watching = False
+        self._past_resumptions = 0
+        _budget.set(_budget.get(Budget(window_budget())))
+
+    @staticmethod
+    def rights(target: Target, relay: str | None) -> list[Right]:
+        needed = {"pods": ("list", "watch"), "pods/portforward": ("create",)} if relay else {}
+        return [Right("", resource, verbs, None, relay) for resource, verbs in needed.items()]
+
+    async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> RelayStream:
+        assert isinstance(endpoint.port, int)
+        if not endpoint.address:
+            raise NotFound(f"{endpoint} has no address for the relay to connect to")
+        seconds = min(timeouts.connect or CONNECT_SECONDS, CONNECT_SECONDS)
+        name = f"{endpoint} at {endpoint.address}" if endpoint.kind != "host" else str(endpoint)
+        return (await self._carrier()).open(Destination(endpoint.address, endpoint.port, seconds), name)
+
+    async def check(self, endpoint: Endpoint) -> None:
+        await self._carrier()
+
+    def keep_warm(self, owner: object, endpoints: Sequence[Endpoint]) -> None:
+        if endpoints:
+            self._warm.add(owner)
+            self._warm_up()
+        else:
+            self._warm.discard(owner)
+
+    def status(self) -> RelayStatus | None:
+        """None until it has been used."""
+        if not self._is_watching:
+            return None
+        clients = self._clients
+        pod = next((pod.name for pod, client in clients.items() if client.takes_connections), None)
+        return RelayStatus(
+            pod,
+            None if pod else self._problem or self._pods.problem,
+            sum(len(client.carrier.streams) for client in clients.values()),
+            self._past_resumptions + sum(client.resumptions for client in clients.values()),
+        )
+
+    def tick(self) -> None:
+        self._tunnels.tick()
+        _budget.get().size = window_budget()  # a reload may have changed it
+        current = self._current()
+        for client in self._clients.values():
+            client.tick()
+            is_spare = client.carrier.session.peer_is_draining or current not in (None, client)
+            if is_spare and not client.carrier.streams:
+                client.leave()
+        self._warm_up()
+
+    def close(self) -> None:
+        self._tunnels.close()
+
+    def _current(self) -> Client | None:
+        for client in self._clients.values():
+            if client.takes_connections:
+                return client
+        return None
+
+    async def _carrier(self) -> Carrier:
+        """Raises each failure to get a link, so that the caller's deadline has a cause to name."""
+        while not (client := self._current()):
+            self._begin_session()
+            if self._pods.problem and all(c.carrier.session.peer_is_draining for c in self._clients.values()):
+                raise copy_error(self._pods.problem)
+            problem = self._problem
+            await self._changed.wait()
+            if self._problem and self._problem is not problem and not self._current():
+                raise copy_error(self._problem)
+        return client.carrier
+
+    def _warm_up(self) -> None:
+        rest = 1 if self._problem is None or is_transient(self._problem) else REST_SECONDS
+        is_rested = all(trio.current_time() > at + rest for at in self._failed_at.values())
+        if self._warm and is_rested and not self._current():
+            self._begin_session()
+
+    def _begin_session(self) -> None:
+        """With a pod that has none, unless one is being begun. Pods that have failed come last."""
+        if not self._is_watching:
+            self._is_watching = True
+            self.nursery.start_soon(self._pods.run)
+        pods = [pod for pod in self._pods.ready if pod not in self._clients]
+        if pods and all(client.has_begun for client in self._clients.values()):
+            pod = min(pods, key=lambda pod: (self._failed_at.get(pod, float("-inf")), random.random()))
+            name = f"the relay {pod.namespace}/{pod.name}"
+            self._clients[pod] = Client(name, partial(self._open_link, pod), _budget.get(), self._on_link)
+            self.nursery.start_soon(self._run, pod)
+
+    async def _run(self, pod: Endpoint) -> None:
+        await self._clients[pod].run()
+        self._past_resumptions += self._clients.pop(pod).resumptions
+        self._failed_at[pod] = trio.current_time()
+        self._tunnels.forget(pod)
+        self._announce()
+
+    async def _open_link(self, pod: Endpoint) -> Stream:
+        self._tunnels.forget(pod)  # the tunnel of a link that went silent must not be lent again
+        return await self._tunnels.open(pod, Timeouts())
+
+    def _on_link(self, error: ForwardError | None) -> None:
+        self._problem = error and with_cure(error)
+        self._announce()
+
+    def _on_pods(self) -> None:
+        self._failed_at = {pod: at for pod, at in self._failed_at.items() if pod in self._pods.ready}
+        for pod, client in self._clients.items():
+            if pod.uid not in self._pods.running:
+                client.end(f"{client.carrier.name} is gone")
+        self._warm_up()
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
+
+
+def _is_expiring(connection: Connection) -> bool:
+    stream = connection.stream
+    while isinstance(stream, Layer):
+        stream = stream.inner
+    return isinstance(stream, RelayStream) and stream.is_expiring

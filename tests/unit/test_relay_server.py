@@ -1,0 +1,391 @@
+"""The relay's server and its client over loopback, with links that the test breaks."""
+
+import hashlib
+import logging
+import random
+import socket
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+import trio
+import trio.testing
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forward.concurrency.nurseries import open_background
+from forward.errors import Cut, NotAllowed, Overloaded, Refused, Timeout, TunnelLost, Unavailable, Unsupported
+from forward.net.listen import Listener
+from forward.net.sockets import connect_tcp
+from forward.net.stream import Layer
+from forward.relay.admin import Admin
+from forward.relay.serve import open_server
+from forward.relay.server import Limits
+from forward.spec import Listen
+from forward.transports.relay import carrier
+from forward.transports.relay.carrier import read_greeting
+from forward.transports.relay.client import Client
+from forward.wire.relay import frames, greeting
+from forward.wire.relay.frames import Destination, frame
+from forward.wire.relay.greeting import Greeting
+from forward.wire.relay.windows import Budget
+from tests.support.clients import free_port
+from tests.support.relay import LoopbackPolicy
+from tests.support.streams import read_all, read_exactly
+
+LOOPBACK = Listen(0, ("127.0.0.1",))
+
+
+class Doomed(Layer):
+    """A link that breaks after so many bytes, in either direction."""
+
+    def __init__(self, inner, left):
+        super().__init__(inner)
+        self.left = left
+
+    def _read(self):
+        return self._part_of(self.inner.read())
+
+    def write(self, data):
+        self.inner.write(self._part_of(data))
+        self._part_of(None)
+
+    def _part_of(self, data):
+        if self.left <= 0:
+            raise Cut("the test cut it")
+        if data:
+            data, self.left = data[: self.left], self.left - len(data)
+        return data
+
+
+class Rig:
+    """A server, and a destination whose connections the test takes with `accepted`."""
+
+    def __init__(self, server, nursery):
+        self.server, self.nursery = server, nursery
+        self.port = Listener(LOOPBACK, nursery, server.accept).port
+        arrivals, self._arrived = trio.open_memory_channel(1000)
+        self.destination = Destination("127.0.0.1", Listener(LOOPBACK, nursery, arrivals.send_nowait).port, 5)
+        self.accepted = self._arrived.receive
+        self.changes, self.links, self.wrap = [], [], lambda link: link
+        self.is_reachable = True
+
+    async def open_link(self):
+        if not self.is_reachable:
+            raise Unavailable("the apiserver is away")
+        self.links.append(self.wrap(await connect_tcp("127.0.0.1", self.port)))
+        return self.links[-1]
+
+    async def client(self):
+        client, before = (
+            Client("the relay", self.open_link, Budget(32 << 20), self.changes.append),
+            len(self.changes),
+        )
+        self.nursery.start_soon(client.run)
+        await until(lambda: len(self.changes) > before)
+        return client
+
+    async def pair(self, client):
+        return client.carrier.open(self.destination, "db"), await self.accepted()
+
+    async def greet(self, **fields):
+        link = await connect_tcp("127.0.0.1", self.port)
+        link.write(Greeting(**fields).encode())
+        return link, await read_greeting(link)
+
+    async def lose_link(self, client):
+        self.is_reachable = False
+        self.links[-1].socket.shutdown(socket.SHUT_RDWR)
+        await until(
+            lambda: not any(each.is_linked for each in (client.carrier, *self.server.sessions.values()))
+        )
+
+
+@asynccontextmanager
+async def open_rig(**limits):
+    with trio.fail_after(60):
+        async with open_server(LoopbackPolicy(), Limits(**limits)) as server, open_background() as nursery:
+            yield Rig(server, nursery)
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await trio.sleep(0.002)
+
+
+async def talk(near, far):
+    for source, sink in ((near, far), (far, near)):
+        await source.send_all(b"hello")
+        assert await read_exactly(sink, 5) == b"hello"
+
+
+async def assert_reset(stream, error=Cut, match=None):
+    with pytest.raises(error, match=match):
+        await read_all(stream)
+
+
+async def test_a_connection_is_a_half_closeable_stream():
+    async with open_rig() as rig:
+        client = await rig.client()
+
+        async def pair():
+            return await rig.pair(client)
+
+        await trio.testing.check_half_closeable_stream(pair, None)
+
+
+@settings(max_examples=2)
+@given(st.integers())
+def test_a_checksummed_stream_both_ways_survives_hundreds_of_cuts_of_its_link(seed):
+    rng = random.Random(seed)
+
+    async def exchange(stream, sent, received):
+        async with trio.open_nursery() as nursery:
+
+            @nursery.start_soon
+            async def send():
+                for _ in range(40):
+                    sent.update(data := rng.randbytes(rng.randrange(100_000)))
+                    await stream.send_all(data)
+                await stream.send_eof()
+
+            async for data in stream:
+                received.update(data)
+
+    async def main():
+        async with open_rig() as rig:
+            rig.wrap = lambda link: Doomed(link, rng.randrange(30_000) + 200 * (not rig.links))
+            client = await rig.client()
+            up, down = [hashlib.sha256(), hashlib.sha256()], [hashlib.sha256(), hashlib.sha256()]
+            near, far = await rig.pair(client)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(exchange, near, up[0], down[1])
+                nursery.start_soon(exchange, far, down[0], up[1])
+            assert (up[0].digest(), down[0].digest()) == (up[1].digest(), down[1].digest())
+            assert client.resumptions > 200
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("forward.concurrency.backoff.Backoff.next", lambda _: 0)
+        trio.run(main)
+
+
+async def test_a_reset_reaches_the_other_side_as_one_after_what_came_before_it():
+    async with open_rig() as rig:
+        client = await rig.client()
+        for order in (1, -1):
+            source, sink = (await rig.pair(client))[::order]
+            await talk(source, sink)
+            await source.send_all(b"last")
+            source.abort()
+            assert await read_exactly(sink, 4) == b"last"
+            await assert_reset(sink)
+
+
+async def test_a_reset_frees_a_destination_that_reads_nothing():
+    async with open_rig() as rig:
+        near, _far = await rig.pair(await rig.client())
+        with trio.move_on_after(0.3):
+            while True:
+                await near.send_all(bytes(1 << 20))
+        near.abort()
+        await until(lambda: not rig.server.connections)
+
+
+@pytest.mark.parametrize(
+    ("host", "error", "words"),
+    [
+        ("localhost", Refused, "connection refused"),
+        ("db.test", NotAllowed, "no rule"),
+        ("a\nb", NotAllowed, "neither"),
+    ],
+)
+async def test_a_failure_to_open_is_typed_and_counted(host, error, words):
+    async with open_rig() as rig:
+        stream = (await rig.client()).carrier.open(Destination(host, free_port(), 5), "db")
+        with pytest.raises(error, match=f"^db: .*{words}"):
+            await stream.deliver()
+        assert rig.server.totals.connections == {error.reason: 1}
+
+
+async def test_a_destination_that_does_not_answer_times_out():
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        async with open_rig() as rig:
+            stream = (await rig.client()).carrier.open(Destination(*full.getsockname(), 0.05), "db")
+            with pytest.raises(Timeout, match=r"no answer within 0\.05 s"):
+                await stream.deliver()
+
+
+async def test_a_goodbye_resets_open_connections_at_once_and_still_delivers_closed_ones():
+    async with open_rig() as rig:
+        client = await rig.client()
+        (_, held), (upload, reader) = await rig.pair(client), await rig.pair(client)
+        await upload.send_all(bytes(60_000))
+        await upload.aclose()
+        rig.nursery.start_soon(assert_reset, held)
+        client.leave()
+        await until(lambda: not (rig.server.sessions or rig.server.connections))
+        assert await read_all(reader) == bytes(60_000)
+
+
+async def test_closing_waits_until_the_relay_has_the_last_bytes():
+    async with open_rig() as rig:
+        client = await rig.client()
+        near, far = await rig.pair(client)
+        await talk(near, far)
+        await rig.lose_link(client)
+        await near.send_all(b"last")
+        rig.nursery.start_soon(near.aclose)
+        await trio.testing.wait_all_tasks_blocked()
+        assert not near.closed
+        rig.is_reachable = True
+        assert await read_all(far) == b"last"
+
+
+async def test_both_ends_are_reset_when_no_link_returns_in_time():
+    async with open_rig(resume_seconds=5) as rig:
+        client = await rig.client()
+        near, far = await rig.pair(client)
+        await rig.lose_link(client)
+        for _ in range(4):
+            client.tick()
+            rig.server.tick()
+        assert rig.server.sessions and not client.carrier.has_ended
+        for _ in range(2):
+            client.tick()
+            rig.server.tick()
+        await assert_reset(near, TunnelLost, "no link to the relay returned within 5 s")
+        await assert_reset(far)
+        assert rig.server.budget.used == 0
+
+
+async def test_a_client_that_comes_back_too_late_is_told_so():
+    async with open_rig(resume_seconds=0) as rig:
+        client = await rig.client()
+        near, _far = await rig.pair(client)
+        await rig.lose_link(client)
+        rig.server.tick()
+        rig.is_reachable = True
+        await assert_reset(near, TunnelLost, "has restarted, or has given up waiting")
+
+
+async def test_a_silent_link_is_replaced_and_a_quiet_one_is_not():
+    async with open_rig() as rig:
+        client = await rig.client()
+        near, far = await rig.pair(client)
+        for _ in range(2 * carrier.SILENT_TICKS):
+            client.tick()
+            rig.server.tick()
+            await trio.testing.wait_all_tasks_blocked()
+        assert client.resumptions == 0
+        for _ in range(carrier.SILENT_TICKS + 1):
+            client.tick()
+        await talk(near, far)
+        assert client.resumptions == rig.server.totals.resumptions == 1
+
+
+async def test_a_new_link_evicts_the_old_one_but_a_stale_greeting_does_not():
+    async with open_rig() as rig:
+        old, welcome = await rig.greet()
+        with pytest.raises(Cut):
+            await rig.greet(token=welcome.token, received=1)
+        assert rig.server.sessions[welcome.token].is_linked
+        _new, again = await rig.greet(token=welcome.token)
+        assert again == welcome and len(bytes.fromhex(welcome.token)) == 16
+        with suppress(Cut):
+            await read_all(old)
+        assert rig.server.sessions[welcome.token].is_linked
+
+
+@pytest.mark.parametrize("fault", ["no greeting", "garbage", "credit"])
+async def test_a_peer_that_breaks_the_protocol_ends_its_own_session_alone(fault):
+    async with open_rig() as rig:
+        near, far = await rig.pair(await rig.client())
+        if fault == "no greeting":
+            link = await connect_tcp("127.0.0.1", rig.port)
+        else:
+            link, _ = await rig.greet()
+            link.write(frame(frames.OPEN, 1, rig.destination.encode()))
+            rig.nursery.start_soon(assert_reset, await rig.accepted())
+        with suppress(Cut):
+            await link.send_all(
+                frame(frames.DATA, 1, bytes(8 << 20)) if fault == "credit" else b"GET / HTTP/1.1\r\n"
+            )
+            await read_all(link)
+        await until(lambda: rig.server.connections == 1)
+        assert rig.server.totals.sessions["protocol"] == (fault != "no greeting")
+        await talk(near, far)
+
+
+async def test_each_end_names_both_versions_when_they_differ(caplog):
+    async with open_rig() as rig:
+        rig.wrap = lambda link: link.write(b"forward-relay\n\0\2\0\0") or link
+        await rig.client()
+        assert "other-version" in str(rig.changes[-1]) and "version 2" in caplog.text
+        rig.wrap = lambda link: link.unread(b"forward-relay\n\0\2\0\0") or link
+        await rig.client()
+        assert isinstance(rig.changes[-1], Unsupported)
+        assert "version 2 of the relay's protocol, and this end speaks 1; upgrade" in str(rig.changes[-1])
+
+
+async def test_one_client_gets_half_of_the_connections_and_all_together_the_limit():
+    async with open_rig(connections=4) as rig:
+        clients = [await rig.client() for _ in range(3)]
+        for client, granted in zip(clients, (2, 2, 0), strict=True):
+            for _ in range(granted):
+                await client.carrier.open(rig.destination, "db").deliver()
+            await assert_reset(client.carrier.open(rig.destination, "db"), Overloaded, "takes 4 connections")
+
+
+async def test_a_full_relay_turns_a_client_down_unless_it_can_drop_an_abandoned_session():
+    async with open_rig(sessions=1) as rig:
+        link, welcome = await rig.greet()
+        assert (await rig.greet())[1].refusal == greeting.FULL
+        link.abort()
+        await until(lambda: not rig.server.sessions[welcome.token].is_linked)
+        assert (await rig.client()).takes_connections
+
+
+async def test_a_draining_relay_serves_and_resumes_what_it_has_and_takes_no_new_client():
+    async with open_rig() as rig:
+        client = await rig.client()
+        near, far = await rig.pair(client)
+        rig.server.drain()
+        await until(lambda: not client.takes_connections)
+        assert (await rig.greet())[1].refusal == greeting.DRAINING
+        await rig.lose_link(client)
+        rig.is_reachable = True
+        await talk(near, far)
+        assert not rig.server.drained.is_set()
+        rig.server.stop()
+        await assert_reset(near, TunnelLost, "the relay has stopped")
+        await assert_reset(far)
+        await rig.server.drained.wait()
+
+
+async def test_a_connection_is_logged_and_counted_and_the_token_is_in_neither(caplog):
+    async def get(path):
+        connection = await connect_tcp("127.0.0.1", admin.listener.port)
+        await connection.send_all(f"GET {path} HTTP/1.1\r\nHost: pod\r\n\r\n".encode())
+        return (await read_all(connection)).decode()
+
+    caplog.set_level(logging.DEBUG)
+    async with open_rig() as rig:
+        admin = Admin(rig.server, rig.nursery)
+        admin.listen(LOOPBACK)
+        near, far = await rig.pair(await rig.client())
+        await talk(near, far)
+        await far.send_all(b"!")
+        await near.receive_some()
+        assert 'forward_relay_bytes_total{direction="received"} 6.0' in await get("/metrics")
+        await near.aclose()
+        await until(lambda: not rig.server.connections)
+        metrics = await get("/metrics")
+        assert 'forward_relay_connections_total{result="ok"} 1.0' in metrics
+        assert 'forward_relay_sessions{state="linked"} 1.0' in metrics
+        assert f"session 1 to 127.0.0.1:{rig.destination.port}: sent 5 bytes and received 6 in" in caplog.text
+        assert next(iter(rig.server.sessions)) not in metrics + caplog.text
+        assert " 200 " in await get("/readyz")
+        rig.server.drain()
+        assert (" 503 " in await get("/readyz"), " 200 " in await get("/livez")) == (True, True)

@@ -1,0 +1,249 @@
+"""When the relay is taken, and how its targets are named, against the scripted apiserver."""
+
+import json
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import pytest
+import trio
+import yaml
+
+import forward
+from forward import ConfigError, Cut, Forbidden, Refused, Target
+from forward.concurrency.nurseries import open_background
+from forward.config.load import parse_config
+from forward.daemon.serve import open_daemon
+from forward.daemon.source import Source
+from forward.daemon.status import describe
+from forward.dial import fallback
+from forward.net.listen import Listener
+from forward.net.sockets import connect_tcp
+from forward.plan import RELAY_LABEL, RELAY_PORT, is_verified
+from forward.relay.serve import open_server
+from forward.relay.server import Limits
+from forward.spec import ClusterSpec, Listen
+from tests.support.apiserver import Apiserver
+from tests.support.exchange import greet, web
+from tests.support.process import FORWARD, Process
+from tests.support.relay import LoopbackPolicy, alias
+from tests.support.running import save
+
+
+class Scene:
+    """A relay pod in the namespace `door`, and a Service `web` of one pod."""
+
+    def __init__(self, api, server, nursery):
+        self.api, self.server, self.nursery = api, server, nursery
+        self._port = Listener(Listen(0, ("127.0.0.1",)), nursery, server.accept).port
+        self.on_loopback = {}
+        self.pod_ip = api.add_pod("web-0", self.on_loopback, {"app": "web"})["status"]["podIP"]
+        self.add_relay("relay-0")
+
+    def add_relay(self, name):
+        self.api.add_pod(name, {9099: self._bridge}, dict([RELAY_LABEL]), {RELAY_PORT: 9099}, "door")
+
+    async def listen_on_pod_ip(self, handler):
+        async def serve(stream):
+            with suppress(trio.BrokenResourceError):
+                await handler(stream)
+
+        listeners = await trio.open_tcp_listeners(0, host=self.pod_ip)
+        self.nursery.start_soon(trio.serve_listeners, serve, listeners)
+        self.port = listeners[0].socket.getsockname()[1]
+        self.api.add_service("web", {"app": "web"}, {80: self.port})
+
+    async def _bridge(self, stream):
+        with suppress(Cut):
+            await forward.pump(stream, await connect_tcp("127.0.0.1", self._port))
+
+
+@asynccontextmanager
+async def open_scene(handler):
+    with trio.fail_after(60):
+        async with (
+            Apiserver().running() as api,
+            open_server(LoopbackPolicy(), Limits()) as server,
+            open_background() as nursery,
+        ):
+            scene = Scene(api, server, nursery)
+            await scene.listen_on_pod_ip(handler)
+            async with forward.connect(kubeconfig=api.kubeconfig(), relay="door") as scene.cluster:
+                yield scene
+
+
+WEB = Target.service("web", port=80)
+
+
+async def greeting(cluster, target):
+    async with await cluster.open_stream(target) as stream:
+        return (await stream.receive_some()).decode().strip()
+
+
+@pytest.fixture
+def always_probing(monkeypatch):
+    monkeypatch.setattr(fallback.Backoff, "next", lambda _: 0.001)
+
+
+async def test_auto_moves_a_refused_stream_to_the_relay_with_what_it_had_sent():
+    async def count(stream):
+        await stream.send_all(b"%d" % len(b"".join([chunk async for chunk in stream])))
+
+    async with open_scene(count) as scene, await scene.cluster.open_stream(WEB) as stream:
+        await stream.send_all(bytes(200_000))
+        await stream.send_eof()
+        assert await stream.receive_some() == b"200000"
+
+
+async def test_auto_returns_to_port_forward_once_that_works(always_probing, caplog):
+    caplog.set_level("INFO")
+    async with open_scene(greet("by relay")) as scene:
+        assert await greeting(scene.cluster, WEB) == "by relay"
+        scene.on_loopback[scene.port] = greet("by port-forward")
+        await trio.sleep(0.002)
+        assert await greeting(scene.cluster, WEB) == "by port-forward"
+    assert "port-forward works again" in caplog.text
+
+
+async def test_a_port_that_both_refuse_is_refused_and_nothing_is_remembered(caplog):
+    async with open_scene(greet("unused")) as scene:
+        with pytest.raises(Refused, match="connection refused"):
+            await greeting(scene.cluster, Target.pod("web-0", port=1))
+        assert scene.server.totals.connections["refused"]
+    assert "using the relay" not in caplog.text
+
+
+async def test_http_goes_on_to_proxy_when_there_is_no_relay_pod():
+    async with open_scene(web(b"by relay")) as scene:
+        scene.api.delete("pods", "relay-0", "door")
+        with pytest.raises(Refused, match="nor does the relay work: no relay runs in namespace door"):
+            await scene.cluster.request("GET", WEB)
+        assert scene.api.seen("get", "services/proxy")
+
+
+async def test_a_403_of_port_forward_never_leads_to_the_relay():
+    async with open_scene(greet("by relay")) as scene:
+        scene.api.fail(403, resource="pods/portforward", times=2)
+        with pytest.raises(Forbidden):
+            await greeting(scene.cluster, WEB)
+        assert not scene.server.sessions
+
+
+async def test_a_session_outlives_an_unready_pod_and_a_404_but_not_the_pods_end():
+    async with open_scene(greet("hello")) as scene:
+        target = Target.host(scene.pod_ip, port=scene.port)
+        stream = await scene.cluster.open_stream(target)
+        await stream.receive_some()
+        scene.api.set_ready("relay-0", False, "door")
+        scene.api.fail(404, resource="pods/portforward", times=2)  # as a restarted kubelet answers
+        scene.api.cut_connections()
+        await stream.send_all(b"x")
+        assert await stream.receive_some() == b"x"
+        assert await greeting(scene.cluster, target) == "hello"
+        scene.api.delete("pods", "relay-0", "door")
+        with pytest.raises(Cut, match="the relay door/relay-0 is gone"):
+            await stream.receive_some()
+        scene.add_relay("relay-1")
+        assert await greeting(scene.cluster, target) == "hello"
+
+
+async def test_an_alias_is_followed_and_a_loop_is_an_error():
+    async with open_scene(greet("by relay")) as scene:
+        scene.on_loopback[scene.port] = greet("by port-forward")
+        ports = [{"name": "www", "port": 80}]
+        for each in (alias("a", "b.default.svc.cluster.local.", ports=ports), alias("b", "web.default.svc")):
+            scene.api.put(each)
+        scene.api.put(alias("outer", scene.pod_ip))
+        scene.api.put(alias("loop", "loop.default.svc"))
+        assert await greeting(scene.cluster, Target.service("a", port="www")) == "by port-forward"
+        assert not scene.server.sessions
+        assert await greeting(scene.cluster, Target.service("outer", port=scene.port)) == "by relay"
+        with pytest.raises(ConfigError, match="in a loop"):
+            await greeting(scene.cluster, Target.service("loop", port=80))
+
+
+async def test_a_reload_names_the_relay_and_status_shows_its_link(tmp_path):
+    async def reload(config):
+        changed = daemon.state.changed
+        save(file, config)
+        daemon.reloader.ask()
+        await changed.wait()
+
+    async with open_scene(greet("by relay")) as scene:
+        forwards = [{"name": "a", "listen": 0, "target": {"name": "web", "port": 80}}]
+        file = save(tmp_path / "forward.yaml", {"forwards": forwards})
+        spec = ClusterSpec(scene.api.kubeconfig())
+        async with open_daemon(Source(str(file)), spec) as daemon, open_background() as nursery:
+            loaded = daemon.state.changed
+            nursery.start_soon(daemon.run)
+            await loaded.wait()
+            await reload({"forwards": forwards, "relay": "door"})
+            async with await trio.open_tcp_stream(
+                "127.0.0.1", daemon.state.engine.forwards["a"].listener.port
+            ) as near:
+                assert await near.receive_some() == b"by relay\n"
+                status = describe(daemon.state)
+    assert status["clusters"][0]["relay"] == {
+        "pod": "relay-0",
+        "problem": None,
+        "connections": 1,
+        "resumptions": 0,
+    }
+    assert status["forwards"][0]["transport"] == "relay"
+
+
+def test_a_host_is_read_as_people_write_it_and_its_certificate_is_verified():
+    assert Target.parse("HOST/Db.Example.internal", port="5432") == Target.host(
+        "db.example.internal", port=5432
+    )
+    assert str(Target.parse("host/[fd00::1]")) == "host/fd00::1"
+    assert is_verified(Target.host("db", scheme="https"))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        ("host/db:5432", {}, "give the port apart"),
+        ("host/a b", {}, "not a host name"),
+        ("host/", {}, "not a host name"),
+        ("host", {"selector": "a=b"}, "no label selector"),
+        ("host/db", {"port": "www"}, "a host's port is a number"),
+        ("host/db", {"transport": "portforward"}, "use the transport relay"),
+        ("node/a", {"transport": "relay"}, "the relay cannot reach a node"),
+    ],
+)
+def test_a_wrong_host_is_refused_with_its_cure(text, options, words):
+    with pytest.raises(ConfigError, match=words):
+        Target.parse(text, **options)
+
+
+def test_a_config_that_needs_a_relay_must_name_one_and_the_flag_wins():
+    written = yaml.safe_load((Path(__file__).parent / "data/config-v1-relay.yaml").read_text())
+
+    def load(**changes):
+        return parse_config(json.dumps(written | changes), "forward.yaml", Path())
+
+    assert (load().with_relay(None).relay, load().with_relay("flag").relay) == ("relay", "flag")
+    with pytest.raises(ConfigError, match="the forward managed needs a relay, and none is named; install"):
+        load(relay=None).with_relay(None)
+    with pytest.raises(ConfigError, match="none is named for the cluster prod"):
+        load(clusters={"prod": {}}).with_relay("flag")
+    with pytest.raises(ConfigError, match="not a valid namespace"):
+        ClusterSpec(relay="../secrets")
+
+
+def test_inject_grants_the_relays_rights_in_its_namespace(tmp_path):
+    target = {"kind": "host", "name": "db.test", "port": 5432}
+    file = save(
+        tmp_path / "forward.yaml",
+        {"relay": "door", "forwards": [{"name": "a", "listen": 5432, "target": target}]},
+    )
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "app", "namespace": "home"}}
+    pod["spec"] = {"containers": [{"name": "app", "image": "app"}]}
+    with Process(FORWARD, "inject", "-", "-f", file, "--image=image", input=yaml.safe_dump(pod)) as process:
+        assert process.wait() == 0, process
+        [role] = [each for each in yaml.safe_load_all(process.stdout) if each["kind"] == "Role"]
+    assert role["metadata"]["namespace"] == "door"
+    assert [(rule["resources"], rule["verbs"]) for rule in role["rules"]] == [
+        (["pods"], ["list", "watch"]),
+        (["pods/portforward"], ["create"]),
+    ]
