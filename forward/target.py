@@ -47,7 +47,7 @@ _TERM = rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=|<|>) *{_VALUE}|{_SET})?)"
 _SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Tls:
     """How to verify an HTTPS backend, and which certificate to show it.
 
@@ -70,12 +70,24 @@ class Tls:
     """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`."""
     verify: bool = True
 
-    def __post_init__(self) -> None:
-        for name in ("ca", "cert", "key"):
-            object.__setattr__(self, name, _pem(name, getattr(self, name)))
-            object.__setattr__(
-                self, f"{name}_file", check_path(f"{name}_file", getattr(self, f"{name}_file"))
-            )
+    def __init__(
+        self,
+        ca: str | bytes | None = None,
+        server_name: str | None = None,
+        *,
+        cert: str | bytes | None = None,
+        key: str | bytes | None = None,
+        ca_file: FilePath | None = None,
+        cert_file: FilePath | None = None,
+        key_file: FilePath | None = None,
+        secret: str | None = None,
+        verify: bool = True,
+    ) -> None:
+        """Written out because it takes bytes for the fields that hold text."""
+        fields = vars(self)
+        fields.update(server_name=server_name, secret=secret, verify=verify)
+        for name, pem, path in ("ca", ca, ca_file), ("cert", cert, cert_file), ("key", key, key_file):
+            fields.update({name: _pem(name, pem), f"{name}_file": check_path(f"{name}_file", path)})
         check_text(server_name=self.server_name, secret=self.secret)
         check_type("verify", self.verify, bool, "True or False")
         if self.secret is not None and not _NAME.fullmatch(self.secret):

@@ -129,7 +129,7 @@ def render(report: Report) -> str:
     }.items():
         if lines:
             parts.append("\n".join([click.style(title, bold=True), *map(_format, lines)]))
-    roles = ["\n".join(_role(role)) for role in (report.role, report.relay_role) if role]
+    roles = ["\n".join(_role(role)) for role in (report.role, report.second_role) if role]
     return "\n\n".join([*parts, "\n---\n".join(roles)])
 
 

@@ -3,13 +3,14 @@
 import logging
 import re
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from forward.credentials.certificates import Certificates, load_client_certificate
 from forward.credentials.entry import Files
-from forward.errors import ConfigError, ForwardError
+from forward.errors import ConfigError, ForwardError, copy_error
 from forward.net.tls import client_context
 from forward.plan import is_verified
 from forward.target import SECRET_KEYS, FilePath, Target, Tls
@@ -51,9 +52,14 @@ class BackendLoader:
         certificates, last = self._certificates(secret), self._contexts.value
         if last and last[0] == certificates:
             return last
-        context = client_context(certificates.ca, verify=certificates.verify)
+        tls, in_secret = self._tls, f"the Secret {self._tls.secret}"
+        in_ca = in_secret if tls.ca is None else "ca, which takes PEM (a path goes in ca_file)"
+        with _pointing_to(tls.ca_file or in_ca):
+            context = client_context(certificates.ca, verify=certificates.verify)
         if certificates.certificate and certificates.key:
-            load_client_certificate(context, certificates.certificate, certificates.key)
+            given = [tls.cert_file or (tls.cert and "cert"), tls.key_file or (tls.key and "key")]
+            with _pointing_to(" and ".join(str(each) for each in given if each) or in_secret):
+                load_client_certificate(context, certificates.certificate, certificates.key)
         if last:
             log.info("%s: new certificates are in use", self._target)
         return certificates, context
@@ -69,6 +75,8 @@ class BackendLoader:
             if key and not certificate:
                 raise ConfigError(f"the Secret {tls.secret} has tls.key, but no tls.crt")
         if certificate and not key and "PRIVATE KEY-----" not in certificate:
+            if not (tls.cert or tls.cert_file):
+                raise ConfigError(f"the Secret {tls.secret} has tls.crt, but no tls.key")
             raise ConfigError(f"the client certificate for {self._target} needs its key")
         ca = secret.get("ca.crt") if ca is None else ca
         return Certificates(ca, is_verified(self._target), certificate, key or certificate)
@@ -85,6 +93,14 @@ class BackendLoader:
         if not (text := self._files.read(str(path))).strip():
             raise ConfigError(f"{path} is empty")
         return text
+
+
+@contextmanager
+def _pointing_to(source: object) -> Iterator[None]:
+    try:
+        yield
+    except ForwardError as error:
+        raise copy_error(error, f"; check {source}") from None
 
 
 class _LastGood(Generic[T]):

@@ -26,11 +26,14 @@ async def fetch_certificate(transport: StreamTransport, endpoint: Endpoint, name
     return None
 
 
-def describe_certificate(owner: str, pem: str) -> Certificate:
-    """Of the first one in `pem`."""
+def describe_certificate(owner: str, pem: str) -> Certificate | None:
+    """Of the first one in `pem`. None where this Python cannot read it."""
     # The standard library has no public way to read a certificate that it has not verified.
-    with memory_file(pem) as path:
-        fields = import_module("_ssl")._test_decode_cert(path)
+    try:
+        with memory_file(pem) as path:
+            fields = import_module("_ssl")._test_decode_cert(path)
+    except (ImportError, AttributeError, OSError):
+        return None
     expiry = ssl.cert_time_to_seconds(fields["notAfter"])
     return Certificate(
         owner,

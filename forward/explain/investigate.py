@@ -31,7 +31,8 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
     choice = None
     async with open_dialers(cluster) as dialers:
         await _greet(dialers.api, report.apiserver, timeout)
-        if report.apiserver.url and target.kind not in ("node", "host"):
+        has_namespace = target.kind not in ("node", "host") or (target.tls and target.tls.secret)
+        if report.apiserver.url and has_namespace:
             report.namespace = target.namespace or await dialers.api.default_namespace()
             target = replace(target, namespace=report.namespace)
         if report.apiserver.error:
@@ -40,7 +41,7 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
             choice = await _examine(dialers, target, transports, report, timeout)
     report.choice = choice
     report.role, *others = smallest_roles(target, protocol, choice or transports[0], cluster.relay)
-    report.relay_role = others[0] if others else None
+    report.second_role = others[0] if others else None
     return report
 
 

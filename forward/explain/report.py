@@ -95,5 +95,5 @@ class Report:
     """The transport to use, or None if none works."""
     why: str = ""
     role: dict[str, Any] = field(default_factory=dict)
-    relay_role: dict[str, Any] | None = None
-    """A second one, in the relay's namespace."""
+    second_role: dict[str, Any] | None = None
+    """For the relay, or for a node's Secret."""

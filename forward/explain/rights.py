@@ -36,15 +36,14 @@ async def review(
 
 
 def smallest_roles(target: Target, protocol: str, transport: str, relay: str | None) -> list[Object]:
-    """One for the target, then one for the relay, as far as each is needed."""
+    """One for each place where rights are needed. A ClusterRole would grant a Secret in every namespace."""
     rights = target_rights(replace(target, transport=transport), protocol, relay)
     name = f"forward-{target.name or target.kind}"[:253].rstrip("-.")
     roles = []
-    if own := [right for right in rights if not _elsewhere(right, target)]:
-        is_node = target.kind == "node"
-        roles.append(
-            _role("ClusterRole" if is_node else "Role", name, None if is_node else target.namespace, own)
-        )
+    if wide := [right for right in rights if right.namespace == EVERYWHERE]:
+        roles.append(_role("ClusterRole", name, None, wide))
+    if own := [right for right in rights if right.namespace == target.namespace]:
+        roles.append(_role("Role", name, target.namespace, own))
     if others := [right for right in rights if _elsewhere(right, target)]:
         roles.append(_role("Role", "forward-relay-user", relay, others))
     return roles or [_role("Role", name, target.namespace, [])]

@@ -58,8 +58,9 @@ async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout
         nonlocal request
         if protocol == "http" and backend.credentials:
             request = await backend.authenticate(request, timeout)
-            if pem := (await backend.credentials.current(timeout)).certificate:
-                own.append(describe_certificate("client", pem))
+            pem = (await backend.credentials.current(timeout)).certificate
+            if pem and (certificate := describe_certificate("client", pem)):
+                own.append(certificate)
         endpoints.extend((await look_up(dialers.api, target, rule_for(target)))[:MAX_ENDPOINTS])
         return _Success("found")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, MutableMapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
@@ -42,12 +42,12 @@ class Context(ABC):
     spec: ForwardSpec
     draining = False
     """Whether the forward is ending, so that a connection should close when that is convenient."""
+    _dialers_for: DialersFor
 
     @abstractmethod
     async def open_stream(self, target: Target | None = None) -> trio.abc.HalfCloseableStream:
         """Connect to the forward's target, or to another."""
 
-    @abstractmethod
     async def request(
         self,
         method: str,
@@ -59,9 +59,14 @@ class Context(ABC):
         **options: Unpack[Options],
     ) -> Response:
         """As `Cluster.request`."""
+        from forward.library import call, exchange, lifetime
 
-    @abstractmethod
-    def stream(
+        prepared = call.prepare(method, target, path, content, **options)
+        async with lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope:
+            return await exchange.request(scope, prepared, content, max_size)
+
+    @asynccontextmanager
+    async def stream(
         self,
         method: str,
         target: Target,
@@ -69,8 +74,16 @@ class Context(ABC):
         *,
         content: Content = None,
         **options: Unpack[Options],
-    ) -> AbstractAsyncContextManager[StreamResponse]:
+    ) -> AsyncIterator[StreamResponse]:
         """As `Cluster.stream`."""
+        from forward.library import call, exchange, lifetime
+
+        prepared = call.prepare(method, target, path, content, **options)
+        async with (
+            lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope,
+            exchange.stream(scope, prepared, content) as reader,
+        ):
+            yield exchange.StreamResponse(reader)
 
     @property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
@@ -115,41 +128,6 @@ class EngineContext(Context):
         stream = await self.dialer(target).open_stream(self.spec.timeouts)
         self.stats.connect_seconds.observe(perf_counter() - started)
         return stream
-
-    async def request(
-        self,
-        method: str,
-        target: Target,
-        path: str = "/",
-        *,
-        content: Content = None,
-        max_size: int = MAX_SIZE,
-        **options: Unpack[Options],
-    ) -> Response:
-        from forward.library import call, exchange, lifetime
-
-        prepared = call.prepare(method, target, path, content, **options)
-        async with lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope:
-            return await exchange.request(scope, prepared, content, max_size)
-
-    @asynccontextmanager
-    async def stream(
-        self,
-        method: str,
-        target: Target,
-        path: str = "/",
-        *,
-        content: Content = None,
-        **options: Unpack[Options],
-    ) -> AsyncIterator[StreamResponse]:
-        from forward.library import call, exchange, lifetime
-
-        prepared = call.prepare(method, target, path, content, **options)
-        async with (
-            lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope,
-            exchange.stream(scope, prepared, content) as reader,
-        ):
-            yield exchange.StreamResponse(reader)
 
     async def open_confirmed(self, target: Target | None = None) -> Stream:
         """For a client that is to be told of a refusal, where the transport can learn of one beforehand."""

@@ -28,7 +28,9 @@ def outcomes(report):
 
 def test_it_follows_a_label_to_the_pods_and_tries_both_transports(explain, kubectl):
     report = explain("service", "-l", "role=frontend", "80", "--protocol", "http")
-    keys = "target namespace port protocol apiserver path rights trials certificates choice why role"
+    keys = (
+        "target namespace port protocol apiserver path rights trials certificates choice why role second_role"
+    )
     assert list(report) == keys.split()
     [match] = report["path"]["matches"]
     assert (match["name"], match["selector"], match["ports"]) == ("web", "app=web", ["80 (www) -> http"])
@@ -64,6 +66,22 @@ def test_a_node_is_tried_by_proxy_and_needs_a_cluster_role(explain, kubectl):
     node = kubectl.get("nodes")["items"][0]["metadata"]["name"]
     report = explain(f"node/{node}", "10250")
     assert (report["choice"], report["role"]["kind"]) == ("proxy", "ClusterRole")
+
+
+def test_a_nodes_secret_is_granted_in_one_namespace(explain, forward, namespace, account):
+    node = namespace.get("nodes")["items"][0]["metadata"]["name"]
+    arguments = (f"node/{node}", "10250", "--transport", "direct", "--backend-secret", "client")
+    user = account({"secrets": "list watch"}, namespace.name)
+    report = explain(*arguments, "--kubeconfig", user)
+    assert [each["missing"] for each in report["rights"] if each["resource"] == "secrets"] == [[]]
+    text = forward.run("explain", *arguments, "--kubeconfig", user).stdout
+    wide, narrow = yaml.safe_load_all(text[text.index("# The smallest") :])
+    assert (wide, narrow) == (report["role"], report["second_role"])
+    assert (wide["kind"], [rule["resources"] for rule in wide["rules"]]) == ("ClusterRole", [["nodes"]])
+    assert (narrow["kind"], narrow["metadata"]["namespace"]) == ("Role", namespace.name)
+    assert [(rule["resources"], rule["resourceNames"]) for rule in narrow["rules"]] == [
+        (["secrets"], ["client"])
+    ]
 
 
 def test_it_says_why_a_service_has_no_ready_pod(explain, namespace):

@@ -20,6 +20,8 @@ from forward.config.load import parse_config
 from forward.credentials import backend
 from forward.daemon.source import Source
 from forward.dial import credentials
+from forward.explain import explain
+from forward.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 from tests.support.backends import Issuer, secret
 from tests.support.credentials import replace_file
@@ -104,7 +106,7 @@ def test_files_rotate_under_a_busy_connection_and_a_half_done_change_loses_nothi
     assert seen(target, "authorization") == "Bearer fresh"
     assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == [
         "keeping the last good certificates for service/rest: "
-        "the client key does not belong to the client certificate",
+        f"the client key does not belong to the client certificate; check {cert} and {key}",
         f"keeping the last good token for service/rest: {token} is empty",
     ]
 
@@ -129,10 +131,10 @@ def test_a_secret_is_waited_for_followed_and_outlived_with_one_watch(api, seen, 
     [
         ({"password": "hunter2"}, "has none of ca.crt, tls.crt, tls.key"),
         ({"tls.key": ALICE["tls.key"]}, "has tls.key, but no tls.crt"),
-        ({"tls.crt": ALICE["tls.crt"], "tls.key": ""}, "needs its key"),
-        (ALICE | {"tls.key": BOB["tls.key"]}, "does not belong"),
-        (ALICE | {"tls.key": "hunter2"}, "not valid PEM"),
-        (ALICE | {"ca.crt": "hunter2"}, "holds no PEM certificate"),
+        ({"tls.crt": ALICE["tls.crt"], "tls.key": ""}, "has tls.crt, but no tls.key"),
+        (ALICE | {"tls.key": BOB["tls.key"]}, "does not belong .*; check the Secret client$"),
+        (ALICE | {"tls.key": "hunter2"}, "not valid PEM; check the Secret client$"),
+        (ALICE | {"ca.crt": "hunter2"}, "holds no PEM certificate; check the Secret client$"),
     ],
 )
 def test_a_secret_that_cannot_serve_says_why(api, seen, content, message):
@@ -140,6 +142,36 @@ def test_a_secret_that_cannot_serve_says_why(api, seen, content, message):
     with pytest.raises(forward.ForwardError, match=message) as caught:
         seen(rest(Tls(secret="client")))
     assert "hunter2" not in str(caught.value)
+
+
+def test_pem_that_cannot_serve_is_named(seen, token):
+    for tls, kind, message in [
+        (Tls("ca.crt"), forward.TlsError, "a path goes in ca_file"),
+        (Tls(ca_file=token), forward.TlsError, f"holds no PEM certificate; check {token}$"),
+        (Tls(cert=ALICE["tls.crt"], key=BOB["tls.key"]), forward.ConfigError, "; check cert and key$"),
+        (Tls(cert=ALICE["tls.crt"]), forward.ConfigError, "needs its key"),
+    ]:
+        with pytest.raises(kind, match=message):
+            seen(rest(tls))
+
+
+def test_explain_does_without_details_where_python_cannot_read_a_certificate(api, monkeypatch):
+    def examine():
+        report = trio.run(explain, ClusterSpec(api.kubeconfig()), rest(AS_ALICE), "http", 30)
+        return report.choice, [each.names for each in report.certificates]
+
+    assert examine() == ("portforward", [["alice"], ["rest.default.svc"]])
+    monkeypatch.delattr("_ssl._test_decode_cert")
+    assert examine() == ("portforward", [])
+
+
+def test_a_plugins_own_stand_in_for_the_context_needs_only_the_released_methods():
+    class StandIn(forward.Context):
+        async def open_stream(self, target=None): ...
+
+        def report(self, error): ...
+
+    assert isinstance(StandIn(), forward.Context)
 
 
 def test_a_backend_that_refuses_the_caller_says_so(api, seen):

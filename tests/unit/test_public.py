@@ -120,6 +120,7 @@ import forward
 
 async def use(chunks: AsyncIterator[bytes]) -> None:
     web = forward.Target.service("web", port=80)
+    assert_type(forward.Tls(b"", cert=b"", key=b"").ca, str | None)
     async with forward.STYLE.connect(kubeconfig={}, trusted=False) as cluster:
         response = await cluster.request("PUT", web, content=chunks, params={"a": [1]}, timeout=None)
         assert_type(response, forward.Response)
