@@ -103,7 +103,7 @@ class Server:
     def tick(self) -> None:
         for token, carrier in list(self.sessions.items()):
             carrier.tick()
-            if carrier.unlinked_ticks > self._limits.resume_seconds:
+            if carrier.has_waited(self._limits.resume_seconds):
                 self._end(token, "expired", f"its client did not return in {self._limits.resume_seconds:g} s")
             elif self.is_draining and not (carrier.is_linked or carrier.streams):
                 self._end(token, "stopped", "the relay has stopped")

@@ -285,6 +285,16 @@ async def test_a_silent_link_is_replaced_and_a_quiet_one_is_not():
         assert client.resumptions == rig.server.totals.resumptions == 1
 
 
+async def test_the_relay_bears_with_a_link_that_seems_silent_but_not_past_the_time_to_resume():
+    async with open_rig(resume_seconds=30) as rig:
+        _link, welcome = await rig.greet()
+        for _ in range(30 + carrier.SILENT_TICKS):
+            rig.server.tick()
+        assert rig.server.sessions[welcome.token].is_linked
+        rig.server.tick()
+        assert rig.server.totals.sessions == {"expired": 1}
+
+
 async def test_a_new_link_evicts_the_old_one_but_a_stale_greeting_does_not():
     async with open_rig() as rig:
         old, welcome = await rig.greet()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 import yaml
 
 import forward
@@ -128,17 +129,20 @@ async def test_a_403_of_port_forward_never_leads_to_the_relay():
         assert not scene.server.sessions
 
 
-async def test_a_session_outlives_an_unready_pod_and_a_404_but_not_the_pods_end():
+async def test_a_session_outlives_an_unready_pod_a_404_and_a_403_but_not_the_pods_end():
     async with open_scene(greet("hello")) as scene:
         target = Target.host(scene.pod_ip, port=scene.port)
         stream = await scene.cluster.open_stream(target)
         await stream.receive_some()
         scene.api.set_ready("relay-0", False, "door")
         scene.api.fail(404, resource="pods/portforward", times=2)  # as a restarted kubelet answers
+        scene.api.fail(403, resource="pods/portforward", times=2)  # as a restarted apiserver may
         scene.api.cut_connections()
         await stream.send_all(b"x")
-        assert await stream.receive_some() == b"x"
+        while scene.server.sessions and all(each.is_linked for each in scene.server.sessions.values()):
+            await trio.testing.wait_all_tasks_blocked()
         assert await greeting(scene.cluster, target) == "hello"
+        assert await stream.receive_some() == b"x"
         scene.api.delete("pods", "relay-0", "door")
         with pytest.raises(Cut, match="the relay door/relay-0 is gone"):
             await stream.receive_some()

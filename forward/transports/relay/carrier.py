@@ -16,6 +16,9 @@ from forward.wire.relay.windows import Budget
 
 # In ticks of a second. The peer's heartbeat comes every two, and a link that is given up loses nothing.
 SILENT_TICKS = 8
+# The runtime passes an upload on only in whole frames, so to the relay a slow link seems silent for longer.
+# It need not hurry: a new link evicts the old one.
+RELAY_SILENT_TICKS = 60
 
 
 def window_budget() -> int:
@@ -51,12 +54,12 @@ class Carrier:
         self.streams: dict[int, RelayStream] = {}
         self.awaiting_ack: set[RelayStream] = set()
         self.has_ended = False
-        self.unlinked_ticks = 0
+        self._unlinked_ticks = self._silent_ticks = 0
         self._on_open, self._on_draining = on_open, on_draining
         self._link_scope: trio.CancelScope | None = None
         self._why_dropped = ""
         self._idle_writer = trio.lowlevel.ParkingLot()
-        self._silent_ticks = 0
+        self._silence_limit = RELAY_SILENT_TICKS if on_open else SILENT_TICKS
         self._is_leaving = False
 
     @property
@@ -75,7 +78,7 @@ class Carrier:
         It takes the place of any other. The caller closes it. A `ProtocolError` must end the session.
         """
         self.drop_link("a new link took its place")
-        self._silent_ticks = self.unlinked_ticks = 0
+        self._silent_ticks = self._unlinked_ticks = 0
         try:
             async with open_background() as nursery:
                 self._link_scope = nursery.cancel_scope
@@ -111,9 +114,13 @@ class Carrier:
         self.flush()
         self._silent_ticks += 1
         if not self.is_linked:
-            self.unlinked_ticks += 1
-        elif self._silent_ticks > SILENT_TICKS:
-            self.drop_link(f"it has been silent for {SILENT_TICKS} s")
+            self._unlinked_ticks += 1
+        elif self._silent_ticks > self._silence_limit:
+            self.drop_link(f"it has been silent for {self._silence_limit} s")
+
+    def has_waited(self, seconds: float) -> bool:
+        """Whether it has had no working link for longer than that."""
+        return max(self._unlinked_ticks, self._silent_ticks - SILENT_TICKS) > seconds
 
     def end(self, why: str) -> None:
         """Reset the connections."""

@@ -68,13 +68,15 @@ class Client:
                 await self._keep_linked()
             nursery.cancel_scope.cancel()
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(keep_linked)
-            try:
-                await trio.sleep_forever()
-            finally:
-                self.leave()
-        self.carrier.end("this end has left the relay")
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(keep_linked)
+                try:
+                    await trio.sleep_forever()
+                finally:
+                    self.leave()
+        finally:
+            self.carrier.end("this end has left the relay")
 
     def leave(self) -> None:
         """Have the relay close the session's connections now, so that a database frees their locks."""
@@ -92,7 +94,7 @@ class Client:
 
     def tick(self) -> None:
         self.carrier.tick()
-        if self.has_begun and self.carrier.unlinked_ticks > self._resume_seconds:
+        if self.has_begun and self.carrier.has_waited(self._resume_seconds):
             self.end(f"no link to {self._name} returned within {self._resume_seconds:g} s")
 
     async def _keep_linked(self) -> None:
@@ -159,6 +161,8 @@ class Client:
         if isinstance(failure, ProtocolError):
             cure = "; upgrade the older of the two" if isinstance(failure, VersionError) else ""
             return Unsupported(f"cannot use {self._name}: {failure}{cure}")
-        if isinstance(failure, Refused | Cut):
-            return Unavailable(f"cannot reach {self._name}: {failure}")
-        return copy_error(as_forward_error(failure))
+        error = as_forward_error(failure)
+        # An apiserver that has just restarted may answer 403 until it has read the Roles.
+        if self.has_begun or isinstance(error, Refused | Cut):
+            return Unavailable(f"cannot reach {self._name}: {error}")
+        return copy_error(error)

@@ -124,6 +124,9 @@ class Relay(StreamTransport):
         self._warm_up()
 
     def close(self) -> None:
+        for client in self._clients.values():
+            for stream in list(client.carrier.streams.values()):
+                stream.close()  # which gives its window back to the budget
         self._tunnels.close()
 
     def _current(self) -> Client | None:
