@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support import cluster
+from tests.support import cluster, network
 from tests.support.process import Forward, Process
 
 
@@ -32,7 +32,7 @@ def _spawner():
 @contextlib.contextmanager
 def _forwarder():
     with _spawner() as spawn:
-        forward = Forward(spawn)
+        forward = Forward(network.at("near")(spawn))
         yield forward
         for process in forward.started:
             if not {"-v", "-vv", "--verbose"} & set(process.argv):
@@ -44,6 +44,12 @@ def _namespace():
     kubectl = cluster.create_namespace()
     yield kubectl
     cluster.delete_namespace(kubectl)
+
+
+@pytest.fixture(params=["near", "far"])
+def near_and_far(request):
+    with network.at(request.param):
+        yield
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from tests.support.clients import (
 from tests.support.cluster import unique
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.usefixtures("near_and_far")
 MIB = 1 << 20
 
 

@@ -26,6 +26,19 @@ def late(connection, seconds):
     discard(connection)
 
 
+def twice(connection, size, pause):
+    """Send that many bytes, and as many again after a pause."""
+    connection.sendall(bytes(int(size)))
+    time.sleep(float(pause))
+    connection.sendall(bytes(int(size)))
+
+
+def note(connection, key, number):
+    """Record the number at once, then stay open and quiet."""
+    record(key, int(number))
+    discard(connection)
+
+
 def discard(connection):
     """Read everything, say nothing."""
     while connection.recv(1 << 18):
@@ -66,7 +79,7 @@ def reset(connection, size=0):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-COMMANDS = {command.__name__: command for command in (echo, greet, late, discard, stall, sink, send, reset)}
+COMMANDS = {f.__name__: f for f in (echo, greet, late, twice, note, discard, stall, sink, send, reset)}
 
 
 def script(connection):
