@@ -11,7 +11,7 @@ ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(shell command -v 
 HELM ?= $(or $(shell command -v helm),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forward-cluster/bin/helm)
 DIST ?= dist
 
-.PHONY: demo test lint fuzz soak bench constraints image dist
+.PHONY: demo test lint older matrix fuzz soak bench constraints image dist
 
 demo: $(VENV)/.product
 	@$(WITH_CLUSTER) --minimal --optional $(BIN)/python -m tests.demo
@@ -24,6 +24,16 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests that depend most on the runtime, on other versions of it and of Kubernetes.
+ON_VERSIONS := $(WITH_CLUSTER) $(BIN)/pytest -n3 --dist=worksteal -k 'not far' \
+  tests/e2e/test_rollout.py tests/e2e/test_tcp.py tests/e2e/test_http.py
+
+older: $(VENV)/.test
+	CLUSTER_KUBERNETES=1.31 CLUSTER_SUITE=trixie $(ON_VERSIONS) $(ARGS)
+
+matrix: older
+	CLUSTER_SUITE=forky $(ON_VERSIONS) $(ARGS)
 
 fuzz: $(VENV)/.test
 	$(BIN)/pytest tests/unit -m hypothesis --hypothesis-profile=long --timeout=0 -n auto $(ARGS)

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import re
 import resource
 import signal
 import sys
@@ -14,11 +15,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 from tests.soak import endings, traffic
 from tests.soak.crowd import Crowd
-from tests.support import cluster
+from tests.support import cluster, network
 from tests.support.process import Process
 from tests.support.waiting import wait_until
 
@@ -27,14 +29,21 @@ from tests.support.waiting import wait_until
 class Plan:
     held: int
     connections: int
+    stalled: tuple[tuple[int, int], ...]
+    """How many downloads stall at once, and the resident MiB that the subject must stay under."""
+    aborted_rounds: int
+    aborted_at_once: int
     traffic_seconds: int
     """At the least: every fault happens once, however long that takes."""
     idle_seconds: int
     """After which the subject closes surplus tunnels. 0 leaves it as it is shipped."""
 
 
-FULL = Plan(held=1000, connections=20_000, traffic_seconds=120, idle_seconds=0)
-SHORT = Plan(held=100, connections=400, traffic_seconds=0, idle_seconds=1)
+FULL = Plan(1000, 20_000, ((80, 64), (1000, 160)), 5, 200, traffic_seconds=120, idle_seconds=0)
+SHORT = Plan(100, 400, ((80, 64),), 2, 50, traffic_seconds=0, idle_seconds=1)
+AFTER_ABORTS_MIB = 55
+# Every stalled download fills ten of the kernel's buffers.
+CAPPED_BUFFERS = 64 * 1024
 AT_ONCE = 48
 MIB = 1 << 20
 
@@ -54,6 +63,10 @@ class Soak:
     def run(self):
         self._churn(list(endings.SHARES))  # so that imports and caches are not taken for leaks
         start = self._at_rest()
+        self._abort_rounds()
+        for count, most in self._plan.stalled:
+            self._stall(count, most)
+            self._level_with(start, {"tasks": 0})
         peak = self._hold()
         self._level_with(start, {"tasks": 0})  # or the next clients could meet the limit of connections
         mix = [ending for ending, share in endings.SHARES.items() for _ in range(share)]
@@ -66,14 +79,49 @@ class Soak:
         for name in start:
             print(f"{name:26}{start[name]:9}{peak[name]:11}{end[name]:9}")
         self._traffic()
-        ours = {name: SLACK[name] for name in ("tasks", "tunnels", "descriptors")}
+        ours = {name: SLACK[name] for name in SLACK.keys() - {"containerd's descriptors", "heap blocks"}}
         print("after the faults:", _listed(self._level_with(start, ours)))
 
+    def _abort_rounds(self):
+        """With the collector off, since a cycle through an error would keep each one's buffers."""
+        subject, plan = self._subject, self._plan
+        subject.signal(signal.SIGUSR2)
+        for _ in range(plan.aborted_rounds):
+            with self._opened(endings.stalled, plan.aborted_at_once):
+                pass
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: subject.memory() < AFTER_ABORTS_MIB * MIB, what="memory to come back")
+        self._check_memory(
+            f"after {plan.aborted_rounds} rounds of {plan.aborted_at_once} aborted downloads",
+            subject.memory(),
+            AFTER_ABORTS_MIB,
+        )
+        subject.signal(signal.SIGUSR2)
+
+    def _stall(self, count, most):
+        status = Path(f"/proc/{self._subject.pid}/status")
+        status.with_name("clear_refs").write_text("5")  # the peak starts afresh
+        with self._opened(endings.stalled, count):
+            time.sleep(3)  # a stalled tunnel is still read at each tick, until its share is full
+            for ending in (endings.clean, endings.clean_http, endings.closed_by_pod):
+                ending(self._ports)
+            peak = int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1]) * 1024
+        self._check_memory(f"at the peak, with {count} stalled downloads", peak, most)
+
+    def _check_memory(self, when, resident, most):
+        print(line := f"{resident // MIB} MiB resident {when}")
+        if resident >= most * MIB:
+            self.problems.append(f"{line}; the limit is {most}")
+
     def _hold(self):
-        with ThreadPoolExecutor(AT_ONCE) as pool, contextlib.ExitStack() as stack:
-            held = [*map(stack.enter_context, pool.map(endings.echoing, [self._ports] * self._plan.held))]
+        with self._opened(endings.echoing, self._plan.held) as held, _clients() as pool:
             list(pool.map(endings.check_echo, held))
             return self._census()
+
+    @contextlib.contextmanager
+    def _opened(self, open_, count):
+        with _clients() as pool, contextlib.ExitStack() as stack:
+            yield [*map(stack.enter_context, pool.map(open_, [self._ports] * count))]
 
     def _churn(self, mix):
         def attempt(ending):
@@ -82,7 +130,7 @@ class Soak:
             except (OSError, AssertionError) as error:
                 return f"{ending.__name__}: {error!r}"
 
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        with _clients() as pool:
             failures = Counter(filter(None, pool.map(attempt, mix)))
         self.problems += [f"{count} times {failure}" for failure, count in failures.items()]
 
@@ -96,7 +144,7 @@ class Soak:
             part: partial(cluster.restart, part) for part in ("containerd", "kubelet", "etcd", "apiserver")
         }
         done, end = Counter(), time.monotonic() + self._plan.traffic_seconds
-        with Crowd(*clients) as crowd:
+        with Crowd(*clients[::2], *map(network.at("far"), clients[1::2])) as crowd:
             for name in itertools.cycle(faults):
                 served = crowd.results[traffic.SERVED]
                 wait_until(lambda n=served: crowd.results[traffic.SERVED] > n + 30, 90, what="service")
@@ -144,6 +192,12 @@ class Soak:
         }
 
 
+def _clients():
+    """Half of the threads are far clients."""
+    places = itertools.cycle(["near", "far"])
+    return ThreadPoolExecutor(AT_ONCE, initializer=lambda: network.move(next(places)))
+
+
 def _listed(counts):
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
 
@@ -159,6 +213,9 @@ def main():
         namespace = cluster.create_namespace()
         stack.callback(cluster.delete_namespace, namespace)
         namespace.deploy("app", replicas=2)
+        cluster.run(cluster.CLUSTER, "network", "far")  # so that it is there to be capped
+        cluster.run(cluster.CLUSTER, "buffers", CAPPED_BUFFERS)
+        stack.callback(cluster.run, cluster.CLUSTER, "buffers")
         forwards = [
             "tcp:default:script",
             "tcp:default:closed",

@@ -68,6 +68,13 @@ def reset_under_upload(ports):
             connection.sendall(bytes(1 << 18))
 
 
+def stalled(ports):
+    """An open download, of which no more is read."""
+    connection = connect(ports.script, b"send 1000000000\n", PATIENCE)
+    read_exactly(connection, 1000)
+    return connection
+
+
 def aborted_download(ports):
     with connect(ports.script, b"send 8000000\n", PATIENCE) as connection:
         read_exactly(connection, 1000)

@@ -1,5 +1,7 @@
 """The process under soak: the product's engine, which on SIGUSR1 says what it holds.
 
+SIGUSR2 turns its garbage collector off, or on again.
+
 python -m tests.soak.subject IDLE_SECONDS PROTOCOL:NAMESPACE:PORT...
 """
 
@@ -49,7 +51,7 @@ def census():
 
 
 async def serve(forwards):
-    with trio.open_signal_receiver(signal.SIGUSR1) as signals:
+    with trio.open_signal_receiver(signal.SIGUSR1, signal.SIGUSR2) as signals:
         async with open_dialers(ClusterSpec()) as dialers, open_engine(lambda _: dialers) as engine:
             for name in forwards:
                 protocol, namespace, port = name.split(":")
@@ -57,8 +59,11 @@ async def serve(forwards):
                 forward = await engine.add(ForwardSpec(name, protocol=protocol, target=target))
                 await dialers.get(target).wait_ready(60, http=protocol == "http")
                 print(f"Forwarding from 127.0.0.1:{forward.listener.port} -> {name}", flush=True)
-            async for _ in signals:
-                print(json.dumps(census()), flush=True)
+            async for number in signals:
+                if number == signal.SIGUSR1:
+                    print(json.dumps(census()), flush=True)
+                else:
+                    (gc.disable if gc.isenabled() else gc.enable)()
 
 
 if __name__ == "__main__":

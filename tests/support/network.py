@@ -12,8 +12,8 @@ from tests.support.cluster import CLUSTER, run
 
 
 @functools.cache
-def _network(verb):
-    return os.open(run(CLUSTER, "network", verb).strip(), os.O_RDONLY)
+def _network(place):
+    return os.open(run(CLUSTER, "network", place).strip(), os.O_RDONLY)
 
 
 def _enter(network):

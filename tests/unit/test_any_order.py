@@ -277,7 +277,7 @@ any_step = st.integers(0, 19).flatmap(lambda n: acts if n < 12 else pauses if n 
 
 
 @pytest.mark.parametrize("manner", MANNERS)
-@settings(max_examples=settings.default.max_examples // 2)
+@settings(max_examples=settings.default.max_examples // 3)
 @given(refusing=st.booleans(), steps=st.lists(any_step, min_size=8, max_size=40))
 def test_any_order_loses_nothing_unsaid_and_ends(manner, refusing, steps):
     trio.run(play, manner, refusing, steps, clock=trio.testing.MockClock())

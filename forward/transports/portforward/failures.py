@@ -18,7 +18,8 @@ _NOT_DIALLED = re.compile(r"failed to (connect to|dial) |socat\[\d+\] E connect\
 
 
 def classify(words: bytes, endpoint: Endpoint, *, has_answered: bool) -> ForwardError:
-    text = _PREAMBLE.sub("", printable(words)) or "the container runtime reset the stream"
+    # containerd 1.7 passes a pod's reset on as a reset of the streams, with no text.
+    text = _PREAMBLE.sub("", printable(words)) or "connection reset by peer"
     if not has_answered and _POD_GONE.search(text):
         return PodGone(f"{endpoint} is gone")
     if not has_answered and _NOT_DIALLED.search(text):
