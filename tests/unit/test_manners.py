@@ -247,12 +247,12 @@ async def test_a_runtime_that_never_says_how_the_data_ended_fails_loudly(way, mo
             await read_all(stream)
 
 
-async def test_a_runtime_that_forwards_nothing_ends_each_connection_promptly(way, mock_clock):
+async def test_a_runtime_that_forwards_nothing_fails_each_connection_promptly(way, mock_clock):
     async with cluster_of(echo, manner="kata") as (_, cluster), way(cluster) as connect:
-        with trio.fail_after(PROMPTLY), contextlib.suppress(*LOUD):
+        with trio.fail_after(PROMPTLY), pytest.raises(LOUD):
             async with await connect() as stream:
                 await stream.send_all(b"?")
-                assert await read_all(stream) == b""
+                await stream.receive_some()
 
 
 async def test_a_request_to_a_runtime_that_forwards_nothing_fails_promptly_and_proxy_serves_it(mock_clock):
