@@ -31,6 +31,7 @@ class Poller:
                     for descriptor, _ in events:
                         if (entry := self._steps.get(descriptor)) and not entry[0]():
                             entry[1].end()
+                entry = None  # or the last connection would stay in memory, with its buffers
 
 
 class Registration:
