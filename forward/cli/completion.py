@@ -10,7 +10,7 @@ import trio
 from forward.dial.dialers import open_dialers
 from forward.errors import ForwardError
 from forward.resolve.hints import list_metadata
-from forward.resolve.rules import collection
+from forward.resolve.lookups import collection
 from forward.spec import ClusterSpec
 from forward.target import KINDS, Target, parse_kind
 

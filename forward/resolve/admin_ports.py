@@ -8,9 +8,10 @@ from contextlib import suppress
 from forward.errors import ConfigError, Forbidden, ForwardError, NotFound
 from forward.kube.endpoint import Endpoint
 from forward.kube.watch import Query
+from forward.resolve.lookups import collection
 from forward.resolve.mirrors import View
 from forward.resolve.ports import number_of
-from forward.resolve.rules import collection, stream_endpoints
+from forward.resolve.rules import stream_endpoints
 from forward.target import Target
 
 ADMIN_PORT_NAME = "forward-admin"

@@ -4,7 +4,7 @@ from difflib import get_close_matches
 
 from forward.errors import NotFound, printable
 from forward.kube.client import ApiClient, Object
-from forward.resolve.rules import collection
+from forward.resolve.lookups import collection
 from forward.target import Target
 
 HINT_SECONDS = 3

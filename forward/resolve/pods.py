@@ -1,12 +1,72 @@
 """Which pods a target means, and which of them come first."""
 
-from forward.errors import NoEndpoint
+from collections.abc import Iterator
+
+from forward.errors import ForwardError, NoEndpoint
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.resolve.lookups import each_with, matching, name_of, selected_pods
+from forward.resolve.mirrors import View
+from forward.resolve.ports import find_port, first_port, number_of, refuse_udp
 from forward.target import Target
 
 _MAX_NAME = 253
 _NEVER = "~"  # sorts after every timestamp
+
+
+class OnHostNetwork(ForwardError):
+    """The target rules out the only pods that it has. No right is missing, and no transport would help."""
+
+    reason = "rejected"
+
+
+def pod_endpoints(target: Target, pods: list[Object]) -> Iterator[Endpoint]:
+    is_named = target.kind == "pod" and target.name is not None
+    for pod, port in each_with(admitted(target, pods), lambda pod: _pod_port(target, pod)):
+        metadata, status = pod["metadata"], pod["status"]
+        state = readiness(
+            ready=status["ready"],
+            serving=status["ready"] or is_named,
+            terminating="deletionTimestamp" in metadata,
+        )
+        if state is not None and status.get("phase") == "Running":
+            address = status.get("podIP", "")
+            yield Endpoint("pod", name_of(pod), port, str(target.namespace), metadata["uid"], address, state)
+
+
+def _pod_port(target: Target, pod: Object) -> int:
+    owner, ports = f"pod/{name_of(pod)}", (*pod["spec"]["ports"], *pod["spec"]["initPorts"])
+    if isinstance(target.port, int):
+        refuse_udp(owner, ports, target.port)
+        return target.port
+    if target.port is None and target.guess_port:
+        return first_port(target, ports)
+    return number_of(find_port(owner, ports, target.port))
+
+
+def admitted(target: Target, pods: list[Object], subdomain: str | None = None) -> list[Object]:
+    """The pods that the target does not rule out. A Service knows only the hostnames of its `subdomain`."""
+
+    def hostname(pod: Object) -> str | None:
+        return pod["spec"].get("hostname") if subdomain in (None, pod["spec"].get("subdomain")) else None
+
+    if target.hostname:
+        pods = [pod for pod in pods if target.hostname in (hostname(pod), name_of(pod))]
+    if not target.host_network and pods:
+        pods = [pod for pod in pods if not pod["spec"].get("hostNetwork")]
+        if not pods:
+            raise OnHostNetwork(
+                f"{target} runs on its node's network; --allow-nodes or allowNodes lets a gateway reach it"
+            )
+    return pods
+
+
+def workload_pods(target: Target, view: View) -> list[Object]:
+    return [
+        pod
+        for workload in matching(target, view)
+        for pod in owned_pods(target.kind, name_of(workload), selected_pods(target, workload, view))
+    ]
 
 
 def owned_pods(kind: str, name: str, pods: list[Object]) -> list[Object]:

@@ -6,9 +6,9 @@ from forward.errors import Forbidden, ForwardError
 from forward.kube.endpoint import Endpoint
 from forward.kube.watch import Query
 from forward.plan import RELAY_LABEL, RELAY_PORT
+from forward.resolve.lookups import collection
 from forward.resolve.mirrors import View
 from forward.resolve.ports import number_of
-from forward.resolve.rules import collection
 from forward.target import Target
 
 

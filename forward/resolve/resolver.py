@@ -11,9 +11,10 @@ from forward.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.resolve.admin_ports import without_admin_ports
 from forward.resolve.hints import with_hint
+from forward.resolve.lookups import Absent
 from forward.resolve.mirrors import Mirrors, Pending, View
 from forward.resolve.relay_ports import refuse_relay_ports
-from forward.resolve.rules import Absent, Rule
+from forward.resolve.rules import Rule
 from forward.target import Target
 
 log = logging.getLogger("forward")

@@ -3,7 +3,8 @@
 from forward.errors import Forbidden, ForwardError, NoEndpoint
 from forward.kube.endpoint import Endpoint
 from forward.resolve.mirrors import View
-from forward.resolve.rules import has_affinity, proxy_endpoints, stream_endpoints
+from forward.resolve.rules import proxy_endpoints, stream_endpoints
+from forward.resolve.services import has_affinity
 from forward.target import Target
 
 

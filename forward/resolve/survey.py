@@ -9,7 +9,7 @@ from forward.kube.client import ApiClient, Object
 from forward.kube.watch import Query, list_all
 from forward.names import target_for_host
 from forward.resolve.hints import with_hint
-from forward.resolve.rules import collection
+from forward.resolve.lookups import collection
 from forward.target import Target
 
 log = logging.getLogger("forward")

@@ -239,7 +239,7 @@ async def test_a_long_dialogue_through_a_local_port_meets_every_ending(ending):
     [
         "transports.portforward.upgrade.Upgrader._spdy",
         "kube.watch.list_all",
-        "resolve.rules._sliced_endpoints",
+        "resolve.services._sliced_endpoints",
     ],
 )
 async def test_a_surprise_in_a_shared_task_fails_a_connection_and_nothing_more(monkeypatch, place):

@@ -1,0 +1,69 @@
+"""The objects that a target names, and the pods that those select, as a view has them."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from forward.errors import ConfigError, NotFound
+from forward.kube.client import Object
+from forward.kube.watch import Query
+from forward.resolve.mirrors import View
+from forward.target import KINDS, Target
+
+T = TypeVar("T")
+
+
+class Absent(NotFound):
+    """Nothing has the target's name or labels."""
+
+
+def collection(kind: str, namespace: str | None) -> str:
+    group = KINDS[kind][0]
+    base = f"/apis/{group}/v1" if group else "/api/v1"
+    return f"{base}/nodes" if kind == "node" else f"{base}/namespaces/{namespace}/{kind}s"
+
+
+def matching(target: Target, view: View) -> list[Object]:
+    if objects := view.objects(
+        Query(collection(target.kind, target.namespace), target.name, target.selector)
+    ):
+        return objects
+    what = f"is named {target.name}" if target.name else f"has the labels {target.selector}"
+    where = "" if target.kind == "node" else f" in namespace {target.namespace}"
+    raise Absent(f"no {target.kind} {what}{where}")
+
+
+def selected_pods(target: Target, owner: Object, view: View) -> list[Object]:
+    return view.objects(Query(collection("pod", target.namespace), labels=pod_selector(target, owner)))
+
+
+def pod_selector(target: Target, owner: Object) -> str:
+    """The selector of a Service or a workload, in kubectl's syntax."""
+    selector = owner["spec"].get("selector") or {}
+    if target.kind in ("service", "replicationcontroller"):
+        selector = {"matchLabels": selector}
+    terms = [f"{key}={value}" for key, value in sorted((selector.get("matchLabels") or {}).items())]
+    for term in selector.get("matchExpressions") or ():
+        key, operator, values = term["key"], term["operator"], ",".join(term.get("values") or ())
+        terms.append(
+            {"Exists": key, "DoesNotExist": f"!{key}"}.get(operator, f"{key} {operator.lower()} ({values})")
+        )
+    if not terms:
+        raise ConfigError(f"{target.kind}/{name_of(owner)} has no selector, so its pods cannot be found")
+    return ",".join(terms)
+
+
+def each_with(objects: Iterable[Object], find: Callable[[Object], T]) -> list[tuple[Object, T]]:
+    """Pair each object with what `find` gives. One for which it fails is passed over, unless all are."""
+    found, errors = [], []
+    for item in objects:
+        try:
+            found.append((item, find(item)))
+        except (NotFound, ConfigError) as error:
+            errors.append(error)
+    if errors and not found:
+        raise errors[0]
+    return found
+
+
+def name_of(item: Object) -> str:
+    return str(item["metadata"]["name"])

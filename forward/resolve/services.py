@@ -1,0 +1,170 @@
+"""A Service's endpoints: from its EndpointSlices, or else the same from its pods."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from forward.errors import ConfigError, Forbidden, NeedsRelay, NotFound
+from forward.kube.client import Object
+from forward.kube.endpoint import Endpoint, Readiness
+from forward.kube.watch import Query
+from forward.plan import plan
+from forward.resolve.aliases import is_alias
+from forward.resolve.lookups import each_with, matching, name_of, selected_pods
+from forward.resolve.mirrors import View
+from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
+from forward.resolve.ports import find_port, number_of, refuse_udp, service_port_wanted
+from forward.target import Target
+
+_SERVICE_LABEL = "kubernetes.io/service-name"
+_DEFAULT_AFFINITY_SECONDS = 10800
+
+
+def service_endpoints(target: Target, services: list[Object], view: View) -> list[Endpoint]:
+    ported = each_with(services, lambda service: service_port(target, service))
+    endpoints = None
+    if trusts_slices(target):
+        with suppress(Forbidden):  # kubectl needs no such right, so neither do we
+            slices = view.objects(slices_query(target, sorted(map(name_of, services))))
+            endpoints = _sliced_endpoints(target, ported, slices)
+    if endpoints is None:
+        endpoints = _selected_endpoints(target, ported, view)
+    endpoints = usable(target, endpoints)
+    if target.balance != "one":
+        return endpoints
+    pods = []
+    for service, _ in ported:
+        with suppress(Forbidden, ConfigError):  # without the right, or a selector, names decide
+            pods += selected_pods(target, service, view)
+    return in_kubectl_order(endpoints, pods)
+
+
+def service_port(target: Target, service: Object) -> Object:
+    spec, owner = service["spec"], f"service/{name_of(service)}"
+    wanted = service_port_wanted(target, spec.get("ports", ()))
+    if is_alias(service) and not (target.name and plan(target, http=False).transports):
+        raise ConfigError(f"{owner} is a DNS alias (ExternalName), which neither a pool nor /proxy follows")
+    try:
+        return find_port(owner, spec.get("ports", ()), wanted)
+    except NotFound:
+        if spec.get("clusterIP") == "None" and isinstance(wanted, int):
+            refuse_udp(owner, spec.get("ports", ()), wanted)
+            return {"port": wanted, "undeclared": True}  # a headless Service leads to any port of its pods
+        raise
+
+
+def has_affinity(target: Target, view: View) -> bool:
+    return any(map(_affinity, matching(target, view)))
+
+
+def trusts_slices(target: Target) -> bool:
+    """A slice does not say whether a pod is on its node's network, and may give any address for a pod."""
+    return target.host_network and not (target.pods_only and _dials_addresses(target))
+
+
+def slices_query(target: Target, names: list[str]) -> Query:
+    labels = f"{_SERVICE_LABEL}={names[0]}" if len(names) == 1 else f"{_SERVICE_LABEL} in ({','.join(names)})"
+    return Query(f"/apis/discovery.k8s.io/v1/namespaces/{target.namespace}/endpointslices", labels=labels)
+
+
+def _dials_addresses(target: Target) -> bool:
+    return plan(target, http=True).transports[0].dials_addresses
+
+
+def _origin(target: Target, service: Object) -> tuple[str, int]:
+    """An endpoint's `service` and `affinity`."""
+    return f"{name_of(service)}.{target.namespace}.svc", _affinity(service)
+
+
+def _affinity(service: Object) -> int:
+    if service["spec"].get("sessionAffinity") != "ClientIP":
+        return 0
+    settings = service["spec"].get("sessionAffinityConfig", {}).get("clientIP") or {}
+    return int(settings.get("timeoutSeconds") or _DEFAULT_AFFINITY_SECONDS)
+
+
+def _sliced_endpoints(
+    target: Target, ported: list[tuple[Object, Object]], slices: list[Object]
+) -> list[Endpoint]:
+    by_name = {name_of(service): (service, port) for service, port in ported}
+    found: list[Endpoint] = []
+    for piece in slices:
+        if pair := by_name.get(piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
+            found += _in_slice(target, piece, *pair)
+    if _dials_addresses(target):
+        return found
+    pods = [endpoint for endpoint in found if endpoint.kind == "pod"]
+    if not pods and any(
+        endpoint.readiness is Readiness.READY or target.include_unready for endpoint in found
+    ):
+        fact = f"the endpoints of {target} are not pods"
+        if target.pods_only:
+            raise ConfigError(fact)
+        raise NeedsRelay.because(f"{fact}, so only the relay or the transport direct reaches them")
+    return pods
+
+
+def _in_slice(target: Target, piece: Object, service: Object, port: Object) -> Iterator[Endpoint]:
+    numbers = {(entry.get("name") or ""): entry.get("port") for entry in piece.get("ports", ())}
+    if not (number := port["port"] if "undeclared" in port else numbers.get(port.get("name", ""))):
+        return
+    origin = _origin(target, service)
+    for entry in piece.get("endpoints", ()):
+        conditions, pod = entry.get("conditions") or {}, entry.get("targetRef") or {}
+        state = readiness(
+            ready=conditions.get("ready") is not False,
+            serving=conditions.get("serving") is not False,
+            terminating=bool(conditions.get("terminating")),
+        )
+        if state is None or not entry.get("addresses"):
+            continue
+        if target.hostname and target.hostname not in (entry.get("hostname"), pod.get("name")):
+            continue
+        address = entry["addresses"][0]
+        if (
+            pod.get("kind") == "Pod"
+            and _is_name(pod.get("name"))
+            and pod.get("namespace") in (None, target.namespace)
+        ):
+            uid = pod.get("uid") or f"{target.namespace}/{pod['name']}"
+            yield Endpoint("pod", pod["name"], number, str(target.namespace), uid, address, state, *origin)
+        else:
+            yield Endpoint("host", address, number, "", "", address, state, *origin)
+
+
+def _selected_endpoints(target: Target, ported: list[tuple[Object, Object]], view: View) -> list[Endpoint]:
+    ports = {name_of(service): port for service, port in ported}
+    selections = each_with([each for each, _ in ported], lambda each: selected_pods(target, each, view))
+    return [
+        endpoint
+        for service, pods in selections
+        for endpoint in _as_if_sliced(target, pods, service, ports[name_of(service)])
+    ]
+
+
+def _as_if_sliced(target: Target, pods: list[Object], service: Object, port: Object) -> Iterator[Endpoint]:
+    """What the EndpointSlice controller would make of these pods."""
+    spec, wanted, origin = service["spec"], port.get("targetPort") or port["port"], _origin(target, service)
+    for pod in admitted(target, pods, subdomain=name_of(service)):
+        status = pod["status"]
+        declared = (each for each in pod["spec"]["ports"] if each.get("protocol", "TCP") == "TCP")
+        named = (number_of(each) for each in declared if each.get("name") == wanted)
+        number = wanted if isinstance(wanted, int) else next(named, None)
+        state = readiness(
+            ready=status["ready"] or spec.get("publishNotReadyAddresses", False),
+            serving=status["ready"],
+            terminating="deletionTimestamp" in pod["metadata"],
+        )
+        if not number or state is None or status.get("phase") in ("Succeeded", "Failed"):
+            continue
+        for address in filter(None, status["ips"] or [status.get("podIP")]):
+            family = "IPv6" if ":" in address else "IPv4"
+            if family in spec.get("ipFamilies", [family]):
+                uid = pod["metadata"]["uid"]
+                yield Endpoint(
+                    "pod", name_of(pod), number, str(target.namespace), uid, address, state, *origin
+                )
+
+
+def _is_name(name: object) -> bool:
+    """Anyone who may write a slice chooses this text, and it goes into a URL."""
+    return isinstance(name, str) and name[:1].isalnum() and name.replace("-", "").replace(".", "").isalnum()
