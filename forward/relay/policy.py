@@ -32,7 +32,8 @@ _NEVER = {
     ),
 }
 _NEVER_NETWORKS = [(ip_network(text), what) for what, texts in _NEVER.items() for text in texts]
-_NAT64 = IPv6Network("64:ff9b::/96")
+# These hold an IPv4 address in their last 32 bits: NAT64's, and the old "IPv4-compatible" ones.
+_NAT64, _COMPATIBLE = IPv6Network("64:ff9b::/96"), IPv6Network("::/96")
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,11 @@ class Policy:
         return [rule for rule in self._rules if rule.port in (None, port)]
 
     def _objection(self, address: Address) -> str | None:
-        behind_nat64 = IPv4Address(int(address) & 0xFFFF_FFFF) if address in _NAT64 else address
         for network, what in _NEVER_NETWORKS:
-            if behind_nat64 in network:
+            if address in network:
                 return what
+        if address in _NAT64 or address in _COMPATIBLE:
+            return self._objection(IPv4Address(int(address) & 0xFFFF_FFFF))
         return "an address of its own" if self._is_own(address) else None
 
 

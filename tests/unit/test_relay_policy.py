@@ -107,9 +107,9 @@ def test_a_name_that_cannot_pass_is_not_even_looked_up(name):
 
 NEVER_V4 = "127.0.0.1 127.9.9.9 0.0.0.0 169.254.169.254 169.254.170.2 224.0.0.1 255.255.255.255"
 NEVER_V4 += " 100.100.100.200 168.63.129.16 192.0.0.192"
-NEVER = [prefix + address for address in NEVER_V4.split() for prefix in ("", "::ffff:", "64:ff9b::")]
+NEVER = [prefix + address for address in NEVER_V4.split() for prefix in ("", "::", "::ffff:", "64:ff9b::")]
 NEVER += ["::1", "::", "fe80::1", "fe80::1%eth0", "ff02::1", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"]
-NEVER += ["::1%lo", str(OWN), f"::ffff:{OWN}"]
+NEVER += ["::1%lo", str(OWN), f"::ffff:{OWN}", f"64:ff9b::{OWN}"]
 
 
 @pytest.mark.parametrize("address", NEVER)
