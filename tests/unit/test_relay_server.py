@@ -229,18 +229,32 @@ async def test_a_goodbye_resets_open_connections_at_once_and_still_delivers_clos
         assert await read_all(reader) == bytes(60_000)
 
 
-async def test_closing_waits_until_the_relay_has_the_last_bytes():
+@pytest.mark.parametrize("reads_last", [False, True])
+async def test_closing_waits_until_the_relay_has_the_last_bytes(reads_last):
     async with open_rig() as rig:
         client = await rig.client()
         near, far = await rig.pair(client)
         await talk(near, far)
+        await far.send_all(b"no answer to what follows")
+        await near.readable()
         await rig.lose_link(client)
         await near.send_all(b"last")
+        if reads_last:
+            await near.receive_some()
         rig.nursery.start_soon(near.aclose)
         await trio.testing.wait_all_tasks_blocked()
         assert not near.closed
         rig.is_reachable = True
         assert await read_all(far) == b"last"
+
+
+async def test_an_answer_spares_closing_a_round_trip():
+    async with open_rig() as rig:
+        client = await rig.client()
+        near, far = await rig.pair(client)
+        await talk(near, far)
+        await rig.lose_link(client)
+        await near.aclose()
 
 
 async def test_both_ends_are_reset_when_no_link_returns_in_time():
@@ -326,6 +340,14 @@ async def test_a_peer_that_breaks_the_protocol_ends_its_own_session_alone(fault)
         await until(lambda: rig.server.connections == 1)
         assert rig.server.totals.sessions["protocol"] == (fault != "no greeting")
         await talk(near, far)
+
+
+async def test_a_connection_that_opens_together_with_garbage_leaves_the_budget_whole():
+    async with open_rig() as rig:
+        link, _ = await rig.greet()
+        link.write(frame(frames.OPEN, 1, rig.destination.encode()) + frame(frames.BLOCKED, 1) * 4 + frame(99))
+        await until(lambda: rig.server.totals.sessions["protocol"] and not rig.server.connections)
+        assert rig.server.budget.used == 0
 
 
 async def test_each_end_names_both_versions_when_they_differ(caplog):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,14 @@ import yaml
 
 import forward
 from forward import ConfigError, Cut, Forbidden, Refused, Target
+from forward.cluster import lifetime_of
 from forward.concurrency.nurseries import open_background
 from forward.config.load import parse_config
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.dial import fallback
+from forward.net.budget import budget
 from forward.net.listen import Listener
 from forward.net.sockets import connect_tcp
 from forward.plan import RELAY_LABEL, RELAY_PORT, is_verified
@@ -36,12 +39,14 @@ class Scene:
     def __init__(self, api, server, nursery):
         self.api, self.server, self.nursery = api, server, nursery
         self._port = Listener(Listen(0, ("127.0.0.1",)), nursery, server.accept).port
-        self.on_loopback = {}
+        self.on_loopback, self.unreachable = {}, set()
         self.pod_ip = api.add_pod("web-0", self.on_loopback, {"app": "web"})["status"]["podIP"]
         self.add_relay("relay-0")
 
     def add_relay(self, name):
-        self.api.add_pod(name, {9099: self._bridge}, dict([RELAY_LABEL]), {RELAY_PORT: 9099}, "door")
+        self.api.add_pod(
+            name, {9099: partial(self._bridge, name)}, dict([RELAY_LABEL]), {RELAY_PORT: 9099}, "door"
+        )
 
     async def listen_on_pod_ip(self, handler):
         async def serve(stream):
@@ -53,7 +58,9 @@ class Scene:
         self.port = listeners[0].socket.getsockname()[1]
         self.api.add_service("web", {"app": "web"}, {80: self.port})
 
-    async def _bridge(self, stream):
+    async def _bridge(self, name, stream):
+        while name in self.unreachable:  # noqa: ASYNC110
+            await trio.sleep(0.01)
         with suppress(Cut):
             await forward.pump(stream, await connect_tcp("127.0.0.1", self._port))
 
@@ -148,6 +155,49 @@ async def test_a_session_outlives_an_unready_pod_a_404_and_a_403_but_not_the_pod
             await stream.receive_some()
         scene.add_relay("relay-1")
         assert await greeting(scene.cluster, target) == "hello"
+
+
+async def test_a_session_is_not_left_for_another_pods_until_it_has_delivered_all():
+    arrived = bytearray()
+    ended = trio.Event()
+
+    async def collect(stream):
+        await stream.send_all(b"hello\n")
+        async for data in stream:
+            arrived.extend(data)
+        if arrived:
+            ended.set()
+
+    async with open_scene(collect) as scene:
+        target = Target.host(scene.pod_ip, port=scene.port)
+        stream = await scene.cluster.open_stream(target)
+        await stream.receive_some()
+        relay = lifetime_of(scene.cluster).dialers.relay
+        scene.unreachable.add("relay-0")
+        scene.add_relay("relay-1")
+        scene.api.cut_connections()
+        while relay.status().pod:
+            await trio.testing.wait_all_tasks_blocked()
+        assert await greeting(scene.cluster, target) == "hello"
+        await stream.send_all(b"last")
+        stream.close()  # as an HTTP pool does
+        relay.tick()
+        scene.unreachable.clear()
+        with trio.fail_after(10):
+            await ended.wait()
+    assert arrived == b"last"
+
+
+def test_all_event_loops_of_a_process_share_one_budget_that_follows_the_memory_budget(monkeypatch):
+    async def budget_in_use():
+        async with open_scene(greet("hello")) as scene:
+            stream = await scene.cluster.open_stream(Target.host(scene.pod_ip, port=scene.port))
+            return stream.inner.connection._session.budget
+
+    first = trio.run(budget_in_use)
+    monkeypatch.setattr(budget, "limit", 1 << 20)
+    assert trio.run(budget_in_use) is first
+    assert (first.size, first.used) == (2 << 20, 0)
 
 
 async def test_an_alias_is_followed_and_a_loop_is_an_error():

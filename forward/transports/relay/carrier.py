@@ -165,7 +165,9 @@ class Carrier:
         for connection in self.session.take_changed():
             if stream := self.streams.get(connection.id):
                 stream.on_change()
-            elif self._on_open and not self.has_ended and connection.id in self.session.connections:
+            elif self.has_ended:
+                connection.close()  # it opened with the session's last bytes, and may hold some of the budget
+            elif self._on_open and connection.id in self.session.connections:
                 stream = self.streams[connection.id] = RelayStream(self, connection, "the client")
                 self._on_open(stream)
         for stream in self.awaiting_ack:

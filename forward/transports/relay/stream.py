@@ -47,7 +47,7 @@ class RelayStream(Stream):
         self._carrier, self._name = carrier, name
         self._sleepers: list[trio.lowlevel.Task] = []
         self._registered: tuple[Registration, Step] | None = None
-        self._wrote_last = self._has_raised = False
+        self._has_raised = False
 
     @property
     def is_expiring(self) -> bool:
@@ -59,7 +59,6 @@ class RelayStream(Stream):
         data = connection.read()
         self._carrier.flush()
         if data:
-            self._wrote_last = False
             return data
         if connection.peer_ended:
             return b""
@@ -77,7 +76,6 @@ class RelayStream(Stream):
 
     def write(self, data: Data) -> None:
         self._check_open()
-        self._wrote_last = True
         self.connection.write(memoryview(data) if isinstance(data, bytearray) else data)
         self._carrier.flush()
 
@@ -121,7 +119,7 @@ class RelayStream(Stream):
             await self._send_outbox()
         while not (connection.is_open or connection.reset):
             await self._sleep()
-        if self._wrote_last and not self.peer_has_left():  # an answer spares it a round trip
+        if self._awaits_ack():
             await self._await_ack()
         if connection.reset and not (self._has_raised or self.closed):
             raise self._error()
@@ -186,15 +184,18 @@ class RelayStream(Stream):
             raise Cut(f"{self._name} did not read the rest for {DELIVERY_SECONDS} s")
 
     async def _await_ack(self) -> None:
-        carrier, written = self._carrier, self._carrier.session.written
+        carrier = self._carrier
         carrier.session.ask_for_ack()
         carrier.flush()
         carrier.awaiting_ack.add(self)
         try:
-            while carrier.session.acknowledged < written and not self.peer_has_left():
+            while self._awaits_ack():
                 await self._sleep()
         finally:
             carrier.awaiting_ack.discard(self)
+
+    def _awaits_ack(self) -> bool:
+        return self._carrier.session.acknowledged < self.connection.sent_until and not self.peer_has_left()
 
     def _settle(self) -> None:
         self.connection.settle()

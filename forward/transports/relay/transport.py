@@ -32,7 +32,8 @@ CONNECT_SECONDS = 10
 # How long no session is begun unasked, after a failure that will not pass by itself.
 REST_SECONDS = 30
 
-_budget: trio.lowlevel.RunVar[Budget] = trio.lowlevel.RunVar("the budget of all clusters' sessions")
+# Of all clusters' sessions, in whichever thread.
+_budget = Budget(0)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Relay(StreamTransport):
         self._changed = trio.Event()
         self._is_watching = False
         self._past_resumptions = 0
-        _budget.set(_budget.get(Budget(window_budget())))
+        _budget.size = window_budget()
 
     @staticmethod
     def rights(target: Target, relay: str | None) -> list[Right]:
@@ -114,12 +115,14 @@ class Relay(StreamTransport):
 
     def tick(self) -> None:
         self._tunnels.tick()
-        _budget.get().size = window_budget()  # a reload may have changed it
+        _budget.size = window_budget()  # a reload may have changed it
         current = self._current()
         for client in self._clients.values():
             client.tick()
-            is_spare = client.carrier.session.peer_is_draining or current not in (None, client)
-            if is_spare and not client.carrier.streams:
+            session = client.carrier.session
+            is_spare = session.peer_is_draining or current not in (None, client)
+            # A closed connection's last frames may still be waiting for a link.
+            if is_spare and not client.carrier.streams and session.acknowledged == session.written:
                 client.leave()
         self._warm_up()
 
@@ -162,7 +165,7 @@ class Relay(StreamTransport):
         if pods and all(client.has_begun for client in self._clients.values()):
             pod = min(pods, key=lambda pod: (self._failed_at.get(pod, float("-inf")), random.random()))
             name = f"the relay {pod.namespace}/{pod.name}"
-            self._clients[pod] = Client(name, partial(self._open_link, pod), _budget.get(), self._on_link)
+            self._clients[pod] = Client(name, partial(self._open_link, pod), _budget, self._on_link)
             self.nursery.start_soon(self._run, pod)
 
     async def _run(self, pod: Endpoint) -> None:

@@ -35,6 +35,7 @@ class Connection:
     __slots__ = (
         *("_ends_after_outbox", "_inbox", "_session", "_taken", "_window", "_written_at_tick"),
         *("credit", "destination", "id", "is_open", "outbox", "peer_closed", "peer_ended", "reset"),
+        "sent_until",
     )
 
     def __init__(self, session: "Session", id_: int, destination: Destination) -> None:
@@ -49,6 +50,8 @@ class Connection:
         self.credit = INITIAL_CREDIT
         self.outbox: list[memoryview] = []
         """Written, and waiting for credit or for its turn."""
+        self.sent_until = 0
+        """Once the session has this count acknowledged, all that has left the outbox has arrived."""
         self._session = session
         self._window = ReceiveWindow(session.budget)
         self._inbox: bytes | bytearray = b""
@@ -124,6 +127,7 @@ class Connection:
         ledger = self._session._ledger
         ledger.add(HEADER.pack(len(data), self.id))  # DATA is kind 0
         ledger.add(data)
+        self.sent_until = ledger.written
 
     def _take_turn(self) -> None:
         data, size = self.outbox[0], min(self.credit, TURN)
@@ -267,7 +271,8 @@ class Session:
         if self._ledger.to_resend:
             return self._ledger.to_resend.popleft()
         ack = b""
-        if self._owes_ack:
+        # With an ACK in front of its answer, a client can close without asking for one.
+        if self._owes_ack or (self._is_relay and self._ledger.queued and self.received > self._reported):
             self._owes_ack, self._reported = False, self.received
             ack = frames.frame(frames.ACK, 0, COUNT.pack(self._reported))
         flight = self._ledger.take_flight(ack, self.clock())

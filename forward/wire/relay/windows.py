@@ -5,6 +5,7 @@ small and grow on demand, and all growth comes out of one budget.
 """
 
 import math
+import threading
 
 KIB, MIB = 1024, 1024 * 1024
 
@@ -27,6 +28,7 @@ class Budget:
 
     def __init__(self, size: int) -> None:
         self.size, self.used = size, 0
+        self._lock = threading.Lock()  # each blocking or asyncio `connect()` has a thread of its own
 
     @property
     def free(self) -> int:
@@ -38,9 +40,10 @@ class Budget:
         It never takes over half of what is left. Half of the budget is kept for proven readers, so that
         downloads which stall at their start cannot use it up.
         """
-        spare = self.free if is_proven else max(self.free - self.size // 2, 0)
-        granted = min(wanted, MAX_WINDOW, window + spare // 2)
-        self.used += granted - window
+        with self._lock:
+            spare = self.free if is_proven else max(self.free - self.size // 2, 0)
+            granted = min(wanted, MAX_WINDOW, window + spare // 2)
+            self.used += granted - window
         return granted
 
 
