@@ -41,10 +41,11 @@ class Admin(AdminServer):
         if request.method.decode() not in ROUTES[path]:
             allowed = ", ".join(ROUTES[path])
             return Answer(405, f"{path} takes {allowed}\n", headers=[("Allow", allowed)])
+        is_passed_on = b"via" in dict(request.headers)  # as by a gateway, whose client may be anyone
         match path:
             case "/startup" if state.loaded_at is None:
                 return Answer(503, "starting\n")
-            case "/readyz" if reasons := objections(state, with_causes=trusted):
+            case "/readyz" if reasons := objections(state, with_causes=trusted and not is_passed_on):
                 return Answer(503, "".join(f"{reason}\n" for reason in reasons))
             case "/status":
                 return Answer(200, json.dumps(describe(state), indent=2) + "\n", "application/json")

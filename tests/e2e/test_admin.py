@@ -130,6 +130,8 @@ def test_wait_follows_readyz_and_a_stranger_learns_little(forward, namespace, tm
             return response.status, response.read().decode()
 
     assert from_afar("GET", "/readyz") == (503, "late has no endpoint: not_found\n")
+    by_gateway = fetch(port, "/readyz", headers={"Via": "1.1 forward"})
+    assert by_gateway.body == b"late has no endpoint: not_found\n"
     asked = [("GET", "/livez"), ("GET", "/metrics"), ("GET", "/status"), ("POST", "/quit")]
     assert [from_afar(*each)[0] for each in asked] == [200, 200, 403, 403]
     assert [from_afar(*each, source=ISTIO)[0] for each in asked] == [200, 200, 403, 403]

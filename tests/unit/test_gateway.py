@@ -378,6 +378,16 @@ async def test_no_raw_stream_reaches_an_admin_port(nodes):
         assert not any(tunnel.connections for tunnel in api.tunnels)
 
 
+async def test_readyz_arrives_marked_as_passed_on_and_no_other_path_does():
+    async with running() as (api, port):
+        vias = []
+        admin = web(lambda head, _: vias.append(dict(head.headers).get(b"via")) or b"admin")
+        api.add_pod("side", {9091: admin}, {}, {"forward-admin": 9091})
+        for path in ("/readyz", "/readyz?a", "/metrics"):
+            await status_of(port, f"GET /api/v1/namespaces/default/pods/side/proxy{path}", "Connection: via")
+        assert vias == [b"1.1 forward", b"1.1 forward", None]
+
+
 async def test_a_port_that_cannot_be_checked_gets_no_raw_stream_but_proxy_needs_no_new_right():
     async with running(allowNodes=True) as (api, port):
         api.forbid(resource="pods")

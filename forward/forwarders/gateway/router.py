@@ -46,6 +46,9 @@ class GatewayRouter:
         request.headers = without(end_to_end(request.headers, upgrade=True), _CLUSTER)
         is_raw = request.method == b"CONNECT" or header(request.headers, b"upgrade") is not None
         path = None if is_raw else request.target
+        if path and path.partition(b"?")[0] == b"/readyz":
+            # A sidecar would take us for its own pod, and give the messages that /status is refused for.
+            request.headers.append((b"Via", b"1.1 forward"))
         return self._policy.admit(target, clusters.pop() if clusters else None, path=path)
 
     def _by_connect(self, request: Request) -> Target:
