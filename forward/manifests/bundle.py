@@ -15,6 +15,8 @@ from forward.spec import Config, ForwardSpec, Listen
 BUILT_IN = ("tcp", "http", "gateway")
 
 _MOVE_ADMIN = 'move that with admin: {listen: "0.0.0.0:PORT"}'
+_MOVE_FORWARD = "listen on another"
+_MOVE_APP = "give the app another port, or bind it to the pod's address and drop that containerPort"
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,9 @@ def _check(forward: ForwardSpec) -> None:
 
 def _ports(config: Config, admin_port: int) -> dict[int, str]:
     ports = {
-        forward.listen.port: f"as the forward {forward.name} does; listen on another"
-        for forward in config.forwards
-        if forward.listen.port
+        each.listen.port: f"as the forward {each.name} does; {_MOVE_APP if each.hostnames else _MOVE_FORWARD}"
+        for each in config.forwards
+        if each.listen.port
     }
     return ports | {admin_port: f"as the sidecar's admin server does; {_MOVE_ADMIN}"}
 

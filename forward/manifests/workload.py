@@ -139,13 +139,18 @@ class Workload:
 
     def set_host_aliases(self, aliases: Mapping[str, list[str]]) -> None:
         present = self.listed(self.pod, "hostAliases")
-        wanted = [{"ip": address, "hostnames": names} for address, names in aliases.items()]
-        old = [each for each in present if each in wanted or (self.earlier_sidecar and _is_our_alias(each))]
+        old = [each for each in present if self.earlier_sidecar and _is_our_alias(each)]
         addresses = {name: address for address, names in aliases.items() for name in names}
-        for alias in present:
-            for name in map(str, _hostnames(alias)) if alias not in old else ():
-                if addresses.get(name.lower(), alias.get("ip")) != alias.get("ip"):
+        missing = dict(aliases)
+        for alias in (each for each in present if each not in old):
+            address, own = str(alias.get("ip")), _hostnames(alias)
+            for name in map(str, own):
+                if addresses.get(name.lower(), address) != address:
                     raise self.error(f"its hostAliases give {name} another address; remove it there")
+            # The address is the list's key, and a server-side apply refuses a second entry for it.
+            if new := [name for name in missing.pop(address, ()) if name not in own]:
+                alias["hostnames"] = [*own, *new]
+        wanted = [{"ip": address, "hostnames": names} for address, names in missing.items()]
         if renewed := _renewed(present, old, wanted, "ip"):
             self.pod["hostAliases"] = renewed
         elif old:

@@ -29,11 +29,25 @@ def test_inject_adds_its_names_to_the_pods_own_and_takes_them_back(inject):
     assert "hostAliases" not in pod_spec(inject(inject(pod(), "-n", "a", config=DB)))
 
 
+def test_an_address_has_one_entry_whoever_wrote_it(inject):
+    def config(names):
+        return with_config(f'listen: "127.0.0.1:80", hostnames: [{names}], target: {{name: a}}')
+
+    shared = inject(pod(hostAliases=[{"ip": "127.0.0.1", "hostnames": ["own"]}]), config=config("a"))
+    assert pod_spec(shared)["hostAliases"] == [{"ip": "127.0.0.1", "hostnames": ["own", "a"]}]
+    assert inject(shared, config=config("a")) == shared
+    grown = inject(inject(pod(), config=config("a")), config=config("a, b"))
+    assert pod_spec(grown)["hostAliases"] == [{"ip": "127.0.0.1", "hostnames": ["a", "b"]}]
+
+
 @pytest.mark.parametrize(
     ("app", "message"),
     [
         (pod(hostAliases=[THEIRS | {"hostnames": ["Postgres.data"]}]), "give Postgres.data another address"),
-        (pod(containers=[{"name": "app", "ports": [{"containerPort": 5432}]}]), "app uses port 5432"),
+        (
+            pod(containers=[{"name": "app", "ports": [{"containerPort": 5432}]}]),
+            "app uses port 5432.*drop that containerPort",
+        ),
     ],
 )
 def test_inject_refuses_a_name_or_a_port_that_the_app_has(inject, app, message):
