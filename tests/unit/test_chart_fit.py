@@ -96,6 +96,14 @@ def test_the_container_names_a_user_only_in_a_pod_that_runs_as_root(user, ours):
     assert container["securityContext"].get("runAsUser") == ours
 
 
+def test_the_pods_own_sysctl_for_low_ports_is_not_given_twice():
+    security = {"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "80"}]}
+    forwards = {"web": {"listen": "0.0.0.0:80", "target": {"name": "web"}}}
+    assert (
+        pod_of(render({"forwards": forwards, "podSecurityContext": security}))["securityContext"] == security
+    )
+
+
 def test_a_plug_in_that_picks_its_own_targets_gets_a_token_and_the_rules_that_it_is_given():
     plug_in = {"forwards": {"any": {"listen": "0.0.0.0:8080", "protocol": "router"}}}
     rule = {"apiGroups": [""], "resources": ["pods/portforward"], "verbs": ["create"]}

@@ -38,9 +38,13 @@ spec:
       terminationGracePeriodSeconds: {{ include "forward.gracePeriod" . }}
       {{- $settings := include "forward.podSettings" . | fromYaml }}
       {{- with include "forward.hostAliases" . }}{{ $_ := set $settings "hostAliases" (fromYamlArray .) }}{{ end }}
-      {{- with include "forward.sysctls" . }}
-        {{- $security := $settings.securityContext | default dict }}
-        {{- $_ := set $settings "securityContext" (set $security "sysctls" (concat ($security.sysctls | default list) (fromYamlArray .) | uniq)) }}
+      {{- $security := $settings.securityContext | default dict }}
+      {{- $names := list }}
+      {{- range $security.sysctls }}{{ $names = append $names .name }}{{ end }}
+      {{- range include "forward.sysctls" . | fromYamlArray }}
+        {{- if not (has .name $names) }}
+          {{- $_ := set $settings "securityContext" (set $security "sysctls" (append ($security.sysctls | default list) .)) }}
+        {{- end }}
       {{- end }}
       {{- toYaml $settings | nindent 6 }}
       containers:
