@@ -16,6 +16,7 @@ MEMORY_BUDGET = 16 * 1024 * 1024
 """The default for the bytes that wait for slow readers, in the whole process."""
 SIZE = r"([0-9]{1,12}) ?(?:([kKMG])(i?))?B?"
 
+_QUANTITY = r"(\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+))([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}"
 
@@ -215,12 +216,23 @@ def parse_duration(value: str | float) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
 
 
+def parse_quantity(amount: object) -> float:
+    """Read an amount of a resource as Kubernetes does: `50m`, `1.5Gi`, `1e3`."""
+    if not (match := re.fullmatch(_QUANTITY, str(amount).strip())):
+        raise ConfigError(f"{amount!r} is not an amount of a resource; write it like 50m, 1 or 64Mi")
+    number, unit = match[1], match[2] or "e0"
+    if unit.endswith("i"):
+        return float(number) * (1024 << 10 * "KMGTPE".index(unit[0]))
+    # A product would be rounded twice, and then 700m would not equal 0.7.
+    return float(number + (unit if unit[1:] else f"e{3 * 'num kMGTPE'.index(unit) - 9}"))
+
+
 def parse_size(value: str | int) -> int:
-    """Read `16Mi`, `64M` or a bare number of bytes."""
+    """Read `16Mi`, `64MB` or a bare number: a quantity that can only be meant as bytes."""
     if not (match := re.fullmatch(SIZE, str(value).strip())):
         raise ConfigError(f"{value!r} is not a size; write it like 16Mi or 1Gi")
-    unit: int = (1024 if match[3] else 1000) ** " KMG".index((match[2] or " ").upper())
-    return int(match[1]) * unit
+    unit = f"{match[2].upper()}i" if match[3] else (match[2] or "").replace("K", "k")
+    return int(parse_quantity(match[1] + unit))
 
 
 def is_loopback(host: str) -> bool:

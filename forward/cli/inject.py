@@ -9,8 +9,7 @@ from typing import BinaryIO
 import click
 
 from forward.errors import ConfigError, printable
-from forward.manifests.quantity import parse_quantity
-from forward.spec import ClusterSpec
+from forward.spec import ClusterSpec, parse_quantity
 
 _EXAMPLE = """\b
 Example:

@@ -7,8 +7,8 @@ from forward.errors import ConfigError
 from forward.manifests import container
 from forward.manifests.bundle import Bundle
 from forward.manifests.objects import dig
-from forward.manifests.quantity import parse_quantity
 from forward.manifests.workload import Workload
+from forward.spec import parse_quantity
 
 
 def obstacle(workload: Workload, bundle: Bundle) -> str | None:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from forward.errors import ConfigError
-from forward.manifests.quantity import parse_quantity
+from forward.spec import parse_quantity
 from tests.support.chart import load_objects, of_kind, only
 from tests.support.inject import json_stream, pod, pod_spec, with_config
 
@@ -169,7 +169,17 @@ def test_a_request_above_its_limit_is_refused(inject):
 
 
 def test_amounts_are_read_as_kubernetes_reads_them():
-    amounts = {"1500m": 1.5, ".5": 0.5, "2k": 2000, "2Ki": 2048, "1e3": 1000, "1E": 10**18, 3: 3}
+    amounts = {
+        "1500m": 1.5,
+        "700m": 0.7,
+        "1.5Gi": 3 << 29,
+        ".5": 0.5,
+        "2k": 2000,
+        "2Ki": 2048,
+        "1e3": 1000,
+        "1E": 10**18,
+        3: 3,
+    }
     assert {text: parse_quantity(text) for text in amounts} == amounts
 
 
