@@ -4,6 +4,7 @@ import json
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -134,6 +135,38 @@ async def test_a_403_of_port_forward_never_leads_to_the_relay():
         with pytest.raises(Forbidden):
             await greeting(scene.cluster, WEB)
         assert not scene.server.sessions
+
+
+@pytest.mark.parametrize("http", [False, True])
+async def test_a_right_that_is_taken_away_ends_the_use_of_the_relay(http, monkeypatch):
+    async def ask():
+        if http:
+            return (await scene.cluster.request("GET", WEB)).content.decode()
+        return await greeting(scene.cluster, WEB)
+
+    pauses = iter([0, 1000])  # so port-forward is tried once more, and then no more
+    monkeypatch.setattr(fallback, "Backoff", lambda *_: SimpleNamespace(next=pauses.__next__))
+    async with open_scene(web(b"by relay") if http else greet("by relay")) as scene:
+        assert await ask() == "by relay"
+        scene.api.forbid(resource="pods/portforward")
+        scene.api.forbid(resource="services/proxy")
+        for pool in lifetime_of(scene.cluster).dialers.tunnels._pools.values():
+            pool.close_idle()  # an open tunnel outlives its right
+        for _ in range(2):
+            with pytest.raises(Forbidden):
+                await ask()
+
+
+async def test_a_request_that_the_relay_delivered_is_not_sent_again_by_proxy():
+    async def hang_up(stream):
+        arrived.append(await stream.receive_some())
+        await stream.aclose()
+
+    arrived = []
+    async with open_scene(hang_up) as scene:
+        with pytest.raises(Cut):
+            await scene.cluster.request("POST", WEB, content=b"pay")
+        assert len(arrived) == 1 and not scene.api.seen(resource="services/proxy")
 
 
 async def test_a_session_outlives_an_unready_pod_a_404_and_a_403_but_not_the_pods_end():
