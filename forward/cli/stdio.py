@@ -17,6 +17,7 @@ from forward.cli.process import run_server, unless_signalled
 from forward.dial.dialers import open_dialers
 from forward.errors import ClientCut, ConfigError, Cut
 from forward.names import target_for_host
+from forward.net.foreign import ForeignStream
 from forward.net.pump import pump
 from forward.net.sockets import describe
 from forward.plan import TRANSPORTS
@@ -77,12 +78,19 @@ async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> 
         upstream = await dialers.get(target).open_stream(timeouts)
         with closing(_Stdio()) as client:
             try:
-                await pump(client, upstream)
+                await pump(_StillListening(client), upstream)
             except ClientCut:
                 if client.failure is None or isinstance(client.failure, ConnectionError):
                     return False  # whoever closed the pipe knows, as with `| head`
                 raise Cut(f"standard input or output failed: {describe(client.failure)}") from None
     return True
+
+
+class _StillListening(ForeignStream):
+    """The end of input is only ever a half-close, so an answer that never comes is a fault to be told."""
+
+    def peer_has_left(self) -> bool:
+        return False
 
 
 class _Stdio(trio.abc.HalfCloseableStream):

@@ -86,6 +86,12 @@ def test_answer_that_comes_after_the_end_of_input_arrives(forward):
     assert process.stdout
 
 
+def test_answer_that_comes_too_late_is_a_cut_that_says_so(forward):
+    process = forward.run("stdio", "svc/app", "script", "--half-close-timeout=0.2s", input="late 10\n")
+    assert (process.status, process.stdout) == (1, "")
+    assert "did not answer within 0.2 s" in process.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
