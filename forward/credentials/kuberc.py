@@ -45,10 +45,11 @@ def _read_preferences() -> Entry:
         text, lines = read_text(path), 0
         # There may be a document for each version of kubectl. A fault in one with no policy is not ours.
         for part in re.split(r"^(?=---)", text, flags=re.MULTILINE):
-            if re.search(rf"^[^#\n]*({_POLICY}|{_ALLOWLIST})", part, re.MULTILINE):
+            if re.search(rf"^(?![ \t]*#).*({_POLICY}|{_ALLOWLIST})", part, re.MULTILINE):
                 document = load_yaml("\n" * lines + part, path, lenient=True)
                 if not isinstance(document, dict):
                     raise ConfigError(f"{path} is not a kuberc, which is a map of kind Preference")
-                return Entry(document, path)
+                if _POLICY in document or _ALLOWLIST in document:
+                    return Entry(document, path)
             lines += part.count("\n")
     return Entry({}, path)
