@@ -98,7 +98,9 @@ class Balancer:
         """`one` holds for all ports of a target, as in kubectl. An affinity is for one, as in kube-proxy."""
         target = self.resolver.target
         pods = (target.kind, target.name, target.selector, target.namespace, target.hostname)
-        return pods if self._balance == "one" else (pods, target.port, target.transport, client_address())
+        if self._balance == "one":
+            return pods, target.include_unready
+        return pods, target.port, target.transport, client_address()
 
     def _may_leave(self, endpoint: Endpoint, failure: ForwardError) -> bool:
         """Trouble on the way says nothing of the pod, and a kubelet that is just back calls any pod gone."""

@@ -109,6 +109,15 @@ async def test_one_is_one_pod_for_every_client_and_port_until_it_goes():
     assert pick(offer(first, B, A, C)) == A
 
 
+async def test_one_stays_with_an_unready_pod_that_another_forward_leaves():
+    pins = Pins()
+    debugged = balancer_of(replace(ONE, include_unready=True), A, B, pins=pins)
+    assert pick(debugged) == A
+    stopped = A._replace(readiness=Readiness.UNREADY)
+    assert pick(balancer_of(ONE, B, pins=pins)) == B
+    assert pick(offer(debugged, B, stopped)) == stopped
+
+
 async def test_unready_pod_gets_only_what_no_ready_one_takes():
     unready = B._replace(readiness=Readiness.UNREADY)
     balancer = balancer_of(replace(WEB, balance="spread"), A, unready)
