@@ -80,7 +80,7 @@ def _changes(request: Request) -> Iterator[str]:
         yield "rewrite the path, as it does for //, a dot segment, %2F, %3B and %2B"
     if query and header(request.headers, b"upgrade"):
         yield "drop the query of an upgrade"
-    if b"&dryRun=" in b"&" + query:
+    if any(unquote_to_bytes(pair.partition(b"=")[0]) == b"dryRun" for pair in query.split(b"&")):
         yield "refuse the query parameter dryRun"
     for name, value in request.headers:
         if (key := name.lower()) == b"authorization":

@@ -74,7 +74,7 @@ CHANGED = [
     ),
     ("GET", "/100%", {}),
     ("OPTIONS", "*", {}),
-    ("GET", "/?dryRun=All", {}),
+    *(("GET", f"/?{query}", {}) for query in ["dryRun=All", "a=1&dryRun", "dry%52un=1"]),
     ("GET", "/ws?a=1", {"Connection": "Upgrade", "Upgrade": "websocket"}),
     ("GET", "/", {"X-Remote-User": "alice"}),
     ("GET", "/", {"Impersonate-User": "alice"}),
@@ -86,6 +86,7 @@ KEPT = [
     "/a%3Fb",
     "/.well-known/a..b/...",
     "/a;b=c/",
+    "/a?dryRuns=1&b=dryRun&c=%26dryRun",
     "/a?next=//b/../%2F&c;d",
 ]
 
