@@ -93,3 +93,10 @@ def test_short_soak_leaves_nothing_behind_and_no_response_is_silently_wrong(spaw
     soak = spawn(sys.executable, "-m", "tests.soak", "--short", cwd=cluster.ROOT)
     assert soak.wait(280) == 0
     assert "wrong or cut without an error: 0\n" in soak.stdout
+
+
+@pytest.mark.disruptive
+def test_short_soak_over_the_relay_loses_no_request_to_a_restart_either(spawn):
+    soak = spawn(sys.executable, "-m", "tests.soak", "--short", "--relay", cwd=cluster.ROOT)
+    assert soak.wait(280) == 0
+    assert "wrong or cut without an error: 0\nfailed where no pod was killed: 0\n" in soak.stdout

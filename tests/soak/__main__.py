@@ -22,6 +22,7 @@ from tests.soak import endings, traffic
 from tests.soak.crowd import Crowd
 from tests.support import cluster, network
 from tests.support.process import Process
+from tests.support.relay import installed_relay
 from tests.support.waiting import wait_until
 
 
@@ -42,6 +43,8 @@ class Plan:
 FULL = Plan(1000, 20_000, ((80, 64), (1000, 160)), 5, 200, traffic_seconds=120, idle_seconds=0)
 SHORT = Plan(100, 400, ((80, 64),), 2, 50, traffic_seconds=0, idle_seconds=1)
 AFTER_ABORTS_MIB = 55
+# What downloads that stall at their start may take of the windows' budget.
+RELAY_WINDOWS_MIB = 16
 # Every stalled download fills ten of the kernel's buffers.
 CAPPED_BUFFERS = 64 * 1024
 AT_ONCE = 48
@@ -51,11 +54,18 @@ MIB = 1 << 20
 # containerd's with the kubelet's calls, and memory with caches and the pages that a few live objects pin.
 SLACK = {"tasks": 0, "tunnels": 0, "descriptors": 2, "containerd's descriptors": 3, "heap blocks": 5000}
 SLACK |= {"malloc KiB": 4096, "resident MiB": 24}
+RELAY_SLACK = {
+    "relay's connections": 0,
+    "relay's descriptors": 2,
+    "relay's windows KiB": 0,
+    "relay's resident MiB": 24,
+}
 
 
 class Soak:
-    def __init__(self, plan, subject, namespace):
-        self._plan, self._subject, self._namespace = plan, subject, namespace
+    def __init__(self, plan, subject, namespace, relay):
+        self._plan, self._subject, self._namespace, self._relay = plan, subject, namespace, relay
+        self._slack = SLACK | (RELAY_SLACK if relay else {})
         names = ["script", "closed", "http", "doomed"]
         self._ports = SimpleNamespace(**dict(zip(names, subject.ports, strict=True)))
         self.problems = []
@@ -65,7 +75,7 @@ class Soak:
         start = self._at_rest()
         self._abort_rounds()
         for count, most in self._plan.stalled:
-            self._stall(count, most)
+            self._stall(count, most + RELAY_WINDOWS_MIB * bool(self._relay))
             self._level_with(start, {"tasks": 0})
         peak = self._hold()
         self._level_with(start, {"tasks": 0})  # or the next clients could meet the limit of connections
@@ -74,12 +84,12 @@ class Soak:
         random.Random(0).shuffle(mix)
         self._churn(mix)
         print(f"made {len(mix)} connections:", _listed(Counter(ending.__name__ for ending in mix)))
-        end = self._level_with(start, SLACK)
+        end = self._level_with(start, self._slack)
         print(f"{'':26}{'start':>9}{f'{self._plan.held} held':>11}{'end':>9}")
         for name in start:
             print(f"{name:26}{start[name]:9}{peak[name]:11}{end[name]:9}")
         self._traffic()
-        ours = {name: SLACK[name] for name in SLACK.keys() - {"containerd's descriptors", "heap blocks"}}
+        ours = {k: v for k, v in self._slack.items() if k not in ("containerd's descriptors", "heap blocks")}
         print("after the faults:", _listed(self._level_with(start, ours)))
 
     def _abort_rounds(self):
@@ -158,6 +168,12 @@ class Soak:
         for verdict in (traffic.SERVED, traffic.LOUD, traffic.WRONG):
             print(f"{verdict}: {crowd.results[verdict]}")
         self.problems += [f"{count} times {failure}" for failure, count in crowd.failures.items()]
+        if self._relay:
+            print(
+                f"failed where no pod was killed: {(lost := sum(client.failures for client in clients[4:]))}"
+            )
+            if lost:
+                self.problems.append(f"{lost} requests failed because a part of the control plane restarted")
         if crowd.results[traffic.WRONG]:
             self.problems.append(f"some responses were {traffic.WRONG}")
         cluster.wait_until_settled()
@@ -168,7 +184,7 @@ class Soak:
 
     def _at_rest(self):
         """The counts, once only the spare tunnels are left."""
-        spares = 2 * 4  # for each of the pods
+        spares = 1 if self._relay else 2 * 4  # its link, or two for each of the pods
         return wait_until(lambda: (now := self._census())["tunnels"] == spares and now, 60, what="rest")
 
     def _level_with(self, start, slack):
@@ -185,10 +201,21 @@ class Soak:
         subject, lines = self._subject, self._subject.stdout.count("\n")
         subject.signal(signal.SIGUSR1)
         subject.wait_for(lambda: subject.stdout.count("\n") > lines, "a census")
-        return json.loads(subject.stdout.splitlines()[-1]) | {
+        counts = json.loads(subject.stdout.splitlines()[-1]) | {
             "resident MiB": subject.memory() // MIB,
             "descriptors": subject.descriptors(),
             "containerd's descriptors": len(os.listdir(f"/proc/{cluster.part_pid('containerd')}/fd")),
+        }
+        return counts | (self._relay_census() if self._relay else {})
+
+    def _relay_census(self):
+        [pod] = self._relay.pods
+        metric = partial(self._relay.metric, pod=pod)
+        return {
+            "relay's connections": int(metric("forward_relay_connections_active")),
+            "relay's descriptors": int(metric("process_open_fds")),
+            "relay's windows KiB": int(metric("forward_relay_budget_bytes", state="used")) // 1024,
+            "relay's resident MiB": int(metric("process_resident_memory_bytes")) // MIB,
         }
 
 
@@ -205,7 +232,9 @@ def _listed(counts):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("--short", action="store_true", help="the form that CI runs")
-    plan = SHORT if parser.parse_args().short else FULL
+    parser.add_argument("--relay", action="store_true", help="by the transport relay")
+    arguments = parser.parse_args()
+    plan = SHORT if arguments.short else FULL
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     sys.stdout.reconfigure(line_buffering=True)
@@ -213,6 +242,7 @@ def main():
         namespace = cluster.create_namespace()
         stack.callback(cluster.delete_namespace, namespace)
         namespace.deploy("app", replicas=2)
+        relay = stack.enter_context(installed_relay()) if arguments.relay else None
         cluster.run(cluster.CLUSTER, "network", "far")  # so that it is there to be capped
         cluster.run(cluster.CLUSTER, "buffers", CAPPED_BUFFERS)
         stack.callback(cluster.run, cluster.CLUSTER, "buffers")
@@ -222,9 +252,16 @@ def main():
             "http:default:80",
             f"http:{namespace.name}:80",
         ]
-        argv = [sys.executable, "-m", "tests.soak.subject", plan.idle_seconds, *forwards]
+        argv = [
+            sys.executable,
+            "-m",
+            "tests.soak.subject",
+            plan.idle_seconds,
+            relay.name if relay else "",
+            *forwards,
+        ]
         subject = stack.enter_context(Process(*argv, cwd=cluster.ROOT)).wait_for_ports(len(forwards))
-        soak = Soak(plan, subject, namespace)
+        soak = Soak(plan, subject, namespace, relay)
         try:
             soak.run()
         except AssertionError as error:

@@ -2,7 +2,9 @@
 
 SIGUSR2 turns its garbage collector off, or on again.
 
-python -m tests.soak.subject IDLE_SECONDS PROTOCOL:NAMESPACE:PORT...
+python -m tests.soak.subject IDLE_SECONDS RELAY PROTOCOL:NAMESPACE:PORT...
+
+RELAY is its namespace, or empty for port-forward.
 """
 
 import ctypes
@@ -50,12 +52,13 @@ def census():
     }
 
 
-async def serve(forwards):
+async def serve(relay, forwards):
+    cluster, transport = ClusterSpec(relay=relay or None), "relay" if relay else "auto"
     with trio.open_signal_receiver(signal.SIGUSR1, signal.SIGUSR2) as signals:
-        async with open_dialers(ClusterSpec()) as dialers, open_engine(lambda _: dialers) as engine:
+        async with open_dialers(cluster) as dialers, open_engine(lambda _: dialers) as engine:
             for name in forwards:
                 protocol, namespace, port = name.split(":")
-                target = Target.service("app", namespace=namespace, port=port)
+                target = Target.service("app", namespace=namespace, port=port, transport=transport)
                 forward = await engine.add(ForwardSpec(name, protocol=protocol, target=target))
                 await dialers.get(target).wait_ready(60, http=protocol == "http")
                 print(f"Forwarding from 127.0.0.1:{forward.listener.port} -> {name}", flush=True)
@@ -71,4 +74,4 @@ if __name__ == "__main__":
         portforward.IDLE_TICKS = pool.IDLE_SECONDS = idle
     logs.start()
     heap.expect_large_blocks()
-    run_server(serve, sys.argv[2:])
+    run_server(serve, sys.argv[2], sys.argv[3:])

@@ -16,14 +16,17 @@ class Client:
     def __init__(self, port, framings, seed):
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=90)
         self._framings, self._random = framings, random.Random(seed)
+        self.failures = 0
 
     def __call__(self):
         ask = self._random.choice([self._download, self._upload])
         try:
-            return ask(self._random.choice(SIZES))
+            verdict = ask(self._random.choice(SIZES))
         except (ConnectionError, http.client.HTTPException):  # a hang is not loud, so a timeout is not here
             self.close()
-            return LOUD
+            verdict = LOUD
+        self.failures += verdict != SERVED
+        return verdict
 
     def close(self):
         self._connection.close()
