@@ -15,7 +15,8 @@ from forward.errors import Forbidden, ForwardError
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
-from forward.kube.rights import picks_pods
+from forward.kube.review import is_allowed
+from forward.kube.rights import Right, picks_pods
 from forward.net.stream import Stream
 from forward.plan import TRANSPORTS, is_verified, objection
 from forward.resolve.mirrors import Mirrors
@@ -27,6 +28,8 @@ from forward.target import Target
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 log = logging.getLogger("forward")
+
+_VERBS = {b"POST": "create", b"PUT": "update", b"PATCH": "patch", b"DELETE": "delete"}
 
 
 class Upstream:
@@ -40,6 +43,7 @@ class Upstream:
         self._requests = PooledRequests(backend)
         self._resolving: trio.CancelScope | None = None
         self._sticky: StickyProxyRule | None = None
+        self._reviewed: set[str] = set()  # verbs of pods/proxy
         self._warned: set[str] = set()
         self._is_warm = False
 
@@ -110,6 +114,8 @@ class Upstream:
             for change in transport.objections(request):
                 self._warn_once(f"a request goes by the transport {self.name}, although {change}")
         try:
+            if self._sticky and request.body and not request.body.is_small:
+                await self._review(_VERBS.get(request.method, "get"), attempts)
             return await send_through(transport, self._target.scheme, request, nursery, attempts)
         except Forbidden:
             if not (self._sticky and attempts.endpoint and attempts.endpoint.kind == "pod"):
@@ -124,6 +130,16 @@ class Upstream:
             while any(endpoint.kind == "pod" for endpoint in self.resolver.endpoints):
                 await self.resolver.changed.wait()
         return await send_through(transport, self._target.scheme, request, nursery, attempts)
+
+    async def _review(self, verb: str, attempts: Attempts) -> None:
+        """A long body cannot be sent twice, so ask first whether it may go to a pod."""
+        endpoint = await attempts.choose()
+        if endpoint.kind == "pod" and verb not in self._reviewed:
+            right = Right("", "pods/proxy", (verb,), None, endpoint.namespace)
+            if await is_allowed(self._transport.api, right, verb) is False:
+                raise Forbidden(f"the right to {verb} pods/proxy is missing")
+            self._reviewed.add(verb)
+        attempts.release()
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:

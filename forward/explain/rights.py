@@ -1,21 +1,16 @@
 """Which rights each transport uses, whether the user holds them, and a Role that grants them."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
 import trio
 
-from forward.errors import ForwardError
 from forward.explain.report import Permission
 from forward.kube.client import ApiClient, Object
+from forward.kube.review import is_allowed
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests.rbac import role_rules, target_rights
 from forward.target import Target
-
-REVIEW_SECONDS = 5
-
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 async def review(
@@ -63,24 +58,8 @@ def _elsewhere(right: Right, target: Target) -> str | None:
 
 
 async def _ask(api: ApiClient, right: Right, permission: Permission) -> None:
-    resource, _, subresource = right.resource.partition("/")
-    attributes = {
-        "group": right.group,
-        "resource": resource,
-        "subresource": subresource,
-        "name": right.name or "",
-        "namespace": "" if right.namespace == EVERYWHERE else right.namespace,
-    }
     for index, verb in enumerate(right.verbs):
-        body = {
-            "apiVersion": "authorization.k8s.io/v1",
-            "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": {**attributes, "verb": verb}},
-        }
-        try:
-            answer = await api.call("POST", _REVIEWS, body=json.dumps(body).encode(), timeout=REVIEW_SECONDS)
-        except ForwardError:
+        if (is_held := await is_allowed(api, right, verb)) is None:
             permission.unknown += right.verbs[index:]
             return
-        is_allowed = (answer.get("status") or {}).get("allowed")
-        (permission.held if is_allowed else permission.missing).append(verb)
+        (permission.held if is_held else permission.missing).append(verb)

@@ -120,6 +120,21 @@ def test_raw_utf8_in_a_target_reaches_the_app(forward, transport, seen):
     assert process.wait_for_log("GET /café 200")
 
 
+def test_upload_to_a_service_with_an_affinity_needs_no_right_to_its_pods(forward, kubectl, account):
+    name, body = unique("sticky"), bytes(8 * 1024 * 1024)
+    [port] = [each for each in kubectl.get("service", "app")["spec"]["ports"] if each["port"] == 80]
+    spec = {"selector": {"app": "app"}, "ports": [port], "sessionAffinity": "ClientIP"}
+    rights = account({"services": "get", "pods": "get list", "services/proxy": "create"})
+    kubectl.apply({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec})
+    try:
+        process = forward("http", f"svc/{name}", ":80", "--transport", "proxy", "--kubeconfig", rights)
+        response = fetch(process.port, "/", "POST", body)
+        assert (response.status, response.json()["size"]) == (200, len(body))
+        assert process.wait_for_log("sessionAffinity is not obeyed")
+    finally:
+        kubectl("delete", "service", name)
+
+
 def test_auto_reaches_a_node(forward):
     response = fetch(forward("http", "node/node", ":10250", "--scheme", "https").port, "/healthz")
     assert (response.status, response.text) == (200, "ok")

@@ -1,0 +1,34 @@
+"""Asks the apiserver whether the user holds a right."""
+
+import json
+
+from forward.errors import ForwardError
+from forward.kube.client import ApiClient
+from forward.kube.rights import EVERYWHERE, Right
+
+REVIEW_SECONDS = 5
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+async def is_allowed(api: ApiClient, right: Right, verb: str) -> bool | None:
+    """None if the apiserver does not say."""
+    resource, _, subresource = right.resource.partition("/")
+    attributes = {
+        "group": right.group,
+        "resource": resource,
+        "subresource": subresource,
+        "name": right.name or "",
+        "namespace": "" if right.namespace == EVERYWHERE else right.namespace,
+        "verb": verb,
+    }
+    body = {
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectAccessReview",
+        "spec": {"resourceAttributes": attributes},
+    }
+    try:
+        answer = await api.call("POST", _REVIEWS, body=json.dumps(body).encode(), timeout=REVIEW_SECONDS)
+    except ForwardError:
+        return None
+    return bool((answer.get("status") or {}).get("allowed"))
