@@ -14,7 +14,7 @@ from tests.bench.stage import HTTP_PORT
 from tests.support.clients import free_port
 from tests.support.process import FORWARD, Process
 
-TCP = ("forward", "kubectl", "portforward", "kr8s")
+TCP = ("forward", "forward relay", "kubectl", "portforward", "kr8s")
 HTTP = ("forward http", "kubectl proxy")
 # A start is timed by looking this often.
 START_RESOLUTION = 0.002
@@ -27,21 +27,24 @@ class Running:
     prefix: str
     """What goes before a request's path."""
     started: float
+    pids: list[int]
+    """Its own, and the relay's if it uses one."""
 
     def cpu_seconds(self):
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self.pids)
+        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
     def peak_megabytes(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / 1e6
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in self.pids)
+        return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) for status in statuses) * 1024 / 1e6
 
 
 @contextlib.contextmanager
 def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
     """`forward` is `forward run` with its admin server, scraped once; `forward tcp` is the bare command."""
     port, admin, prefix = free_port(), None, ""
-    if name in ("forward", "forward http"):
+    relay = stage.relay if name == "forward relay" else None
+    if name in ("forward", "forward http", "forward relay"):
         admin, config = free_port(), stage.folder / "forward.json"
         target = {"kind": "pod", "name": stage.pod, "namespace": stage.namespace, "port": remote}
         forward = {
@@ -50,7 +53,10 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
             "protocol": "http" if "http" in name else "tcp",
             "target": target,
         }
-        config.write_text(json.dumps({"version": 1, "admin": {"listen": admin}, "forwards": [forward]}))
+        settings = {"version": 1, "admin": {"listen": admin}, "forwards": [forward]}
+        if relay:
+            settings["relay"], target["transport"] = relay.name, "relay"
+        config.write_text(json.dumps(settings))
         argv = [FORWARD, "run", "-f", config]
     elif name in ("forward tcp", "kubectl"):
         command = [FORWARD, "tcp"] if name == "forward tcp" else ["kubectl", "port-forward"]
@@ -68,6 +74,7 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
             port,
             remote,
         ]
+    others = [stage.relay_pid()] if relay else []
     started = time.perf_counter()
     with Process(*argv, env={"KUBECONFIG": kubeconfig or os.environ["KUBECONFIG"]}) as process:
         process.wait_for(
@@ -75,7 +82,7 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
         )
         if admin:
             urllib.request.urlopen(f"http://127.0.0.1:{admin}/metrics").close()
-        yield Running(process, port, prefix, started)
+        yield Running(process, port, prefix, started, [process.pid, *others])
 
 
 def _is_bound(port):

@@ -15,9 +15,13 @@ ROWS = {
     "requests 1": ("Requests a second, 1 connection", True),
     "requests 32": ("Requests a second, 32 connections", True),
     "connections": ("New connections a second, 8 at a time", True),
+    "far connections": ("The same from far clients", True),
+    "far download": ("Download 50 ms from the apiserver, MB/s", True),
     "first byte": ("First byte 50 ms from the apiserver, ms", False),
     "p99 alone": ("p99 of small requests, ms", False),
     "p99 stalled": ("The same beside a stalled download, ms", False),
+    "p99 running": ("The same beside a running download, ms", False),
+    "cut link": ("Standstill when the link is cut, ms", False),
     "memory": ("Peak memory at 32 connections, MB", False),
     "start-up": ("Start to first byte, ms", False),
     "burst": ("p99 of a cold burst of 100, ms", False),
@@ -28,8 +32,13 @@ ROWS = {
     "library": ("200 requests in turn, s", False),
 }
 _CHARTED = ("download", "upload", "cpu", "requests 1", "requests 32", "connections", "first byte", "memory")
-_TCP = ("forward", "kubectl", "portforward", "kr8s")
-_COLUMNS = (_TCP, ("forward http", "kubectl proxy"))
+_TCP = ("forward", "forward relay", "kubectl", "portforward", "kr8s")
+# Each table's columns. The ratio is the first's to the second's.
+_COLUMNS = (
+    ("forward", "kubectl", "portforward", "kr8s"),
+    ("forward relay", "kubectl"),
+    ("forward http", "kubectl proxy"),
+)
 
 
 def machine():
@@ -84,7 +93,7 @@ def chart(figures):
     parts = []
     for index, key in enumerate(panels):
         title, more_is_better = ROWS[key]
-        x, y = 16 + index % 2 * 430, 26 + index // 2 * 116
+        x, y = 16 + index % 2 * 430, 26 + index // 2 * 136
         hint = "more" if more_is_better else "less"
         parts.append(
             f'<text x="{x}" y="{y}"><tspan font-weight="bold">{title}</tspan> ({hint} is better)</text>'
@@ -92,13 +101,13 @@ def chart(figures):
         medians = {name: statistics.median(figures[key][name]) for name in _TCP if name in figures[key]}
         for line, (name, value) in enumerate(medians.items()):
             top, width = y + 10 + line * 20, 250 * value / max(medians.values())
-            colour = "#1a6fc4" if name == "forward" else "#b4bac2"
+            colour = "#1a6fc4" if name.startswith("forward") else "#b4bac2"
             parts += [
                 f'<text x="{x}" y="{top + 12}">{name}</text>',
                 f'<rect x="{x + 84}" y="{top}" width="{width:.0f}" height="15" fill="{colour}"/>',
                 f'<text x="{x + 90 + width:.0f}" y="{top + 12}">{number(value)}</text>',
             ]
-    size = f'width="880" height="{12 + (len(panels) + 1) // 2 * 116}"'
+    size = f'width="880" height="{12 + (len(panels) + 1) // 2 * 136}"'
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
     )

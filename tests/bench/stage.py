@@ -1,6 +1,7 @@
 """What every contender forwards to: one pod with nginx and a sink, also reachable from 50 ms away."""
 
 import contextlib
+import functools
 import json
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from tests.support import cluster
 from tests.support.clients import free_port, is_listening
 from tests.support.process import Process
+from tests.support.relay import installed_relay
 
 HTTP_PORT, SINK_PORT = 8080, 9000
 FILE_SIZE = 256 * 1024 * 1024
@@ -25,6 +27,20 @@ class Stage:
     """What /files/random holds."""
     folder: Path
     far_kubeconfig: Path
+    stack: contextlib.ExitStack
+
+    @functools.cached_property
+    def relay(self):
+        return self.stack.enter_context(installed_relay())
+
+    def relay_pid(self):
+        [pod] = self.relay.pods
+        return int(cluster.run("pgrep", "-f", f"forward relay --admin=.{pod['status']['podIP']}.:"))
+
+    def renew_relay(self):
+        """Python keeps memory that it has freed, so only a new process shows what connections add."""
+        self.relay.namespace("delete", "pod", "--all")
+        self.relay.namespace("rollout", "status", "deployment/relay", "--timeout=60s")
 
     @property
     def answer(self):
@@ -64,7 +80,7 @@ def set_stage():
         }
         far = folder / "far"
         far.write_text(json.dumps(cluster.kubeconfig(admin, server=f"https://127.0.0.1:{port}")))
-        yield Stage(kubectl.name, pod, file, folder, far)
+        yield Stage(kubectl.name, pod, file, folder, far, stack)
 
 
 def _deploy(kubectl):

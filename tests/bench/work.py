@@ -10,7 +10,10 @@ import zlib
 
 from tests.bench.contenders import start
 from tests.bench.stage import SINK_PORT
+from tests.soak.relay import Relay as Link
+from tests.support import network
 from tests.support.cluster import run
+from tests.support.process import Process
 
 WRK_SECONDS = 3
 TRANSFERS = 2
@@ -65,13 +68,48 @@ def one_connection(name, stage):
 
 
 def many_connections(name, stage):
-    with start(name, stage) as peer:
+    with _start_afresh(name, stage) as peer:
         return {"requests 32": _wrk(peer, stage, 32)[0], "memory": peer.peak_megabytes()}
 
 
 def new_connections(name, stage):
     with start(name, stage) as peer:
         return {"connections": _wrk(peer, stage, 8, close=True)[0]}
+
+
+def new_connections_from_far_clients(name, stage):
+    with start(name, stage) as peer, network.at("far"):
+        return {"far connections": _wrk(peer, stage, 8, close=True)[0]}
+
+
+def download_from_afar(name, stage):
+    with start(name, stage, kubeconfig=stage.far_kubeconfig) as peer, _connect(peer) as sock:
+        sock.sendall(_request(peer, "/files/1g"))
+        _read_for(sock, 2)  # for every window on the way to open
+        return {"far download": _read_for(sock, WRK_SECONDS) / 1e6}
+
+
+def beside_a_running_download(name, stage):
+    with start(name, stage) as peer:
+        urls = [f"http://127.0.0.1:{peer.port}/files/1g"] * 4
+        with Process("curl", "-fsS", *(word for url in urls for word in ("-o", "/dev/null", url))) as curl:
+            p99 = _wrk(peer, stage, 4)[1]
+            _check(curl.status is None, "the download beside it")
+        return {"p99 running": p99}
+
+
+def across_a_cut_link(name, stage):
+    with (
+        Link() as link,
+        start(name, stage, kubeconfig=link.kubeconfig(stage.folder)) as peer,
+        _connect(peer) as sock,
+    ):
+        _ask(sock, peer, stage)
+        time.sleep(1.5)  # a link that has only just come is replaced after a pause
+        began = time.perf_counter()
+        link.cut()
+        _ask(sock, peer, stage)
+        return {"cut link": (time.perf_counter() - began) * 1000}
 
 
 def first_byte_from_afar(name, stage):
@@ -110,7 +148,7 @@ def cold_burst(name, stage):
 def held_connections(name, stage):
     figures = {}
     for count in (100, 1000):
-        with start(name, stage) as peer:
+        with _start_afresh(name, stage) as peer:
             small_request(peer, stage)
             before = peer.peak_megabytes()
             figures[f"{count} connections, time"] = max(burst(peer, stage, count, hold=True))
@@ -121,10 +159,14 @@ def held_connections(name, stage):
 def small_request(peer, stage, close=False):
     """Returns the size of the whole response."""
     with _connect(peer) as sock:
-        sock.sendall(_request(peer, "/", close))
-        head, body = _read_head(sock)
-        while len(body) < len(stage.answer) and (more := sock.recv(4096)):
-            body += more
+        return _ask(sock, peer, stage, close)
+
+
+def _ask(sock, peer, stage, close=False):
+    sock.sendall(_request(peer, "/", close))
+    head, body = _read_head(sock)
+    while len(body) < len(stage.answer) and (more := sock.recv(4096)):
+        body += more
     _check(body == stage.answer, "a small response")
     return len(head) + len(body)
 
@@ -149,6 +191,21 @@ def burst(peer, stage, count, hold):
                     if not hold:
                         key.fileobj.close()
     return times
+
+
+def _start_afresh(name, stage):
+    if name == "forward relay":
+        stage.renew_relay()
+    return start(name, stage)
+
+
+def _read_for(sock, seconds):
+    """Bytes a second."""
+    buffer, total, began = bytearray(1 << 20), 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        _check(size := sock.recv_into(buffer), "a long download")
+        total += size
+    return total / elapsed
 
 
 def _wrk(peer, stage, connections, close=False):

@@ -8,12 +8,18 @@ import forward
 from tests.bench import ceiling, endpoints, work
 from tests.bench.contenders import HTTP, TCP
 
+_LEADERS = ("forward", "forward relay", "kubectl")
+
 WORKS = {
     "download": [(work.download, name) for name in TCP + HTTP] + [(ceiling.download, "ceiling")],
     "upload": [(work.upload, name) for name in TCP],
     "one": [(work.one_connection, name) for name in TCP],
     "many": [(work.many_connections, name) for name in (*TCP, *HTTP, "forward tcp")],
     "new": [(work.new_connections, name) for name in TCP],
+    "far-clients": [(work.new_connections_from_far_clients, name) for name in _LEADERS],
+    "far-download": [(work.download_from_afar, name) for name in _LEADERS],
+    "running": [(work.beside_a_running_download, name) for name in _LEADERS],
+    "cut": [(work.across_a_cut_link, "forward relay")],
     "far": [(work.first_byte_from_afar, name) for name in TCP],
     "stalled": [(work.beside_a_stalled_download, name) for name in TCP],
     "start": [(work.start_up, name) for name in (*TCP, "forward tcp")],
@@ -21,7 +27,7 @@ WORKS = {
     "endpoints": [(endpoints.many_endpoints, "forward tcp")],
     "library": [],
     # Last, since the control plane stays swollen afterwards.
-    "held": [(work.held_connections, "forward")],
+    "held": [(work.held_connections, name) for name in _LEADERS],
 }
 
 
