@@ -12,7 +12,7 @@ from tests.support.clients import connect, fetch, free_port, read_until
 from tests.support.running import Running
 from tests.support.waiting import wait_until
 
-PAGE = (cluster.ROOT / "docs/running.md").read_text()
+PAGE = (cluster.ROOT / "docs/monitoring.md").read_text()
 ECHO = {"name": "echo", "listen": 0, "target": {"name": "app", "port": "echo"}}
 ISTIO = "127.0.0.6"  # where its proxy connects from, on behalf of any pod
 METRICS = {

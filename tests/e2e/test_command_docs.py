@@ -1,4 +1,4 @@
-"""The examples of docs/commands.md and docs/gateway.md, and completion, as a shell runs them."""
+"""The manual's examples of commands and of the gateway, and completion, as a shell runs them."""
 
 import os
 import re
@@ -28,7 +28,11 @@ def shell(spawn):
     return shell
 
 
-@pytest.mark.parametrize("line", examples("commands.md"), ids=lambda line: "-".join(line.split()[1:3]))
+@pytest.mark.parametrize(
+    "line",
+    examples("commands.md") + examples("troubleshooting.md"),
+    ids=lambda line: "-".join(line.split()[1:3]),
+)
 def test_an_example_of_a_command_reaches_the_app(line, shell):
     assert re.search(r"web-\w+-\w+|PUT /request", shell(line))
 

@@ -13,7 +13,7 @@ RIGHTS = {"ingresses.networking.k8s.io": "create get list watch update delete"}
 
 
 def example():
-    config = yaml.safe_load(examples("running.md", "yaml")[1])
+    config = yaml.safe_load(examples("ingress.md", "yaml")[0])
     config["forwards"][0]["listen"] = f"127.0.0.1:{free_port()}"
     return config
 
@@ -78,7 +78,7 @@ def test_run_leaves_anothers_ingress_alone_and_goes_on(forward, namespace, tmp_p
 
 def test_the_librarys_example_creates_it_and_then_writes_nothing(spawn, namespace, account):
     def run_example():
-        code = examples("running.md", "python")[0]
+        code = examples("ingress.md", "python")[0]
         program = spawn(sys.executable, "-c", code, env={"KUBECONFIG": kubeconfig})
         assert program.wait() == 0
         return program.stdout

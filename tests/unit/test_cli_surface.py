@@ -74,7 +74,8 @@ def test_help_has_examples_that_use_real_flags(name):
 
 @pytest.mark.parametrize("name", ["tcp", "http", "stdio", "request", "explain", "gateway"])
 def test_every_flag_is_in_the_reference(name):
-    page = (DOCS / ("gateway.md" if name == "gateway" else "commands.md")).read_text()
+    pages = {"gateway": ["gateway.md"], "explain": ["commands.md", "troubleshooting.md"]}
+    page = "".join((DOCS / each).read_text() for each in pages.get(name, ["commands.md"]))
     flags = {word for word in set(SURFACE[name].split()) - set(KUBECTL.split()) if word.startswith("-")}
     assert flags <= set(re.findall(r"`(--?[\w-]+)`", page))
 
