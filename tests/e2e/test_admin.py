@@ -101,7 +101,7 @@ def test_status_has_the_promised_keys_and_tells_the_truth(used, module_forward, 
     assert keys == [
         "ready reasons config clusters forwards ingress",
         "file loadedAt reloads error",
-        "name up problem downSince lastSuccessAt",
+        "name up problem downSince lastSuccessAt relay",
         "name result error",
         "name protocol address addresses state required endpoints transport why targets connections bytes"
         " errors lastError lastErrorAt",
