@@ -23,6 +23,8 @@ from forward.target import join_host_port
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
 LARGEST_READ = 512 * 1024
+# Once the budget is used up. It yields one TLS record at most, and keeps OpenSSL's input buffer small.
+STARVED_READ = 8 * 1024
 
 _SO_NWRITE = 0x1024
 
@@ -49,8 +51,8 @@ class SocketStream(Stream):
         self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
     def _read(self) -> bytes | None:
-        if self._read_size > SMALLEST_READ:
-            self._read_size = max(min(self._read_size, budget.share(self.bytes_received)), SMALLEST_READ)
+        if self._read_size > SMALLEST_READ or budget.held:
+            self._read_size = max(min(self._read_size, budget.share(self.bytes_received)), STARVED_READ)
         try:
             data = self.socket.recv(self._read_size)
         except BlockingIOError:
@@ -166,6 +168,12 @@ class SocketStream(Stream):
         left = peer_has_closed(self.socket)
         self.is_far = left is None
         return left
+
+    def waiting(self) -> int:
+        """How many bytes have arrived, and lie unread in the kernel."""
+        with suppress(OSError, ValueError):
+            return int(struct.unpack("i", fcntl.ioctl(self.socket, termios.FIONREAD, bytes(4)))[0])
+        return 0
 
     def unsent(self) -> int:
         """How many written bytes the next hop has yet to acknowledge."""

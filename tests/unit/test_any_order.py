@@ -9,6 +9,7 @@ Whatever the order, and behind every runtime:
 """
 
 import contextlib
+import itertools
 import math
 import random
 import socket
@@ -46,7 +47,7 @@ class End:
         self.sends = []  # when each began, and how much had been sent before it
         self.ending = self.ended_at = self.half_closed_at = self.error = None
         self.saw_end = False
-        self.paused_for = 0
+        self.paused_at = self.resumed_at = None
         self.is_reading = trio.Event()
         self.is_reading.set()
         self.done = trio.Event()
@@ -58,8 +59,10 @@ class End:
     def tell(self, verb, *arguments):
         if verb == "pause":
             self.is_reading = trio.Event() if self.is_reading.is_set() else self.is_reading
+            self.paused_at = trio.current_time() if self.paused_at is None else self.paused_at
             self._receiving.cancel()  # which must lose nothing
         elif verb == "resume":
+            self.resumed_at = self.resumed_at if self.is_reading.is_set() else trio.current_time()
             self.is_reading.set()
         elif verb == "cancel":
             self._sending.cancel()
@@ -159,7 +162,8 @@ class Connection:
             assert gave_up or pod.ending == "close", "a clean end that the pod did not give"
         if self.is_disturbed or client.ending != "close" or pod.ending not in (None, "close"):
             return
-        if not pod.sent and pod.saw_end and pod.paused_for < DELIVERY and not client.error:
+        was_prompt = pod.paused_at is None or pod.resumed_at - pod.paused_at < DELIVERY
+        if not pod.sent and pod.saw_end and was_prompt and not client.error:
             assert len(pod.received) == len(client.sent), "an upload was lost"
         if client.half_closed_at is None and len(pod.received) == len(client.sent):
             assert not client.error, "it failed for no reason"
@@ -192,15 +196,16 @@ class World:
     async def step(self, verb, *arguments):
         if verb in ("client", "pod"):
             slot, by_listener, order = arguments
-            if slot not in self.slots or self.slots[slot].client.done.is_set():
+            # A pod may go on talking after its client has left.
+            if slot not in self.slots or (verb == "client" and self.slots[slot].client.done.is_set()):
                 self.slots[slot] = self._connect(by_listener)
             connection = self.slots[slot]
             (connection.client if verb == "client" else connection.pods[-1]).tell(*order)
         elif verb == "tick":
-            for connection in self.connections:
-                pod = connection.pods[-1]
-                pod.paused_for += 0 if pod.is_reading.is_set() else arguments[0]
             await trio.sleep(*arguments)
+        elif verb == "borrow":
+            if trio.current_time() >= self.unsettled_until:
+                await self.check_next_borrowers()
         elif verb == "yield":
             for _ in range(*arguments):
                 await trio.lowlevel.checkpoint()
@@ -237,9 +242,9 @@ class World:
 
     async def check_next_borrowers(self):
         """Five in turn meet each worker of the tunnel that was used last."""
-        for number in range(5):
+        target = forward.Target.pod(selector="app=any", port=ECHO)
+        for number in range(5 * (self.api.manner != "kata")):
             with trio.fail_after(3):
-                target = forward.Target.pod(selector="app=any", port=ECHO)
                 async with await self.cluster.open_stream(target) as stream:
                     await stream.send_all(data := b"borrower %d" % number)
                     assert await read_exactly(stream, len(data)) == data
@@ -254,30 +259,61 @@ async def play(manner, refusing, steps):
         if manner != "kata":
             for connection in world.connections:
                 connection.check()
-            await world.check_next_borrowers()
+        await world.check_next_borrowers()
         nursery.cancel_scope.cancel()
 
 
-def orders(*verbs):
-    sends = [(1, 1), (1000, 1), (1, 3), (100, 60), (70_000, 1), (600_000, 1), (3_000_000, 1)]
-    return st.sampled_from([("send", *send) for send in sends] + [(verb,) for verb in verbs])
+SMALL = [("send", 1, 1), ("send", 1000, 1), ("send", 1, 3), ("send", 100, 60)]
+LARGE = [("send", 70_000, 1), ("send", 600_000, 1), ("send", 3_000_000, 1)]
+COMMON = [*SMALL, *LARGE, ("pause",), ("resume",), ("close",), ("abort",)]
+PAUSES = [("tick", seconds) for seconds in (0.001, 0.1, 0.6, 1.1, 5, 20)] + [("yield", n) for n in (1, 3, 10)]
 
 
-def told(who, *verbs):
-    slots = st.integers(0, CONNECTIONS - 1)
-    return st.tuples(st.just(who), slots, st.booleans(), orders("pause", "resume", "close", "abort", *verbs))
+@st.composite
+def scenes(draw):
+    """A few steps of one connection. Single steps alone would seldom leave a tunnel in a delicate state."""
+    slot, by_listener = draw(st.integers(0, CONNECTIONS - 1)), draw(st.booleans())
+
+    def client(*choices):
+        return "client", slot, by_listener, draw(st.sampled_from(choices))
+
+    def pod(*choices):
+        return "pod", slot, by_listener, draw(st.sampled_from(choices))
+
+    def pause(choices=PAUSES):
+        return draw(st.sampled_from(choices))
+
+    leave, moment = [("close",), ("abort",), ("cancel",)], ("tick", 0.001)
+    match draw(st.integers(0, 15)):
+        case 0 | 1:  # an upload is left with a pod that is not reading
+            return [client(*SMALL), pod(("pause",)), client(*LARGE), client(("close",)), pause(), ("borrow",)]
+        case 2 | 3:  # the pod talks on after its client
+            return [client(*SMALL), moment, client(*leave), moment, pod(*SMALL, *LARGE), ("borrow",)]
+        case 4:  # the client talks on after its pod
+            return [
+                client(*SMALL),
+                pod(("close",), ("abort",)),
+                pause(),
+                client(*SMALL),
+                pause(),
+                ("borrow",),
+            ]
+        case 5:
+            return [client(*SMALL), client(("half-close",)), pause(), pod(*SMALL), pause(), pod(*SMALL)]
+        case 6:
+            return [pause([("cut_connections",), ("freeze_tunnels",)])]
+        case 7 | 8 | 9:
+            return [pause()]
+        case 10 | 11 | 12:
+            return [pod(*COMMON, ("fail",))]
+    return [client(*COMMON, ("half-close",), ("cancel",))]
 
 
-ticks = st.tuples(st.just("tick"), st.sampled_from([0.001, 0.1, 0.6, 1.1, 5, 20]))
-pauses = ticks | st.tuples(st.just("yield"), st.integers(0, 20))
-faults = st.sampled_from([("cut_connections",), ("freeze_tunnels",)])
-acts = told("client", "half-close", "cancel") | told("pod", "fail")
-# One step in about twenty is a fault, so that most connections are judged by the stricter rules.
-any_step = st.integers(0, 19).flatmap(lambda n: acts if n < 12 else pauses if n < 19 else faults)
+steps = st.lists(scenes(), min_size=4, max_size=16).map(lambda scenes: [*itertools.chain(*scenes)])
 
 
 @pytest.mark.parametrize("manner", MANNERS)
 @settings(max_examples=settings.default.max_examples // 3)
-@given(refusing=st.booleans(), steps=st.lists(any_step, min_size=8, max_size=40))
+@given(refusing=st.booleans(), steps=steps)
 def test_any_order_loses_nothing_unsaid_and_ends(manner, refusing, steps):
     trio.run(play, manner, refusing, steps, clock=trio.testing.MockClock())

@@ -183,6 +183,36 @@ async def test_a_late_answer_reaches_a_client_that_has_half_closed(manner, way, 
             assert await read_all(stream) == b"part"
 
 
+async def test_a_client_that_has_half_closed_may_be_slow_to_read_a_long_answer(way, mock_clock):
+    async def download(stream):
+        await stream.send_all(bytes(20_000_000))
+
+    async with cluster_of(download) as (_, cluster), way(cluster) as connect, await connect() as stream:
+        await stream.send_eof()
+        await trio.sleep(60)
+        assert len(await read_all(stream)) == 20_000_000
+
+
+async def test_an_upload_that_teleport_still_holds_is_not_cut_by_the_next_connection(mock_clock):
+    sizes = []
+
+    async def slow_or_broken(stream):
+        if await stream.receive_some(1) == b"!":
+            raise ConnectionResetError
+        await trio.sleep(10)
+        sizes.append(1 + len(await read_all(stream)))
+
+    async with cluster_of(slow_or_broken, manner="teleport") as (_, cluster):
+        async with await cluster.open_stream(WEB) as stream:
+            await stream.send_all(bytes(1_000_000))
+        async with await cluster.open_stream(WEB) as stream:
+            await stream.send_all(b"!")
+            with trio.fail_after(PROMPTLY), pytest.raises(forward.Cut):
+                await stream.receive_some()
+        await trio.sleep(15)
+    assert sizes == [1_000_000]
+
+
 @forwarding
 async def test_an_upload_reaches_a_slow_pod_after_its_client_has_closed(manner, way, mock_clock):
     data, heard, done = os.urandom(2_000_000), bytearray(), trio.Event()

@@ -11,7 +11,7 @@ from forward.net.sockets import LARGEST_READ
 from forward.net.stream import REPLAY_LIMIT, Data, Stream
 from forward.transports.portforward.failures import classify
 from forward.transports.portforward.state import Client, Event, Pod
-from forward.transports.portforward.tunnel import INBOX_LIMIT, MAX_RECEIPTS, Tunnel
+from forward.transports.portforward.tunnel import INBOX_LIMIT, MAX_RECEIPTS, UNREAD_LIMIT, Tunnel
 from forward.wire import spdy
 
 # A pod that closes under more than 50 queued frames leaves the runtime with a socket and the data for good.
@@ -158,7 +158,8 @@ class Channel(Stream):
             if self._verdict_ticks > VERDICT_TICKS:
                 tunnel.fail(f"the runtime did not say within {VERDICT_TICKS} s how the connection had ended")
         elif ending.is_lingering and self._half_close_timeout:
-            is_moving = pair.received != self._received_at_tick or pair.inbox or tunnel.receipts_due
+            is_unread = pair.inbox or tunnel.unread() >= UNREAD_LIMIT
+            is_moving = pair.received != self._received_at_tick or is_unread or tunnel.receipts_due
             self._received_at_tick = pair.received
             self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
             # A pod that has answered has probably finished, so it gets only a third of the time.
@@ -202,7 +203,9 @@ class Channel(Stream):
         is_unanswered = self._unanswered_frames > 1 and not self.pair.spoke_last
         if (is_unanswered and not self._ending.pod_listens) or self._ending.pod in (Pod.FAILING, Pod.FAILED):
             self.tunnel.close()
-        self.tunnel.end()
+        # Teleport gives a receipt for an upload that it still holds, and that the next connection could cut.
+        may_be_held = self._bytes >= BULK and not self.pair.spoke_last and self._ending.pod_listens
+        self.tunnel.end(until_verdict=may_be_held)
         self._lender.take_back(self)
 
     def abort(self) -> None:

@@ -15,7 +15,7 @@ import trio
 
 from forward.errors import Cut
 from forward.net.poller import Registration, Step
-from forward.net.sockets import SMALLEST_READ, socket_under
+from forward.net.sockets import socket_under
 from forward.net.stream import Data, Stream
 from forward.transports.portforward.state import Client, Ending, Event
 from forward.wire import spdy
@@ -25,6 +25,8 @@ WORKERS = 5
 MAX_CONNECTIONS = 1000
 # How much a sender reads for a receiver that is not asking, to get at the PINGs behind it.
 INBOX_LIMIT = 256 * 1024
+# With this much unread, the answer to a PING cannot be expected to get through.
+UNREAD_LIMIT = 16 * 1024
 # More than this for a connection that has ended is a download that would go on for a second yet.
 STALE_LIMIT = 64 * 1024
 MAX_ERROR_TEXT = 4096
@@ -78,6 +80,7 @@ class Tunnel:
         self._unanswered: set[int] = set()
         self._receipts: deque[int] = deque()  # the last PING of each that is still due
         self._stale = 0
+        self._unsettled: int | None = None  # the error stream of a past connection, whose end is awaited
         self._quiet_ticks = 0
         self._unsent = self._acknowledged = 0
 
@@ -97,7 +100,7 @@ class Tunnel:
     @property
     def is_ready(self) -> bool:
         """Whether it can take a connection now. One that is late with a PING may be dead."""
-        return not (self._receipts or self._quiet_ticks > PING_TICKS or self.is_spent)
+        return not (self._receipts or self._unsettled or self._quiet_ticks > PING_TICKS or self.is_spent)
 
     def begin(self, port: int) -> tuple[Pair, bytes]:
         """Start a connection. Returns the frames that open it, to be sent with its first bytes.
@@ -116,9 +119,10 @@ class Tunnel:
         headers[b"streamtype"] = b"data"
         return self.pair, opening + self._encoder.syn_stream(error_id + 2, headers)
 
-    def end(self) -> None:
-        """Whatever else arrives for the connection is dropped."""
+    def end(self, *, until_verdict: bool = False) -> None:
+        """Whatever else arrives for the connection is dropped. `until_verdict` holds the next one back."""
         if self.pair:
+            self._unsettled = self.pair.error_id if until_verdict else None
             self._stale = self.pair.inbox_size
             self.pair.inbox.clear()
         self.pair = None
@@ -188,6 +192,10 @@ class Tunnel:
         if self.is_awaited:
             self._socket.wake()
 
+    def unread(self) -> int:
+        """About how much has arrived for the connection that its receiver has yet to take."""
+        return self.pair.inbox_size + self._socket.waiting() if self.pair else 0
+
     def is_drained(self) -> bool:
         return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()
 
@@ -218,8 +226,8 @@ class Tunnel:
         """Once a second: keep the link alive, and find out if it is not."""
         if self._deferred:
             self.write(b"")
-        is_unread = self.pair is not None and self.pair.inbox_size >= SMALLEST_READ
-        if not is_unread:
+        # A download that nobody reads is left in the kernel, where it costs us no memory.
+        if not (is_unread := self.unread() >= UNREAD_LIMIT):
             self.poll(is_ahead=True)
         # An upload outruns its window only beside an unread download, and may then have jammed the runtime.
         is_stalled = is_unread or len(self._receipts) > MAX_RECEIPTS
@@ -292,6 +300,8 @@ class Tunnel:
                 pair.ending.handle(Event.ERROR_FIN)
         else:
             self._stale += len(payload)
+            if fin and stream_id == self._unsettled:
+                self._unsettled = None
 
     def _on_control(self, frame: spdy.Frame) -> None:
         if isinstance(frame, spdy.GoAway):
@@ -299,6 +309,8 @@ class Tunnel:
         if isinstance(frame, spdy.Reset):
             if (pair := self.pair) and frame.stream_id in (pair.error_id, pair.data_id):
                 pair.ending.handle(Event.RESET)
+            elif frame.stream_id == self._unsettled:
+                self._unsettled = None
         elif isinstance(frame, spdy.Ping) and frame.id % 2 == 0:
             self.write(spdy.ping(frame.id))
         elif isinstance(frame, spdy.Ping):
