@@ -7,6 +7,7 @@ import trio
 from forward.http.client import Connection
 from forward.http.messages import Request
 
+# For each pod, or each server that is reached directly.
 MAX_IDLE = 64
 # Under the 20 s after which the most impatient load balancers drop a connection.
 IDLE_SECONDS = 15

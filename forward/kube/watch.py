@@ -25,7 +25,9 @@ MAX_EVENT = 16 * 1024 * 1024
 # watches they last longer, so that a cluster sees about two renewals a second at most.
 WATCH_SECONDS = 10
 WATCH_GRACE = 3
+# Under the second of the shortest `preStop`. With many queries it stretches, to ten polls a second in all.
 POLL_SECONDS = 0.8
+# The right to watch may be granted later, so it is tried again after this many.
 POLLS_BETWEEN_WATCHES = 60
 
 

@@ -152,7 +152,7 @@ def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not alone)
         # Accepted sockets inherit these, which saves system calls on each.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        keep_alive(sock, idle=30, interval=10)
+        keep_alive(sock, idle=30, interval=10)  # a client that vanishes is dropped after a minute
         reset_on_close(sock)  # until a close in good order, so that our death never looks like an end
         sock.bind((host, port))
         sock.listen(BACKLOG)

@@ -9,6 +9,7 @@ from forward.http.client import Connection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 
+# An app that keeps connections alive does not close one this soon after its last response.
 JUST_USED_SECONDS = 0.02
 CLOSE_SHOWS_SECONDS = 1.5
 
