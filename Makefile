@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 WITH_CLUSTER := tests/cluster/with-cluster
+# The tests start hundreds of processes, and without bytecode each would compile our source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 IMAGE ?= localhost/forward:$(VERSION)

@@ -46,6 +46,7 @@ def test_half_close_timeout_sets_how_long_that_pause_may_be(forward, arguments):
         assert len(read_exactly(connection, 1000)) == 1000
 
 
+@pytest.mark.disruptive  # it needs the machine to keep that rate up
 def test_1400_clients_that_send_a_line_and_close_all_arrive_with_no_warning(forward, arguments):
     process, key = forward(*arguments), unique("line")
     script, http = process.ports

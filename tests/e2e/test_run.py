@@ -159,11 +159,13 @@ def test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards(spawn, tmp_
         "forwards": [WEB | {"listen": port, "options": {"accessLog": True}}, odd],
     }
     command = shlex.join([str(FORWARD), "run", "-f", str(save(tmp_path / "forward.yaml", config))])
-    spawn("tmux", "-S", tmp_path / "tmux", "-f", "/dev/null", "-D", env={"COLUMNS": None, "LINES": None})
+    # The socket's path is relative, since a whole one can be over the system's limit.
+    env = {"COLUMNS": None, "LINES": None}
+    spawn("tmux", "-S", "tmux", "-f", "/dev/null", "-D", env=env, cwd=tmp_path)
     wait_until((tmp_path / "tmux").exists)
 
     def tmux(*arguments):
-        return cluster.run("tmux", "-S", tmp_path / "tmux", *arguments)
+        return cluster.run("tmux", "-S", "tmux", *arguments, cwd=tmp_path)
 
     def shows(pattern):
         return wait_until(lambda: re.search(pattern, tmux("capture-pane", "-p"), re.M), what=pattern)
