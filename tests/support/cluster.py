@@ -174,6 +174,9 @@ def wait_until_healthy():
 def wait_until_settled():
     """Wait until the shared workloads are ready again: a restarted kubelet marks its pods unready."""
     wait_until_healthy()
+    # After several outages their watches back off for up to a minute, and no namespace or pod would be made.
+    for part in ("controller-manager", "scheduler"):
+        run(CLUSTER, "restart", part)
     kubectl = Kubectl()
 
     def shared_workloads_ready():
