@@ -94,7 +94,11 @@ class _Pump:
             # An error's traceback holds these objects and their buffers, so keeping it would be a cycle.
             self._failure = up.read_error = down.read_error = None
         for stream in (self._upstream, self._client):
-            await stream.aclose()
+            if isinstance(stream, ForeignStream):
+                await stream.aclose()
+            else:  # `aclose` would add a pass of the event loop
+                await stream.deliver()
+                stream.close()
 
     async def _dialogue(self, up: _Direction, down: _Direction) -> None:
         # The client's first bytes go first, so that they leave in the flight that opens the upstream.

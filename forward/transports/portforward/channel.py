@@ -18,9 +18,9 @@ from forward.wire import spdy
 # So an upload asks for a receipt after this much, and pauses while two are due.
 WINDOW_FRAMES = 16
 WINDOW_BYTES = 2 * 1024 * 1024
-MAX_FRAME = WINDOW_BYTES // WINDOW_FRAMES
 # A tunnel that says nothing for 11 s counts as dead, and a slow link takes minutes to reach a window's
-# receipt. So a PING follows each `MAX_FRAME` of bytes, unless this much has gone in about two seconds.
+# receipt. So a PING follows each `SLOW_FRAME` of bytes, unless `FAST_UPLOAD` has gone in about two seconds.
+SLOW_FRAME = WINDOW_BYTES // WINDOW_FRAMES
 FAST_UPLOAD = 4 * WINDOW_BYTES
 
 # In `deliver`: how long the upload may stand still, and how much the pod may say meanwhile.
@@ -97,9 +97,10 @@ class Channel(Stream):
         last: Data = b""
         if self._bytes + len(data) > REPLAY_LIMIT and not (self.pair.received or self._is_confirmed):
             data, last = memoryview(data)[:-1], data[-1:]  # for the reason in `_confirm`
-        if len(data) > MAX_FRAME:
-            for start in range(0, len(data), MAX_FRAME):
-                self._write_frame(memoryview(data)[start : start + MAX_FRAME])
+        if len(data) > SLOW_FRAME:
+            size = LARGEST_READ if self._is_fast() else SLOW_FRAME
+            for start in range(0, len(data), size):
+                self._write_frame(memoryview(data)[start : start + size])
         elif data:
             self._write_frame(data)
         if last:
@@ -226,9 +227,12 @@ class Channel(Stream):
             pass  # the answers wait behind a download that nobody reads, and more PINGs would only pile up
         elif self._unanswered_frames >= WINDOW_FRAMES or self._bytes - self._bytes_at_receipt >= WINDOW_BYTES:
             pings = self._ask_receipt()
-        elif self._bytes % MAX_FRAME < len(data) and self._bytes - self._bytes_a_while_ago < FAST_UPLOAD:
+        elif self._bytes % SLOW_FRAME < len(data) and not self._is_fast():
             pings = self.tunnel.ping()
         self._send(spdy.data_header(pair.data_id, len(data)), data, pings)
+
+    def _is_fast(self) -> bool:
+        return self._bytes - self._bytes_a_while_ago >= FAST_UPLOAD
 
     async def _confirm(self) -> None:
         """Wait until the pod is known to have taken the connection, or the runtime has ended it.

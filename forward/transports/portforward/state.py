@@ -17,7 +17,11 @@ unless the client's side has overruled it or was evicted.
 from enum import Enum, auto
 
 
-class Event(Enum):
+class _Name(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and the tables are all lookups
+
+
+class Event(_Name):
     HALF_CLOSE = auto()  # the client has no more to say, and still listens
     CLOSE_OR_HALF_CLOSE = auto()  # a far client's FIN, which may be either
     QUIET_AFTER_ANSWER = auto()  # the half-close timeout ran out, and the pod spoke last
@@ -32,7 +36,7 @@ class Event(Enum):
     TUNNEL_LOST = auto()
 
 
-class Client(Enum):
+class Client(_Name):
     OPEN = auto()
     HALF_CLOSED = auto()
     MAYBE_GONE = auto()
@@ -43,7 +47,7 @@ class Client(Enum):
     CLOSED = auto()
 
 
-class Pod(Enum):
+class Pod(_Name):
     OPEN = auto()
     NO_VERDICT = auto()  # the error stream has ended first, and empty
     AWAITING_VERDICT = auto()
