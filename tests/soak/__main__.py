@@ -264,8 +264,8 @@ def main():
         soak = Soak(plan, subject, namespace, relay)
         try:
             soak.run()
-        except AssertionError as error:
-            soak.problems.append(str(error))
+        except (AssertionError, OSError) as error:
+            soak.problems.append(repr(error))
         if soak.problems:
             print(subject.stderr[-4000:], *(f"FAILED: {problem}" for problem in soak.problems), sep="\n")
     return bool(soak.problems)

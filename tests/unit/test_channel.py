@@ -134,6 +134,17 @@ async def test_a_tunnel_retires_after_its_connections_or_an_aborted_download(run
     assert runtime.tunnel.is_spent
 
 
+async def test_a_tunnel_retires_with_a_stalled_download_that_is_still_in_the_kernel(runtime):
+    channel = runtime.connect()
+    await channel.send_all(b"GET")
+    runtime.say(bytes(60_000))
+    while channel.pair.received < tunnels.UNREAD_LIMIT:
+        runtime.tunnel.poll(is_ahead=True)
+    channel.read()
+    channel.close()
+    assert runtime.tunnel.is_spent
+
+
 async def test_an_upload_pauses_at_two_receipts_and_a_mere_sender_reads_them(runtime, nursery):
     channel = runtime.connect()
 

@@ -124,6 +124,9 @@ class Tunnel:
         if self.pair:
             self._unsettled = self.pair.error_id if until_verdict else None
             self._stale = self.pair.inbox_size
+            # A stalled download waits in the kernel, and the next connection would be stuck behind it.
+            if self.pair.received >= UNREAD_LIMIT and self.unread() >= UNREAD_LIMIT:
+                self._stale += STALE_LIMIT + 1
             self.pair.inbox.clear()
         self.pair = None
         self.wake()
