@@ -45,6 +45,11 @@ class Doomed(Layer):
     def _read(self):
         return self._part_of(self.inner.read())
 
+    async def _readable(self):
+        if self.left > 0:
+            await super()._readable()
+        await trio.lowlevel.checkpoint()
+
     def write(self, data):
         self.inner.write(self._part_of(data))
         self._part_of(None)
@@ -166,6 +171,38 @@ def test_a_checksummed_stream_both_ways_survives_hundreds_of_cuts_of_its_link(se
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("forward.concurrency.backoff.Backoff.next", lambda _: 0)
         trio.run(main)
+
+
+async def test_a_lone_talker_writes_to_the_link_at_once_and_several_share_a_write():
+    async with open_rig() as rig:
+        client = await rig.client()
+        first, second = await rig.pair(client), await rig.pair(client)
+        await talk(*first)
+        [link] = rig.links
+        await trio.testing.wait_all_tasks_blocked()
+        before = link.bytes_sent
+        first[0].write(b"a")
+        assert link.bytes_sent > before
+        before = link.bytes_sent
+        second[0].write(b"b")
+        first[0].write(b"c")
+        first[0].write(b"d")
+        assert link.bytes_sent == before
+        assert (await read_exactly(first[1], 3), await read_exactly(second[1], 1)) == (b"acd", b"b")
+
+
+async def test_a_lone_talker_never_hears_of_a_link_that_breaks_under_its_write(monkeypatch):
+    monkeypatch.setattr("forward.concurrency.backoff.Backoff.next", lambda _: 0)
+    rng = random.Random(0)
+    async with open_rig() as rig:
+        rig.wrap = lambda link: Doomed(link, 300 + rng.randrange(500))
+        client = await rig.client()
+        near, far = await rig.pair(client)
+        for _ in range(200):
+            for source, sink in ((near, far), (far, near)):
+                await source.send_all(data := rng.randbytes(rng.randrange(1, 100)))
+                assert await read_exactly(sink, len(data)) == data
+        assert client.resumptions > 30
 
 
 async def test_a_reset_reaches_the_other_side_as_one_after_what_came_before_it():

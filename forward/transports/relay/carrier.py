@@ -11,7 +11,7 @@ from forward.net.stream import SLICE, Stream
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.greeting import Greeting, parse_greeting
-from forward.wire.relay.session import Session
+from forward.wire.relay.session import SMALL, Session
 from forward.wire.relay.windows import Budget
 
 # In ticks of a second. The peer's heartbeat comes every two, and a link that is given up loses nothing.
@@ -54,8 +54,9 @@ class Carrier:
         self.streams: dict[int, RelayStream] = {}
         self.awaiting_ack: set[RelayStream] = set()
         self.has_ended = False
-        self._unlinked_ticks = self._silent_ticks = 0
+        self._unlinked_ticks = self._silent_ticks = self._last_talker = 0
         self._on_open, self._on_draining = on_open, on_draining
+        self._link: Stream | None = None
         self._link_scope: trio.CancelScope | None = None
         self._why_dropped = ""
         self._idle_writer = trio.lowlevel.ParkingLot()
@@ -81,7 +82,7 @@ class Carrier:
         self._silent_ticks = self._unlinked_ticks = 0
         try:
             async with open_background() as nursery:
-                self._link_scope = nursery.cancel_scope
+                self._link, self._link_scope = link, nursery.cancel_scope
                 nursery.start_soon(self._write, link, nursery.cancel_scope)
                 self._announce_changes()
                 on_linked()
@@ -90,13 +91,13 @@ class Carrier:
             return str(error)
         finally:
             if self._link_scope is nursery.cancel_scope:
-                self._link_scope = None
+                self._link = self._link_scope = None
         return self._why_dropped
 
     def drop_link(self, why: str) -> None:
         if self._link_scope:
             self._link_scope.cancel()
-            self._link_scope, self._why_dropped = None, why
+            self._link, self._link_scope, self._why_dropped = None, None, why
 
     def say_goodbye(self) -> None:
         """End the session at the peer too. `carry` returns once that has been written."""
@@ -108,6 +109,23 @@ class Carrier:
         """Send what the session has for the link, in one write with whatever this pass of the loop adds."""
         if self._idle_writer and self.session.has_outgoing:
             self._idle_writer.unpark_all()
+
+    def flush_message(self, connection: int, size: int) -> None:
+        """As `flush`, after a connection has written.
+
+        Nothing is likely to join the message of one that talks alone, and waking the writer adds a tenth to
+        its round trip. So that goes at once.
+        """
+        is_alone, self._last_talker = connection == self._last_talker, connection
+        if is_alone and size <= SMALL and self._idle_writer and (link := self._link):
+            try:
+                link.write(self.session.outgoing())
+            except ForwardError as error:
+                self.drop_link(str(error))
+            if not link.is_drained():
+                self._idle_writer.unpark_all()
+        else:
+            self.flush()
 
     def tick(self) -> None:
         self.session.tick()
@@ -155,6 +173,7 @@ class Carrier:
                     self.drop_link("this end said goodbye")
                     return
                 await self._idle_writer.park()
+                await link.drain()  # of what `flush_message` wrote
                 continue
             data = memoryview(session.outgoing())
             for start in range(0, len(data), SLICE):

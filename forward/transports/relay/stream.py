@@ -77,7 +77,7 @@ class RelayStream(Stream):
     def write(self, data: Data) -> None:
         self._check_open()
         self.connection.write(memoryview(data) if isinstance(data, bytearray) else data)
-        self._carrier.flush()
+        self._carrier.flush_message(self.connection.id, len(data))
 
     async def drain(self) -> None:
         while self.connection.outbox:
