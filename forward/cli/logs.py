@@ -5,6 +5,7 @@ import logging
 import queue
 import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -12,6 +13,8 @@ from forward.errors import printable
 
 MAX_QUEUED = 10_000
 FLUSH_SECONDS = 1
+# Waking the thread and the log's reader for a line is a tenth of a short connection's cost, so lines gather.
+GATHER_SECONDS = 0.02
 
 _FIELDS = ("forward", "cluster", "reason", "method", "path", "status", "bytes", "seconds", "target")
 
@@ -66,6 +69,8 @@ class _Handler(logging.Handler):
                 else:
                     with suppress(OSError):
                         stderr.write(line.encode(errors="replace") + b"\n")
+                    if self._lines.empty():
+                        time.sleep(GATHER_SECONDS)
 
 
 handler = _Handler()
