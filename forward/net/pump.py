@@ -47,6 +47,9 @@ class _Direction:
         self.read_error: Exception | None = None
         """Met by `step`, and kept for the task to raise."""
 
+    def can_step(self) -> bool:
+        return not (self.must_drain or self.read_error)
+
     def step(self) -> bool:
         """Copy a small message without waiting. Anything else is left for a task, by returning False."""
         try:
@@ -83,7 +86,7 @@ class _Pump:
         up, down = _Direction(self._client, self._upstream), _Direction(self._upstream, self._client)
         try:
             await self._dialogue(up, down)
-            if not up.is_all_over():
+            if not (up.is_all_over() or await self._both_end(up, down)):
                 await self._bulk(up, down)
             if isinstance(self._failure, ClientCut):
                 self._client.abort()  # or the engine would find its reset, and cancel the delivery
@@ -107,6 +110,21 @@ class _Pump:
             for direction in (up, down):
                 direction.source.register(registration, direction.step)
             await registration.wait()
+
+    async def _both_end(self, up: _Direction, down: _Direction) -> bool:
+        """Most short connections end with the server's close, then the client's. They need no second task."""
+        if not (self._client.poller and up.can_step() and down.can_step()):
+            return False
+        down.step()
+        if down.has_ended and not (up.has_ended or down.is_all_over()):
+            try:
+                await self._client.send_eof()
+            except ForwardError as error:
+                self._fail(self._client, error)
+            with trio.move_on_after(FIRST_LOOK):
+                await self._client.readable()
+                up.step()
+        return up.has_ended and down.has_ended
 
     async def _bulk(self, up: _Direction, down: _Direction) -> None:
         with ungrouped():

@@ -177,6 +177,49 @@ async def test_small_messages_need_one_task():
         assert pumping.child_nurseries
 
 
+@pytest.mark.parametrize("size", [1, 900_000])
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_an_upload_follows_the_servers_half_close(size, is_cut, poller):
+    async with pumped(poller=poller) as (client, server, errors):
+        await say(client, server, 10)
+        server.write(b"that is all")
+        await server.send_eof()
+        assert await read_all(client) == b"that is all"
+        await say(client, server, size)
+        if is_cut:
+            client.abort()
+            with pytest.raises(Cut):
+                await read_all(server)
+        else:
+            await client.send_eof()
+            assert await read_all(server) == b""
+    assert len(errors) == is_cut
+
+
+async def test_a_server_that_half_closes_and_then_breaks_ends_a_silent_clients_connection(poller):
+    async with pumped(poller=poller) as (client, server, _):
+        await say(client, server, 10)
+        await server.send_eof()
+        assert await read_all(client) == b""
+        server.abort()
+        [pumping] = trio.lowlevel.current_task().child_nurseries[-1].child_tasks
+        with trio.fail_after(30):
+            while pumping.parent_nursery.child_tasks:  # noqa: ASYNC110
+                await trio.sleep(0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the poller needs epoll")
+async def test_a_short_connection_that_the_server_closes_needs_one_task(monkeypatch):
+    monkeypatch.setattr("forward.net.pump.FIRST_LOOK", 60)
+    monkeypatch.delattr("forward.net.pump._Pump._bulk")
+    async with pumped(poller=Poller()) as (client, server, errors):
+        await say(client, server, 10)
+        server.write(b"answer")
+        await server.send_eof()
+        assert await read_all(client) == b"answer"
+    assert errors == []
+
+
 @pytest.mark.parametrize("slow", [0, 1])
 async def test_small_messages_to_a_reader_that_stops_are_held_back_and_arrive_whole(slow, poller):
     async with pumped(unix_pair, unix_pair, poller) as (*ends, _):
