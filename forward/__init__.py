@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from forward.net.pump import pump as pump
     from forward.spec import ForwardSpec as ForwardSpec
     from forward.target import Target as Target
-    from forward.target import Tls as Tls
+    from forward.tls import Tls as Tls
 else:
     _EXPORTS = {
         "cluster": "Cluster LocalPort connect",
@@ -65,7 +65,8 @@ else:
         "net.proxy_env": "read_proxy_vars_from_env",
         "net.pump": "pump",
         "spec": "ForwardSpec",
-        "target": "Target Tls",
+        "target": "Target",
+        "tls": "Tls",
     }
     _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_HOMES)

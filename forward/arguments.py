@@ -1,11 +1,17 @@
 """What a program passes to the library: a check of its type, and the official client's models as dicts."""
 
+import os
+import re
 from collections.abc import Mapping
 from datetime import date
 from types import UnionType
 from typing import Any, Protocol
 
 from forward.errors import ConfigError
+
+FilePath = str | os.PathLike[str]
+
+OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
 class Model(Protocol):
@@ -41,3 +47,15 @@ def check_text(**arguments: object) -> None:
             str(value).encode()
         except UnicodeError:
             raise ConfigError(f"{name} is not valid Unicode") from None
+
+
+def check_path(name: str, value: FilePath | None) -> str | None:
+    """Absolute, since the file is read again later. No error quotes it: it may be the content."""
+    check_type(name, value, str | os.PathLike | None, "a path")
+    if value is None:
+        return None
+    if not (text := os.fsdecode(value)) or "\0" in text:
+        raise ConfigError(f"{name} takes a file's path")
+    if "\n" in text or text.startswith(("-----BEGIN", "LS0tLS1CRUdJT", "eyJ")):  # PEM, it in base64, a JWT
+        raise ConfigError(f"{name} takes a file's path, not its content")
+    return os.path.abspath(os.path.expanduser(text))

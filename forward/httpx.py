@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 
 from forward import aio, cluster, sync, target
+from forward.arguments import FilePath, check_path
 from forward.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
 from forward.library.call import Call, Limits
 from forward.library.exchange import StreamResponse
 from forward.library.response import ResponseHead
 from forward.names import target_for_host
+from forward.tls import Tls, check_tls
 
 try:
     import httpx
@@ -43,8 +45,8 @@ class Transport(httpx.BaseTransport):
         cluster: sync.Cluster,
         *,
         transport: str = "auto",
-        tls: target.Tls | None = None,
-        token_file: target.FilePath | None = None,
+        tls: Tls | None = None,
+        token_file: FilePath | None = None,
     ) -> None:
         self._cluster, self._caller = cluster, _Caller(transport, tls, token_file)
 
@@ -64,8 +66,8 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         cluster: cluster.Cluster | aio.Cluster,
         *,
         transport: str = "auto",
-        tls: target.Tls | None = None,
-        token_file: target.FilePath | None = None,
+        tls: Tls | None = None,
+        token_file: FilePath | None = None,
     ) -> None:
         self._cluster, self._caller = cluster, _Caller(transport, tls, token_file)
 
@@ -114,10 +116,10 @@ class _AsyncBody(httpx.AsyncByteStream):
 class _Caller:
     """Turns httpx's requests into ours."""
 
-    def __init__(self, transport: str, tls: target.Tls | None, token_file: target.FilePath | None) -> None:
-        target.check_tls(tls)
+    def __init__(self, transport: str, tls: Tls | None, token_file: FilePath | None) -> None:
+        check_tls(tls)
         self._transport, self._tls = transport, tls
-        self._token_file = target.check_path("token_file", token_file)
+        self._token_file = check_path("token_file", token_file)
         self._has_warned = False
 
     def call(self, request: httpx.Request) -> Call:

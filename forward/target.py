@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import base64
 import binascii
-import os
 import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from difflib import get_close_matches
 from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
-from forward.arguments import Model, as_dict, check_text, check_type
+from forward.arguments import OBJECT_NAME, FilePath, Model, as_dict, check_path, check_text, check_type
 from forward.errors import ConfigError
 from forward.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
+from forward.tls import Tls, check_tls
 
 Scheme = Literal["http", "https"]
 Balance = Literal["auto", "spread", "one"]
 Selector = str | Mapping[str, str]
-FilePath = str | os.PathLike[str]
-
-SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
 
 # Each kind's API group and short name, from which kubectl's spellings follow.
 KINDS = {
@@ -36,68 +33,14 @@ KINDS = {
     "job": ("batch", "job"),
 }
 
-_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _HOST = re.compile(r"[\w.:-]{1,253}", re.ASCII)
 _WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
-_KEY = rf"(?:{_NAME.pattern}/)?{_WORD}"
+_KEY = rf"(?:{OBJECT_NAME.pattern}/)?{_WORD}"
 _VALUE = rf"(?:{_WORD} *)?"
 _SET = rf"(?<= )(?:not)?in *\( *{_VALUE}(?:, *{_VALUE})*\) *"
 _TERM = rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=|<|>) *{_VALUE}|{_SET})?)"
 _SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
-
-
-@dataclass(frozen=True, init=False)
-class Tls:
-    """How to verify an HTTPS backend, and which certificate to show it.
-
-    The authorities and the client certificate each come from a file, else from PEM, else from the Secret.
-    Files and the Secret are followed as they change.
-    """
-
-    ca: str | None = field(default=None, repr=False)
-    """Certificates, as PEM. Default: the system's authorities."""
-    server_name: str | None = None
-    """The name on the certificate. Default: `NAME.NAMESPACE.svc`, or a URL's host."""
-    _: KW_ONLY
-    cert: str | None = field(default=None, repr=False)
-    key: str | None = field(default=None, repr=False)
-    """May be left out where the certificate's PEM holds the key too."""
-    ca_file: FilePath | None = None
-    cert_file: FilePath | None = None
-    key_file: FilePath | None = None
-    secret: str | None = None
-    """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`."""
-    verify: bool = True
-
-    def __init__(
-        self,
-        ca: str | bytes | None = None,
-        server_name: str | None = None,
-        *,
-        cert: str | bytes | None = None,
-        key: str | bytes | None = None,
-        ca_file: FilePath | None = None,
-        cert_file: FilePath | None = None,
-        key_file: FilePath | None = None,
-        secret: str | None = None,
-        verify: bool = True,
-    ) -> None:
-        """Written out because it takes bytes for the fields that hold text."""
-        fields = vars(self)
-        fields.update(server_name=server_name, secret=secret, verify=verify)
-        for name, pem, path in ("ca", ca, ca_file), ("cert", cert, cert_file), ("key", key, key_file):
-            fields.update({name: _pem(name, pem), f"{name}_file": check_path(f"{name}_file", path)})
-        check_text(server_name=self.server_name, secret=self.secret)
-        check_type("verify", self.verify, bool, "True or False")
-        if self.secret is not None and not _NAME.fullmatch(self.secret):
-            raise ConfigError(
-                "secret takes the name of a Secret in the target's namespace, such as api-client"
-            )
-        if (self.key or self.key_file) and not (self.cert or self.cert_file):
-            raise ConfigError("a client key needs its certificate")
-        if not self.verify and (self.ca or self.ca_file):
-            raise ConfigError("a certificate authority is of no use without verification; drop one")
 
 
 class _Options(TypedDict, total=False):
@@ -193,9 +136,9 @@ class Target:
         if self.selector is not None:
             object.__setattr__(self, "selector", parse_selector(self.selector))
         for what, value, pattern in (
-            (f"{self.kind} name", self.name, _NAME),
+            (f"{self.kind} name", self.name, OBJECT_NAME),
             ("namespace", self.namespace, _LABEL),
-            ("hostname", self.hostname, _NAME),
+            ("hostname", self.hostname, OBJECT_NAME),
         ):
             if value is not None and not (isinstance(value, str) and pattern.fullmatch(value)):
                 raise ConfigError(f"{value!r} is not a valid {what}: use lower-case letters, digits and -")
@@ -332,33 +275,9 @@ def parse_selector(selector: Selector) -> str:
     return text
 
 
-def check_tls(tls: object) -> None:
-    check_type("tls", tls, Tls | None, "a forward.Tls")
-
-
 def join_host_port(host: str, port: int | str | None) -> str:
     host = f"[{host}]" if ":" in host else host
     return host if port is None else f"{host}:{port}"
-
-
-def _pem(name: str, value: str | bytes | None) -> str | None:
-    check_type(name, value, str | bytes | None, f"PEM (a path goes in {name}_file)")
-    text = value.decode(errors="replace") if isinstance(value, bytes) else value
-    if name != "ca" and text is not None and "-----BEGIN" not in text:
-        raise ConfigError(f"{name} takes PEM; a path goes in {name}_file")
-    return text
-
-
-def check_path(name: str, value: FilePath | None) -> str | None:
-    """Absolute, since the file is read again later. No error quotes it: it may be the content."""
-    check_type(name, value, str | os.PathLike | None, "a path")
-    if value is None:
-        return None
-    if not (text := os.fsdecode(value)) or "\0" in text:
-        raise ConfigError(f"{name} takes a file's path")
-    if "\n" in text or text.startswith(("-----BEGIN", "LS0tLS1CRUdJT", "eyJ")):  # PEM, it in base64, a JWT
-        raise ConfigError(f"{name} takes a file's path, not its content")
-    return os.path.abspath(os.path.expanduser(text))
 
 
 def _optional_selector(selector: Selector | None) -> str | None:

@@ -10,6 +10,7 @@ from http.client import HTTPConnection, HTTPException
 import click
 
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.daemon.rows import HEADINGS, cells, notes, size
 from forward.errors import ForwardError, Timeout, Unavailable, printable
 from forward.net.sockets import describe
@@ -35,7 +36,7 @@ _COMMON = options.combine(
 )
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @click.option("-o", "--output", type=options.one_of("text", "json"), default="text", help="Format.")
 @_COMMON
 def status(output: str, admin: Listen) -> None:
@@ -62,7 +63,7 @@ def status(output: str, admin: Listen) -> None:
     click.echo("\n".join([*lines, *footer]))
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @options.duration_option("--timeout", 30, "When to give up. 0s is never.")
 @_COMMON
 def wait(timeout: float, admin: Listen) -> None:
@@ -83,7 +84,7 @@ def wait(timeout: float, admin: Listen) -> None:
         time.sleep(POLL_SECONDS)
 
 
-@click.command("quit", cls=options.KubectlCommand)
+@click.command("quit", cls=KubectlCommand)
 @_COMMON
 def quit_(admin: Listen) -> None:
     """Tell a `forward run` to drain and exit.

@@ -12,6 +12,7 @@ import trio
 from click.core import ParameterSource
 
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.ports import parse_port_pair
 from forward.errors import printable
@@ -27,7 +28,7 @@ Line = tuple[str, str]
 _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
 
 
-@click.command("explain", cls=options.KubectlCommand)
+@click.command("explain", cls=KubectlCommand)
 @options.optional_target_argument
 @click.argument("remote", required=False)
 @click.option(

@@ -9,6 +9,7 @@ import click
 import trio
 
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.process import memory_budget_option, run_server, unless_signalled
 from forward.cli.stdout import announce
 from forward.credentials.cache import context_names
@@ -19,7 +20,7 @@ from forward.forwarders.gateway.policy import gateway_transports
 from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @click.option("--listen", default="127.0.0.1:8001", show_default=True, help="PORT, HOST:PORT or unix:PATH.")
 @click.option(
     "--allow-namespace",

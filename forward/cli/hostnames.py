@@ -7,6 +7,7 @@ import click
 import trio
 
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.errors import ConfigError, printable
 from forward.names import address_for, host_aliases
 from forward.spec import ClusterSpec
@@ -14,7 +15,7 @@ from forward.spec import ClusterSpec
 MAX_NAME = 63
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @click.option("-l", "--selector", help="Only the Services with these labels of their own.")
 @options.cluster_options
 def discover(selector: str | None, cluster: ClusterSpec) -> None:
@@ -29,7 +30,7 @@ def discover(selector: str | None, cluster: ClusterSpec) -> None:
     click.echo("\n".join(["forwards:", *_forwards(found)]))
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @click.option("-f", "--file", required=True, type=click.Path(), help="The config file, YAML or JSON.")
 @options.verbose_option
 def hosts(file: str) -> None:

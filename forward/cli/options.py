@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import click
 
-from forward.cli.arguments import KubectlCommand as KubectlCommand
 from forward.errors import ConfigError, ForwardError
 from forward.plan import TRANSPORTS
 from forward.spec import ClusterSpec, Timeouts, parse_duration

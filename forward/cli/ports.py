@@ -13,6 +13,7 @@ import click
 import trio
 
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.process import memory_budget_option, run_child, run_server, unless_signalled
 from forward.cli.stdout import announce
@@ -59,7 +60,7 @@ _COMMON = options.combine(
 )
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @options.transport_option(name for name, spec in TRANSPORTS.items() if spec.carries_bytes)
 @_COMMON
 def tcp(**params: Any) -> None:
@@ -74,7 +75,7 @@ def tcp(**params: Any) -> None:
     _forward("tcp", {}, **params)
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @options.transport_option()
 @backend_options
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")

@@ -14,6 +14,7 @@ import click
 
 from forward import sync
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cluster import open_cluster
 from forward.errors import ConfigError, printable
@@ -26,7 +27,7 @@ from forward.target import Target
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @options.target_argument
 @click.argument("remote")
 @click.argument("path")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from forward.cli import logs, options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.process import run_server
 from forward.errors import printable
 from forward.spec import ClusterSpec
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from forward.daemon.serve import Display
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @click.option("-f", "--file", required=True, type=click.Path(), help="The config file, YAML or JSON.")
 @click.option("--check", is_flag=True, help="Validate the file and exit. Needs no cluster.")
 @click.option(

@@ -13,6 +13,7 @@ import click
 import trio
 
 from forward.cli import options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.process import run_server, unless_signalled
 from forward.dial.dialers import open_dialers
 from forward.errors import ClientCut, ConfigError, Cut
@@ -27,7 +28,7 @@ from forward.target import Target
 STDIN, STDOUT = 0, 1
 
 
-@click.command(cls=options.KubectlCommand)
+@click.command(cls=KubectlCommand)
 @options.target_argument
 @click.argument("remote")
 @options.selector_option

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from forward import spec
+from forward.arguments import check_path
 from forward.config import model
 from forward.config.hostnames import Addresses, implied_by_hostnames
 from forward.config.place import Place
 from forward.config.routes import build_route
 from forward.names import spellings
 from forward.plan import TRANSPORTS
-from forward.target import Target, Tls, check_path
+from forward.target import Target
+from forward.tls import Tls
 
 
 class Builder:

@@ -12,7 +12,8 @@ from forward.kube.secrets import Secrets
 from forward.net.stream import Stream
 from forward.net.tls import start_tls
 from forward.spec import Timeouts
-from forward.target import Target, Tls, join_host_port
+from forward.target import Target, join_host_port
+from forward.tls import Tls
 from forward.transports.interface import StreamTransport
 
 

@@ -11,7 +11,8 @@ from forward.credentials.backend import BackendAccess, BackendLoader
 from forward.credentials.cache import RECHECK
 from forward.errors import ForwardError, Timeout, as_forward_error, copy_error
 from forward.kube.secrets import Secret, Secrets
-from forward.target import Target, Tls
+from forward.target import Target
+from forward.tls import Tls
 
 
 class BackendCredentials:

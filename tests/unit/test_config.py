@@ -14,7 +14,8 @@ from forward.config.load import parse_config
 from forward.daemon.source import Source
 from forward.errors import ConfigError
 from forward.spec import ClusterSpec, Config, ForwardSpec, IngressSpec, Listen, Route, Shutdown, Timeouts
-from forward.target import Target, Tls
+from forward.target import Target
+from forward.tls import Tls
 
 FROZEN = (Path(__file__).parent / "data/config-v1.yaml").read_text()
 CA = trustme.CA().cert_pem.bytes().decode()

@@ -2,7 +2,8 @@ import pytest
 
 from forward.manifests.rbac import forward_rights, role_rules, target_rights
 from forward.spec import ForwardSpec, Route
-from forward.target import Target, Tls
+from forward.target import Target
+from forward.tls import Tls
 
 LOOK, ANY = "list,watch", "get,create,update,patch,delete"
 SLICES, TUNNEL = f"{LOOK} endpointslices.discovery.k8s.io", "create pods/portforward"

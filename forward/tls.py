@@ -1,0 +1,73 @@
+"""A backend's TLS settings: frozen and checked, with no I/O behind them."""
+
+from dataclasses import KW_ONLY, dataclass, field
+
+from forward.arguments import OBJECT_NAME, FilePath, check_path, check_text, check_type
+from forward.errors import ConfigError
+
+SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
+
+
+@dataclass(frozen=True, init=False)
+class Tls:
+    """How to verify an HTTPS backend, and which certificate to show it.
+
+    The authorities and the client certificate each come from a file, else from PEM, else from the Secret.
+    Files and the Secret are followed as they change.
+    """
+
+    ca: str | None = field(default=None, repr=False)
+    """Certificates, as PEM. Default: the system's authorities."""
+    server_name: str | None = None
+    """The name on the certificate. Default: `NAME.NAMESPACE.svc`, or a URL's host."""
+    _: KW_ONLY
+    cert: str | None = field(default=None, repr=False)
+    key: str | None = field(default=None, repr=False)
+    """May be left out where the certificate's PEM holds the key too."""
+    ca_file: FilePath | None = None
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    secret: str | None = None
+    """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`."""
+    verify: bool = True
+
+    def __init__(
+        self,
+        ca: str | bytes | None = None,
+        server_name: str | None = None,
+        *,
+        cert: str | bytes | None = None,
+        key: str | bytes | None = None,
+        ca_file: FilePath | None = None,
+        cert_file: FilePath | None = None,
+        key_file: FilePath | None = None,
+        secret: str | None = None,
+        verify: bool = True,
+    ) -> None:
+        """Written out because it takes bytes for the fields that hold text."""
+        fields = vars(self)
+        fields.update(server_name=server_name, secret=secret, verify=verify)
+        for name, pem, path in ("ca", ca, ca_file), ("cert", cert, cert_file), ("key", key, key_file):
+            fields.update({name: _pem(name, pem), f"{name}_file": check_path(f"{name}_file", path)})
+        check_text(server_name=self.server_name, secret=self.secret)
+        check_type("verify", self.verify, bool, "True or False")
+        if self.secret is not None and not OBJECT_NAME.fullmatch(self.secret):
+            raise ConfigError(
+                "secret takes the name of a Secret in the target's namespace, such as api-client"
+            )
+        if (self.key or self.key_file) and not (self.cert or self.cert_file):
+            raise ConfigError("a client key needs its certificate")
+        if not self.verify and (self.ca or self.ca_file):
+            raise ConfigError("a certificate authority is of no use without verification; drop one")
+
+
+def check_tls(tls: object) -> None:
+    check_type("tls", tls, Tls | None, "a forward.Tls")
+
+
+def _pem(name: str, value: str | bytes | None) -> str | None:
+    check_type(name, value, str | bytes | None, f"PEM (a path goes in {name}_file)")
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    if name != "ca" and text is not None and "-----BEGIN" not in text:
+        raise ConfigError(f"{name} takes PEM; a path goes in {name}_file")
+    return text
