@@ -1,7 +1,7 @@
 """Copies bytes both ways between two streams, in two modes.
 
 A connection starts as a *dialogue*: its one task sleeps, and the poller copies small messages. Most end so.
-A large message, backpressure, a half-close or an error turns it into *bulk* for good: a task for each way.
+A large message, backpressure, a lasting half-close or an error makes it *bulk* for good: a task for each way.
 """
 
 import trio
@@ -112,7 +112,10 @@ class _Pump:
             await registration.wait()
 
     async def _both_end(self, up: _Direction, down: _Direction) -> bool:
-        """Most short connections end with the server's close, then the client's. They need no second task."""
+        """Where half-closes pass, most short connections end with the server's and then the client's.
+
+        A second task would add a sixth to their cost, so this one waits briefly for the client.
+        """
         if not (self._client.poller and up.can_step() and down.can_step()):
             return False
         down.step()
