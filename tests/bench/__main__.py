@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.bench import report, work
 from tests.bench.stage import set_stage
+from tests.bench.steal import undisturbed
 from tests.bench.works import WORKS, prepare
 
 
@@ -25,7 +26,7 @@ def main():
             turns = [turn for turn in WORKS[key] if turn[1] in (arguments.contenders or [turn[1]])]
             for function, name in turns * arguments.rounds:
                 try:
-                    found = function(name, stage)
+                    found = undisturbed(function, name, stage)
                 except (work.Wrong, OSError) as error:
                     errors[key][name].append(found := str(error))
                 else:
@@ -35,7 +36,7 @@ def main():
             if key == "library":
                 from tests.bench import library
 
-                figures["library"] = library.measure()
+                figures["library"] = undisturbed(library.measure)
     print(report.write_all(figures, errors, arguments.out))
     print(f"The table, JSON and chart are in {arguments.out}.")
     sys.exit(any(name.startswith("forward") for by_name in errors.values() for name in by_name))

@@ -83,6 +83,8 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
         if admin:
             urllib.request.urlopen(f"http://127.0.0.1:{admin}/metrics").close()
         yield Running(process, port, prefix, started, [process.pid, *others])
+        if relay:
+            process.stop()  # the relay waits for a killed client, whose windows the next round would lack
 
 
 def _is_bound(port):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.bench import contenders, report
 from tests.bench.stage import set_stage
+from tests.bench.steal import undisturbed
 from tests.bench.works import WORKS, prepare
 
 
@@ -32,7 +33,7 @@ def main():
             for number in range(arguments.rounds):
                 for index in (number % 2, 1 - number % 2):
                     contenders.FORWARD = builds[index]
-                    for row, figure in function(name, stage).items():
+                    for row, figure in undisturbed(function, name, stage).items():
                         figures[row][index].append(figure)
             for row, (ours, theirs) in figures.items():
                 title, more_is_better = report.ROWS[row]
