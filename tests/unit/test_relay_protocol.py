@@ -173,12 +173,14 @@ def test_the_end_of_a_session_resets_all_but_what_the_peer_had_closed():
     assert (whole.read(), whole.reset, cut.reset) == (b"all of it", None, (Cause.BROKEN, "gone"))
 
 
-def download(ends, pairs, seconds, *, delay, rate=10**9):
+def download(ends, pairs, seconds, *, delay, rate=10**9, after_a_second=lambda: None):
     """Over a link of that one-way delay and rate. Returns the last second's bytes, and its longest queue."""
     step, block, free_at = 0.001, bytes(512 * KIB), 0
     links, got, queued = {end: deque() for end in ends.other}, 0, 0
-    for remaining in reversed(range(round(seconds / step))):
+    for done, remaining in enumerate(reversed(range(round(seconds / step)))):
         ends.now += step
+        if done == 1 / step:
+            after_a_second()
         for near, far in pairs:
             got += len(near.read()) * (remaining * step < 1)
             near.settle()
@@ -219,6 +221,19 @@ def test_downloads_keep_little_queued_on_a_link_that_they_fill():
     ends = Ends()
     got, queued = download(ends, [ends.open() for _ in range(4)], 2, delay=0.002, rate=50e6)
     assert got > 45e6
+    assert queued < 0.02
+
+
+@pytest.mark.parametrize("rate", [50e6, 300e6], ids=["short of window", "short of credit"])
+def test_a_download_queues_more_only_while_it_is_the_one_connection(rate):
+    ends = Ends()
+    _, queued = download(ends, [ends.open()], 1.5, delay=0.002, rate=rate)
+    assert 0.03 < queued < 0.06
+    ends = Ends()
+    got, queued = download(
+        ends, [ends.open()], 2.2, delay=0.002, rate=rate, after_a_second=lambda: ends.client.open(DB)
+    )
+    assert got > 0.9 * rate
     assert queued < 0.02
 
 

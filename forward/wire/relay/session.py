@@ -362,8 +362,11 @@ class Session:
 
     def _on_ack(self, count: int) -> None:
         if flight := self._ledger.acknowledge(count):
-            round_trip = self.clock() - flight.sent_at
-            self._send_window.measure(round_trip)
-            if self._turns:
-                self._send_window.adjust(round_trip, count - flight.acknowledged, self._ledger.backlog)
+            self._send_window.adjust(
+                self.clock() - flight.sent_at,
+                count - flight.acknowledged,
+                self._ledger.backlog,
+                is_full=bool(self._turns),
+                is_shared=len(self.connections) > 1,
+            )
         self._take_turns()

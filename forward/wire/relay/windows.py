@@ -21,6 +21,9 @@ LAGS_SECONDS = 0.5
 PROVEN_BYTES = 8 * MIB
 # What a download may keep queued in the tunnel beyond a round trip's worth. A dialogue waits behind it.
 QUEUE_SECONDS = 0.005
+# A longer queue lets every hop work in larger pieces, which gains a tenth or more. Behind a session's only
+# connection nothing waits, but for the first answer of the next.
+LONE_QUEUE_SECONDS = 0.04
 
 
 class Budget:
@@ -111,14 +114,20 @@ class SendWindow:
         """The way to the peer may have become longer."""
         self._shortest = math.inf
 
-    def measure(self, round_trip: float) -> None:
-        self._shortest = min(self._shortest, round_trip)
+    def adjust(
+        self, round_trip: float, delivered: int, backlog: int, *, is_full: bool, is_shared: bool
+    ) -> None:
+        """`delivered` bytes were acknowledged in that `round_trip`.
 
-    def adjust(self, round_trip: float, delivered: int, backlog: int) -> None:
-        """While the window is full: `delivered` bytes were acknowledged in that `round_trip`."""
-        aim = 2 * self._shortest + QUEUE_SECONDS
+        A sender that is short of credit never fills the window, and can still queue too much. So only growth
+        needs a full one.
+        """
+        self._shortest = min(self._shortest, round_trip)
+        if not is_full and self.size == MIN_SEND_WINDOW:
+            return
+        aim = 2 * self._shortest + (QUEUE_SECONDS if is_shared else LONE_QUEUE_SECONDS)
         fitting = int(delivered * aim / max(round_trip, aim / 4))
-        if fitting > self.size:
+        if is_full and fitting > self.size:
             self.resize(fitting)
         elif round_trip > aim:
             self.resize(min(self.size, max(fitting, self.size * 7 // 8, backlog)))
