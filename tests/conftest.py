@@ -1,6 +1,7 @@
 """Settings for every test."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,11 @@ settings.load_profile("quick")
 pytest.register_assert_rewrite("tests.support")
 
 os.environ["KUBERC"] = "off"  # the developer's own may forbid the tests' plugins
+
+# `nohup` and `&` ignore these, and a child inherits that. It does not inherit a handler.
+for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 
 def _fail_if_skipped_in_ci(report):
