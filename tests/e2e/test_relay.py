@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -14,12 +15,16 @@ import time
 import psycopg
 import pytest
 import trio
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 import forward as library
 from forward import Target, aio, sync
+from forward.transports.relay import client as relay_client
 from forward.wire.relay import frames
 from forward.wire.relay.frames import Destination, frame
 from forward.wire.relay.greeting import Greeting
+from tests.soak.relay import Relay as Middlebox
 from tests.support.clients import connect, fetch, free_port, read_exactly, read_to_end, read_until
 from tests.support.cluster import NODE_IP, CommandFailed
 from tests.support.postgres import address, node_postgres, psql
@@ -78,6 +83,51 @@ def test_a_server_that_waits_for_the_end_answers_a_half_close(forward, relay):
     with connect(forward("tcp", "svc/tcp", ":digest", *relay.flags).port, data) as connection:
         connection.shutdown(socket.SHUT_WR)
         assert read_to_end(connection).split()[0].decode() == hashlib.sha256(data).hexdigest()
+
+
+@settings(max_examples=3, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@given(seed=st.integers())
+def test_checksummed_streams_both_ways_survive_hundreds_of_cuts_at_random_points(
+    relay, tmp_path, monkeypatch, seed
+):
+    def cut_again_and_again():
+        chance = random.Random(seed)
+        for _ in range(80):
+            middlebox.cut_after(chance.randrange(400_000))
+
+    async def check_echo(stream, chance, enough):
+        async def send():
+            while not enough.is_set():
+                sent.update(data := chance.randbytes(round(2 ** chance.uniform(0, 17))))
+                await stream.send_all(data)
+            await stream.send_eof()
+
+        sent, received = hashlib.sha256(), hashlib.sha256()
+        async with stream, trio.open_nursery() as nursery:
+            nursery.start_soon(send)
+            async for data in stream:
+                received.update(data)
+        assert received.digest() == sent.digest()
+
+    async def main():
+        echo, enough = Target.service("app", port="echo", transport="relay"), trio.Event()
+        async with (
+            library.connect(kubeconfig=middlebox.kubeconfig(tmp_path), relay=relay.name) as cluster,
+            trio.open_nursery() as nursery,
+        ):
+            for number in range(3):
+                stream = await cluster.open_stream(echo)
+                nursery.start_soon(check_echo, stream, random.Random(seed + number), enough)
+            await trio.to_thread.run_sync(cut_again_and_again)
+            enough.set()
+
+    monkeypatch.setattr(relay_client, "STEADY_SECONDS", 0)  # or it would pause for a second after each cut
+    before = relay.metric("forward_relay_resumptions_total")
+    with Middlebox() as middlebox:
+        trio.run(main)
+    assert (
+        relay.metric("forward_relay_resumptions_total") > before + 60
+    )  # a few cuts hit a handshake or a watch
 
 
 def test_a_reset_reaches_the_pod_as_a_reset_and_the_client_too(forward, relay, kubectl, spawn):

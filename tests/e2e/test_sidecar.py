@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.backends import Issuer, deploy_rest, secret
 from tests.support.chart import helm
 from tests.support.clients import free_port
 from tests.support.cluster import APISERVER_PORT, NODE_IP, ROOT
@@ -21,6 +22,7 @@ from tests.support.image import (
     wait_for_update,
 )
 from tests.support.process import FORWARD
+from tests.support.relay import installed_relay
 from tests.support.waiting import wait_until
 
 FIRST_CONFIG, REMOTE_CONFIG, _, HELM_PLUGIN = re.findall(
@@ -152,6 +154,31 @@ def test_a_missing_target_makes_the_pod_unready_only_when_asked_and_never_restar
     namespace("wait", "pod/app", "--for=condition=Ready=false", "--timeout=60s")
     status = forward_status(namespace.get("pod", "app"))
     assert (status["restartCount"], status["ready"], "running" in status["state"]) == (0, False, True)
+
+
+def test_the_rights_that_inject_grants_reach_a_pod_ip_by_the_relay_and_a_backend_that_wants_a_certificate(
+    apply, namespace, module_namespace, kubectl
+):
+    issuer = Issuer()
+    module_namespace.apply(secret("client", issuer.issue("alice")))
+    deploy_rest(module_namespace, issuer, "rest")
+    rest = {
+        "name": "rest",
+        "namespace": module_namespace.name,
+        "scheme": "https",
+        "tls": {"secret": "client"},
+    }
+    forwards = [
+        {"name": "podip", "listen": 8080, "target": {"name": "app", "namespace": "default", "port": "podip"}},
+        {"name": "rest", "listen": 8081, "protocol": "http", "target": rest},
+    ]
+    with installed_relay() as relay:
+        script = f"{FETCH}; echo; {FETCH.replace('8080', '8081')}"
+        apply(job(script), json.dumps({"relay": relay.name, "forwards": forwards}))
+        by_relay, by_certificate = map(json.loads, filter(None, output_of_job(namespace).splitlines()))
+        wait_until(lambda: "its client has left" in relay.log)
+    assert by_relay["pod"] in kubectl.endpoints("app")
+    assert by_certificate["caller"] == "alice"
 
 
 def test_a_sidecar_reaches_another_cluster_through_a_proxy(apply, namespace, kubectl, spawn, tmp_path):

@@ -40,6 +40,7 @@ class Relay:
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._listener.settimeout(0.2)
         self.port = self._listener.getsockname()[1]
+        self._until_cut, self._counting, self._has_cut = math.inf, threading.Lock(), threading.Event()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._accept, daemon=True)
 
@@ -65,6 +66,13 @@ class Relay:
     def cut(self):
         for link in list(self._links):
             link.end()
+
+    def cut_after(self, size):
+        """Pass `size` more bytes, either way, and end the link that has the next. Waits for that."""
+        with self._counting:
+            self._has_cut.clear()
+            self._until_cut = size
+        assert self._has_cut.wait(60), "the links stand still"
 
     def swallow(self):
         """The present links go on acknowledging bytes, and pass none on. New ones work."""
@@ -120,7 +128,19 @@ class Relay:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 18):
                 link.moved_at = time.monotonic()
+                passing = self._before_cut(len(data))
                 if not link.swallows:
-                    sink.sendall(data)
+                    sink.sendall(data[:passing])
+                if passing < len(data):
+                    break
         if not link.swallows:
             link.end()
+
+    def _before_cut(self, size):
+        with self._counting:
+            passing = min(size, self._until_cut)
+            self._until_cut -= size
+            if passing < size:
+                self._until_cut = math.inf
+                self._has_cut.set()
+        return passing
