@@ -1,5 +1,6 @@
 """An upload arrives, and a cut shows, however awkward the app, the link or our own end."""
 
+import contextlib
 import hashlib
 import os
 import signal
@@ -57,10 +58,11 @@ class SlowLink(Relay):
     def _copy(self, link, source, sink):
         if source is link.far:
             return super()._copy(link, source, sink)
-        while data := source.recv(1 << 20):
-            for start in range(0, len(data), 2500):
-                sink.sendall(part := data[start : start + 2500])
-                time.sleep(len(part) / 25_000)
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                for start in range(0, len(data), 2500):
+                    sink.sendall(part := data[start : start + 2500])
+                    time.sleep(len(part) / 25_000)
         return link.end()
 
 
