@@ -13,7 +13,7 @@ ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(shell command -v 
 HELM ?= $(or $(shell command -v helm),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forward-cluster/bin/helm)
 DIST ?= dist
 
-.PHONY: demo test lint older matrix fuzz soak bench constraints image dist
+.PHONY: demo test lint older programs matrix fuzz soak bench constraints image dist
 
 demo: $(VENV)/.product
 	@$(WITH_CLUSTER) --minimal --optional $(BIN)/python -m tests.demo
@@ -31,8 +31,14 @@ lint: $(VENV)/.test
 ON_VERSIONS := $(WITH_CLUSTER) $(BIN)/pytest -n3 --dist=worksteal -k 'not far' \
   tests/e2e/test_rollout.py tests/e2e/test_tcp.py tests/e2e/test_http.py
 
+OLDER := CLUSTER_KUBERNETES=1.31 CLUSTER_SUITE=trixie
+
 older: $(VENV)/.test
-	CLUSTER_KUBERNETES=1.31 CLUSTER_SUITE=trixie $(ON_VERSIONS) $(ARGS)
+	$(OLDER) $(ON_VERSIONS) $(ARGS)
+
+programs:
+	tests/cluster/cluster install
+	$(OLDER) tests/cluster/cluster install
 
 matrix: older
 	CLUSTER_SUITE=forky $(ON_VERSIONS) $(ARGS)
