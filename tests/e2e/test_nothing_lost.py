@@ -1,6 +1,5 @@
 """An upload arrives, and a cut shows, however awkward the app, the link or our own end."""
 
-import contextlib
 import hashlib
 import os
 import signal
@@ -57,13 +56,12 @@ class SlowLink(Relay):
 
     def _copy(self, link, source, sink):
         if source is link.far:
-            return super()._copy(link, source, sink)
-        with contextlib.suppress(OSError):
+            super()._copy(link, source, sink)
+        else:
             while data := source.recv(1 << 20):
                 for start in range(0, len(data), 2500):
                     sink.sendall(part := data[start : start + 2500])
                     time.sleep(len(part) / 25_000)
-        return link.end()
 
 
 def test_an_upload_over_a_slow_link_arrives(forward, pod, tmp_path):

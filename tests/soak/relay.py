@@ -117,24 +117,27 @@ class Relay:
                 near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 return
             self._links.add(link := _Link(near, far, port))
-            back = threading.Thread(target=self._copy, args=[link, far, near], daemon=True)
+            back = threading.Thread(target=self._carry, args=[link, far, near], daemon=True)
             back.start()
-            self._copy(link, near, far)
+            self._carry(link, near, far)
             back.join()
             self._links.discard(link)
 
-    def _copy(self, link, source, sink):
+    def _carry(self, link, source, sink):
         with contextlib.suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 18):
-                link.moved_at = time.monotonic()
-                passing = self._before_cut(len(data))
-                if not link.swallows:
-                    sink.sendall(data[:passing])
-                if passing < len(data):
-                    break
+            self._copy(link, source, sink)
         if not link.swallows:
             link.end()
+
+    def _copy(self, link, source, sink):
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(1 << 18):
+            link.moved_at = time.monotonic()
+            passing = self._before_cut(len(data))
+            if not link.swallows:
+                sink.sendall(data[:passing])
+            if passing < len(data):
+                break
 
     def _before_cut(self, size):
         with self._counting:
