@@ -15,25 +15,6 @@ if TYPE_CHECKING:
     from forward.cluster import Cluster as Cluster
     from forward.cluster import LocalPort as LocalPort
     from forward.cluster import connect as connect
-    from forward.errors import ApiError as ApiError
-    from forward.errors import ConfigError as ConfigError
-    from forward.errors import Conflict as Conflict
-    from forward.errors import CredentialsError as CredentialsError
-    from forward.errors import Cut as Cut
-    from forward.errors import Forbidden as Forbidden
-    from forward.errors import ForwardError as ForwardError
-    from forward.errors import Invalid as Invalid
-    from forward.errors import ListenError as ListenError
-    from forward.errors import NoEndpoint as NoEndpoint
-    from forward.errors import NotAllowed as NotAllowed
-    from forward.errors import NotFound as NotFound
-    from forward.errors import Overloaded as Overloaded
-    from forward.errors import Refused as Refused
-    from forward.errors import Timeout as Timeout
-    from forward.errors import TlsError as TlsError
-    from forward.errors import Unauthorized as Unauthorized
-    from forward.errors import Unavailable as Unavailable
-    from forward.errors import Unsupported as Unsupported
     from forward.forwarders.context import Context as Context
     from forward.forwarders.context import Forwarder as Forwarder
     from forward.kube.watch import Event as Event
@@ -43,15 +24,34 @@ if TYPE_CHECKING:
     from forward.library.response import Response as Response
     from forward.library.response import ResponseError as ResponseError
     from forward.manifests.publish import reconcile_ingress as reconcile_ingress
+    from forward.model.errors import ApiError as ApiError
+    from forward.model.errors import ConfigError as ConfigError
+    from forward.model.errors import Conflict as Conflict
+    from forward.model.errors import CredentialsError as CredentialsError
+    from forward.model.errors import Cut as Cut
+    from forward.model.errors import Forbidden as Forbidden
+    from forward.model.errors import ForwardError as ForwardError
+    from forward.model.errors import Invalid as Invalid
+    from forward.model.errors import ListenError as ListenError
+    from forward.model.errors import NoEndpoint as NoEndpoint
+    from forward.model.errors import NotAllowed as NotAllowed
+    from forward.model.errors import NotFound as NotFound
+    from forward.model.errors import Overloaded as Overloaded
+    from forward.model.errors import Refused as Refused
+    from forward.model.errors import Timeout as Timeout
+    from forward.model.errors import TlsError as TlsError
+    from forward.model.errors import Unauthorized as Unauthorized
+    from forward.model.errors import Unavailable as Unavailable
+    from forward.model.errors import Unsupported as Unsupported
+    from forward.model.spec import ForwardSpec as ForwardSpec
+    from forward.model.target import Target as Target
+    from forward.model.tls import Tls as Tls
     from forward.net.proxy_env import read_proxy_vars_from_env as read_proxy_vars_from_env
     from forward.net.pump import pump as pump
-    from forward.spec import ForwardSpec as ForwardSpec
-    from forward.target import Target as Target
-    from forward.tls import Tls as Tls
 else:
     _EXPORTS = {
         "cluster": "Cluster LocalPort connect",
-        "errors": (
+        "model.errors": (
             "ApiError ConfigError Conflict CredentialsError Cut Forbidden ForwardError Invalid ListenError"
             " NoEndpoint NotAllowed NotFound Overloaded Refused Timeout TlsError Unauthorized Unavailable"
             " Unsupported"
@@ -64,9 +64,9 @@ else:
         "manifests.publish": "reconcile_ingress",
         "net.proxy_env": "read_proxy_vars_from_env",
         "net.pump": "pump",
-        "spec": "ForwardSpec",
-        "target": "Target",
-        "tls": "Tls",
+        "model.spec": "ForwardSpec",
+        "model.target": "Target",
+        "model.tls": "Tls",
     }
     _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_HOMES)

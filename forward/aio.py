@@ -18,7 +18,7 @@ from forward.library.far_stream import FarStream
 from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.library.portal import Portal
 from forward.library.response import Response, ResponseHead
-from forward.target import Selector, Target
+from forward.model.target import Selector, Target
 
 __all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
 

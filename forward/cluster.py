@@ -9,10 +9,8 @@ from typing import Any, Unpack
 
 import trio
 
-from forward.arguments import check_text, check_type
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
-from forward.errors import ConfigError
 from forward.http.messages import MAX_SIZE
 from forward.library import exchange
 from forward.library.call import Call, Content, Options, prepare
@@ -20,8 +18,10 @@ from forward.library.exchange import StreamResponse
 from forward.library.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open_lifetime, seconds
 from forward.library.resource import Resource
 from forward.library.response import Response
-from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
-from forward.target import Target, join_host_port
+from forward.model.arguments import check_text, check_type
+from forward.model.errors import ConfigError
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
+from forward.model.target import Target, join_host_port
 
 Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
 

@@ -5,14 +5,15 @@ import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 
-from forward import aio, cluster, sync, target
-from forward.arguments import FilePath, check_path
-from forward.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
+from forward import aio, cluster, sync
 from forward.library.call import Call, Limits
 from forward.library.exchange import StreamResponse
 from forward.library.response import ResponseHead
-from forward.names import target_for_host
-from forward.tls import Tls, check_tls
+from forward.model import target
+from forward.model.arguments import FilePath, check_path
+from forward.model.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
+from forward.model.names import target_for_host
+from forward.model.tls import Tls, check_tls
 
 try:
     import httpx

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 from forward.config.model import File
-from forward.spec import SIZE
+from forward.model.spec import SIZE
 
 ROOT = Path(__file__).parents[1]
 

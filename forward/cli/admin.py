@@ -12,9 +12,9 @@ import click
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.daemon.rows import HEADINGS, cells, notes, size
-from forward.errors import ForwardError, Timeout, Unavailable, printable
+from forward.model.errors import ForwardError, Timeout, Unavailable, printable
+from forward.model.spec import Listen
 from forward.net.sockets import describe
-from forward.spec import Listen
 
 ANSWER_SECONDS = 5
 POLL_SECONDS = 0.05

@@ -6,7 +6,7 @@ import click
 from click.core import ParameterSource
 
 from forward.cli import options
-from forward.tls import Tls
+from forward.model.tls import Tls
 
 _TLS_FIELDS = {
     "backend_ca": "ca_file",

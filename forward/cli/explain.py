@@ -15,11 +15,11 @@ from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.ports import parse_port_pair
-from forward.errors import printable
 from forward.explain import Finding, Report, explain, explain_forwards
-from forward.plan import plan
-from forward.spec import ClusterSpec
-from forward.target import Target
+from forward.model.errors import printable
+from forward.model.plan import plan
+from forward.model.spec import ClusterSpec
+from forward.model.target import Target
 
 MAX_PODS_SHOWN = 10
 

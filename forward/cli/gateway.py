@@ -15,9 +15,9 @@ from forward.cli.stdout import announce
 from forward.credentials.cache import context_names
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
-from forward.errors import ConfigError, printable
 from forward.forwarders.gateway.policy import gateway_transports
-from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
+from forward.model.errors import ConfigError, printable
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 
 
 @click.command(cls=KubectlCommand)

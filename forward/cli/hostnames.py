@@ -8,9 +8,9 @@ import trio
 
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
-from forward.errors import ConfigError, printable
-from forward.names import address_for, host_aliases
-from forward.spec import ClusterSpec
+from forward.model.errors import ConfigError, printable
+from forward.model.names import address_for, host_aliases
+from forward.model.spec import ClusterSpec
 
 MAX_NAME = 63
 

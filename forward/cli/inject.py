@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 import click
 
-from forward.errors import ConfigError, printable
-from forward.spec import ClusterSpec, parse_quantity
+from forward.model.errors import ConfigError, printable
+from forward.model.spec import ClusterSpec, parse_quantity
 
 _EXAMPLE = """\b
 Example:

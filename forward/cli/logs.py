@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from forward.errors import printable
+from forward.model.errors import printable
 
 MAX_QUEUED = 10_000
 FLUSH_SECONDS = 1

@@ -10,7 +10,7 @@ import click
 from forward.cli import heap, logs, stdout
 from forward.cli.arguments import subcommand_first
 from forward.cli.options import verbose_option
-from forward.errors import ConfigError, ForwardError, printable
+from forward.model.errors import ConfigError, ForwardError, printable
 
 # Each command's module in this package.
 _COMMANDS = {

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 import click
 
-from forward.errors import ConfigError, ForwardError
-from forward.plan import TRANSPORTS
-from forward.spec import ClusterSpec, Timeouts, parse_duration
-from forward.target import Balance
+from forward.model.errors import ConfigError, ForwardError
+from forward.model.plan import TRANSPORTS
+from forward.model.spec import ClusterSpec, Timeouts, parse_duration
+from forward.model.target import Balance
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

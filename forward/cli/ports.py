@@ -19,11 +19,11 @@ from forward.cli.process import memory_budget_option, run_child, run_server, unl
 from forward.cli.stdout import announce
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
-from forward.errors import ConfigError, Timeout
-from forward.plan import TRANSPORTS
+from forward.model.errors import ConfigError, Timeout
+from forward.model.plan import TRANSPORTS
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
+from forward.model.target import Target, parse_port
 from forward.resolve.declared import declared_port
-from forward.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
-from forward.target import Target, parse_port
 
 log = logging.getLogger("forward")
 

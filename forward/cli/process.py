@@ -13,10 +13,10 @@ import trio
 
 from forward.cli import heap
 from forward.concurrency.nurseries import open_background
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
+from forward.model.spec import MEMORY_BUDGET, parse_size
 from forward.net.budget import budget
 from forward.net.sockets import describe
-from forward.spec import MEMORY_BUDGET, parse_size
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

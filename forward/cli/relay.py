@@ -6,7 +6,7 @@ import click
 
 from forward.cli import logs, options
 from forward.cli.process import memory_budget_option, run_server
-from forward.spec import Listen
+from forward.model.spec import Listen
 
 _COUNT = click.IntRange(min=1)
 

@@ -17,12 +17,12 @@ from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cluster import open_cluster
-from forward.errors import ConfigError, printable
 from forward.library.call import prepare
 from forward.library.lifetime import DEFAULT_TIMEOUT
+from forward.model.errors import ConfigError, printable
+from forward.model.spec import ClusterSpec
+from forward.model.target import Target
 from forward.net.sockets import describe
-from forward.spec import ClusterSpec
-from forward.target import Target
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
 

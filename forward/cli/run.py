@@ -12,8 +12,8 @@ import click
 from forward.cli import logs, options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.process import run_server
-from forward.errors import printable
-from forward.spec import ClusterSpec
+from forward.model.errors import printable
+from forward.model.spec import ClusterSpec
 
 if TYPE_CHECKING:
     from forward.daemon.serve import Display

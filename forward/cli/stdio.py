@@ -16,14 +16,14 @@ from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.process import run_server, unless_signalled
 from forward.dial.dialers import open_dialers
-from forward.errors import ClientCut, ConfigError, Cut
-from forward.names import target_for_host
+from forward.model.errors import ClientCut, ConfigError, Cut
+from forward.model.names import target_for_host
+from forward.model.plan import TRANSPORTS
+from forward.model.spec import ClusterSpec, Timeouts
+from forward.model.target import Target
 from forward.net.foreign import ForeignStream
 from forward.net.pump import pump
 from forward.net.sockets import describe
-from forward.plan import TRANSPORTS
-from forward.spec import ClusterSpec, Timeouts
-from forward.target import Target
 
 STDIN, STDOUT = 0, 1
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from forward.errors import ForwardError
+from forward.model.errors import ForwardError
 
 log = logging.getLogger("forward")
 

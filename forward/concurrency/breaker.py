@@ -2,7 +2,7 @@
 
 import trio
 
-from forward.errors import ForwardError
+from forward.model.errors import ForwardError
 
 PROBE_SECONDS = 0.5
 

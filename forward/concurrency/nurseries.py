@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from forward.errors import ungrouped
+from forward.model.errors import ungrouped
 
 
 @asynccontextmanager

@@ -7,16 +7,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from forward import spec
-from forward.arguments import check_path
 from forward.config import model
 from forward.config.hostnames import Addresses, implied_by_hostnames
 from forward.config.place import Place
 from forward.config.routes import build_route
-from forward.names import spellings
-from forward.plan import TRANSPORTS
-from forward.target import Target
-from forward.tls import Tls
+from forward.model import spec
+from forward.model.arguments import check_path
+from forward.model.names import spellings
+from forward.model.plan import TRANSPORTS
+from forward.model.target import Target
+from forward.model.tls import Tls
 
 
 class Builder:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
-from forward import names, spec, target
 from forward.config.sections import Syntax
-from forward.errors import ConfigError
-from forward.plan import TRANSPORTS
+from forward.model import names, spec, target
+from forward.model.errors import ConfigError
+from forward.model.plan import TRANSPORTS
 
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _SCALAR = {"type": ["string", "number", "boolean"]}

@@ -3,10 +3,10 @@
 from ipaddress import ip_address
 from typing import Any
 
-from forward import spec
 from forward.config import model
 from forward.config.place import Place
-from forward.names import address_for, reached_at, short_name, spellings, target_for_host
+from forward.model import spec
+from forward.model.names import address_for, reached_at, short_name, spellings, target_for_host
 
 
 class Addresses:

@@ -11,8 +11,8 @@ from forward.config.build import Builder
 from forward.config.place import Place
 from forward.config.text import read_text
 from forward.config.yaml import load_yaml
-from forward.errors import ConfigError
-from forward.spec import Config, ForwardSpec
+from forward.model.errors import ConfigError
+from forward.model.spec import Config, ForwardSpec
 
 Check = Callable[[ForwardSpec], object]
 

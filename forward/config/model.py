@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from forward import spec
 from forward.config import fields
 from forward.config.sections import Key, Section
+from forward.model import spec
 
 _key: Any = Key  # so that it passes for a value of any type
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 
 class PlacedError(ConfigError):

@@ -3,11 +3,11 @@
 import re
 from urllib.parse import urlsplit
 
-from forward import spec
 from forward.config import model
 from forward.config.place import Place
-from forward.errors import ConfigError
-from forward.target import Target, encode_path
+from forward.model import spec
+from forward.model.errors import ConfigError
+from forward.model.target import Target, encode_path
 
 _HOST = re.compile(r"(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _PUBLIC_HOST = re.compile(r"(\*\.)?([a-z0-9]([-a-z0-9]*[a-z0-9])?\.)*[a-z]([-a-z0-9]*[a-z0-9])?")

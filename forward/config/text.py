@@ -3,7 +3,7 @@
 import json
 import os
 
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 MAX_BYTES = 1024 * 1024
 

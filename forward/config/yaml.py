@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, events, tokens
 from ruamel.yaml.error import YAMLError
 
 from forward.config.text import MAX_BYTES
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 MAX_DEPTH = 64
 

@@ -21,7 +21,7 @@ from forward.credentials.command import Commands
 from forward.credentials.entry import Entry
 from forward.credentials.exec_plugin import Issued, parse_time
 from forward.credentials.kuberc import permitted
-from forward.errors import CredentialsError
+from forward.model.errors import CredentialsError
 
 log = logging.getLogger(__name__)
 

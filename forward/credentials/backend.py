@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from forward.arguments import FilePath
 from forward.credentials.certificates import Certificates, load_client_certificate
 from forward.credentials.entry import Files
-from forward.errors import ConfigError, ForwardError, copy_error
+from forward.model.arguments import FilePath
+from forward.model.errors import ConfigError, ForwardError, copy_error
+from forward.model.plan import is_verified
+from forward.model.target import Target
+from forward.model.tls import SECRET_KEYS, Tls
 from forward.net.tls import client_context
-from forward.plan import is_verified
-from forward.target import Target
-from forward.tls import SECRET_KEYS, Tls
 
 log = logging.getLogger("forward")
 

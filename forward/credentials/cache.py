@@ -10,8 +10,8 @@ from forward.credentials.access import Access
 from forward.credentials.command import Commands
 from forward.credentials.kubeconfig import Kubeconfig
 from forward.credentials.loader import Loader
-from forward.errors import CredentialsError, ForwardError
-from forward.spec import ClusterSpec
+from forward.model.errors import CredentialsError, ForwardError
+from forward.model.spec import ClusterSpec
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from forward.errors import ConfigError, TlsError
+from forward.model.errors import ConfigError, TlsError
 from forward.net.tls import client_context
 
 

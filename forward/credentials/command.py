@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from forward.errors import CredentialsError, printable
+from forward.model.errors import CredentialsError, printable
 
 TIMEOUT = 60
 TERMINAL_TIMEOUT = 300

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forward.config.text import decode_text, read_text
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 
 class Files:

@@ -11,7 +11,7 @@ from forward.config.text import decode_text
 from forward.credentials.command import Commands, on_terminal
 from forward.credentials.entry import Entry
 from forward.credentials.kuberc import permitted
-from forward.errors import ConfigError, CredentialsError, printable
+from forward.model.errors import ConfigError, CredentialsError, printable
 
 _V1 = "client.authentication.k8s.io/v1"
 _V1BETA1 = "client.authentication.k8s.io/v1beta1"

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from forward.credentials.entry import Selection
-from forward.errors import ConfigError
-from forward.spec import ClusterSpec
+from forward.model.errors import ConfigError
+from forward.model.spec import ClusterSpec
 
 
 def apply_flags(selection: Selection, spec: ClusterSpec) -> Selection:

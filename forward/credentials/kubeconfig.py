@@ -8,9 +8,9 @@ from typing import Any
 
 from forward.credentials.entry import Entry, Files, Selection
 from forward.credentials.flags import apply_flags
-from forward.errors import ConfigError
-from forward.spec import ClusterSpec
-from forward.target import join_host_port
+from forward.model.errors import ConfigError
+from forward.model.spec import ClusterSpec
+from forward.model.target import join_host_port
 
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 

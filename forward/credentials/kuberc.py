@@ -6,7 +6,7 @@ import shutil
 
 from forward.config.text import read_text
 from forward.credentials.entry import Entry
-from forward.errors import ConfigError, CredentialsError
+from forward.model.errors import ConfigError, CredentialsError
 
 _POLICY, _ALLOWLIST = "credentialPluginPolicy", "credentialPluginAllowlist"
 

@@ -14,8 +14,8 @@ from forward.credentials.exec_plugin import ExecPlugin, Issued
 from forward.credentials.kubeconfig import Kubeconfig
 from forward.credentials.official import OfficialClient
 from forward.credentials.profile import Profile, bearer, read_profile
-from forward.errors import CredentialsError, ForwardError
-from forward.spec import ClusterSpec
+from forward.model.errors import CredentialsError, ForwardError
+from forward.model.spec import ClusterSpec
 
 log = logging.getLogger(__name__)
 

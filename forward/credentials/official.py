@@ -13,9 +13,9 @@ from urllib.parse import quote, urlsplit
 
 from forward.credentials.entry import Entry, Files, Selection
 from forward.credentials.flags import apply_flags
-from forward.errors import ConfigError, CredentialsError, printable
+from forward.model.errors import ConfigError, CredentialsError, printable
+from forward.model.spec import ClusterSpec
 from forward.net.proxy_env import listed
-from forward.spec import ClusterSpec
 
 HOOK_INTERVAL = 10
 """Seconds between calls of the refresh hook, which near a token's expiry runs the exec plugin every time."""

@@ -12,9 +12,9 @@ from forward.credentials.auth_provider import AuthProvider
 from forward.credentials.certificates import Certificates
 from forward.credentials.entry import Entry, Files, Selection
 from forward.credentials.exec_plugin import ExecPlugin
-from forward.errors import ConfigError, CredentialsError
+from forward.model.errors import ConfigError, CredentialsError
+from forward.model.target import encode_path
 from forward.net.proxy_env import Proxy, ascii_host
-from forward.target import encode_path
 
 _CA = ("certificate-authority", "certificate-authority-data")
 _CERTIFICATE = ("client-certificate", "client-certificate-data")

@@ -12,8 +12,8 @@ from forward.daemon.admin_server import METRICS_TYPE, AdminServer, Answer
 from forward.daemon.state import State
 from forward.daemon.status import describe, objections
 from forward.forwarders.http.routes import host_name
+from forward.model.spec import is_loopback
 from forward.net.sockets import SocketStream
-from forward.spec import is_loopback
 
 _READ = ("GET", "HEAD")
 ROUTES = {

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import h11
 import trio
 
-from forward.errors import Cut
 from forward.forwarders.http.downstream import lingering_close
+from forward.model.errors import Cut
+from forward.model.spec import Listen
 from forward.net.listen import Listener
 from forward.net.sockets import SocketStream
-from forward.spec import Listen
 from forward.wire.http1 import response_head
 
 log = logging.getLogger("forward")

@@ -8,8 +8,8 @@ import trio
 
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, Forward
-from forward.errors import ConfigError
-from forward.spec import ClusterSpec, Config
+from forward.model.errors import ConfigError
+from forward.model.spec import ClusterSpec, Config
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import trio
 
-from forward.errors import ForwardError, Timeout, as_forward_error
 from forward.kube.client import ApiClient
 from forward.kube.watch import WATCH_SECONDS
+from forward.model.errors import ForwardError, Timeout, as_forward_error
 
 log = logging.getLogger("forward")
 

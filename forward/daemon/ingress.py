@@ -9,10 +9,10 @@ import trio
 from forward.concurrency.backoff import Backoff
 from forward.concurrency.nurseries import open_background
 from forward.daemon.state import State
-from forward.errors import ForwardError
 from forward.kube.watch import Query, Watch
 from forward.manifests.ingress import collection_of, reconcile_ingress
-from forward.spec import ForwardSpec, IngressSpec
+from forward.model.errors import ForwardError
+from forward.model.spec import ForwardSpec, IngressSpec
 
 log = logging.getLogger("forward")
 

@@ -8,8 +8,8 @@ import trio
 from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
 from forward.engine import Forward
-from forward.names import host_aliases
-from forward.target import Target
+from forward.model.names import host_aliases
+from forward.model.target import Target
 
 log = logging.getLogger("forward")
 

@@ -6,7 +6,7 @@ from forward.concurrency.nurseries import open_background
 from forward.daemon.health import Health
 from forward.daemon.state import State
 from forward.kube.client import ApiClient
-from forward.spec import clusters_needed
+from forward.model.spec import clusters_needed
 
 TICK_SECONDS = 1
 

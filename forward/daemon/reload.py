@@ -11,10 +11,10 @@ from forward.concurrency.threads import in_thread
 from forward.daemon.admin import Admin
 from forward.daemon.source import Source
 from forward.daemon.state import State
-from forward.errors import ForwardError, ListenError
+from forward.model.errors import ForwardError, ListenError
+from forward.model.spec import Config, Listen
 from forward.net.budget import budget
 from forward.net.listen import resolve_hosts
-from forward.spec import Config, Listen
 
 log = logging.getLogger("forward")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from forward.errors import printable
+from forward.model.errors import printable
 
 HEADINGS = ("NAME", "ADDRESS", "STATE", "PODS", "TRANSPORT", "CONNS", "IN", "OUT", "LAST ERROR")
 

@@ -20,7 +20,7 @@ from forward.daemon.source import Source
 from forward.daemon.state import State
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
-from forward.spec import ClusterSpec
+from forward.model.spec import ClusterSpec
 
 log = logging.getLogger("forward")
 

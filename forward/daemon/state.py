@@ -8,7 +8,7 @@ import trio
 from forward.daemon.clusters import Clusters
 from forward.daemon.health import Health
 from forward.engine import Engine
-from forward.spec import Config
+from forward.model.spec import Config
 
 
 @dataclass

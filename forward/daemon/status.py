@@ -7,9 +7,9 @@ from forward.daemon.health import Health
 from forward.daemon.state import State
 from forward.dial.dialer import TargetStatus
 from forward.engine import Forward
-from forward.errors import ForwardError, printable
-from forward.spec import clusters_needed
-from forward.target import Target
+from forward.model.errors import ForwardError, printable
+from forward.model.spec import clusters_needed
+from forward.model.target import Target
 
 Json = dict[str, Any]
 

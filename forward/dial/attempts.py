@@ -8,7 +8,9 @@ import trio
 
 from forward.concurrency.backoff import Backoff
 from forward.dial.balancer import Balancer
-from forward.errors import (
+from forward.kube.endpoint import Endpoint, Readiness
+from forward.kube.status import is_transient
+from forward.model.errors import (
     ConfigError,
     ForwardError,
     NeedsRelay,
@@ -19,10 +21,8 @@ from forward.errors import (
     Timeout,
     copy_error,
 )
-from forward.kube.endpoint import Endpoint, Readiness
-from forward.kube.status import is_transient
+from forward.model.spec import Timeouts
 from forward.net.stream import Stream
-from forward.spec import Timeouts
 from forward.transports.interface import StreamTransport
 
 # When every endpoint refuses, each is tried once more, after long enough for news of a rollout to arrive.

@@ -9,11 +9,11 @@ from forward.http.messages import Request, header, without
 from forward.http.origin import Address, Origin
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
+from forward.model.spec import Timeouts
+from forward.model.target import Target, join_host_port
+from forward.model.tls import Tls
 from forward.net.stream import Stream
 from forward.net.tls import start_tls
-from forward.spec import Timeouts
-from forward.target import Target, join_host_port
-from forward.tls import Tls
 from forward.transports.interface import StreamTransport
 
 

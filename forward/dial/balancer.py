@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping
 import trio
 
 from forward.dial.affinity import Pins, client_address
-from forward.errors import ForwardError, PodGone, Refused
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.model.errors import ForwardError, PodGone, Refused
 from forward.resolve.resolver import Resolver
 
 # An endpoint that has just failed has no connections, and would otherwise be everyone's first choice.

@@ -9,10 +9,10 @@ import trio
 from forward.concurrency.threads import in_thread
 from forward.credentials.backend import BackendAccess, BackendLoader
 from forward.credentials.cache import RECHECK
-from forward.errors import ForwardError, Timeout, as_forward_error, copy_error
 from forward.kube.secrets import Secret, Secrets
-from forward.target import Target
-from forward.tls import Tls
+from forward.model.errors import ForwardError, Timeout, as_forward_error, copy_error
+from forward.model.target import Target
+from forward.model.tls import Tls
 
 
 class BackendCredentials:

@@ -11,16 +11,16 @@ from forward.dial.backend import Backend
 from forward.dial.failover import Detour
 from forward.dial.fallback import Fallback, blame, calls_for_fallback
 from forward.dial.upstream import Upstream
-from forward.errors import Cut, Forbidden, ForwardError, NotAllowed, Refused, Unsupported, copy_error
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
+from forward.model.errors import Cut, Forbidden, ForwardError, NotAllowed, Refused, Unsupported, copy_error
+from forward.model.plan import TransportSpec, plan
+from forward.model.spec import Timeouts
+from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
-from forward.plan import TransportSpec, plan
 from forward.resolve.mirrors import Mirrors
-from forward.spec import Timeouts
-from forward.target import Target
 from forward.transports.interface import Transport
 
 

@@ -11,13 +11,13 @@ from forward.concurrency.nurseries import open_background
 from forward.credentials.cache import Credentials
 from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
-from forward.errors import ConfigError, Overloaded
 from forward.kube.client import ApiClient
 from forward.kube.secrets import Secrets
-from forward.plan import TRANSPORTS, TransportSpec
+from forward.model.errors import ConfigError, Overloaded
+from forward.model.plan import TRANSPORTS, TransportSpec
+from forward.model.spec import ClusterSpec
+from forward.model.target import Target
 from forward.resolve.mirrors import Mirrors
-from forward.spec import ClusterSpec
-from forward.target import Target
 from forward.transports.interface import Transport, transport_class
 from forward.transports.portforward import PortForward
 

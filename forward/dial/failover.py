@@ -6,7 +6,7 @@ from typing import NamedTuple
 import trio
 
 from forward.dial.attempts import Attempts
-from forward.errors import ForwardError, Refused, TunnelLost, copy_error
+from forward.model.errors import ForwardError, Refused, TunnelLost, copy_error
 from forward.net.poller import Registration, Step
 from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
 from forward.transports.interface import StreamTransport

@@ -6,7 +6,7 @@ import trio
 
 from forward.concurrency.backoff import Backoff
 from forward.dial.upstream import Upstream
-from forward.errors import (
+from forward.model.errors import (
     Cut,
     Forbidden,
     ForwardError,
@@ -17,8 +17,8 @@ from forward.errors import (
     Unsupported,
     copy_error,
 )
-from forward.plan import TRANSPORTS, plan
-from forward.target import Target
+from forward.model.plan import TRANSPORTS, plan
+from forward.model.target import Target
 
 log = logging.getLogger("forward")
 

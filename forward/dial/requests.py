@@ -6,11 +6,11 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.dial.backend import Backend
-from forward.errors import Cut, ForwardError, NoEndpoint, Refused, TunnelLost, Unavailable
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import Cut, ForwardError, NoEndpoint, Refused, TunnelLost, Unavailable
 from forward.transports.interface import RequestTransport, StreamTransport
 
 # An app that serves one connection at a time is held by an idle one. So while a new connection has gone

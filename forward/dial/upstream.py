@@ -11,20 +11,20 @@ from forward.dial.backend import Backend
 from forward.dial.balancer import Balancer
 from forward.dial.failover import Detour, FailoverStream
 from forward.dial.requests import PooledRequests, send_through
-from forward.errors import Forbidden, ForwardError
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.kube.review import is_allowed
 from forward.kube.rights import Right, picks_pods
+from forward.model.errors import Forbidden, ForwardError
+from forward.model.plan import TRANSPORTS, is_verified, objection
+from forward.model.spec import Timeouts
+from forward.model.target import Target
 from forward.net.stream import Stream
-from forward.plan import TRANSPORTS, is_verified, objection
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, rule_for
 from forward.resolve.sticky import StickyProxyRule
-from forward.spec import Timeouts
-from forward.target import Target
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 log = logging.getLogger("forward")

@@ -12,13 +12,13 @@ import trio
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.threads import in_thread
 from forward.engine.running import Forward
-from forward.errors import ConfigError, ListenError
 from forward.forwarders.context import DialersFor, Forwarder
 from forward.forwarders.registry import make_forwarder
 from forward.forwarders.stats import Stats
+from forward.model.errors import ConfigError, ListenError
+from forward.model.spec import ForwardSpec, Listen, Shutdown
 from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
-from forward.spec import ForwardSpec, Listen, Shutdown
 
 log = logging.getLogger("forward")
 

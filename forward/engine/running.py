@@ -8,15 +8,15 @@ import trio
 
 from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
-from forward.errors import Cut, ForwardError, Overloaded, Timeout
 from forward.forwarders.context import DialersFor, EngineContext, Forwarder
 from forward.forwarders.stats import Stats
+from forward.model.errors import Cut, ForwardError, Overloaded, Timeout
+from forward.model.spec import ForwardSpec, clusters_needed
+from forward.model.target import Target
 from forward.net.listen import Listener
 from forward.net.peer import is_reset
 from forward.net.poller import Poller
 from forward.net.sockets import SocketStream
-from forward.spec import ForwardSpec, clusters_needed
-from forward.target import Target
 
 log = logging.getLogger("forward")
 

@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import Any
 
 from forward.credentials.certificates import memory_file
-from forward.errors import ForwardError
 from forward.explain.report import Certificate
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import ForwardError
+from forward.model.spec import Timeouts
 from forward.net.tls import client_context, start_tls
-from forward.spec import Timeouts
 from forward.transports.interface import StreamTransport
 
 

@@ -5,12 +5,12 @@ from difflib import get_close_matches
 
 import trio
 
-from forward.errors import ConfigError
 from forward.explain.investigate import explain
 from forward.explain.report import Report
-from forward.plan import plan
-from forward.spec import ClusterSpec, Config, ForwardSpec
-from forward.target import Target
+from forward.model.errors import ConfigError
+from forward.model.plan import plan
+from forward.model.spec import ClusterSpec, Config, ForwardSpec
+from forward.model.target import Target
 
 # Most of an explanation's time is the wait for a refusal, and a config may have hundreds of targets.
 AT_ONCE = 4

@@ -8,16 +8,16 @@ from time import perf_counter
 import trio
 
 from forward.dial.dialers import Dialers, open_dialers
-from forward.errors import ConfigError, Forbidden, ForwardError, NotFound, Refused, Timeout, Unavailable
 from forward.explain.path import follow
 from forward.explain.report import Apiserver, Report
 from forward.explain.rights import review, smallest_roles
 from forward.explain.trials import try_transport
 from forward.explain.verdict import decide
 from forward.kube.client import ApiClient
-from forward.plan import plan
-from forward.spec import ClusterSpec
-from forward.target import Target, join_host_port
+from forward.model.errors import ConfigError, Forbidden, ForwardError, NotFound, Refused, Timeout, Unavailable
+from forward.model.plan import plan
+from forward.model.spec import ClusterSpec
+from forward.model.target import Target, join_host_port
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 

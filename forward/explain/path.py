@@ -2,14 +2,14 @@
 
 from contextlib import closing, suppress
 
-from forward.errors import ForwardError, NotFound
 from forward.explain.report import Match, Path, Pod
 from forward.kube.client import ApiClient, Object
 from forward.kube.watch import Query, Watch
+from forward.model.errors import ForwardError, NotFound
+from forward.model.target import Target
 from forward.resolve.lookups import collection, pod_selector
 from forward.resolve.pods import owned_pods
 from forward.resolve.ports import find_port, number_of
-from forward.target import Target
 
 # A label can match thousands of objects, and each costs a list of its pods.
 MAX_MATCHES = 10

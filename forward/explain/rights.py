@@ -10,7 +10,7 @@ from forward.kube.client import ApiClient, Object
 from forward.kube.review import is_allowed
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests.rbac import role_rules, target_rights
-from forward.target import Target
+from forward.model.target import Target
 
 
 async def review(

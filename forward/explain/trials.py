@@ -11,18 +11,18 @@ import trio
 
 from forward.dial.backend import Backend
 from forward.dial.dialers import Dialers
-from forward.errors import Cut, ForwardError, Timeout, TlsError, printable, ungrouped
 from forward.explain.certificates import describe_certificate, fetch_certificate
 from forward.explain.report import Certificate, Trial
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import Cut, ForwardError, Timeout, TlsError, printable, ungrouped
+from forward.model.plan import TRANSPORTS
+from forward.model.spec import Timeouts
+from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
-from forward.plan import TRANSPORTS
 from forward.resolve.declared import look_up
 from forward.resolve.rules import rule_for
-from forward.spec import Timeouts
-from forward.target import Target
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 MAX_ENDPOINTS = 4

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 
 from forward.dial.fallback import calls_for_fallback
-from forward.errors import Cut, Forbidden, NeedsRelay, NoEndpoint, Refused, Timeout
 from forward.explain.report import Path
 from forward.explain.trials import Outcome
-from forward.plan import plan
-from forward.target import Target
+from forward.model.errors import Cut, Forbidden, NeedsRelay, NoEndpoint, Refused, Timeout
+from forward.model.plan import plan
+from forward.model.target import Target
 
 Outcomes = Mapping[str, list[Outcome]]
 

@@ -13,12 +13,12 @@ import trio
 
 from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
-from forward.errors import ClientCut, ConfigError, ForwardError, printable
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
+from forward.model.errors import ClientCut, ConfigError, ForwardError, printable
+from forward.model.spec import ForwardSpec
+from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
-from forward.spec import ForwardSpec
-from forward.target import Target
 
 # No built-in forwarder uses the library, so it is imported when a plug-in first does.
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
-from forward.errors import ConfigError
 from forward.forwarders.context import Forwarder
-from forward.spec import BOOLEANS, ForwardSpec
+from forward.model.errors import ConfigError
+from forward.model.spec import BOOLEANS, ForwardSpec
 
 GROUP = "forward.forwarders"
 

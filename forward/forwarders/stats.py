@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 
-from forward.errors import ForwardError
+from forward.model.errors import ForwardError
 from forward.net.sockets import SocketStream
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)

@@ -2,12 +2,12 @@
 
 import trio
 
-from forward.errors import ConfigError
 from forward.forwarders.context import Context
 from forward.forwarders.registry import read_options
+from forward.model.errors import ConfigError
+from forward.model.plan import plan
+from forward.model.spec import ForwardSpec
 from forward.net.pump import pump
-from forward.plan import plan
-from forward.spec import ForwardSpec
 
 
 class TcpForwarder:

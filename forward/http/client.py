@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import trio
 
-from forward.errors import ConfigError, Cut, ForwardError
 from forward.http.messages import Body, Headers, Request, header, without
+from forward.model.errors import ConfigError, Cut, ForwardError
 from forward.net.stream import REPLAY_LIMIT, SLICE, Stream
 from forward.net.tls import TlsStream
 from forward.wire.http1 import BodyWriter, Head, Malformed, Reader, Truncated, request_head

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import trio
 
 from forward.concurrency.breaker import CircuitBreaker
-from forward.errors import Cut, Refused, Unavailable, copy_error
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool
+from forward.model.errors import Cut, Refused, Unavailable, copy_error
+from forward.model.target import join_host_port
 from forward.net import egress
 from forward.net.proxy_env import ascii_host
 from forward.net.sockets import limit_ack_wait
 from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
-from forward.target import join_host_port
 
 CONNECT_SECONDS = 8
 # A request that is small cannot meet backpressure, so a link that leaves it unacknowledged is dead.

@@ -11,11 +11,11 @@ import trio
 
 from forward.credentials.access import Access
 from forward.credentials.cache import Credentials
-from forward.errors import ApiError, Timeout, Unavailable
 from forward.http.client import ClientResponse
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
 from forward.kube.status import MAX_STATUS, parse_status, read_error
+from forward.model.errors import ApiError, Timeout, Unavailable
 
 Object = dict[str, Any]
 

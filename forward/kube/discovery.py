@@ -8,8 +8,8 @@ from urllib.parse import quote
 import trio
 
 from forward.concurrency.nurseries import open_background
-from forward.errors import ConfigError, ForwardError, NotFound
 from forward.kube.client import CALL_SECONDS, ApiClient, Object
+from forward.model.errors import ConfigError, ForwardError, NotFound
 
 # An aggregated API whose server is down may hang, and must not hide the others.
 GROUP_SECONDS = 5

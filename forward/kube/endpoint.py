@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from forward.target import join_host_port
+from forward.model.target import join_host_port
 
 
 class Readiness(IntEnum):

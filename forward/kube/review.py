@@ -2,9 +2,9 @@
 
 import json
 
-from forward.errors import ForwardError
 from forward.kube.client import ApiClient
 from forward.kube.rights import EVERYWHERE, Right
+from forward.model.errors import ForwardError
 
 REVIEW_SECONDS = 5
 

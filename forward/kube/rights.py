@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forward.target import Target
+from forward.model.target import Target
 
 EVERYWHERE = "*"
 """In place of a namespace: it takes a ClusterRole."""

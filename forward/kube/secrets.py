@@ -7,11 +7,11 @@ from contextlib import closing
 
 import trio
 
-from forward.errors import ForwardError, NotFound, copy_error
 from forward.kube.client import ApiClient, Object
 from forward.kube.status import is_transient
 from forward.kube.watch import Query, Watch
-from forward.tls import SECRET_KEYS
+from forward.model.errors import ForwardError, NotFound, copy_error
+from forward.model.tls import SECRET_KEYS
 
 log = logging.getLogger("forward")
 

@@ -4,9 +4,9 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from forward.errors import ApiError, Conflict, Forbidden, Invalid, NotFound, Unauthorized, printable
 from forward.http.client import ClientResponse
 from forward.http.messages import header
+from forward.model.errors import ApiError, Conflict, Forbidden, Invalid, NotFound, Unauthorized, printable
 
 MAX_STATUS = 64 * 1024
 

@@ -8,10 +8,10 @@ from urllib.parse import quote
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
 from forward.http.client import ClientResponse
 from forward.kube.client import CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.status import api_error, is_transient
+from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
 
 # Small enough that parsing a page does not hold up connections noticeably.
 PAGE_SIZE = 250

@@ -7,9 +7,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from forward.errors import ConfigError
 from forward.library.call import Call
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Job, Portal
+from forward.model.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from types import EllipsisType
 from typing import Any, NamedTuple, TypedDict
 from urllib.parse import quote, urlencode
 
-from forward.arguments import as_dict
-from forward.errors import ConfigError
 from forward.http.messages import Headers, header, without
 from forward.library.lifetime import DEFAULT_TIMEOUT, check_target, seconds
-from forward.target import Target
+from forward.model.arguments import as_dict
+from forward.model.errors import ConfigError
+from forward.model.target import Target
 
 Content = bytes | str | AsyncIterable[bytes] | None
 _Value = str | int | float | bool | None

@@ -7,14 +7,14 @@ from typing import Literal, Self
 
 import trio
 
-from forward.arguments import check_type
-from forward.errors import ConfigError, Cut, ForwardError, Timeout
 from forward.http.client import ClientResponse
 from forward.http.messages import MAX_SIZE, Body, Request, header
 from forward.library.call import Call
 from forward.library.lifetime import Lifetime
 from forward.library.response import Headers, Response, ResponseError, ResponseHead
-from forward.spec import Timeouts
+from forward.model.arguments import check_type
+from forward.model.errors import ConfigError, Cut, ForwardError, Timeout
+from forward.model.spec import Timeouts
 
 Phase = Literal["connect", "write", "read", "body"]
 

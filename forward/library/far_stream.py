@@ -6,8 +6,8 @@ from typing import Self
 
 import trio
 
-from forward.errors import ConfigError
 from forward.library.lifetime import Lifetime
+from forward.model.errors import ConfigError
 from forward.net.stream import Stream
 
 

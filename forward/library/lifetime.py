@@ -10,9 +10,9 @@ import trio
 
 from forward.concurrency.nurseries import open_background
 from forward.dial.dialers import Dialers
-from forward.errors import ConfigError, Timeout
 from forward.kube.discovery import Discovery
-from forward.target import Target
+from forward.model.errors import ConfigError, Timeout
+from forward.model.target import Target
 
 DEFAULT_TIMEOUT = 30.0
 

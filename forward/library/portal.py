@@ -12,8 +12,8 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 
 from forward.concurrency.threads import in_thread
-from forward.errors import ConfigError
 from forward.library.lifetime import ended
+from forward.model.errors import ConfigError
 
 T = TypeVar("T")
 Notify = Callable[[], object]

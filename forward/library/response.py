@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from forward.errors import ForwardError, printable
 from forward.http.messages import Header
+from forward.model.errors import ForwardError, printable
 
 
 class ResponseError(ForwardError):

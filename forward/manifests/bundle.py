@@ -7,10 +7,10 @@ from pathlib import Path
 from forward.config.load import parse_config, read_ca
 from forward.config.text import read_text
 from forward.config.yaml import load_yaml
-from forward.errors import ConfigError
 from forward.forwarders.registry import make_forwarder
 from forward.manifests.container import ADMIN_PORT, CONFIG
-from forward.spec import Config, ForwardSpec, Listen
+from forward.model.errors import ConfigError
+from forward.model.spec import Config, ForwardSpec, Listen
 
 BUILT_IN = ("tcp", "http", "gateway")
 

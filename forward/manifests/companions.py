@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from forward.errors import ConfigError
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests.objects import dig
 from forward.manifests.rbac import role_rules
 from forward.manifests.workload import Workload
+from forward.model.errors import ConfigError
 
 LABEL, MANAGER = "app.kubernetes.io/managed-by", "forward-inject"
 

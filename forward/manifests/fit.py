@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from forward.errors import ConfigError
 from forward.manifests import container
 from forward.manifests.bundle import Bundle
 from forward.manifests.objects import dig
 from forward.manifests.workload import Workload
-from forward.spec import parse_quantity
+from forward.model.errors import ConfigError
+from forward.model.spec import parse_quantity
 
 
 def obstacle(workload: Workload, bundle: Bundle) -> str | None:

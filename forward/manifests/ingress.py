@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from forward.errors import ConfigError, Conflict, NotFound
 from forward.kube.client import ApiClient, Object
-from forward.spec import ForwardSpec, IngressSpec
+from forward.model.errors import ConfigError, Conflict, NotFound
+from forward.model.spec import ForwardSpec, IngressSpec
 
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "forward"
 # Annotations of our own: for which Service it is kept, and which optional fields we set. Controllers and

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from forward.errors import ConfigError
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests import companions, container, fit
 from forward.manifests.bundle import BUILT_IN, Bundle
@@ -21,7 +20,8 @@ from forward.manifests.workload import (
     is_workload,
     title,
 )
-from forward.names import host_aliases
+from forward.model.errors import ConfigError
+from forward.model.names import host_aliases
 
 Object = dict[str, Any]
 

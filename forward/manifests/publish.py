@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from forward.arguments import check_text, check_type
 from forward.cluster import Cluster, lifetime_of
 from forward.config.routes import parse_external_url
-from forward.errors import ConfigError
 from forward.manifests import ingress
-from forward.spec import ForwardSpec, IngressSpec, Listen, Route
-from forward.target import Target
+from forward.model.arguments import check_text, check_type
+from forward.model.errors import ConfigError
+from forward.model.spec import ForwardSpec, IngressSpec, Listen, Route
+from forward.model.target import Target
 
 
 async def reconcile_ingress(

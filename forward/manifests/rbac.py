@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
-from forward.plan import plan
-from forward.spec import ForwardSpec, IngressSpec
-from forward.target import KINDS, Target
+from forward.model.plan import plan
+from forward.model.spec import ForwardSpec, IngressSpec
+from forward.model.target import KINDS, Target
 from forward.transports.interface import transport_class
 
 LOOKUP = ("list", "watch")

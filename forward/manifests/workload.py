@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forward.errors import ConfigError
 from forward.manifests import container
 from forward.manifests.objects import dig, group_and_kind
-from forward.names import address_for
-from forward.spec import BOOLEANS
+from forward.model.errors import ConfigError
+from forward.model.names import address_for
+from forward.model.spec import BOOLEANS
 
 OPT_OUT = "kube-forward/inject"
 

@@ -6,7 +6,7 @@ The smallest read is every connection's own, and is not counted.
 
 import threading
 
-from forward.spec import MEMORY_BUDGET
+from forward.model.spec import MEMORY_BUDGET
 
 # A read takes at most this part of what is left.
 _SHARES = 8

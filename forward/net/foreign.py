@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
-from forward.errors import Cut
+from forward.model.errors import Cut
 from forward.net.sockets import reset_on_close
 from forward.net.stream import SLICE, Data, Stream
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 
 import trio
 
-from forward.errors import ListenError
+from forward.model.errors import ListenError
+from forward.model.spec import Listen
+from forward.model.target import join_host_port
 from forward.net.sockets import SocketStream, describe, keep_alive, reset_on_close
-from forward.spec import Listen
-from forward.target import join_host_port
 
 log = logging.getLogger("forward")
 

@@ -6,7 +6,7 @@ A large message, backpressure, a lasting half-close or an error makes it *bulk* 
 
 import trio
 
-from forward.errors import ClientCut, ForwardError, ungrouped
+from forward.model.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
 from forward.net.poller import Registration
 from forward.net.stream import Stream

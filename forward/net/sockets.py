@@ -13,12 +13,12 @@ from contextlib import suppress
 import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
-from forward.errors import ClientCut, Cut, Refused, Unavailable
+from forward.model.errors import ClientCut, Cut, Refused, Unavailable
+from forward.model.target import join_host_port
 from forward.net.budget import budget
 from forward.net.peer import peer_has_closed
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
-from forward.target import join_host_port
 
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from forward.errors import Cut
+from forward.model.errors import Cut
 from forward.net.poller import Poller, Registration, Step
 
 Data = bytes | bytearray | memoryview

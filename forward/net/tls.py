@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import trio
 
-from forward.errors import Cut, TlsError
+from forward.model.errors import Cut, TlsError
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 import trio
 
-from forward.errors import NotFound, Overloaded, Refused, Timeout
+from forward.model.errors import NotFound, Overloaded, Refused, Timeout
 from forward.net.sockets import SMALLEST_READ, SocketStream, describe, keep_alive, reset_on_close
 from forward.relay.policy import Address, Policy
 from forward.wire.relay.frames import Destination

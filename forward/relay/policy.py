@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
-from forward.errors import ConfigError, NotAllowed
+from forward.model.errors import ConfigError, NotAllowed
 
 Address = IPv4Address | IPv6Address
 

@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.model.spec import Listen
 from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
 from forward.relay.admin import Admin
 from forward.relay.policy import Policy
 from forward.relay.server import Limits, Server
-from forward.spec import Listen
 
 log = logging.getLogger("forward")
 

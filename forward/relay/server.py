@@ -10,13 +10,13 @@ from functools import partial
 
 import trio
 
-from forward.errors import Cut, ForwardError, Overloaded, printable
+from forward.model.errors import Cut, ForwardError, Overloaded, printable
+from forward.model.target import join_host_port
 from forward.net.poller import Poller
 from forward.net.pump import pump
 from forward.net.sockets import SocketStream
 from forward.relay.destination import DestinationStream, dial
 from forward.relay.policy import Policy
-from forward.target import join_host_port
 from forward.transports.relay.carrier import Carrier, read_greeting, window_budget
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting

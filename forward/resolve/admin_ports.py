@@ -5,14 +5,14 @@ It goes by the pod and port number that a target comes to, so the way in which t
 
 from contextlib import suppress
 
-from forward.errors import ConfigError, Forbidden, ForwardError, NotFound
 from forward.kube.endpoint import Endpoint
 from forward.kube.watch import Query
+from forward.model.errors import ConfigError, Forbidden, ForwardError, NotFound
+from forward.model.target import Target
 from forward.resolve.lookups import collection
 from forward.resolve.mirrors import View
 from forward.resolve.ports import number_of
 from forward.resolve.rules import stream_endpoints
-from forward.target import Target
 
 ADMIN_PORT_NAME = "forward-admin"
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from forward.errors import ConfigError, NeedsRelay
 from forward.kube.client import Object
-from forward.names import target_for_host
-from forward.plan import plan
+from forward.model.errors import ConfigError, NeedsRelay
+from forward.model.names import target_for_host
+from forward.model.plan import plan
+from forward.model.target import Target
 from forward.resolve.ports import find_port, number_of, service_port_wanted
-from forward.target import Target
 
 
 def is_alias(service: Object) -> bool:

@@ -3,13 +3,13 @@
 from typing import cast
 
 from forward.concurrency.nurseries import open_background
-from forward.errors import copy_error
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import copy_error
+from forward.model.target import Target
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, declared_endpoints
-from forward.target import Target
 
 
 async def declared_port(api: ApiClient, target: Target) -> int:

@@ -2,10 +2,10 @@
 
 from difflib import get_close_matches
 
-from forward.errors import NotFound, printable
 from forward.kube.client import ApiClient, Object
+from forward.model.errors import NotFound, printable
+from forward.model.target import Target
 from forward.resolve.lookups import collection
-from forward.target import Target
 
 HINT_SECONDS = 3
 MAX_LISTED = 8

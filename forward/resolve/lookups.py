@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from forward.errors import ConfigError, NotFound
 from forward.kube.client import Object
 from forward.kube.watch import Query
+from forward.model.errors import ConfigError, NotFound
+from forward.model.target import KINDS, Target
 from forward.resolve.mirrors import View
-from forward.target import KINDS, Target
 
 T = TypeVar("T")
 

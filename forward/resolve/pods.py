@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from forward.errors import ForwardError, NoEndpoint
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.model.errors import ForwardError, NoEndpoint
+from forward.model.target import Target
 from forward.resolve.lookups import each_with, matching, name_of, selected_pods
 from forward.resolve.mirrors import View
 from forward.resolve.ports import find_port, first_port, number_of, refuse_udp
-from forward.target import Target
 
 _MAX_NAME = 253
 _NEVER = "~"  # sorts after every timestamp

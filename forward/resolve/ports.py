@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from forward.errors import NotFound
 from forward.kube.client import Object
-from forward.target import Target
+from forward.model.errors import NotFound
+from forward.model.target import Target
 
 _USUAL: dict[str, tuple[int | str, ...]] = {
     "http": (80, "http", "web", "http-web", "www", "ui", 8080),

@@ -2,14 +2,14 @@
 
 from contextlib import suppress
 
-from forward.errors import Forbidden, ForwardError
 from forward.kube.endpoint import Endpoint
 from forward.kube.watch import Query
-from forward.plan import RELAY_LABEL, RELAY_PORT
+from forward.model.errors import Forbidden, ForwardError
+from forward.model.plan import RELAY_LABEL, RELAY_PORT
+from forward.model.target import Target
 from forward.resolve.lookups import collection
 from forward.resolve.mirrors import View
 from forward.resolve.ports import number_of
-from forward.target import Target
 
 
 class OnRelayPort(ForwardError):

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import trio
 
-from forward.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.model.errors import ForwardError, NoEndpoint, as_forward_error
+from forward.model.target import Target
 from forward.resolve.admin_ports import without_admin_ports
 from forward.resolve.hints import with_hint
 from forward.resolve.lookups import Absent
 from forward.resolve.mirrors import Mirrors, Pending, View
 from forward.resolve.relay_ports import refuse_relay_ports
 from forward.resolve.rules import Rule
-from forward.target import Target
 
 log = logging.getLogger("forward")
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from forward.errors import ConfigError, Forbidden, NeedsRelay, NotFound
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.kube.watch import Query
-from forward.plan import plan
+from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NotFound
+from forward.model.plan import plan
+from forward.model.target import Target
 from forward.resolve.aliases import is_alias
 from forward.resolve.lookups import each_with, matching, name_of, selected_pods
 from forward.resolve.mirrors import View
 from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
 from forward.resolve.ports import find_port, number_of, refuse_udp, service_port_wanted
-from forward.target import Target
 
 _SERVICE_LABEL = "kubernetes.io/service-name"
 _DEFAULT_AFFINITY_SECONDS = 10800

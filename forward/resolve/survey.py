@@ -4,13 +4,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from forward.errors import Forbidden, NotFound, printable
 from forward.kube.client import ApiClient, Object
 from forward.kube.watch import Query, list_all
-from forward.names import target_for_host
+from forward.model.errors import Forbidden, NotFound, printable
+from forward.model.names import target_for_host
+from forward.model.target import Target
 from forward.resolve.hints import with_hint
 from forward.resolve.lookups import collection
-from forward.target import Target
 
 log = logging.getLogger("forward")
 

@@ -6,14 +6,14 @@ from urllib.parse import quote, unquote_to_bytes
 
 import trio
 
-from forward.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.http.client import ClientResponse
 from forward.http.messages import Request, header
 from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.kube.status import api_error
-from forward.target import Target
+from forward.model.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
+from forward.model.target import Target
 from forward.transports.interface import RequestTransport
 
 _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")

@@ -1,11 +1,11 @@
 """Straight to an address, with no apiserver on the way."""
 
-from forward.errors import Refused, Unavailable
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import Refused, Unavailable
+from forward.model.spec import Timeouts
 from forward.net.egress import open_connection
 from forward.net.sockets import connect_tcp, reset_on_close, socket_under
 from forward.net.stream import Stream
-from forward.spec import Timeouts
 from forward.transports.interface import StreamTransport
 
 

@@ -12,10 +12,10 @@ from forward.http.pool import ConnectionPool
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import Right
+from forward.model.plan import TransportSpec
+from forward.model.spec import Timeouts
+from forward.model.target import Target
 from forward.net.stream import Stream
-from forward.plan import TransportSpec
-from forward.spec import Timeouts
-from forward.target import Target
 
 
 class Transport:

@@ -6,7 +6,7 @@ import trio
 
 from forward.dial.dialers import open_dialers
 from forward.kube.endpoint import Endpoint
-from forward.spec import ClusterSpec
+from forward.model.spec import ClusterSpec
 from forward.transports.portforward.tunnel import Tunnel
 from forward.wire import spdy
 from tests.bench.stage import HTTP_PORT

@@ -14,7 +14,7 @@ from kubernetes.config import new_client_from_config
 from forward import Target, connect
 from forward.credentials.cache import Credentials
 from forward.kube.client import ApiClient
-from forward.spec import ClusterSpec
+from forward.model.spec import ClusterSpec
 from tests.support import cluster
 from tests.support.clients import fetch
 from tests.support.credentials import Plugin, inline, replace_file

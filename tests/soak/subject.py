@@ -20,8 +20,8 @@ from forward.cli.process import run_server
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.http import pool
-from forward.spec import ClusterSpec, ForwardSpec
-from forward.target import Target
+from forward.model.spec import ClusterSpec, ForwardSpec
+from forward.model.target import Target
 from forward.transports.portforward import pool as portforward
 from forward.transports.portforward.tunnel import Tunnel
 

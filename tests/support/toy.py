@@ -3,7 +3,7 @@
 python -m tests.support.toy ARGS
 """
 
-from forward import plan
+from forward.model import plan
 
 plan.TRANSPORTS["toy"] = plan.TransportSpec("toy", "the toy", "tests.support.toy_transport:Toy", plan.PODS)
 

@@ -21,7 +21,7 @@ from forward.credentials import backend
 from forward.daemon.source import Source
 from forward.dial import credentials
 from forward.explain import explain
-from forward.spec import ClusterSpec
+from forward.model.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 from tests.support.backends import Issuer, secret
 from tests.support.credentials import replace_file

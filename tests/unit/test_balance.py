@@ -10,11 +10,11 @@ from forward.dial import affinity
 from forward.dial.affinity import Pins, client_address, client_socket
 from forward.dial.balancer import Balancer
 from forward.dial.dialers import open_dialers
-from forward.errors import PodGone, Refused, Unavailable
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.model.errors import PodGone, Refused, Unavailable
+from forward.model.spec import ClusterSpec, Timeouts
+from forward.model.target import Target
 from forward.resolve.resolver import Resolver
-from forward.spec import ClusterSpec, Timeouts
-from forward.target import Target
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import greet
 

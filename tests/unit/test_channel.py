@@ -6,8 +6,8 @@ import pytest
 import trio
 import trio.testing
 
-from forward.errors import Cut, PodGone, Refused, TunnelLost
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import Cut, PodGone, Refused, TunnelLost
 from forward.transports.portforward import tunnel as tunnels
 from forward.transports.portforward.channel import REFUSAL_LAG, WINDOW_FRAMES, Channel
 from forward.transports.portforward.tunnel import Tunnel

@@ -12,10 +12,19 @@ from hypothesis import strategies as st
 
 from forward.config.load import parse_config
 from forward.daemon.source import Source
-from forward.errors import ConfigError
-from forward.spec import ClusterSpec, Config, ForwardSpec, IngressSpec, Listen, Route, Shutdown, Timeouts
-from forward.target import Target
-from forward.tls import Tls
+from forward.model.errors import ConfigError
+from forward.model.spec import (
+    ClusterSpec,
+    Config,
+    ForwardSpec,
+    IngressSpec,
+    Listen,
+    Route,
+    Shutdown,
+    Timeouts,
+)
+from forward.model.target import Target
+from forward.model.tls import Tls
 
 FROZEN = (Path(__file__).parent / "data/config-v1.yaml").read_text()
 CA = trustme.CA().cert_pem.bytes().decode()

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from forward.config.load import parse_config
-from forward.errors import ConfigError
 from forward.forwarders.registry import make_forwarder
+from forward.model.errors import ConfigError
 from tests.schemas import ROOT, generated
 
 PAGE = (ROOT / "docs/config.md").read_text()

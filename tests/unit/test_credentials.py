@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from forward.credentials import kubeconfig
 from forward.credentials.cache import Credentials, context_names
 from forward.credentials.profile import read_profile
-from forward.errors import ConfigError
-from forward.spec import ClusterSpec
+from forward.model.errors import ConfigError
+from forward.model.spec import ClusterSpec
 from tests.support.credentials import Authority, authorization, document, inline, replace_file
 from tests.support.environment import set_environment
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from forward.credentials import command
 from forward.credentials.cache import Credentials
 from forward.credentials.exec_plugin import ExecPlugin
-from forward.errors import CredentialsError
-from forward.spec import ClusterSpec
+from forward.model.errors import CredentialsError
+from forward.model.spec import ClusterSpec
 from tests.support.credentials import V1, Authority, Plugin, authorization, document, inline, replace_file
 from tests.support.waiting import wait_until
 

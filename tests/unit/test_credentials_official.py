@@ -13,8 +13,8 @@ from kubernetes.client import ApiClient, Configuration
 from kubernetes.config import load_kube_config_from_dict
 
 from forward.credentials.cache import Credentials
-from forward.errors import ConfigError, CredentialsError
-from forward.spec import ClusterSpec
+from forward.model.errors import ConfigError, CredentialsError
+from forward.model.spec import ClusterSpec
 from tests.support.credentials import Authority, Plugin, authorization, document, inline, replace_file
 from tests.support.environment import set_environment
 

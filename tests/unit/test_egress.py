@@ -8,7 +8,7 @@ import pytest
 import trio
 import trustme
 
-from forward.errors import ConfigError, Refused, TlsError, Unavailable
+from forward.model.errors import ConfigError, Refused, TlsError, Unavailable
 from forward.net.egress import open_connection, plain_http_proxy
 from forward.net.tls import client_context
 from forward.wire.socks import Reply, encode_reply

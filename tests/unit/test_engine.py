@@ -9,7 +9,7 @@ import trio
 from forward import ConfigError, ListenError, Target
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
-from forward.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
 from tests.support.apiserver import Apiserver
 from tests.support.clients import free_port
 from tests.support.exchange import greet

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from forward.dial import dialers as dialers_module
 from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
-from forward.errors import ConfigError
 from forward.forwarders.gateway import GatewayForwarder, addresses, socks
 from forward.forwarders.gateway import token as token_module
 from forward.forwarders.gateway.policy import Policy
@@ -23,8 +22,9 @@ from forward.forwarders.http.handler import access_log
 from forward.forwarders.registry import read_options
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
-from forward.spec import ClusterSpec, ForwardSpec, Listen
-from forward.target import Target
+from forward.model.errors import ConfigError
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen
+from forward.model.target import Target
 from forward.transports.apiproxy import proxy_prefix
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import echo, web

@@ -15,11 +15,11 @@ from forward.daemon.rows import notes
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe, objections
-from forward.errors import ForwardError, Timeout, Unauthorized
 from forward.kube.watch import WATCH_SECONDS
 from forward.library import response  # noqa: F401  # it defines an error
-from forward.spec import ClusterSpec, ForwardSpec
-from forward.target import Target
+from forward.model.errors import ForwardError, Timeout, Unauthorized
+from forward.model.spec import ClusterSpec, ForwardSpec
+from forward.model.target import Target
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import echo
 from tests.support.running import save

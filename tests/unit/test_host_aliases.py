@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from forward.config.load import parse_config
-from forward.errors import ConfigError
 from forward.manifests.rbac import forward_rights, role_rules
-from forward.names import host_aliases
+from forward.model.errors import ConfigError
+from forward.model.names import host_aliases
 from tests.support.chart import needs_helm, of_kind, only, render
 from tests.support.cluster import CommandFailed
 from tests.support.inject import pod, pod_spec, with_config

@@ -17,11 +17,11 @@ from forward.config.load import parse_config
 from forward.daemon import missing
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
-from forward.errors import ConfigError, ListenError, NotFound
-from forward.names import address_for, host_aliases, parse_hostname
+from forward.model.errors import ConfigError, ListenError, NotFound
+from forward.model.names import address_for, host_aliases, parse_hostname
+from forward.model.spec import ClusterSpec, Listen
+from forward.model.target import Target
 from forward.net.listen import Listener
-from forward.spec import ClusterSpec, Listen
-from forward.target import Target
 from tests.support.apiserver import Apiserver
 from tests.support.running import examples, save
 

@@ -9,8 +9,8 @@ import yaml
 
 from forward.cli.inject import inject as command
 from forward.config.load import parse_config
-from forward.errors import ConfigError
-from forward.spec import Listen
+from forward.model.errors import ConfigError
+from forward.model.spec import Listen
 from tests.support.chart import load_objects, of_kind, only
 from tests.support.inject import CONFIG, json_stream, pod, pod_spec, with_config
 

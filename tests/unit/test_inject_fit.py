@@ -9,8 +9,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from forward.errors import ConfigError
-from forward.spec import parse_quantity
+from forward.model.errors import ConfigError
+from forward.model.spec import parse_quantity
 from tests.support.chart import load_objects, of_kind, only
 from tests.support.inject import json_stream, pod, pod_spec, with_config
 

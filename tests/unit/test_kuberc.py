@@ -3,8 +3,8 @@
 import pytest
 
 from forward.credentials.cache import Credentials
-from forward.errors import ConfigError, CredentialsError
-from forward.spec import ClusterSpec
+from forward.model.errors import ConfigError, CredentialsError
+from forward.model.spec import ClusterSpec
 from tests.support.credentials import Plugin, authorization, document
 
 HEAD = "apiVersion: kubectl.config.k8s.io/v1beta1\nkind: Preference\n"

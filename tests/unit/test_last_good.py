@@ -4,10 +4,10 @@ import pytest
 import trio
 
 from forward.credentials import cache
-from forward.errors import Unauthorized
 from forward.http.messages import Body, Request
 from forward.kube.client import ApiClient
-from forward.spec import ClusterSpec
+from forward.model.errors import Unauthorized
+from forward.model.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 from tests.support.credentials import replace_file
 from tests.support.exchange import web

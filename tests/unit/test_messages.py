@@ -12,7 +12,7 @@ from forward import Refused, Target
 from forward.forwarders.http.failures import failure_response
 from forward.forwarders.http.routes import Routes, host_name
 from forward.http.messages import end_to_end
-from forward.spec import Route
+from forward.model.spec import Route
 from forward.transports.apiproxy import confine
 
 segments = st.sampled_from(

@@ -8,7 +8,7 @@ import trio
 
 import forward
 from forward import Target, Tls
-from forward.plan import plan
+from forward.model.plan import plan
 from tests.support.apiserver import Apiserver
 from tests.support.clients import fetch
 from tests.support.cluster import ROOT

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 from forward.net.proxy_env import Proxy, choose_proxy, listed, read_proxy_vars_from_env
 from tests.support.environment import set_environment
 

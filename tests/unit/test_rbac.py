@@ -1,9 +1,9 @@
 import pytest
 
 from forward.manifests.rbac import forward_rights, role_rules, target_rights
-from forward.spec import ForwardSpec, Route
-from forward.target import Target
-from forward.tls import Tls
+from forward.model.spec import ForwardSpec, Route
+from forward.model.target import Target
+from forward.model.tls import Tls
 
 LOOK, ANY = "list,watch", "get,create,update,patch,delete"
 SLICES, TUNNEL = f"{LOOK} endpointslices.discovery.k8s.io", "create pods/portforward"

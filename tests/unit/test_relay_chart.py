@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from forward.cli.relay import relay
-from forward.plan import RELAY_LABEL, RELAY_PORT
+from forward.model.plan import RELAY_LABEL, RELAY_PORT
 from forward.relay.policy import Rule
 from tests.support.chart import helm, needs_helm, of_kind, only, render
 from tests.support.cluster import ROOT, CommandFailed

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.errors import ConfigError, NotAllowed
+from forward.model.errors import ConfigError, NotAllowed
 from forward.relay.policy import Policy, Rule
 
 OWN = ip_address("10.0.0.9")

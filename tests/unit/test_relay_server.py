@@ -13,14 +13,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forward.concurrency.nurseries import open_background
-from forward.errors import Cut, NotAllowed, Overloaded, Refused, Timeout, TunnelLost, Unavailable, Unsupported
+from forward.model.errors import (
+    Cut,
+    NotAllowed,
+    Overloaded,
+    Refused,
+    Timeout,
+    TunnelLost,
+    Unavailable,
+    Unsupported,
+)
+from forward.model.spec import Listen
 from forward.net.listen import Listener
 from forward.net.sockets import connect_tcp
 from forward.net.stream import Layer
 from forward.relay.admin import Admin
 from forward.relay.serve import open_server
 from forward.relay.server import Limits
-from forward.spec import Listen
 from forward.transports.relay import carrier
 from forward.transports.relay.carrier import read_greeting
 from forward.transports.relay.client import Client

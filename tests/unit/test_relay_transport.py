@@ -20,13 +20,13 @@ from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.dial import fallback
+from forward.model.plan import RELAY_LABEL, RELAY_PORT, is_verified
+from forward.model.spec import ClusterSpec, Listen
 from forward.net.budget import budget
 from forward.net.listen import Listener
 from forward.net.sockets import connect_tcp
-from forward.plan import RELAY_LABEL, RELAY_PORT, is_verified
 from forward.relay.serve import open_server
 from forward.relay.server import Limits
-from forward.spec import ClusterSpec, Listen
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import greet, web
 from tests.support.process import FORWARD, Process

@@ -20,8 +20,8 @@ from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.daemon.table import _Frame, _layout
+from forward.model.spec import ClusterSpec
 from forward.net.budget import budget
-from forward.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 from tests.support.clients import free_port, is_listening
 from tests.support.exchange import greet

@@ -7,10 +7,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forward.errors import ConfigError
 from forward.manifests.documents import Document, join_documents, split_documents
 from forward.manifests.splice import splice
 from forward.manifests.tree import read_json, read_yaml
+from forward.model.errors import ConfigError
 
 KEYS = st.sampled_from("abcde")
 TEXTS = st.text("a: #-\n\t'\"0,[é😀", max_size=6) | st.sampled_from(["on", "1:30", "010", "~", "a\n\nb\n"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from forward.config.text import MAX_BYTES, decode_text, read_text
 from forward.config.yaml import load_yaml
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 json_values = st.recursive(

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from forward import ConfigError, Target
 from forward.cli.ports import parse_port_pair
-from forward.errors import printable, ungrouped
-from forward.spec import Listen, parse_duration
-from forward.target import KINDS, parse_selector
+from forward.model.errors import printable, ungrouped
+from forward.model.spec import Listen, parse_duration
+from forward.model.target import KINDS, parse_selector
 
 words = st.from_regex(r"[a-z]([a-z0-9-]{0,8}[a-z0-9])?", fullmatch=True)
 ports = st.integers(1, 65535)

@@ -9,11 +9,11 @@ import pytest
 import trio
 
 from forward.credentials.cache import Credentials
-from forward.errors import Forbidden, ForwardError
 from forward.kube import watch as watch_module
 from forward.kube.client import ApiClient
 from forward.kube.watch import Query, Watch, list_all
-from forward.spec import ClusterSpec
+from forward.model.errors import Forbidden, ForwardError
+from forward.model.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
 
 PODS = Query("/api/v1/namespaces/default/pods")

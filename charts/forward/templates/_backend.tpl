@@ -1,4 +1,4 @@
-{{/* A target's TLS and credentials, by the rules of forward/plan.py. These two are not empty if true. */}}
+{{/* A target's TLS and credentials, by the rules of forward/model/plan.py. These two are not empty if true. */}}
 {{- define "forward.isVerified" -}}
 {{- $isHttpsHost := and (eq (.kind | default "" | lower) "host") (eq (.scheme | default "") "https") -}}
 {{- if ternary (ne (toString (.tls).verify) "false") (or $isHttpsHost (hasPrefix "https:" (.url | default "" | lower))) (hasKey . "tls") }}yes{{ end -}}

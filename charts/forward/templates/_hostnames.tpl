@@ -1,4 +1,4 @@
-{{/* For a parent chart too: items for its pod's hostAliases, by the rules of forward/names.py. */}}
+{{/* For a parent chart too: items for its pod's hostAliases, by the rules of forward/model/names.py. */}}
 {{- define "forward.hostAliases" -}}
 {{- $order := list -}}
 {{- $names := dict -}}

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from forward.errors import ConfigError, printable
 from forward.forwarders.http.failures import Rejection
-from forward.names import target_for_host
-from forward.target import Scheme, Target
+from forward.model.errors import ConfigError, printable
+from forward.model.names import target_for_host
+from forward.model.target import Scheme, Target
 
 _AUTHORITY = re.compile(rb"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+?)\.?)(?::([0-9]{0,5}))?")
 _PROXY_PATH = re.compile(

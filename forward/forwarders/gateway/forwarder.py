@@ -4,7 +4,6 @@ import os
 
 import trio
 
-from forward.errors import ConfigError
 from forward.forwarders.context import Context, EngineContext
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
@@ -13,8 +12,9 @@ from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.forwarder import HttpServer
 from forward.forwarders.http.handler import DRAINING_TICKS, FIRST_REQUEST_TICKS
 from forward.forwarders.registry import read_options
+from forward.model.errors import ConfigError
+from forward.model.spec import ForwardSpec
 from forward.net.stream import Stream
-from forward.spec import ForwardSpec
 from forward.wire import socks
 
 _DEFAULTS = {

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from forward.errors import ConfigError, printable
 from forward.forwarders.http.failures import Rejection
-from forward.plan import TRANSPORTS, transports_reaching
-from forward.target import Target
+from forward.model.errors import ConfigError, printable
+from forward.model.plan import TRANSPORTS, transports_reaching
+from forward.model.target import Target
 from forward.transports.apiproxy import confine
 
 # What a sidecar's admin server keeps for its own pod.

@@ -9,9 +9,9 @@ from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.forwarder import to_origin_form
 from forward.http.messages import Header, Headers, Request, end_to_end, header, without
+from forward.model.spec import Listen, is_loopback
+from forward.model.target import Target
 from forward.net.stream import Stream
-from forward.spec import Listen, is_loopback
-from forward.target import Target
 
 _CLUSTER = b"x-cluster-id"
 _LOGINS = (b"proxy-authorization", b"authorization")

@@ -2,7 +2,6 @@
 
 import trio
 
-from forward.errors import ClientCut, Cut, ForwardError, printable
 from forward.forwarders.context import EngineContext
 from forward.forwarders.gateway.addresses import cluster_host
 from forward.forwarders.gateway.policy import Policy
@@ -10,9 +9,10 @@ from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.downstream import lingering_close
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.handler import access_log
+from forward.model.errors import ClientCut, Cut, ForwardError, printable
+from forward.model.target import Target, join_host_port
 from forward.net.pump import pump
 from forward.net.stream import Stream
-from forward.target import Target, join_host_port
 from forward.wire.socks import Reply, SocksError, SocksServer, encode_reply
 
 HANDSHAKE_SECONDS = 10

@@ -13,7 +13,7 @@ import trio
 
 from forward.concurrency.threads import start_thread
 from forward.config.text import read_text
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 log = logging.getLogger("forward")
 

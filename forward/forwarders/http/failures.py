@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from http import HTTPStatus
 
-from forward.errors import ForwardError, printable
 from forward.http.messages import Header
+from forward.model.errors import ForwardError, printable
 from forward.wire.http1 import response_head
 
 # By `ForwardError.reason`: the status, and the error type of RFC 9209.

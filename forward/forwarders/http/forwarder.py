@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import trio
 
-from forward.errors import ConfigError, ForwardError
 from forward.forwarders.context import Context, EngineContext
 from forward.forwarders.http.downstream import Downstream, lingering_close
 from forward.forwarders.http.failures import Rejection, failure_response
@@ -15,10 +14,11 @@ from forward.forwarders.http.outbox import Outbox
 from forward.forwarders.http.routes import Routes, host_name
 from forward.forwarders.registry import read_options
 from forward.http.messages import Request, end_to_end, header, without
+from forward.model.errors import ConfigError, ForwardError
+from forward.model.spec import ForwardSpec
+from forward.model.target import Target
 from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
-from forward.spec import ForwardSpec
-from forward.target import Target
 
 _ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#@]+)(.*)", re.IGNORECASE)
 

@@ -7,16 +7,16 @@ from time import perf_counter
 
 import trio
 
-from forward.errors import ClientCut, Cut, ForwardError, Unsupported, copy_error, printable, ungrouped
 from forward.forwarders.context import EngineContext
 from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream, lingering_close
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.http.messages import Headers, Request, end_to_end
+from forward.model.errors import ClientCut, Cut, ForwardError, Unsupported, copy_error, printable, ungrouped
+from forward.model.plan import plan
+from forward.model.target import Target
 from forward.net.pump import pump
 from forward.net.sockets import socket_under
 from forward.net.stream import Stream
-from forward.plan import plan
-from forward.target import Target
 
 access_log = logging.getLogger("forward.access")
 

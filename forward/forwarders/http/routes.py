@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from forward.spec import Route
-from forward.target import encode_path
+from forward.model.spec import Route
+from forward.model.target import encode_path
 
 
 class Routes:

@@ -2,8 +2,8 @@
 
 import re
 
-from forward.errors import Cut, ForwardError, PodGone, Refused, printable
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import Cut, ForwardError, PodGone, Refused, printable
 
 _PREAMBLE = re.compile(
     r"^error forwarding port \d+ to pod [^:]*: "

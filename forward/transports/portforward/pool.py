@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import trio
 
 from forward.concurrency.breaker import CircuitBreaker
-from forward.errors import ForwardError, PodGone, as_forward_error, copy_error
 from forward.kube.endpoint import Endpoint
 from forward.kube.status import is_transient
+from forward.model.errors import ForwardError, PodGone, as_forward_error, copy_error
 from forward.transports.portforward.channel import Channel
 from forward.transports.portforward.lingering import Lingering
 from forward.transports.portforward.tunnel import Tunnel

@@ -7,8 +7,8 @@ import trio
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import Right
-from forward.spec import Timeouts
-from forward.target import Target
+from forward.model.spec import Timeouts
+from forward.model.target import Target
 from forward.transports.interface import StreamTransport
 from forward.transports.portforward.channel import Channel
 from forward.transports.portforward.lingering import Lingering

@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing, suppress
 
 import trio
 
-from forward.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
 from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
 from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
+from forward.model.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
 from forward.net.stream import Stream
 
 UPGRADE_SECONDS = 10

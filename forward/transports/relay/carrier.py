@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 
 from forward.concurrency.nurseries import open_background
-from forward.errors import Cut, ForwardError
+from forward.model.errors import Cut, ForwardError
 from forward.net.budget import budget
 from forward.net.stream import SLICE, Stream
 from forward.transports.relay.stream import RelayStream

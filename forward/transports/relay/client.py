@@ -7,7 +7,7 @@ from contextlib import suppress
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.errors import (
+from forward.model.errors import (
     Cut,
     ForwardError,
     PodGone,

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from forward.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
 from forward.kube.client import ApiClient, Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.watch import Query, Watch
-from forward.plan import RELAY_LABEL, RELAY_PORT
+from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
+from forward.model.plan import RELAY_LABEL, RELAY_PORT
 
 
 class RelayPods:

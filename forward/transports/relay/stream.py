@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from forward.errors import (
+from forward.model.errors import (
     Cut,
     ForwardError,
     NotAllowed,

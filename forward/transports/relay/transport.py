@@ -7,7 +7,6 @@ from functools import partial
 
 import trio
 
-from forward.errors import ForwardError, NotFound, copy_error
 from forward.http.client import Connection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
@@ -15,9 +14,10 @@ from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import Right
 from forward.kube.status import is_transient
+from forward.model.errors import ForwardError, NotFound, copy_error
+from forward.model.spec import Timeouts
+from forward.model.target import Target
 from forward.net.stream import Layer, Stream
-from forward.spec import Timeouts
-from forward.target import Target
 from forward.transports.interface import StreamTransport
 from forward.transports.portforward import PortForward
 from forward.transports.relay.carrier import Carrier, window_budget

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any
 
-from forward.errors import ConfigError
-from forward.spec import ForwardSpec, Listen
-from forward.target import Target
+from forward.model.errors import ConfigError
+from forward.model.spec import ForwardSpec, Listen
+from forward.model.target import Target
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _SERVICE = re.compile(

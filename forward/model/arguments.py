@@ -7,7 +7,7 @@ from datetime import date
 from types import UnionType
 from typing import Any, Protocol
 
-from forward.errors import ConfigError
+from forward.model.errors import ConfigError
 
 FilePath = str | os.PathLike[str]
 

@@ -11,10 +11,10 @@ from difflib import get_close_matches
 from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
-from forward.arguments import OBJECT_NAME, FilePath, Model, as_dict, check_path, check_text, check_type
-from forward.errors import ConfigError
-from forward.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
-from forward.tls import Tls, check_tls
+from forward.model.arguments import OBJECT_NAME, FilePath, Model, as_dict, check_path, check_text, check_type
+from forward.model.errors import ConfigError
+from forward.model.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
+from forward.model.tls import Tls, check_tls
 
 Scheme = Literal["http", "https"]
 Balance = Literal["auto", "spread", "one"]

@@ -2,8 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
-from forward.arguments import OBJECT_NAME, FilePath, check_path, check_text, check_type
-from forward.errors import ConfigError
+from forward.model.arguments import OBJECT_NAME, FilePath, check_path, check_text, check_type
+from forward.model.errors import ConfigError
 
 SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
 

@@ -6,9 +6,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from forward.errors import ConfigError, NeedsRelay
-from forward.plan import plan
-from forward.target import Target, join_host_port
+from forward.model.errors import ConfigError, NeedsRelay
+from forward.model.plan import plan
+from forward.model.target import Target, join_host_port
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
