@@ -12,17 +12,17 @@ if TYPE_CHECKING:
     from forward import aio as aio
     from forward import httpx as httpx
     from forward import sync as sync
+    from forward.calls.exchange import StreamResponse as StreamResponse
+    from forward.calls.response import Headers as Headers
+    from forward.calls.response import Response as Response
+    from forward.calls.response import ResponseError as ResponseError
     from forward.cluster import Cluster as Cluster
     from forward.cluster import LocalPort as LocalPort
     from forward.cluster import connect as connect
     from forward.forwarders.context import Context as Context
     from forward.forwarders.context import Forwarder as Forwarder
     from forward.kube.watch import Event as Event
-    from forward.library.exchange import StreamResponse as StreamResponse
     from forward.library.resource import Resource as Resource
-    from forward.library.response import Headers as Headers
-    from forward.library.response import Response as Response
-    from forward.library.response import ResponseError as ResponseError
     from forward.manifests.publish import reconcile_ingress as reconcile_ingress
     from forward.model.errors import ApiError as ApiError
     from forward.model.errors import ConfigError as ConfigError
@@ -58,9 +58,9 @@ else:
         ),
         "forwarders.context": "Context Forwarder",
         "kube.watch": "Event",
-        "library.exchange": "StreamResponse",
+        "calls.exchange": "StreamResponse",
         "library.resource": "Resource",
-        "library.response": "Headers Response ResponseError",
+        "calls.response": "Headers Response ResponseError",
         "manifests.publish": "reconcile_ingress",
         "net.proxy_env": "read_proxy_vars_from_env",
         "net.pump": "pump",

@@ -8,16 +8,17 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from forward import cluster
+from forward.calls import exchange
+from forward.calls.call import Call, Content, Options, prepare
+from forward.calls.lifetime import DEFAULT_TIMEOUT
+from forward.calls.response import Response, ResponseHead
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
-from forward.library import exchange, resource
+from forward.library import resource
 from forward.library.awaiting import enter, lend, open_portal, run
-from forward.library.call import Call, Content, Options, prepare
 from forward.library.facade import Facade, Inner, adapt_function, adapt_method
-from forward.library.far_stream import FarStream
-from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.library.portal import Portal
-from forward.library.response import Response, ResponseHead
+from forward.library.portal_stream import PortalStream
 from forward.model.target import Selector, Target
 
 __all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
@@ -114,7 +115,7 @@ class Cluster(Facade[cluster.Cluster]):
     async def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
-        far = await run(self._portal, partial(FarStream.open, self._lifetime, opening), FarStream.abort)
+        far = await run(self._portal, partial(PortalStream.open, self._lifetime, opening), PortalStream.abort)
         return Stream(self._portal, far)
 
     api = adapt_method(cluster.Cluster.api, Resource)
@@ -154,11 +155,11 @@ class StreamResponse(ResponseHead):
         return await run(self._portal, partial(self._inner.read, max_size), self._inner.put_back)
 
 
-class Stream(Facade[FarStream]):
+class Stream(Facade[PortalStream]):
     """Bytes to and from a pod, for one sender and one receiver at a time."""
 
-    send_all = _verb(FarStream.send_all)
-    send_eof = _verb(FarStream.send_eof)
+    send_all = _verb(PortalStream.send_all)
+    send_eof = _verb(PortalStream.send_eof)
 
     async def receive_some(self, max_bytes: int | None = None, *, timeout: float | None = None) -> bytes:
         """Wait for bytes; `b""` is the end."""

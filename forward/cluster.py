@@ -9,15 +9,15 @@ from typing import Any, Unpack
 
 import trio
 
+from forward.calls import exchange
+from forward.calls.call import Call, Content, Options, prepare
+from forward.calls.exchange import StreamResponse
+from forward.calls.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open_lifetime, seconds
+from forward.calls.response import Response
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
-from forward.library import exchange
-from forward.library.call import Call, Content, Options, prepare
-from forward.library.exchange import StreamResponse
-from forward.library.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open_lifetime, seconds
 from forward.library.resource import Resource
-from forward.library.response import Response
 from forward.model.arguments import check_text, check_type
 from forward.model.errors import ConfigError
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts

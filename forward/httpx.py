@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 
 from forward import aio, cluster, sync
-from forward.library.call import Call, Limits
-from forward.library.exchange import StreamResponse
-from forward.library.response import ResponseHead
+from forward.calls.call import Call, Limits
+from forward.calls.exchange import StreamResponse
+from forward.calls.response import ResponseHead
 from forward.model import target
 from forward.model.arguments import FilePath, check_path
 from forward.model.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout

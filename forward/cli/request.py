@@ -13,12 +13,12 @@ from typing import Any
 import click
 
 from forward import sync
+from forward.calls.call import prepare
+from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cluster import open_cluster
-from forward.library.call import prepare
-from forward.library.lifetime import DEFAULT_TIMEOUT
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target

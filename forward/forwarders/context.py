@@ -22,9 +22,9 @@ from forward.net.stream import Stream, confirmed
 
 # No built-in forwarder uses the library, so it is imported when a plug-in first does.
 if TYPE_CHECKING:
-    from forward.library.call import Content, Options
-    from forward.library.exchange import StreamResponse
-    from forward.library.response import Response
+    from forward.calls.call import Content, Options
+    from forward.calls.exchange import StreamResponse
+    from forward.calls.response import Response
 
 log = logging.getLogger("forward")
 
@@ -59,7 +59,7 @@ class Context(ABC):
         **options: Unpack[Options],
     ) -> Response:
         """As `Cluster.request`."""
-        from forward.library import call, exchange, lifetime
+        from forward.calls import call, exchange, lifetime
 
         prepared = call.prepare(method, target, path, content, **options)
         async with lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope:
@@ -76,7 +76,7 @@ class Context(ABC):
         **options: Unpack[Options],
     ) -> AsyncIterator[StreamResponse]:
         """As `Cluster.stream`."""
-        from forward.library import call, exchange, lifetime
+        from forward.calls import call, exchange, lifetime
 
         prepared = call.prepare(method, target, path, content, **options)
         async with (

@@ -1,4 +1,4 @@
-"""What a `Cluster` is made of: requests, responses and API resources, all under trio.
+"""The parts of the library that plug-ins do not share: API resources, and the portal.
 
-`portal` runs them in a thread for `forward.sync` and `forward.aio`, which add no behaviour of their own.
+The portal runs a `Cluster` in a thread for `forward.sync` and `forward.aio`, which add no behaviour.
 """

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TypeVar
 
-from forward.library.call import Call
+from forward.calls.call import Call
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Portal
 from forward.model.errors import ConfigError, Cut
 

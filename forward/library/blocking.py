@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from forward.library.call import Call
+from forward.calls.call import Call
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Job, Portal
 from forward.model.errors import ConfigError
 

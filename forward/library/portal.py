@@ -11,8 +11,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import trio
 
+from forward.calls.lifetime import ended
 from forward.concurrency.threads import in_thread
-from forward.library.lifetime import ended
 from forward.model.errors import ConfigError
 
 T = TypeVar("T")

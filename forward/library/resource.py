@@ -15,12 +15,12 @@ from urllib.parse import quote
 
 import trio
 
+from forward.calls.call import encode_json
+from forward.calls.lifetime import Lifetime, seconds
 from forward.kube.client import Object
 from forward.kube.discovery import ResourceType, parse_api_version
 from forward.kube.status import is_transient
 from forward.kube.watch import PAGE_SIZE, Event, Query, Watch, list_all
-from forward.library.call import encode_json
-from forward.library.lifetime import Lifetime, seconds
 from forward.model.arguments import Model, as_dict, check_text, check_type
 from forward.model.errors import ApiError, ConfigError, ForwardError, NotFound, Timeout, copy_error
 from forward.model.target import Selector, parse_selector

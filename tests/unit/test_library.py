@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import forward
 from forward import Target
-from forward.library.call import prepare
+from forward.calls.call import prepare
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import Peer, echo, web
 from tests.support.styles import STYLES, leaving_nothing

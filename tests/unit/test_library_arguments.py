@@ -10,7 +10,7 @@ from kubernetes import client
 
 import forward
 from forward import Target, Tls
-from forward.library.call import encode_json
+from forward.calls.call import encode_json
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import echo, web
 

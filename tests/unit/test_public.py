@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import forward
-from forward.library.call import Options, prepare
+from forward.calls.call import Options, prepare
 
 ROOT = Path(__file__).parents[2]
 DATA = Path(__file__).with_name("data")

@@ -6,12 +6,12 @@ from typing import Self
 
 import trio
 
-from forward.library.lifetime import Lifetime
+from forward.calls.lifetime import Lifetime
 from forward.model.errors import ConfigError
 from forward.net.stream import Stream
 
 
-class FarStream:
+class PortalStream:
     """Its user has no cancel scopes, and does not know trio's exceptions."""
 
     def __init__(self, lifetime: Lifetime, stream: Stream) -> None:

@@ -7,11 +7,11 @@ from typing import Literal, Self
 
 import trio
 
+from forward.calls.call import Call
+from forward.calls.lifetime import Lifetime
+from forward.calls.response import Headers, Response, ResponseError, ResponseHead
 from forward.http.client import ClientResponse
 from forward.http.messages import MAX_SIZE, Body, Request, header
-from forward.library.call import Call
-from forward.library.lifetime import Lifetime
-from forward.library.response import Headers, Response, ResponseError, ResponseHead
 from forward.model.arguments import check_type
 from forward.model.errors import ConfigError, Cut, ForwardError, Timeout
 from forward.model.spec import Timeouts

@@ -8,8 +8,8 @@ from types import EllipsisType
 from typing import Any, NamedTuple, TypedDict
 from urllib.parse import quote, urlencode
 
+from forward.calls.lifetime import DEFAULT_TIMEOUT, check_target, seconds
 from forward.http.messages import Headers, header, without
-from forward.library.lifetime import DEFAULT_TIMEOUT, check_target, seconds
 from forward.model.arguments import as_dict
 from forward.model.errors import ConfigError
 from forward.model.target import Target
