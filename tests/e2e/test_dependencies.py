@@ -14,13 +14,13 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECLARED = [Requirement(each) for each in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["httpx"]]
 # Between them, these use every dependency. All other tests run on the newest releases.
 SAMPLE = [
-    "tests/unit/test_cli_surface.py::test_a_switch_takes_every_value_that_go_does",
-    "tests/unit/test_config.py::test_a_version_1_file_keeps_its_meaning",
-    "tests/unit/test_text.py",
-    "tests/unit/test_splice.py::test_an_addition_follows_the_text_around_it",
-    "tests/unit/test_credentials_official.py",
-    "tests/unit/test_library_arguments.py",
-    "tests/unit/test_library_httpx.py",
+    "tests/unit/cli/test_surface.py::test_a_switch_takes_every_value_that_go_does",
+    "tests/unit/config/test_config.py::test_a_version_1_file_keeps_its_meaning",
+    "tests/unit/config/test_text.py",
+    "tests/unit/manifests/test_splice.py::test_an_addition_follows_the_text_around_it",
+    "tests/unit/credentials/test_official.py",
+    "tests/unit/library/test_arguments.py",
+    "tests/unit/library/test_httpx.py",
     "tests/e2e/test_admin.py::test_the_metrics_count_what_happened",
     "tests/e2e/test_egress.py::test_a_prefix_behind_a_gateway_that_passes_only_websocket_upgrades",
     "tests/e2e/test_run.py::test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards",

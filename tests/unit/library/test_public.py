@@ -11,8 +11,8 @@ from pathlib import Path
 import forward
 from forward.calls.call import Options, prepare
 
-ROOT = Path(__file__).parents[2]
-DATA = Path(__file__).with_name("data")
+ROOT = Path(__file__).parents[3]
+DATA = Path(__file__).parents[1] / "data"
 
 
 def signature(function):

@@ -314,7 +314,7 @@ def test_a_secret_that_may_only_be_got_is_polled(api, seen):
     wait_until(lambda: seen(rest(Tls(secret="client"))) == "bob")
 
 
-SAMPLE = (Path(__file__).parent / "data/config-v1-backends.yaml").read_text()
+SAMPLE = (Path(__file__).parents[1] / "data/config-v1-backends.yaml").read_text()
 
 
 def test_a_config_names_its_files_and_holds_no_key(tmp_path):

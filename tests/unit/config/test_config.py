@@ -26,7 +26,7 @@ from forward.model.spec import (
 from forward.model.target import Target
 from forward.model.tls import Tls
 
-FROZEN = (Path(__file__).parent / "data/config-v1.yaml").read_text()
+FROZEN = (Path(__file__).parents[1] / "data/config-v1.yaml").read_text()
 CA = trustme.CA().cert_pem.bytes().decode()
 FOLDER = Path("/etc/forward")
 

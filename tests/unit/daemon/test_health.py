@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from forward.calls import response  # noqa: F401  # it defines an error
 from forward.concurrency.nurseries import open_background
 from forward.daemon import health, metrics, monitor
 from forward.daemon.rows import notes
@@ -16,7 +17,6 @@ from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe, objections
 from forward.kube.watch import WATCH_SECONDS
-from forward.library import response  # noqa: F401  # it defines an error
 from forward.model.errors import ForwardError, Timeout, Unauthorized
 from forward.model.spec import ClusterSpec, ForwardSpec
 from forward.model.target import Target

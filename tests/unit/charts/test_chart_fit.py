@@ -13,7 +13,7 @@ from tests.support.cluster import run
 
 pytestmark = needs_helm
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 FROZEN = yaml.safe_load((DATA / "values-v1.yaml").read_text())
 WEB = {"forwards": {"web": {"listen": "0.0.0.0:8080", "target": {"name": "web"}}}}
 SIDECAR = {"sidecar": {"enabled": True}}

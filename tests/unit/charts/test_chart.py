@@ -25,7 +25,7 @@ from tests.support.cluster import ROOT, CommandFailed
 
 pytestmark = needs_helm
 
-FROZEN = yaml.safe_load((Path(__file__).parent / "data/values-v1.yaml").read_text())
+FROZEN = yaml.safe_load((Path(__file__).parents[1] / "data/values-v1.yaml").read_text())
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 
 

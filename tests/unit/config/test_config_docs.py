@@ -15,7 +15,7 @@ from tests.schemas import ROOT, generated
 
 PAGE = (ROOT / "docs/config.md").read_text()
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-FROZEN = [path.read_text() for path in sorted((Path(__file__).parent / "data").glob("config-v1*.yaml"))]
+FROZEN = [path.read_text() for path in sorted((Path(__file__).parents[1] / "data").glob("config-v1*.yaml"))]
 SCHEMA = json.loads((ROOT / "docs/forward.schema.json").read_text())
 
 

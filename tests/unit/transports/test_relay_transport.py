@@ -304,7 +304,7 @@ def test_a_wrong_host_is_refused_with_its_cure(text, options, words):
 
 
 def test_a_config_that_needs_a_relay_must_name_one_and_the_flag_wins():
-    written = yaml.safe_load((Path(__file__).parent / "data/config-v1-relay.yaml").read_text())
+    written = yaml.safe_load((Path(__file__).parents[1] / "data/config-v1-relay.yaml").read_text())
 
     def load(**changes):
         return parse_config(json.dumps(written | changes), "forward.yaml", Path())

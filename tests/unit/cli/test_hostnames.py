@@ -25,7 +25,7 @@ from forward.net.listen import Listener
 from tests.support.apiserver import Apiserver
 from tests.support.running import examples, save
 
-FROZEN = Path(__file__).parent / "data/config-v1-hostnames.yaml"
+FROZEN = Path(__file__).parents[1] / "data/config-v1-hostnames.yaml"
 RIVALS = "s3157.data.svc", "s6858.data.svc"  # both come to 127.190.244.78
 
 

@@ -14,7 +14,7 @@ from forward.cli import completion
 from forward.cli.main import group
 from tests.support.apiserver import Apiserver
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 SHOWN = "-n --namespace --context --kubeconfig -s --server --token --relay --as -v --verbose"
 KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password --tls-server-name
     --certificate-authority --client-certificate --client-key --insecure-skip-tls-verify --request-timeout

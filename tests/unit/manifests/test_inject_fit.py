@@ -14,7 +14,7 @@ from forward.model.spec import parse_quantity
 from tests.support.chart import load_objects, of_kind, only
 from tests.support.inject import json_stream, pod, pod_spec, with_config
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 OWN = {"serviceAccountName": "own"}
 ELSEWHERE = with_config("listen: 5000, target: {name: a, namespace: data}")
 LOW = with_config("listen: 80, target: {name: a}")
