@@ -8,10 +8,10 @@ import h11
 import trio
 
 from forward.concurrency.threads import in_thread
-from forward.daemon.admin_server import METRICS_TYPE, AdminServer, Answer
 from forward.daemon.state import State
 from forward.daemon.status import describe, objections
 from forward.forwarders.http.routes import host_name
+from forward.http.server import METRICS_TYPE, AdminServer, Answer
 from forward.model.spec import is_loopback
 from forward.net.sockets import SocketStream
 

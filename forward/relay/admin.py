@@ -8,7 +8,7 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from forward.daemon.admin_server import METRICS_TYPE, AdminServer, Answer
+from forward.http.server import METRICS_TYPE, AdminServer, Answer
 from forward.net.sockets import SocketStream
 from forward.relay.server import Server
 

@@ -6,9 +6,9 @@ from forward.forwarders.context import EngineContext
 from forward.forwarders.gateway.addresses import cluster_host
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http.downstream import lingering_close
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.handler import access_log
+from forward.http.server import lingering_close
 from forward.model.errors import ClientCut, Cut, ForwardError, printable
 from forward.model.target import Target, join_host_port
 from forward.net.pump import pump

@@ -1,21 +1,16 @@
 """The client's side of an HTTP connection: requests in, responses out."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-
-import trio
 
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.outbox import Outbox
 from forward.http.client import ClientResponse
 from forward.http.messages import Body, Header, Headers, Request, end_to_end, without
-from forward.model.errors import ClientCut, Cut, ForwardError
+from forward.model.errors import ClientCut, ForwardError
 from forward.net.stream import Stream
 from forward.wire.http1 import Malformed, Reader, Truncated, chunk, last_chunk, response_head
 
 MAX_HEAD = 64 * 1024
-# Closing with unread input would reset the connection, and the client might lose its answer.
-LINGER_SECONDS = 5
 
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\n"
 
@@ -142,13 +137,3 @@ def _translate(error: Malformed | Truncated) -> ForwardError:
     if isinstance(error, Truncated):
         return ClientCut("the client left in the middle of a request")
     return Rejection(f"the request is not valid HTTP/1.1: {error}", error.status)
-
-
-async def lingering_close(stream: Stream, words: bytes = b"") -> None:
-    """Send `words`, end our side, and let the client finish what it was sending."""
-    with suppress(Cut), trio.move_on_after(LINGER_SECONDS):
-        if words:
-            stream.write(words)
-        await stream.send_eof()
-        while await stream.receive():
-            pass

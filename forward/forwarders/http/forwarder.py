@@ -7,13 +7,14 @@ from contextlib import suppress
 import trio
 
 from forward.forwarders.context import Context, EngineContext
-from forward.forwarders.http.downstream import Downstream, lingering_close
+from forward.forwarders.http.downstream import Downstream
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.forwarders.http.handler import Handler, Router
 from forward.forwarders.http.outbox import Outbox
 from forward.forwarders.http.routes import Routes, host_name
 from forward.forwarders.registry import read_options
 from forward.http.messages import Request, end_to_end, header, without
+from forward.http.server import lingering_close
 from forward.model.errors import ConfigError, ForwardError
 from forward.model.spec import ForwardSpec
 from forward.model.target import Target

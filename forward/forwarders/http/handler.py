@@ -8,9 +8,10 @@ from time import perf_counter
 import trio
 
 from forward.forwarders.context import EngineContext
-from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream, lingering_close
+from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.http.messages import Headers, Request, end_to_end
+from forward.http.server import lingering_close
 from forward.model.errors import ClientCut, Cut, ForwardError, Unsupported, copy_error, printable, ungrouped
 from forward.model.plan import plan
 from forward.model.target import Target

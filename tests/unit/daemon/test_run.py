@@ -14,12 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forward
-from forward.daemon import admin, admin_server, ingress, reload
+from forward.daemon import admin, ingress, reload
 from forward.daemon.rows import HEADINGS, cells, size
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.daemon.table import _Frame, _layout
+from forward.http import server
 from forward.model.spec import ClusterSpec
 from forward.net.budget import budget
 from tests.support.apiserver import Apiserver
@@ -259,7 +260,7 @@ def test_the_admin_routes_are_the_promised_ones():
         (b"GET /quit HTTP/1.1\r\nHost: localhost", 405),
         (b"GET / HTTP/1.1\r\nHost: localhost", 404),
         (b"\x16\x03\x01", 400),
-        (b"GET /livez HTTP/1.0\r\nX: " + b"x" * admin_server.MAX_HEAD, 431),
+        (b"GET /livez HTTP/1.0\r\nX: " + b"x" * server.MAX_HEAD, 431),
     ],
     ids=lambda value: str(value)[:60],
 )
@@ -271,15 +272,15 @@ async def test_the_admin_server_answers_only_what_it_should(tmp_path, head, stat
 
 async def test_silent_clients_cannot_keep_a_probe_out(tmp_path):
     async with running(tmp_path, {"admin": {"listen": 0}, "forwards": []}) as process:
-        silent = [await process.connect_to_admin() for _ in range(admin_server.MAX_CONNECTIONS + 1)]
-        with trio.fail_after(admin_server.CONNECTION_SECONDS / 2):
+        silent = [await process.connect_to_admin() for _ in range(server.MAX_CONNECTIONS + 1)]
+        with trio.fail_after(server.CONNECTION_SECONDS / 2):
             assert await silent[0].receive_some() == b""
             answer = await process.ask(b"HEAD /livez HTTP/1.0\r\n\r\n")
         assert answer.startswith(b"HTTP/1.1 200") and answer.endswith(b"\r\n\r\n")
 
 
 async def test_a_silent_admin_client_is_dropped_in_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(admin_server, "CONNECTION_SECONDS", 0.01)
+    monkeypatch.setattr(server, "CONNECTION_SECONDS", 0.01)
     async with running(tmp_path, {"admin": {"listen": 0}, "forwards": []}) as process:
         with trio.fail_after(20):
             assert await (await process.connect_to_admin()).receive_some() == b""

@@ -1,4 +1,4 @@
-"""A small HTTP server for probes and metrics."""
+"""A small HTTP server for probes and metrics, and the way that any of our servers ends a connection."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -10,11 +10,11 @@ from typing import NamedTuple
 import h11
 import trio
 
-from forward.forwarders.http.downstream import lingering_close
 from forward.model.errors import Cut
 from forward.model.spec import Listen
 from forward.net.listen import Listener
 from forward.net.sockets import SocketStream
+from forward.net.stream import Stream
 from forward.wire.http1 import response_head
 
 log = logging.getLogger("forward")
@@ -23,6 +23,8 @@ log = logging.getLogger("forward")
 MAX_CONNECTIONS = 64
 MAX_HEAD = 16 * 1024
 CONNECTION_SECONDS = 10
+# Closing with unread input would reset the connection, and the client might lose its answer.
+LINGER_SECONDS = 5
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -83,6 +85,16 @@ class AdminServer(ABC):
             return None
         answer = await self.answer(request.target.partition(b"?")[0].decode("latin-1"), request, client)
         return await lingering_close(client, _encode(answer, with_body=request.method != b"HEAD"))
+
+
+async def lingering_close(stream: Stream, words: bytes = b"") -> None:
+    """Send `words`, end our side, and let the client finish what it was sending."""
+    with suppress(Cut), trio.move_on_after(LINGER_SECONDS):
+        if words:
+            stream.write(words)
+        await stream.send_eof()
+        while await stream.receive():
+            pass
 
 
 async def _read_head(client: SocketStream) -> h11.Request | None:
