@@ -4,16 +4,17 @@ import importlib
 import json
 import socket
 
-import h11
 import trio
 
 from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
 from forward.daemon.status import describe, objections
 from forward.forwarders.http.routes import host_name
+from forward.http.messages import header
 from forward.http.server import METRICS_TYPE, AdminServer, Answer
 from forward.model.spec import is_loopback
 from forward.net.sockets import SocketStream
+from forward.wire.http1 import Head
 
 _READ = ("GET", "HEAD")
 ROUTES = {
@@ -32,7 +33,7 @@ class Admin(AdminServer):
         self._state = state
         self._scraping = trio.Lock()
 
-    async def answer(self, path: str, request: h11.Request, client: SocketStream) -> Answer:
+    async def answer(self, path: str, request: Head, client: SocketStream) -> Answer:
         state, trusted = self._state, is_trusted(request, client.socket)
         if path not in ROUTES:
             return Answer(404, f"no such path; there are: {', '.join(ROUTES)}\n")
@@ -41,7 +42,7 @@ class Admin(AdminServer):
         if request.method.decode() not in ROUTES[path]:
             allowed = ", ".join(ROUTES[path])
             return Answer(405, f"{path} takes {allowed}\n", headers=[("Allow", allowed)])
-        is_passed_on = b"via" in dict(request.headers)  # as by a gateway, whose client may be anyone
+        is_passed_on = header(request.headers, b"via") is not None  # by a proxy, whose client may be anyone
         match path:
             case "/startup" if state.loaded_at is None:
                 return Answer(503, "starting\n")
@@ -65,10 +66,9 @@ class Admin(AdminServer):
             return Answer(200, await render(self._state), METRICS_TYPE)
 
 
-def is_trusted(request: h11.Request, sock: socket.socket) -> bool:
+def is_trusted(request: Head, sock: socket.socket) -> bool:
     """Whether a request is from a program on this machine, and not from a web page that it shows."""
-    headers = dict(request.headers)
-    if b"origin" in headers:
+    if header(request.headers, b"origin") is not None:
         return False
     if sock.family == socket.AF_UNIX:
         return True
@@ -77,4 +77,5 @@ def is_trusted(request: h11.Request, sock: socket.socket) -> bool:
         ends = [end[0].removeprefix("::ffff:") for end in (sock.getpeername(), sock.getsockname())]
     except OSError:
         return False
-    return all(map(is_loopback, [*ends, host_name(headers.get(b"host", b"localhost"))]))
+    host = header(request.headers, b"host")
+    return all(map(is_loopback, [*ends, "localhost" if host is None else host_name(host)]))

@@ -26,7 +26,7 @@ def cells(forward: dict[str, Any], received: str, sent: str) -> list[str]:
 def notes(status: dict[str, Any]) -> list[str]:
     """What is wrong with the process as a whole."""
     errors = {"not reloaded": status["config"]["error"], "ingress": (status["ingress"] or {}).get("error")}
-    for cluster in status.get("clusters", ()):  # an older process has no such key
+    for cluster in status["clusters"]:
         errors[f"cluster {cluster['name'] or '(default)'} is down"] = cluster["problem"]
     return [printable(f"{subject}: {error}") for subject, error in errors.items() if error]
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import NamedTuple
 
-import h11
 import trio
 
 from forward.model.errors import Cut
@@ -15,7 +14,7 @@ from forward.model.spec import Listen
 from forward.net.listen import Listener
 from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
-from forward.wire.http1 import response_head
+from forward.wire.http1 import Head, Malformed, Reader, Truncated, response_head
 
 log = logging.getLogger("forward")
 
@@ -47,7 +46,7 @@ class AdminServer(ABC):
         self._connections: dict[SocketStream, trio.CancelScope] = {}
 
     @abstractmethod
-    async def answer(self, path: str, request: h11.Request, client: SocketStream) -> Answer: ...
+    async def answer(self, path: str, request: Head, client: SocketStream) -> Answer: ...
 
     def listen(self, listen: Listen | None) -> None:
         """Stop listening, and start again on `listen`, whose hosts are resolved."""
@@ -78,8 +77,9 @@ class AdminServer(ABC):
     async def _converse(self, client: SocketStream) -> None:
         try:
             request = await _read_head(client)
-        except h11.RemoteProtocolError as error:
-            refusal = Answer(error.error_status_hint, "this is not an HTTP/1.1 request of a usual size\n")
+        except (Malformed, Truncated) as error:
+            status = error.status if isinstance(error, Malformed) else 400
+            refusal = Answer(status, "this is not an HTTP/1.1 request of a usual size\n")
             return await lingering_close(client, _encode(refusal))
         if request is None:
             return None
@@ -97,13 +97,11 @@ async def lingering_close(stream: Stream, words: bytes = b"") -> None:
             pass
 
 
-async def _read_head(client: SocketStream) -> h11.Request | None:
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
-    while (event := parser.next_event()) is h11.NEED_DATA:
-        parser.receive_data(await client.receive())
-    if client.bytes_received - len(parser.trailing_data[0]) > MAX_HEAD:
-        raise h11.RemoteProtocolError("the head is too large", 431)
-    return event if isinstance(event, h11.Request) else None
+async def _read_head(client: SocketStream) -> Head | None:
+    reader = Reader(of_requests=True, max_head=MAX_HEAD)
+    while (head := reader.head()) is None and not reader.ended:
+        reader.feed(await client.receive())
+    return head
 
 
 def _encode(answer: Answer, *, with_body: bool = True) -> bytes:

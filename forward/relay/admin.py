@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-import h11
 import trio
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +10,7 @@ from prometheus_client.registry import Collector
 from forward.http.server import METRICS_TYPE, AdminServer, Answer
 from forward.net.sockets import SocketStream
 from forward.relay.server import Server
+from forward.wire.http1 import Head
 
 
 class Admin(AdminServer, Collector):
@@ -19,7 +19,7 @@ class Admin(AdminServer, Collector):
         self._server = server
         self._process = ProcessCollector(registry=None)
 
-    async def answer(self, path: str, request: h11.Request, client: SocketStream) -> Answer:
+    async def answer(self, path: str, request: Head, client: SocketStream) -> Answer:
         if path not in ("/livez", "/readyz", "/metrics"):
             return Answer(404, "no such path; there are: /livez, /readyz, /metrics\n")
         if request.method not in (b"GET", b"HEAD"):
