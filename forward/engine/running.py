@@ -8,7 +8,7 @@ import trio
 
 from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
-from forward.forwarders.context import DialersFor, EngineContext, Forwarder
+from forward.forwarders.context import Context, DialersFor, Forwarder
 from forward.forwarders.stats import Stats
 from forward.model.errors import Cut, ForwardError, Overloaded, Timeout
 from forward.model.spec import ForwardSpec, clusters_needed
@@ -49,7 +49,7 @@ class Forward:
     ) -> None:
         self.spec, self.stats = spec, stats
         self.clusters = {name: dialers_for(name) for name in clusters_needed(spec)}
-        self.context = EngineContext(spec, dialers_for, stats)
+        self.context = Context(spec, dialers_for, stats)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller

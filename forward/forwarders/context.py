@@ -1,9 +1,8 @@
-"""The door between the engine and a forwarder, built in or plugged in."""
+"""What the engine asks of a forwarder, and what it gives one, whether built in or plugged in."""
 
 from __future__ import annotations
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, MutableMapping
 from contextlib import asynccontextmanager
 from time import perf_counter
@@ -36,17 +35,16 @@ LOG_LINES = 20
 LOG_SECONDS = 10
 
 
-class Context(ABC):
-    """What a forward's connections can use."""
+class Context:
+    """What a forward's connections can use. The engine makes one for each forward."""
 
-    spec: ForwardSpec
-    draining = False
-    """Whether the forward is ending, so that a connection should close when that is convenient."""
-    _dialers_for: DialersFor
-
-    @abstractmethod
-    async def open_stream(self, target: Target | None = None) -> trio.abc.HalfCloseableStream:
-        """Connect to the forward's target, or to another."""
+    def __init__(self, spec: ForwardSpec, dialers_for: DialersFor, stats: Stats) -> None:
+        self.spec, self.stats, self._dialers_for = spec, stats, dialers_for
+        self.draining = False
+        """Whether the forward is ending, so that a connection should close when that is convenient."""
+        self._held: dict[Target, Dialer] = {}
+        self._log_renews_at = 0.0
+        self._logged = 0
 
     async def request(
         self,
@@ -90,27 +88,8 @@ class Context(ABC):
         """Its lines go where the process's own do, and name the forward."""
         return _ForwardLog(log.getChild("plugin"), {"forward": self.spec.name})
 
-    @abstractmethod
     def report(self, error: ForwardError) -> None:
         """Count and log a failure that was handled. One that leaves `handle` is reported for you."""
-
-
-class _ForwardLog(logging.LoggerAdapter[logging.Logger]):
-    def process(self, msg: object, kwargs: MutableMapping[str, Any]) -> tuple[str, MutableMapping[str, Any]]:
-        extra = {**(kwargs.get("extra") or {}), **(self.extra or {})}
-        return f"{extra['forward']}: {msg}", {**kwargs, "extra": extra}
-
-
-class EngineContext(Context):
-    """The one `Context` that there is. What it adds is for the engine and the built-in forwarders."""
-
-    def __init__(self, spec: ForwardSpec, dialers_for: DialersFor, stats: Stats) -> None:
-        self.spec, self.stats, self._dialers_for = spec, stats, dialers_for
-        self._held: dict[Target, Dialer] = {}
-        self._log_renews_at = 0.0
-        self._logged = 0
-
-    def report(self, error: ForwardError) -> None:
         if isinstance(error, ClientCut):
             log.debug("%s: %s", self.spec.name, error)
             return
@@ -124,6 +103,7 @@ class EngineContext(Context):
             log.warning("%s: %s%s", self.spec.name, printable(str(error)), more, extra=extra)
 
     async def open_stream(self, target: Target | None = None) -> Stream:
+        """Connect to the forward's target, or to another."""
         started = perf_counter()
         stream = await self.dialer(target).open_stream(self.spec.timeouts)
         self.stats.connect_seconds.observe(perf_counter() - started)
@@ -146,6 +126,12 @@ class EngineContext(Context):
     def release_targets(self) -> None:
         while self._held:
             self._held.popitem()[1].release()
+
+
+class _ForwardLog(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: object, kwargs: MutableMapping[str, Any]) -> tuple[str, MutableMapping[str, Any]]:
+        extra = {**(kwargs.get("extra") or {}), **(self.extra or {})}
+        return f"{extra['forward']}: {msg}", {**kwargs, "extra": extra}
 
 
 class Forwarder(Protocol):

@@ -4,7 +4,7 @@ import os
 
 import trio
 
-from forward.forwarders.context import Context, EngineContext
+from forward.forwarders.context import Context
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.router import GatewayRouter
 from forward.forwarders.gateway.socks import serve_socks
@@ -38,7 +38,7 @@ class GatewayForwarder(HttpServer):
         super().__init__(router, log_access=options["accessLog"])
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
-        assert isinstance(client, Stream) and isinstance(context, EngineContext)
+        assert isinstance(client, Stream)
         if not (start := await _peek(client, context)):
             return
         if self._token:

@@ -2,7 +2,7 @@
 
 import trio
 
-from forward.forwarders.context import EngineContext
+from forward.forwarders.context import Context
 from forward.forwarders.gateway.addresses import cluster_host
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
@@ -32,7 +32,7 @@ _REPLIES = {
 
 
 async def serve_socks(
-    client: Stream, context: EngineContext, policy: Policy, token: Token | None, *, log_access: bool
+    client: Stream, context: Context, policy: Policy, token: Token | None, *, log_access: bool
 ) -> None:
     handshake = SocksServer(token.is_login if token else None)
     try:
@@ -73,7 +73,7 @@ async def _shake_hands(client: Stream, handshake: SocksServer) -> None:
     raise SocksError(f"it did not end within {HANDSHAKE_SECONDS} s")
 
 
-def _log(context: EngineContext, handshake: SocksServer, reply: Reply, target: Target | None) -> None:
+def _log(context: Context, handshake: SocksServer, reply: Reply, target: Target | None) -> None:
     fields = {
         "forward": context.spec.name,
         "method": "SOCKS",

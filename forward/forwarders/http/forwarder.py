@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import trio
 
-from forward.forwarders.context import Context, EngineContext
+from forward.forwarders.context import Context
 from forward.forwarders.http.downstream import Downstream
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.forwarders.http.handler import Handler, Router
@@ -33,7 +33,7 @@ class HttpServer:
         self._outbox = Outbox()
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
-        assert isinstance(client, Stream) and isinstance(context, EngineContext)
+        assert isinstance(client, Stream)
         handler = Handler(
             Downstream(client, self._outbox), context, self._router, log_access=self._log_access
         )

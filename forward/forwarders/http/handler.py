@@ -7,7 +7,7 @@ from time import perf_counter
 
 import trio
 
-from forward.forwarders.context import EngineContext
+from forward.forwarders.context import Context
 from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.http.messages import Headers, Request, end_to_end
@@ -39,9 +39,7 @@ _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTI
 class Handler:
     """Its timeouts are counted by `tick`, which costs a request nothing."""
 
-    def __init__(
-        self, downstream: Downstream, context: EngineContext, router: Router, *, log_access: bool
-    ) -> None:
+    def __init__(self, downstream: Downstream, context: Context, router: Router, *, log_access: bool) -> None:
         self._downstream, self._context = downstream, context
         self._router, self._log_access = router, log_access
         self._scope = trio.CancelScope()

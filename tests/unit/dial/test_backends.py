@@ -165,15 +165,6 @@ def test_explain_does_without_details_where_python_cannot_read_a_certificate(api
     assert examine() == ("portforward", [])
 
 
-def test_a_plugins_own_stand_in_for_the_context_needs_only_the_released_methods():
-    class StandIn(forward.Context):
-        async def open_stream(self, target=None): ...
-
-        def report(self, error): ...
-
-    assert isinstance(StandIn(), forward.Context)
-
-
 def test_a_backend_that_refuses_the_caller_says_so(api, seen):
     async def refuse(stream):
         """Unlike trio's TLS, this sends the alert."""
