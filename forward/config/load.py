@@ -9,10 +9,10 @@ from pathlib import Path
 from forward.config import model
 from forward.config.build import Builder
 from forward.config.place import Place
-from forward.config.text import read_text
 from forward.config.yaml import load_yaml
 from forward.model.errors import ConfigError
 from forward.model.spec import Config, ForwardSpec
+from forward.text.files import read_text
 
 Check = Callable[[ForwardSpec], object]
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, events, tokens
 from ruamel.yaml.error import YAMLError
 
-from forward.config.text import MAX_BYTES
 from forward.model.errors import ConfigError
+from forward.text.files import MAX_BYTES
 
 MAX_DEPTH = 64
 

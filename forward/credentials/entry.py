@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forward.config.text import decode_text, read_text
 from forward.model.errors import ConfigError
+from forward.text.files import decode_text, read_text
 
 
 class Files:

@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 
-from forward.config.text import read_text
 from forward.credentials.entry import Entry
 from forward.model.errors import ConfigError, CredentialsError
+from forward.text.files import read_text
 
 _POLICY, _ALLOWLIST = "credentialPluginPolicy", "credentialPluginAllowlist"
 

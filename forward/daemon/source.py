@@ -5,10 +5,10 @@ from hashlib import sha256
 from pathlib import Path
 
 from forward.config.load import check_file, parse_config, read_ca
-from forward.config.text import read_text
 from forward.forwarders.registry import make_forwarder
 from forward.model.errors import ConfigError
 from forward.model.spec import Config
+from forward.text.files import read_text
 
 Contents = dict[Path, bytes | None]
 """A hash of each file's text, or None for one that cannot be read."""

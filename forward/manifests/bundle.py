@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forward.config.load import parse_config, read_ca
-from forward.config.text import read_text
 from forward.config.yaml import load_yaml
 from forward.forwarders.registry import make_forwarder
 from forward.manifests.container import ADMIN_PORT, CONFIG
 from forward.model.errors import ConfigError
 from forward.model.spec import Config, ForwardSpec, Listen
+from forward.text.files import read_text
 
 BUILT_IN = ("tcp", "http", "gateway")
 

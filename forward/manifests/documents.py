@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from forward.config.text import decode_text
 from forward.manifests.notation import BlockStyle, flow
 from forward.manifests.splice import splice
 from forward.manifests.tree import Node, Unreadable, read_json, read_yaml
 from forward.model.errors import ConfigError
+from forward.text.files import decode_text
 
 MAX_BYTES = 64 * 1024 * 1024
 

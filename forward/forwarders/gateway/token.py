@@ -12,8 +12,8 @@ from pathlib import Path
 import trio
 
 from forward.concurrency.threads import start_thread
-from forward.config.text import read_text
 from forward.model.errors import ConfigError
+from forward.text.files import read_text
 
 log = logging.getLogger("forward")
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.config.text import MAX_BYTES, decode_text, read_text
 from forward.config.yaml import load_yaml
 from forward.model.errors import ConfigError
+from forward.text.files import MAX_BYTES, decode_text, read_text
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 json_values = st.recursive(
