@@ -79,7 +79,7 @@ class _Exchange:
                 limit = self._total
                 what = "answered, but did not finish" if self._phase == "body" else what
             error = Timeout(f"{self.call.target} {what} within {limit:g} s")
-            error.phase = self._phase
+            error.phase, error.may_have_arrived = self._phase, self._phase != "connect"
             raise error
 
     def abort(self) -> None:

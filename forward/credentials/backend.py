@@ -102,7 +102,7 @@ def _pointing_to(source: object) -> Iterator[None]:
     try:
         yield
     except ForwardError as error:
-        raise copy_error(error, f"; check {source}") from None
+        raise copy_error(error, cure=f"check {source}") from None
 
 
 class _LastGood(Generic[T]):

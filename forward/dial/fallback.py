@@ -44,7 +44,8 @@ class Fallback:
     def remember(self, upstream: Upstream, reason: ForwardError | None) -> None:
         """`upstream` has worked: after the failure `reason`, or else as the preferred one."""
         if isinstance(reason, NeedsRelay):
-            reason = NeedsRelay(reason.fact)  # there is one, so the advice goes
+            reason = copy_error(reason)
+            reason.cure = None  # the relay that it asks for is there
         if reason and not self.upstream:
             level = logging.INFO if isinstance(reason, NeedsRelay) else logging.WARNING
             log.log(
@@ -80,9 +81,14 @@ def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) 
     if isinstance(first, NeedsRelay):
         return second
     if first and TRANSPORTS[fallback.name].needs_relay and not isinstance(second, Refused | Cut):
-        return copy_error(first, f"; nor does {fallback.title} work: {second}")
+        return _both(first, fallback, second)
     if isinstance(first, Refused) and isinstance(second, Forbidden | Refused | Unsupported | NoEndpoint):
         return first
     if first and isinstance(second, Forbidden):
-        return copy_error(first, f"; nor does {fallback.title} work: {second}")
+        return _both(first, fallback, second)
     return second
+
+
+def _both(first: ForwardError, fallback: Upstream, second: ForwardError) -> ForwardError:
+    cures = dict.fromkeys(error.cure for error in (first, second) if error.cure)
+    return copy_error(first, f"; nor does {fallback.title} work: {second.fact}", cure=", or ".join(cures))

@@ -54,7 +54,7 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     if isinstance(error, NoEndpoint):
         cause += _why_no_pod(path)
     elif isinstance(error, Forbidden):
-        cause = cause.removesuffix("; grant that in a Role") + "; the Role below would do"
+        cause = f"{error.fact}; the Role below would do"
     elif (
         isinstance(error, Cut | Timeout)
         and "certificate" not in cause

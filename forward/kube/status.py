@@ -6,11 +6,21 @@ from typing import Any
 
 from forward.http.client import ClientResponse
 from forward.http.messages import header
-from forward.model.errors import ApiError, Conflict, Forbidden, Invalid, NotFound, Unauthorized, printable
+from forward.model.errors import (
+    ApiError,
+    Conflict,
+    Forbidden,
+    ForwardError,
+    Invalid,
+    NotFound,
+    Unauthorized,
+    printable,
+)
 
 MAX_STATUS = 64 * 1024
 
 _TYPES = {400: Invalid, 401: Unauthorized, 403: Forbidden, 404: NotFound, 409: Conflict, 422: Invalid}
+_NOT_ACCEPTED = "the apiserver does not accept the credentials (401)"
 
 
 def parse_status(body: bytes) -> dict[str, Any] | None:
@@ -23,12 +33,14 @@ def parse_status(body: bytes) -> dict[str, Any] | None:
 
 
 def api_error(code: int, message: str, retry_after: float | None = None) -> ApiError:
-    message = printable(message)
+    error = _TYPES.get(code, ApiError)(
+        _NOT_ACCEPTED if code == 401 else printable(message), code, retry_after
+    )
     if code == 401:
-        message = "the apiserver does not accept the credentials (401); log in again or renew them"
+        error.cure = "log in again or renew them"
     elif code == 403 and " cannot " in message:
-        message += "; grant that in a Role"
-    return _TYPES.get(code, ApiError)(message, code, retry_after)
+        error.cure = "grant that in a Role"
+    return error
 
 
 async def read_error(response: ClientResponse) -> ApiError:
@@ -48,6 +60,4 @@ async def read_error(response: ClientResponse) -> ApiError:
 
 def is_transient(error: Exception) -> bool:
     """Whether the same request may well succeed in a moment."""
-    if isinstance(error, ApiError):
-        return error.status == 429 or error.status >= 500
-    return getattr(error, "reason", None) in ("unavailable", "timeout", "cut")
+    return isinstance(error, ForwardError) and error.is_transient

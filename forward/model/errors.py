@@ -1,4 +1,4 @@
-"""Everything that can go wrong, as types. A message names the cause and the cure, and holds no credential."""
+"""Everything that can go wrong, as types, and the rule for trying again. No message holds a credential."""
 
 import copy
 import logging
@@ -9,10 +9,33 @@ import trio
 
 
 class ForwardError(Exception):
-    """The base of every error that this package raises."""
+    """The base of every error that this package raises. Its message is the fact, and then the cure."""
 
     reason: ClassVar[str] = "error"
     """One word from a fixed set, fit for a metric's label."""
+    cure: str | None = None
+    """What the user can do about it."""
+    may_have_arrived = False
+    """Whether the app may have received some of the request, or of the stream's bytes."""
+    is_transient = False
+    """Whether the trouble is on the way to the endpoint, and may be over in a moment."""
+    retry_after: float | None = None
+    """The seconds that the apiserver has asked us to wait."""
+
+    def __init__(self, fact: object = "", *, cure: str | None = None, may_have_arrived: bool | None = None):
+        """What is left out is taken from the class."""
+        super().__init__(fact)
+        self.cure = cure or self.cure
+        if may_have_arrived is not None:
+            self.may_have_arrived = may_have_arrived
+
+    @property
+    def fact(self) -> str:
+        """What went wrong."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.fact}; {self.cure}" if self.cure else self.fact
 
 
 class ConfigError(ForwardError):
@@ -24,16 +47,7 @@ class ConfigError(ForwardError):
 class NeedsRelay(ConfigError):
     """Only the relay reaches the target."""
 
-    @classmethod
-    def because(cls, fact: str) -> "NeedsRelay":
-        return cls(fact + _GET_A_RELAY)
-
-    @property
-    def fact(self) -> str:
-        return str(self).removesuffix(_GET_A_RELAY)
-
-
-_GET_A_RELAY = "; install the chart forward-relay, and name its namespace with --relay or `relay`"
+    cure: str | None = "install the chart forward-relay, and name its namespace with --relay or `relay`"
 
 
 class ListenError(ForwardError):
@@ -52,6 +66,7 @@ class Unavailable(ForwardError):
     """The apiserver, or something on the way to the target, cannot be reached for now."""
 
     reason = "unavailable"
+    is_transient = True
 
 
 class TlsError(ForwardError):
@@ -64,6 +79,7 @@ class Timeout(ForwardError):
     """Something did not happen within its time limit."""
 
     reason = "timeout"
+    is_transient = True
     phase = "connect"
     """For a request, the wait that ran out: `connect`, `write`, `read` for the head, or `body`."""
 
@@ -108,6 +124,7 @@ class Cut(ForwardError, trio.BrokenResourceError):
     """A stream or message broke off. How much of it arrived is unknown."""
 
     reason = "cut"
+    may_have_arrived = is_transient = True
 
 
 class TunnelLost(Cut):
@@ -127,6 +144,7 @@ class ApiError(ForwardError):
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after
+        self.is_transient = status == 429 or status >= 500
 
 
 class Unauthorized(ApiError):
@@ -165,10 +183,26 @@ class Invalid(ApiError):
 E = TypeVar("E", bound=ForwardError)
 
 
-def copy_error(error: E, suffix: str = "") -> E:
-    """A copy to raise: one failure raised in many tasks would collect all of their tracebacks."""
+def may_retry(
+    error: ForwardError, *, replayable: bool = True, repeatable: bool = False, by_fallback: bool = False
+) -> bool:
+    """Whether to send a request, or a stream's first bytes, again after `error`. Callers limit how often.
+
+    `replayable`: all that was sent is still at hand. `repeatable`: it is, and arriving twice does no harm.
+    `by_fallback`: the next try is by another transport, where even a lasting error need not come back.
+    """
+    if error.may_have_arrived:
+        return repeatable and error.is_transient
+    return replayable and (by_fallback or error.is_transient or isinstance(error, Refused | NoEndpoint))
+
+
+def copy_error(error: E, suffix: str = "", *, cure: str | None = None) -> E:
+    """A copy to raise: one failure raised in many tasks would collect all of their tracebacks.
+
+    `suffix` is added to its fact, and `cure` replaces its cure.
+    """
     fresh = copy.copy(error)
-    fresh.args = (f"{error}{suffix}",)
+    fresh.args, fresh.cure = (error.fact + suffix,), cure or error.cure
     return fresh
 
 

@@ -185,9 +185,7 @@ class Config:
             for target in forward.targets:
                 if plan(target, http=True).transports[0].needs_relay and not relays[target.cluster]:
                     where = f" for the cluster {target.cluster}" if target.cluster else ""
-                    raise NeedsRelay.because(
-                        f"the forward {forward.name} needs a relay, and none is named{where}"
-                    )
+                    raise NeedsRelay(f"the forward {forward.name} needs a relay, and none is named{where}")
         return replace(self, relay=relays[None])
 
 

@@ -33,9 +33,7 @@ def follow_alias(target: Target, service: Object) -> Target:
             port=port,
         )
     if not plan(target, http=True).transports[0].dials_addresses:
-        raise NeedsRelay.because(
-            f"{owner} is an alias (ExternalName) of {name}, which only the relay reaches"
-        )
+        raise NeedsRelay(f"{owner} is an alias (ExternalName) of {name}, which only the relay reaches")
     if not isinstance(port, int):
         raise ConfigError(f"{owner} declares no port, so give the port of {name} as a number")
     return Target.host(name, port=port)

@@ -99,7 +99,7 @@ def _sliced_endpoints(
         fact = f"the endpoints of {target} are not pods"
         if target.pods_only:
             raise ConfigError(fact)
-        raise NeedsRelay.because(f"{fact}, so only the relay or the transport direct reaches them")
+        raise NeedsRelay(f"{fact}, so only the relay or the transport direct reaches them")
     return pods
 
 

@@ -18,7 +18,7 @@ class RelayPods:
         self.problem: ForwardError | None = None
         """Why none is ready. None, too, until that is known."""
         if namespace is None:
-            self.problem = NeedsRelay.because("the target is reached by the relay, and none is named")
+            self.problem = NeedsRelay("the target is reached by the relay, and none is named")
         self._api, self._namespace, self._on_change = api, namespace or "", on_change
         self._is_known = self._has_had_pods = False
 
@@ -57,10 +57,8 @@ class RelayPods:
 
 
 def with_cure(error: ForwardError) -> ForwardError:
-    if not isinstance(error, Forbidden):
-        return copy_error(error)
-    refusal = str(error).removesuffix("; grant that in a Role")
-    return Forbidden(f"{refusal}; add that user to the `users` of the relay's chart", error.status)
+    cure = "add that user to the `users` of the relay's chart" if isinstance(error, Forbidden) else None
+    return copy_error(error, cure=cure)
 
 
 def _trim(pod: Object) -> Object:
