@@ -124,7 +124,7 @@ class _Caller:
         self._has_warned = False
 
     def call(self, request: httpx.Request) -> Call:
-        found, timeouts = self._target(request.url), request.extensions.get("timeout", {})
+        found, timeouts = self._target(request), request.extensions.get("timeout", {})
         phases = ("connect", "write", "read", "read")
         limits = Limits(*(math.inf if timeouts.get(phase) is None else timeouts[phase] for phase in phases))
         content = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
@@ -132,7 +132,10 @@ class _Caller:
             request.method.encode(), found, request.url.raw_path, request.headers.raw, content, limits
         )
 
-    def _target(self, url: httpx.URL) -> target.Target:
+    def _target(self, request: httpx.Request) -> target.Target:
+        url = request.url
+        # httpx copies a request's extensions to its redirects, so this names the host that the caller chose.
+        first_host = request.extensions.setdefault("forward.first_host", url.host)
         if url.scheme not in _PORTS:
             raise httpx.UnsupportedProtocol("the URL must start with http:// or https://")
         found = target_for_host(
@@ -141,7 +144,7 @@ class _Caller:
             scheme=url.scheme,
             transport=self._transport,
             tls=self._tls if url.scheme == "https" else None,
-            token_file=self._token_file,
+            token_file=self._token_file if url.host == first_host else None,
         )
         if found is None:
             raise httpx.ConnectError(f"{url.host!r} is not a Service's name; write it like web.default.svc")

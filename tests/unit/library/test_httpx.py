@@ -9,7 +9,7 @@ import trio
 
 import forward
 from tests.support.apiserver import Apiserver
-from tests.support.exchange import web
+from tests.support.exchange import Peer, web
 from tests.support.styles import STYLES, leaving_nothing
 
 
@@ -110,3 +110,25 @@ def test_each_timeout_and_failure_has_httpx_type(with_client):
         ]:
             with pytest.raises(error):
                 await send("PUT", url, parts, timeout=httpx.Timeout(None, **{short or "pool": 0.15}))
+
+
+def test_a_token_does_not_follow_a_redirect_to_another_service(api, tmp_path):
+    async def redirecting(stream):
+        peer = Peer(stream)
+        while request := await peer.next_request():
+            head, _ = request
+            if head.target.startswith(b"/to/"):
+                await peer.respond(302, b"", [("Location", head.target.removeprefix(b"/to/"))])
+            else:
+                await peer.respond(200, dict(head.headers).get(b"authorization", b"nothing"))
+
+    for name in ("own", "other"):
+        api.call(api.add_pod, name, {80: redirecting}, {"app": name})
+        api.call(api.add_service, name, {"app": name}, {80: 80})
+    (token := tmp_path / "token").write_text("sesame")
+    with forward.sync.connect(kubeconfig=api.kubeconfig()) as cluster:
+        transport = forward.httpx.Transport(cluster, token_file=token)
+        with httpx.Client(transport=transport, follow_redirects=True) as client:
+            assert client.get("http://own.default.svc/to//home").text == "Bearer sesame"
+            assert client.get("http://own.default.svc/to/http://other.default.svc/").text == "nothing"
+            assert client.get("http://other.default.svc/").text == "Bearer sesame"
