@@ -191,6 +191,9 @@ class ClientResponse:
         self.pool: ConnectionPool | None = None
         """Where the connection goes at `close`, if it can serve another request."""
         self.lease: Lease | None = None
+        self.body_filter: Callable[[], bytes | None] | None = None
+        """Changes the body on its way: it answers for `read`, and gets its input from `read_raw`."""
+        self.has_body = connection._reader.in_body
         self._connection, self._keep_alive = connection, head.keep_alive
         self._peeked = b""
         self._complete = not connection._reader.in_body
@@ -198,6 +201,10 @@ class ClientResponse:
 
     def read(self) -> bytes | None:
         """Return a part of the body that has arrived, `b""` at its end, or None."""
+        return self.body_filter() if self.body_filter else self.read_raw()
+
+    def read_raw(self) -> bytes | None:
+        """As `read`, but without the `body_filter`."""
         if self._peeked:
             data, self._peeked = self._peeked, b""
             return data

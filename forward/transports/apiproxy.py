@@ -14,6 +14,7 @@ from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.kube.status import api_error
 from forward.model.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.model.target import Target
+from forward.transports.html_links import restore_links
 from forward.transports.interface import RequestTransport
 
 _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
@@ -71,6 +72,7 @@ class ApiProxy(RequestTransport):
                 (name, value.replace(prefix, b"", 1) if name.lower() == b"location" else value)
                 for name, value in response.headers
             ]
+        restore_links(response, prefix)
         return response
 
 

@@ -185,3 +185,9 @@ def test_http_2_is_refused_with_a_reason_where_there_is_no_stream(proxied):
     with connect(proxied.port, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"):
         assert proxied.wait_for_log("HTTP/2", 10)
     assert fetch(proxied.port).status == 200
+
+
+def test_links_lead_where_the_app_meant_after_a_fallback_to_the_proxy_path(forward):
+    pod_ip_only, ordinary = forward("http", "svc/app", ":podip", ":http").ports
+    assert came_by_proxy_path(fetch(pod_ip_only).json())
+    assert fetch(pod_ip_only, "/html").text == fetch(ordinary, "/html").text
