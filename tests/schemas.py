@@ -78,6 +78,7 @@ def values_schema():
         "gateway",
         allowNamespaces=TEXTS,
         allowClusters=TEXTS,
+        allowDefaultCluster=FLAG,
         allowNodes=FLAG,
         accessLog=FLAG,
         tokenFile={"type": ["string", "null"]},

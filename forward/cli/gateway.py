@@ -61,6 +61,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
         options={
             "allowNamespaces": namespaces or None,
             "allowClusters": flags["allow_context"],
+            "allowDefaultCluster": True,  # the user chose that context too
             "allowNodes": flags["allow_nodes"],
             "tokenFile": flags["token_file"],
             "transport": flags["transport"],

@@ -6,7 +6,7 @@ from typing import Any
 
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.model.plan import plan
-from forward.model.spec import ForwardSpec, IngressSpec
+from forward.model.spec import ForwardSpec, IngressSpec, clusters_needed
 from forward.model.target import KINDS, Target
 from forward.transports.interface import transport_class
 
@@ -28,7 +28,7 @@ def target_rights(target: Target, protocol: str, relay: str | None = None) -> li
 def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right]:
     """What a forward needs in the default cluster. Other clusters come with credentials of their own."""
     if forward.protocol == "gateway":
-        return _gateway_rights(forward, relay)
+        return _gateway_rights(forward, relay) if None in clusters_needed(forward) else []
     local = [target for target in forward.targets if target.cluster is None]
     return [right for target in local for right in target_rights(target, forward.protocol, relay)]
 

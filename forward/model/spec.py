@@ -199,7 +199,10 @@ def clusters_of(spec: ForwardSpec) -> set[str]:
 def clusters_needed(spec: ForwardSpec) -> set[str | None]:
     """Those that it cannot do without. None is the default cluster."""
     targets = (target for target in spec.targets if target.kind != "url")
-    needs_default = spec.protocol == "gateway" or any(target.cluster is None for target in targets)
+    needs_default = any(target.cluster is None for target in targets)
+    if spec.protocol == "gateway":
+        lists_no_clusters = spec.options.get("allowClusters") is None
+        needs_default = BOOLEANS.get(str(spec.options.get("allowDefaultCluster")).lower(), lists_no_clusters)
     return {None, *clusters_of(spec)} if needs_default else {*clusters_of(spec)}
 
 

@@ -170,6 +170,9 @@
 {{- if and (hasKey $options "allowNamespaces") (not $options.allowNamespaces) -}}
   {{- fail (printf "forward %s: allowNamespaces is empty; name some, or leave it out to allow all" .forward.name) -}}
 {{- end -}}
+{{- if not (or (hasKey $options "allowClusters") (include "forward.allowsDefaultCluster" $options)) -}}
+  {{- fail (printf "forward %s: with allowDefaultCluster off it would reach no cluster; set allowClusters" .forward.name) -}}
+{{- end -}}
 {{- range $options.allowClusters -}}
   {{- if not (hasKey $.clusters .) }}{{ fail (printf "forward %s: there is no cluster %s; add it under clusters" $.forward.name .) }}{{ end -}}
 {{- end -}}

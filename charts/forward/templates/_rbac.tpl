@@ -11,7 +11,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- range $forward := include "forward.forwards" . | fromJsonArray -}}
   {{- $protocol := .protocol | default "tcp" | lower -}}
   {{- $needed := list -}}
-  {{- if eq $protocol "gateway" -}}
+  {{- if and (eq $protocol "gateway") (include "forward.allowsDefaultCluster" (.options | default dict)) -}}
     {{- $needed = include "forward.gatewayRights" (.options | default dict) | fromJsonArray -}}
     {{- if has ((.options).transport | default "auto") (list "auto" "relay") }}{{ $needed = concat $needed $relayRights }}{{ end -}}
   {{- end -}}
@@ -74,6 +74,11 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- end -}}
 {{- range $rights }}{{ $_ := set . "namespace" (ternary "*" ($target.namespace | default "") (eq $kind "node")) }}{{ end -}}
 {{- toJson $rights -}}
+{{- end }}
+
+{{/* Given a gateway's options: not empty if it serves requests from this cluster. */}}
+{{- define "forward.allowsDefaultCluster" -}}
+{{- if dig "allowDefaultCluster" (not (hasKey . "allowClusters")) . }}yes{{ end -}}
 {{- end }}
 
 {{- define "forward.gatewayRights" -}}

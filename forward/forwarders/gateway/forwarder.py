@@ -29,7 +29,8 @@ _DEFAULTS = {
 
 class GatewayForwarder(HttpServer):
     def __init__(self, spec: ForwardSpec) -> None:
-        options = read_options(spec, _DEFAULTS)
+        lists_no_clusters = spec.options.get("allowClusters") is None
+        options = read_options(spec, _DEFAULTS | {"allowDefaultCluster": lists_no_clusters})
         if spec.targets:
             raise ConfigError("a gateway takes its target from each request; drop the target")
         self._policy = Policy.from_options(options)

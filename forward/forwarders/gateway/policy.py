@@ -24,7 +24,9 @@ class Policy:
     namespaces: tuple[str, ...] = ()
     """Empty for all."""
     clusters: tuple[str, ...] = ()
-    """Beside the default one."""
+    """Those that `X-Cluster-ID` may name."""
+    default_cluster: bool = True
+    """Whether a request may name none."""
     nodes: bool = False
     transport: str = "auto"
 
@@ -39,10 +41,18 @@ class Policy:
             raise ConfigError(
                 f"a gateway's transport is one of {', '.join(known)}, not {options['transport']!r}"
             )
-        return cls(namespaces, _names(options, "allowClusters"), options["allowNodes"], transport)
+        if options["allowClusters"] is None and not options["allowDefaultCluster"]:
+            raise ConfigError("with allowDefaultCluster off it would reach no cluster; set allowClusters")
+        clusters = _names(options, "allowClusters")
+        return cls(namespaces, clusters, options["allowDefaultCluster"], options["allowNodes"], transport)
 
     def admit(self, target: Target, cluster: str | None = None, *, path: bytes | None = None) -> Target:
         """Return the target as it is to be dialed, or raise `Rejection`. A raw stream has no `path`."""
+        if cluster is None and not self.default_cluster:
+            raise Rejection(
+                "name a cluster in the header X-Cluster-ID;"
+                " without allowDefaultCluster, the gateway serves no request that names none"
+            )
         if cluster is not None and cluster not in self.clusters:
             raise _refusal(f"the cluster {printable(cluster, 100)!r}", "--allow-context or allowClusters")
         if target.kind == "node":

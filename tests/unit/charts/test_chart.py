@@ -27,6 +27,7 @@ pytestmark = needs_helm
 
 FROZEN = yaml.safe_load((Path(__file__).parents[1] / "data/values-v1.yaml").read_text())
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
+TENANTS = {"allowNamespaces": ["a"], "allowClusters": ["c"]}
 
 
 def forward(**keys):
@@ -243,6 +244,8 @@ def test_rights_are_those_that_inject_and_explain_derive():
         ({"target": {"name": "a", "transport": "portforward"}}, False),
         ({"target": {"kind": "host", "name": "db.test", "port": 5432, "cluster": "c"}}, False),
         ({"protocol": "gateway", "options": {"allowNamespaces": ["a"]}}, True),
+        ({"protocol": "gateway", "options": TENANTS}, False),
+        ({"protocol": "gateway", "options": TENANTS | {"allowDefaultCluster": True}}, True),
         ({"protocol": "gateway", "options": {"allowNamespaces": ["a"], "transport": "relay"}}, True),
     ],
 )
@@ -264,8 +267,20 @@ def test_a_host_with_no_relay_fails_the_chart():
         render(forward(target={"kind": "host", "name": "db.test", "port": 5432}))
 
 
-def test_a_remote_cluster_gets_no_rights_and_no_token_and_is_untrusted():
-    objects = render(forward(target={"name": "a", "cluster": "c"}) | {"clusters": {"c": {"secretName": "c"}}})
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"target": {"name": "a", "cluster": "c"}},
+        {"protocol": "gateway", "options": TENANTS | {"tokenFile": "/token"}},
+        {
+            "protocol": "gateway",
+            "options": {"allowClusters": ["c"], "allowNodes": True, "tokenFile": "/token"},
+        },
+    ],
+)
+def test_a_remote_cluster_gets_no_rights_and_no_token_and_is_untrusted(keys):
+    forwards = [{"name": "a", "listen": "0.0.0.0:8080", **keys}]
+    objects = render({"forwards": forwards, "clusters": {"c": {"secretName": "c"}}})
     assert not [each for each in objects if "Role" in each["kind"]]
     assert pod_of(objects)["automountServiceAccountToken"] is False
     assert [each["name"] for each in pod_of(objects)["volumes"]] == ["forward-config", "forward-secret-0"]
@@ -379,6 +394,7 @@ WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/
         (routes({"externalUrl": "a.example"}), "write externalUrl like"),
         (routes({"path": "/a"}, {"path": "/a/"}), "two routes take /a"),
         (gateway(allowNamespaces=[]), "allowNamespaces is empty"),
+        (gateway(allowDefaultCluster=False), "would reach no cluster"),
         (gateway(allowClusters=["c"]), "there is no cluster c"),
         (forward() | {"serviceAccount": {"create": False}}, "the account default"),
         (forward(**PUBLISHED) | {"sidecar": {"enabled": True}}, "set ingress.service"),

@@ -185,10 +185,18 @@ async def test_only_the_clusters_of_a_required_forward_decide_readiness(run):
 
 
 async def test_a_gateway_uses_the_default_cluster_and_those_that_it_allows(run):
-    gateway = {"name": "g", "listen": 0, "protocol": "gateway", "options": {"allowClusters": ["spare"]}}
+    options = {"allowClusters": ["spare"], "allowDefaultCluster": True}
+    gateway = {"name": "g", "listen": 0, "protocol": "gateway", "options": options}
     _, state = await run(gateway | {"required": True})
     await seconds_until(lambda: ups(state) == {None: False, "spare": True} and objections(state))
     assert objections(state, with_causes=False) == ["g needs the default cluster, which is down: config"]
+
+
+async def test_a_gateway_for_named_clusters_is_ready_without_the_default_one(run):
+    gateway = {"name": "g", "listen": 0, "protocol": "gateway", "options": {"allowClusters": ["spare"]}}
+    _, state = await run(gateway | {"required": True})
+    await seconds_until(lambda: ups(state) == {"spare": True})
+    assert objections(state) == []
 
 
 async def test_a_plug_in_that_picks_its_targets_uses_the_clusters_that_it_has_picked(run):

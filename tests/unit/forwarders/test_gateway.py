@@ -249,6 +249,8 @@ def test_a_redirect_stays_under_its_proxy_path(location, expected):
         ({"options": {"allowNamespaces": "default"}}, "is a list"),
         ({"options": {"allowNamespaces": []}}, "is empty"),
         ({"options": {"allowNamespaces": [""]}}, "not a valid namespace"),
+        ({"options": {"allowDefaultCluster": False}}, "would reach no cluster"),
+        ({"options": {"allowDefaultCluster": "maybe"}}, "true or false"),
         ({"options": {"transport": "direct"}}, "auto, portforward, relay, proxy"),
         ({"options": {"tokenFile": "absent"}}, "cannot read"),
         ({"options": {"tokenFile": "empty"}}, "must hold one token"),
@@ -376,6 +378,18 @@ async def test_no_raw_stream_reaches_an_admin_port(nodes):
             assert await status_of(port, f"CONNECT {name}.default.svc:{number}") == 403
             assert (await talk(port, socks_request(f"{name}.default.svc".encode(), number)))[2:4] == b"\5\2"
         assert not any(tunnel.connections for tunnel in api.tunnels)
+
+
+@pytest.mark.parametrize("clusters", [["north"], []])
+async def test_a_gateway_that_lists_its_clusters_serves_nothing_from_the_default_one(clusters):
+    async with running(allowClusters=clusters) as (api, port):
+        for line, host in MODES.values():
+            assert await status_of(port, line, host=host) == 400
+        assert (await talk(port, socks_request(b"web.default.svc", 7)))[2:4] == b"\5\2"
+        assert not api.requests
+        assert await status_of(port, f"GET {PATH}/", "X-Cluster-ID: north") == (200 if clusters else 403)
+    async with running(allowClusters=clusters, allowDefaultCluster=True) as (_, port):
+        assert await status_of(port, f"GET {PATH}/") == 200
 
 
 async def test_readyz_arrives_marked_as_passed_on_and_no_other_path_does():
