@@ -2,18 +2,21 @@
 
 import errno
 import socket
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from ipaddress import ip_address
 
 import trio
 
-from forward.model.errors import NotFound, Overloaded, Refused, Timeout
+from forward.model.errors import Overloaded, Refused, Timeout
 from forward.net.sockets import SMALLEST_READ, SocketStream, describe, keep_alive, reset_on_close
 from forward.relay.policy import Address, Policy
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.session import Connection
 
 MAX_CONNECT_SECONDS = 60
+
+LookUp = Callable[[str], Awaitable[list[Address]]]
 
 
 class DestinationStream(SocketStream):
@@ -27,6 +30,12 @@ class DestinationStream(SocketStream):
         if self._read_size > SMALLEST_READ:
             self._read_size = max(min(self._read_size, self._connection.room), SMALLEST_READ)
         return super()._read()
+
+    def _charge(self, size: int) -> None:
+        """A queued upload already counts against its connection's window.
+
+        Counted in the memory budget too, one stalled upload would shrink the reads of every client.
+        """
 
     def peer_has_left(self) -> None:
         """The kernel cannot tell of a peer in another pod, so it is not asked."""
@@ -45,10 +54,10 @@ class DestinationStream(SocketStream):
             raise OSError(code, "")
 
 
-async def dial(connection: Connection, policy: Policy) -> DestinationStream:
+async def dial(connection: Connection, policy: Policy, look_up: LookUp) -> DestinationStream:
     port, seconds = connection.destination.port, min(connection.destination.timeout, MAX_CONNECT_SECONDS)
     deadline = trio.current_time() + seconds
-    addresses = await _addresses(connection.destination, policy, deadline)
+    addresses = await _addresses(connection.destination, policy, look_up, deadline)
     failure: Exception = Timeout(f"no answer within {seconds:g} s")
     for tried, address in enumerate(addresses):
         with trio.move_on_after(max(deadline - trio.current_time(), 0) / (len(addresses) - tried)):
@@ -73,18 +82,16 @@ def is_own(address: Address) -> bool:
     return True
 
 
-async def _addresses(destination: Destination, policy: Policy, deadline: float) -> list[Address]:
+async def _addresses(
+    destination: Destination, policy: Policy, look_up: LookUp, deadline: float
+) -> list[Address]:
     host, port = destination.host, destination.port
     try:
         return policy.allowed([ip_address(host)], port)
     except ValueError:
         policy.check_name(host, port)
     with trio.move_on_at(deadline):
-        try:
-            found = await trio.socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
-        except OSError as error:
-            raise NotFound(f"the relay cannot look that name up: {describe(error)}") from error
-        return policy.allowed(dict.fromkeys(ip_address(entry[4][0]) for entry in found), port, host)
+        return policy.allowed(await look_up(host.lower()), port, host)
     raise Timeout("the relay's lookup of that name timed out")
 
 

@@ -15,14 +15,15 @@ from forward.model.target import join_host_port
 from forward.net.poller import Poller
 from forward.net.pump import pump
 from forward.net.sockets import SocketStream
-from forward.relay.destination import DestinationStream, dial
+from forward.relay.destination import DestinationStream, LookUp, dial
+from forward.relay.lookups import SESSION_LOOKUPS, Lookups
 from forward.relay.policy import Policy
 from forward.transports.relay.carrier import Carrier, read_greeting, window_budget
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
 from forward.wire.relay.frames import ProtocolError
 from forward.wire.relay.greeting import Greeting, VersionError
-from forward.wire.relay.windows import Budget
+from forward.wire.relay.windows import Budget, Share
 
 log = logging.getLogger("forward")
 connection_log = logging.getLogger("forward.connections")
@@ -72,6 +73,7 @@ class Server:
         """Set once it is draining, and nothing is left."""
         self._policy, self._limits, self._nursery, self._poller = policy, limits, nursery, poller
         self._greeting: dict[SocketStream, trio.CancelScope] = {}
+        self._lookups = Lookups()
         self._begun = 0
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = min(limits.connections, descriptors - min(RESERVED_DESCRIPTORS, descriptors // 2))
@@ -159,17 +161,25 @@ class Server:
         if self.is_draining:
             return greeting.DRAINING
         if len(self.sessions) >= self._limits.sessions:
-            # Clients that were killed must not keep new ones out.
-            spare = [token for token, each in self.sessions.items() if not (each.is_linked or each.streams)]
-            if not spare:
+            # Clients that were killed must not keep new ones out. A session with no connection has nothing
+            # to lose, so it goes first. After those goes the one that has been without a link for longest.
+            unlinked = [
+                (not each.streams, each.seconds_without_link, token)
+                for token, each in self.sessions.items()
+                if not each.is_linked
+            ]
+            if not unlinked:
                 return greeting.FULL
-            self._end(spare[0], "evicted", "the relay needs its place")
+            self._end(max(unlinked)[-1], "evicted", "the relay needs its place")
         return ""
 
     def _begin(self) -> str:
         self._begun += 1
         token, name = secrets.token_hex(16), f"session {self._begun}"
-        self.sessions[token] = Carrier(self.budget, name, on_open=partial(self._on_open, token))
+        look_up = partial(self._lookups.find, trio.Semaphore(SESSION_LOOKUPS))
+        self.sessions[token] = Carrier(
+            Share(self.budget), name, on_open=partial(self._on_open, token, look_up)
+        )
         log.info("%s has begun", name)
         return token
 
@@ -189,7 +199,7 @@ class Server:
         if self.is_draining and not (self.sessions or self.connections):
             self.drained.set()
 
-    def _on_open(self, token: str, client: RelayStream) -> None:
+    def _on_open(self, token: str, look_up: LookUp, client: RelayStream) -> None:
         carrier, share = self.sessions[token], (self._limits.connections + 1) // 2
         if self.connections >= self._most or len(carrier.streams) > share:
             error = Overloaded(f"the relay takes {self._most} connections, and {share} from one client")
@@ -198,16 +208,16 @@ class Server:
         else:
             self.connections += 1
             client.poller = self._poller
-            self._nursery.start_soon(self._serve_connection, carrier, client)
+            self._nursery.start_soon(self._serve_connection, carrier, client, look_up)
 
-    async def _serve_connection(self, carrier: Carrier, client: RelayStream) -> None:
+    async def _serve_connection(self, carrier: Carrier, client: RelayStream, look_up: LookUp) -> None:
         started, destination = trio.current_time(), None
         failure: ForwardError | None = None
         try:
             with trio.CancelScope() as scope:
                 client.on_peer_gone = partial(_wind_up, client, scope)
                 client.on_change()
-                destination = await dial(client.connection, self._policy)
+                destination = await dial(client.connection, self._policy, look_up)
                 self.destinations.add(destination)
                 client.accept()
                 await pump(client, destination)

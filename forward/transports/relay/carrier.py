@@ -19,6 +19,9 @@ SILENT_TICKS = 8
 # The runtime passes an upload on only in whole frames, so to the relay a slow link seems silent for longer.
 # It need not hurry: a new link evicts the old one.
 RELAY_SILENT_TICKS = 60
+# How many control frames are handled before other tasks get a turn. One read can hold thousands of OPENs,
+# and each costs the relay a task and a socket.
+CONTROL_FRAMES_PER_TURN = 32
 
 
 def window_budget() -> int:
@@ -66,6 +69,11 @@ class Carrier:
     @property
     def is_linked(self) -> bool:
         return self._link_scope is not None
+
+    @property
+    def seconds_without_link(self) -> int:
+        """For how long it has had no working link."""
+        return max(self._unlinked_ticks, self._silent_ticks - SILENT_TICKS)
 
     def open(self, destination: Destination, name: str) -> RelayStream:
         stream = RelayStream(self, self.session.open(destination), name)
@@ -138,7 +146,7 @@ class Carrier:
 
     def has_waited(self, seconds: float) -> bool:
         """Whether it has had no working link for longer than that."""
-        return max(self._unlinked_ticks, self._silent_ticks - SILENT_TICKS) > seconds
+        return self.seconds_without_link > seconds
 
     def end(self, why: str) -> None:
         """Reset the connections."""
@@ -152,13 +160,17 @@ class Carrier:
         """Never waits on a connection: credit bounds what each can be sent."""
         session = self.session
         while not session.peer_said_goodbye:
-            data = await link.receive()
+            if session.has_held_frames:
+                data = b""
+                await trio.lowlevel.checkpoint()
+            else:
+                data = await link.receive()
             if scope.cancel_called:
                 return  # the count that the next link started from does not include this
-            if not data:
+            if not (data or session.has_held_frames):
                 raise Cut("it was closed")
             self._silent_ticks, was_draining = 0, session.peer_is_draining
-            session.receive(data)
+            session.receive(data, CONTROL_FRAMES_PER_TURN)
             self._announce_changes()
             self.flush()
             if session.peer_is_draining and not was_draining:

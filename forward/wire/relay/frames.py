@@ -1,5 +1,6 @@
 """The frames that follow the greetings."""
 
+import math
 import struct
 from enum import IntEnum
 from typing import NamedTuple
@@ -80,20 +81,22 @@ class Decoder:
 
     def __init__(self) -> None:
         self.count = 0
-        self._partial = b""  # of a header or a control frame
+        self.has_held_frames = False
+        """Whether `feed` stopped at its limit. What it holds is not counted until it is returned."""
+        self._partial = b""  # of a header or a control frame, or all that is held
         self._connection = 0
         self._remaining = 0  # of a DATA frame's payload
 
     def change_link(self) -> None:
         """The next bytes follow on from `count`, which may lie inside a DATA frame."""
-        self._partial = b""
+        self._partial, self.has_held_frames = b"", False
 
-    def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
+    def feed(self, data: bytes, max_control_frames: float = math.inf) -> list[tuple[int, int, bytes]]:
         """Returns (kind, connection, payload). A payload is a copy: a view would keep all of `data` alive."""
         if self._partial:
             data = self._partial + data
         frames: list[tuple[int, int, bytes]] = []
-        at = uncounted = 0
+        at = uncounted = control_frames = 0
         while at < len(data):
             if self._remaining:
                 payload = data[at : at + self._remaining]
@@ -116,6 +119,9 @@ class Decoder:
             frames.append((kind, connection, data[start:at]))
             if kind >= ACK:
                 uncounted += HEADER.size + length
+            if (control_frames := control_frames + 1) >= max_control_frames:
+                break
+        self.has_held_frames = control_frames >= max_control_frames
         self.count += at - uncounted
         self._partial = data[at:]
         return frames

@@ -6,6 +6,7 @@ links. So nothing here but `resume` knows that a link can break.
 An end forgets a connection as soon as it has closed or reset it, and drops whatever else arrives for it.
 """
 
+import math
 from collections.abc import Callable
 
 from forward.wire.relay import frames
@@ -237,6 +238,11 @@ class Session:
     def has_outgoing(self) -> bool:
         return bool(self._ledger.queued or self._owes_ack or self._wants_ack or self._ledger.to_resend)
 
+    @property
+    def has_held_frames(self) -> bool:
+        """Whether `receive` stopped at its limit, and should be called again with no new bytes."""
+        return self._decoder.has_held_frames
+
     def resume(self, peer_received: int) -> None:
         """A new link has been greeted. If the count cannot be right, it raises and changes nothing."""
         self._ledger.acknowledge(peer_received)
@@ -281,9 +287,9 @@ class Session:
             return flight + frames.frame(frames.PING)
         return flight
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: bytes, max_control_frames: float = math.inf) -> None:
         """After a `ProtocolError`, all that is left to do is `end`."""
-        for kind, id_, payload in self._decoder.feed(data):
+        for kind, id_, payload in self._decoder.feed(data, max_control_frames):
             if kind == frames.OPEN or kind >= frames.DRAINING:
                 self._on_session_frame(kind, id_, payload)
             elif (connection := self.connections.get(id_)) and not connection.reset:

@@ -50,6 +50,23 @@ class Budget:
         return granted
 
 
+class Share(Budget):
+    """One session's part of the relay's budget: half of what the other sessions leave.
+
+    Credit cannot be taken back from a stalled connection, so room for the next client must be kept free.
+    """
+
+    def __init__(self, whole: Budget) -> None:
+        super().__init__(0)
+        self._whole = whole
+
+    def resize(self, window: int, wanted: int, *, is_proven: bool = True) -> int:
+        self.size = (self._whole.free + self.used) // 2
+        granted = super().resize(window, wanted, is_proven=is_proven)
+        self._whole.used += granted - window
+        return granted
+
+
 class ReceiveWindow:
     """One connection's. Its size is the sender's credit, plus all that was sent and is yet to be credited."""
 

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import random
 import socket
+import threading
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -24,6 +25,7 @@ from forward.model.errors import (
     Unsupported,
 )
 from forward.model.spec import Listen
+from forward.net.budget import budget
 from forward.net.listen import Listener
 from forward.net.sockets import connect_tcp
 from forward.net.stream import Layer
@@ -36,7 +38,7 @@ from forward.transports.relay.client import Client
 from forward.wire.relay import frames, greeting
 from forward.wire.relay.frames import Destination, frame
 from forward.wire.relay.greeting import Greeting
-from forward.wire.relay.windows import Budget
+from forward.wire.relay.windows import INITIAL_CREDIT, Budget
 from tests.support.clients import free_port
 from tests.support.relay import LoopbackPolicy
 from tests.support.streams import read_all, read_exactly
@@ -467,3 +469,75 @@ async def test_a_connection_is_logged_and_counted_and_the_token_is_in_neither(ca
         assert " 200 " in await get("/readyz")
         rig.server.drain()
         assert (" 503 " in await get("/readyz"), " 200 " in await get("/livez")) == (True, True)
+
+
+async def test_a_full_relay_evicts_an_idle_session_and_then_the_one_that_has_been_unlinked_longest():
+    async with open_rig(sessions=4) as rig:
+        links, welcomes = zip(*[await rig.greet() for _ in range(4)], strict=True)
+        tokens = [welcome.token for welcome in welcomes]
+        for link in links[:3]:
+            link.write(frame(frames.OPEN, 1, rig.destination.encode()))
+        await until(lambda: rig.server.connections == 3)
+        for index in (1, 2, 0, 3):
+            links[index].abort()
+            await until(lambda index=index: not rig.server.sessions[tokens[index]].is_linked)
+            rig.server.tick()
+        for index in (3, 1, 2, 0):
+            assert tokens[index] in rig.server.sessions
+            assert (await rig.client()).takes_connections
+            assert tokens[index] not in rig.server.sessions
+
+
+async def test_stalled_uploads_leave_another_client_its_windows_and_its_large_reads():
+    async def upload_and_stall(client):
+        near, far = await rig.pair(client)
+        link = rig.links[0]
+        rig.nursery.start_soon(near.send_all, bytes(64 << 20))
+        await read_exactly(far, 24 << 20)
+        before = None
+        while before != (before := link.bytes_sent):
+            await trio.testing.wait_all_tasks_blocked(0.05)
+        return far
+
+    async with open_rig() as rig:
+        held, first = budget.held, await rig.client()
+        stalled = [await upload_and_stall(first) for _ in range(3)]
+        assert 0 < rig.server.budget.used <= rig.server.budget.size // 2
+        assert budget.held == held
+        near, far = await rig.pair(await rig.client())
+        rig.nursery.start_soon(near.send_all, bytes(4 << 20))
+        await read_exactly(far, 4 << 20)
+        await until(lambda: near.connection.credit > 2 * INITIAL_CREDIT)
+        assert not any(each.closed for each in stalled)
+
+
+async def test_the_unanswered_lookups_of_one_client_do_not_delay_those_of_another(monkeypatch):
+    def stub_resolver(name, *_, **__):
+        if name != b"localhost":
+            gives_up.wait()
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", 0))]
+
+    gives_up = threading.Event()
+    monkeypatch.setattr("forward.relay.lookups.getaddrinfo", stub_resolver)
+    monkeypatch.setattr(LoopbackPolicy, "check_name", lambda *_: None)
+    async with open_rig() as rig:
+        first, second = await rig.client(), await rig.client()
+        try:
+            for number in range(300):
+                first.carrier.open(Destination(f"slow-{number}", rig.destination.port, 30), "db")
+            await until(lambda: rig.server.connections == 300)
+            await second.carrier.open(rig.destination._replace(host="localhost"), "db").deliver()
+        finally:
+            gives_up.set()
+
+
+async def test_a_burst_of_opens_is_taken_a_few_at_a_time_and_all_are_answered():
+    async with open_rig(connections=0) as rig:
+        link, _ = await rig.greet()
+        opens = [frame(frames.OPEN, number, rig.destination.encode()) for number in range(1, 2001)]
+        link.write(b"".join(opens))
+        answered = 0
+        while answered < len(opens):
+            await trio.lowlevel.checkpoint()  # this task stands for any other client's
+            before, answered = answered, rig.server.totals.connections["overloaded"]
+            assert answered - before <= 100

@@ -1,0 +1,95 @@
+"""Name lookups, shared out so that one client's unanswered names delay nobody else's.
+
+A lookup takes a thread and cannot be cancelled, so it keeps its place until the system's resolver gives up.
+"""
+
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from ipaddress import ip_address
+from pathlib import Path
+from socket import getaddrinfo
+
+import trio
+
+from forward.concurrency.threads import start_thread
+from forward.model.errors import NotFound, Overloaded
+from forward.net.sockets import describe
+from forward.relay.policy import Address
+
+# Names that are being looked up at one time: for one session, and for all together.
+SESSION_LOOKUPS = 16
+MAX_LOOKUPS = 256
+
+HOSTS_FILE = Path("/etc/hosts")
+
+
+@dataclass
+class _Lookup:
+    done: trio.Event = field(default_factory=trio.Event)
+    result: list[Address] | BaseException = field(default_factory=list)
+
+
+class Lookups:
+    """Connections that want the same name at the same time wait for one lookup. No answer is cached."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, _Lookup] = {}
+
+    async def find(self, places: trio.Semaphore, name: str) -> list[Address]:
+        """A new lookup takes one of `places`, which are the session's. The caller bounds the wait."""
+        if name not in self._running:
+            await places.acquire()
+            if name in self._running:
+                places.release()
+            else:
+                self._start(places, name)
+        lookup = self._running[name]
+        await lookup.done.wait()
+        if isinstance(lookup.result, BaseException):
+            raise NotFound(f"the relay cannot look that name up: {describe(lookup.result)}")
+        return lookup.result
+
+    def _start(self, places: trio.Semaphore, name: str) -> None:
+        def finish(result: list[Address] | BaseException) -> None:
+            lookup = self._running.pop(name)
+            lookup.result = result
+            lookup.done.set()
+            places.release()
+
+        try:
+            if len(self._running) >= MAX_LOOKUPS:
+                raise Overloaded(f"the relay is waiting for {MAX_LOOKUPS} name lookups already")
+            start_thread(partial(_resolve, name), finish, "forward lookup")
+        except BaseException:
+            places.release()
+            raise
+        self._running[name] = _Lookup()
+
+
+def _resolve(name: str) -> list[Address]:
+    """Try a name that looks complete as it stands, before the resolver appends its search domains.
+
+    With a pod's `ndots:5`, a namespace called `internal` could otherwise answer for `db.example.internal`.
+    """
+    if name.count(".") >= 2 and not name.endswith((".", ".svc")) and not _is_in_hosts_file(name):
+        try:
+            return _ask_resolver(name + ".")
+        except socket.gaierror as error:
+            if error.errno not in (socket.EAI_NONAME, socket.EAI_NODATA):
+                raise  # the name may well exist, so an outage of its DNS must not hand it to a namespace
+    return _ask_resolver(name)
+
+
+def _is_in_hosts_file(name: str) -> bool:
+    """A pod's `hostAliases` are there, and the resolver does not match them to a name with a final dot."""
+    with suppress(OSError):
+        lines = HOSTS_FILE.read_text(errors="replace").lower().splitlines()
+        return any(name in line.partition("#")[0].split() for line in lines)
+    return False
+
+
+def _ask_resolver(name: str) -> list[Address]:
+    found = getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
