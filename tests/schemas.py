@@ -171,7 +171,7 @@ def relay_values_schema():
     rule = rf"^({network}|\[{network}\](/[0-9]{{1,3}})?|(\*\.)?[-\w.]+)(:[0-9]{{1,5}})?$"
     names = """image imagePullSecrets replicaCount admin resources securityContext podSecurityContext
         commonLabels podLabels podAnnotations nodeSelector tolerations affinity topologySpreadConstraints
-        priorityClassName extraArgs enabled global"""
+        priorityClassName podDisruptionBudget serviceMonitor extraArgs enabled global"""
     values = section(
         **{name: shared[name] for name in names.split()},
         allow={"type": "array", "items": TEXT | {"pattern": rule}},

@@ -14,6 +14,13 @@ resumeTimeout: 2m
 drainSeconds: 120
 admin:
   port: 9091
+podDisruptionBudget:
+  enabled: false
+  maxUnavailable: 1
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
 test:
   destinations: []
 

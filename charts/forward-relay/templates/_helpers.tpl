@@ -1,4 +1,4 @@
-{{/* Leaves room for the suffixes -users and -test. */}}
+{{/* Leaves room for the suffixes -users, -admin and -test. */}}
 {{- define "forward-relay.fullname" -}}
 {{- $full := ternary .Release.Name (printf "%s-relay" .Release.Name) (contains "relay" .Release.Name) -}}
 {{- $full | replace "." "-" | trunc 57 | trimSuffix "-" -}}

@@ -19,23 +19,26 @@ pytestmark = needs_helm
 
 LEAST = {"image": {"repository": "image"}, "allow": ["10.20.30.0/24:5432"]}
 MOST = yaml.safe_load((ROOT / "tests/unit/data/relay-values-v1.yaml").read_text())
+ADDED = yaml.safe_load((ROOT / "tests/unit/data/relay-values-v1-monitored.yaml").read_text())
 DEFAULTS = yaml.safe_load((RELAY_CHART / "values.yaml").read_text())
+OPTIONAL_KINDS = ("PodDisruptionBudget", "Service", "ServiceMonitor")
 
 
 def template_of(values):
     return only(render(values, RELAY_CHART), "Deployment")["spec"]["template"]
 
 
-@pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+@pytest.mark.parametrize("values", [LEAST, MOST | ADDED], ids=["least", "most"])
 def test_lint_and_the_kubernetes_schemas_are_clean(values):
     assert "0 chart(s) failed" in helm("lint", "--strict", RELAY_CHART, values=values)
     for each in render(values, RELAY_CHART):
-        kubernetes_validate.validate(each, "1.34", strict=True)
+        if each["kind"] != "ServiceMonitor":  # a custom resource
+            kubernetes_validate.validate(each, "1.34", strict=True)
 
 
 def test_every_value_is_in_the_readme_and_in_the_frozen_sample_and_the_version_is_the_packages():
     named = re.findall(r"`(\w+)[.\w]*`", (RELAY_CHART / "README.md").read_text().partition("## Values")[2])
-    assert set(DEFAULTS) == set(MOST) <= set(named)
+    assert set(DEFAULTS) == set(MOST | ADDED) <= set(named)
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((RELAY_CHART / "Chart.yaml").read_text())["appVersion"] == version
 
@@ -55,6 +58,24 @@ def test_no_value_hides_the_pod_from_clients_or_puts_it_in_a_mesh_and_it_has_no_
     template = template_of(LEAST | {"podLabels": labels, "commonLabels": labels})
     assert {RELAY_LABEL, ("sidecar.istio.io/inject", "false")} <= template["metadata"]["labels"].items()
     assert template["spec"]["automountServiceAccountToken"] is False
+
+
+def test_the_disruption_budget_and_the_monitor_find_the_pods_and_only_the_admin_port_gets_a_service():
+    objects = render(MOST | ADDED, RELAY_CHART)
+    pod = only(objects, "Deployment")["spec"]["template"]
+    budget, service, monitor = (only(objects, kind) for kind in OPTIONAL_KINDS)
+    assert budget["spec"]["maxUnavailable"] == 0
+    assert budget["spec"]["selector"]["matchLabels"] == service["spec"]["selector"]
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert service["spec"]["ports"] == [{"name": "metrics", "port": 9100, "targetPort": "relay-admin"}]
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["spec"]["endpoints"] == [{"port": "metrics", "path": "/metrics", "interval": "10s"}]
+    assert {("release", "prometheus"), ("team", "data")} <= monitor["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize("values", [{}, dict.fromkeys(ADDED)], ids=["defaults", "reused from 0.1.0"])
+def test_the_disruption_budget_and_the_monitor_are_off_unless_asked_for(values):
+    assert not {each["kind"] for each in render(MOST | values, RELAY_CHART)} & set(OPTIONAL_KINDS)
 
 
 def test_only_the_users_and_the_tests_own_account_are_bound_to_the_role():
