@@ -32,8 +32,10 @@ _NEVER = {
     ),
 }
 _NEVER_NETWORKS = [(ip_network(text), what) for what, texts in _NEVER.items() for text in texts]
+# One cloud serves its metadata here, but other clusters give this address to a pod.
+_METADATA_OR_POD = IPv4Address("100.96.0.96")
 # These hold an IPv4 address in their last 32 bits: NAT64's, and the old "IPv4-compatible" ones.
-_NAT64, _COMPATIBLE = IPv6Network("64:ff9b::/96"), IPv6Network("::/96")
+_HOLD_IPV4 = [IPv6Network(text) for text in ("64:ff9b::/96", "64:ff9b:1::/48", "::/96")]
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Rule:
     def covers_address(self, address: Address) -> bool:
         return not isinstance(self.hosts, str) and address in self.hosts
 
+    def names_exactly(self, address: Address) -> bool:
+        return not isinstance(self.hosts, str) and address in self.hosts and self.hosts.num_addresses == 1
+
 
 class Policy:
     def __init__(self, rules: Iterable[Rule], is_own: Callable[[Address], bool]) -> None:
@@ -94,7 +99,8 @@ class Policy:
         by_name = any(rule.covers_name(_plain(name)) for rule in rules)
         passed = []
         for address in map(_unmapped, addresses):
-            if what := self._objection(address):
+            is_named = any(rule.names_exactly(address) for rule in rules)
+            if what := self._objection(address, is_named=is_named):
                 refusal = NotAllowed(f"the relay never connects to {what}")
             elif by_name or any(rule.covers_address(address) for rule in rules):
                 passed.append(address)
@@ -105,12 +111,14 @@ class Policy:
     def _rules_for(self, port: int) -> list[Rule]:
         return [rule for rule in self._rules if rule.port in (None, port)]
 
-    def _objection(self, address: Address) -> str | None:
+    def _objection(self, address: Address, *, is_named: bool) -> str | None:
         for network, what in _NEVER_NETWORKS:
             if address in network:
                 return what
-        if address in _NAT64 or address in _COMPATIBLE:
-            return self._objection(IPv4Address(int(address) & 0xFFFF_FFFF))
+        if address == _METADATA_OR_POD and not is_named:
+            return "a cloud's metadata address, unless a rule names exactly that address"
+        if any(address in network for network in _HOLD_IPV4):
+            return self._objection(IPv4Address(int(address) & 0xFFFF_FFFF), is_named=is_named)
         return "an address of its own" if self._is_own(address) else None
 
 

@@ -107,7 +107,8 @@ def test_a_name_that_cannot_pass_is_not_even_looked_up(name):
 
 NEVER_V4 = "127.0.0.1 127.9.9.9 0.0.0.0 169.254.169.254 169.254.170.2 224.0.0.1 255.255.255.255"
 NEVER_V4 += " 100.100.100.200 168.63.129.16 192.0.0.192"
-NEVER = [prefix + address for address in NEVER_V4.split() for prefix in ("", "::", "::ffff:", "64:ff9b::")]
+PREFIXES = ("", "::", "::ffff:", "64:ff9b::", "64:ff9b:1::", "64:ff9b:1:fffe::")
+NEVER = [prefix + address for address in NEVER_V4.split() for prefix in PREFIXES]
 NEVER += ["::1", "::", "fe80::1", "fe80::1%eth0", "ff02::1", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"]
 NEVER += ["::1%lo", str(OWN), f"::ffff:{OWN}", f"64:ff9b::{OWN}"]
 
@@ -117,6 +118,16 @@ def test_no_rule_allows_loopback_metadata_or_the_relay_itself(address):
     for name in ("", "alias.test"):
         with pytest.raises(NotAllowed, match="never connects to"):
             allowed([*EVERYTHING, address.partition("%")[0]], address, name=name)
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_a_metadata_address_that_a_pod_may_have_needs_a_rule_of_its_own(prefix):
+    address = prefix + "100.96.0.96"
+    for name in ("", "alias.test"):
+        with pytest.raises(NotAllowed, match="unless a rule names exactly"):
+            allowed([*EVERYTHING, "100.96.0.96/31", "100.96.0.96:80", "100.96.0.97"], address, name=name)
+    assert allowed([address.removeprefix("::ffff:")], address)
+    assert allowed(EVERYTHING, prefix + "100.96.0.97")
 
 
 @given(st.ip_addresses())
