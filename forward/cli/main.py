@@ -2,14 +2,17 @@
 
 import importlib
 import logging
+import signal
 import sys
 import traceback
+from typing import Any
 
 import click
 
 from forward.cli import heap, logs, stdout
 from forward.cli.arguments import subcommand_first
 from forward.cli.options import verbose_option
+from forward.cli.process import Interrupted
 from forward.model.errors import ConfigError, ForwardError, printable
 
 # Each command's module in this package.
@@ -38,6 +41,13 @@ class _LazyGroup(click.Group):
             assert tcp is not None
             args = subcommand_first(args, tcp)
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as error:
+            click.echo("interrupted", err=True)
+            sys.exit(128 + (error.number if isinstance(error, Interrupted) else signal.SIGINT))
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

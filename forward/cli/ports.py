@@ -15,7 +15,7 @@ import trio
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
-from forward.cli.process import memory_budget_option, run_child, run_server, unless_signalled
+from forward.cli.process import interruptibly, memory_budget_option, run_child, run_server, unless_signalled
 from forward.cli.stdout import announce
 from forward.dial.dialers import Dialers, open_dialers
 from forward.engine import Engine, open_engine
@@ -147,11 +147,11 @@ async def _run(
     patience: float,
     drain: float,
 ) -> int:
+    # A signal is how a plain forward ends. With a command, it may keep the command's work from being done.
+    wait_for = interruptibly if command else unless_signalled
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_dialers(cluster) as dialers, open_engine(lambda _name: dialers) as engine:
-            lines = await unless_signalled(
-                signals, partial(_start, dialers, engine, template, pairs, patience)
-            )
+            lines = await wait_for(signals, partial(_start, dialers, engine, template, pairs, patience))
             if lines is None:
                 return 0
             announce(lines, err=command is not None)
@@ -164,7 +164,7 @@ async def _run(
             else:
                 patient = await anext(signals) == signal.SIGTERM
             engine.stop(drain, patient=patient)
-            await unless_signalled(signals, engine.wait_drained)
+            await wait_for(signals, engine.wait_drained)
     return status
 
 

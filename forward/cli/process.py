@@ -26,6 +26,23 @@ WANTED_DESCRIPTORS = 65536
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal ended a command before it had done its work. The exit status is 128 plus the number."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+
+
+def interrupt_on_sigterm() -> None:
+    """Have SIGTERM unwind the main thread, as SIGINT does."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        raise Interrupted(number)
+
+    signal.signal(signal.SIGTERM, interrupt)
+
+
 def _set_budget(ctx: click.Context, param: click.Parameter, size: str) -> None:
     try:
         budget.limit = parse_size(size)
@@ -74,6 +91,17 @@ async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -
         nursery.start_soon(cancel_on_signal)
         return await work()
     return None
+
+
+async def interruptibly(signals: Signals, work: Callable[[], Awaitable[T]]) -> T:
+    """Return what `work` does, or raise `Interrupted` if a signal comes first."""
+
+    async def raise_on_signal() -> None:
+        raise Interrupted(await anext(signals))
+
+    async with open_background() as nursery:
+        nursery.start_soon(raise_on_signal)
+        return await work()
 
 
 async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import signal
 import stat
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +17,7 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
+from forward.cli.process import interrupt_on_sigterm
 from forward.cluster import open_cluster
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec
@@ -61,27 +61,22 @@ def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> 
     """
     if click.get_current_context().meta["command"] is not None:
         raise click.UsageError("request runs no command; drop the --")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with ExitStack() as stack:
-            headers = [_parse_header(text) for text in flags["headers"]]
-            content, implied = _open_body(data, stack)
-            given = {name.lower() for name, _ in headers}
-            headers += [(name, value) for name, value in implied.items() if name.lower() not in given]
-            method = flags["method"] or ("GET" if data is None else "POST")
-            target = _parse_target(cluster, flags)
-            limits = {
-                key: flags[key] or None for key in ("timeout", "body_timeout") if flags[key] is not None
-            }
-            call = prepare(method, target, path, content, headers=headers, **limits)
-            connected = stack.enter_context(sync.open_cluster(open_cluster(cluster)))
-            response = stack.enter_context(sync.stream_call(connected, call, content))
-            if flags["include"]:
-                _print([_format_head(response)])
-            _print(response)
-            response.raise_for_status()
-    except KeyboardInterrupt:
-        click.echo("interrupted", err=True)
+    interrupt_on_sigterm()
+    with ExitStack() as stack:
+        headers = [_parse_header(text) for text in flags["headers"]]
+        content, implied = _open_body(data, stack)
+        given = {name.lower() for name, _ in headers}
+        headers += [(name, value) for name, value in implied.items() if name.lower() not in given]
+        method = flags["method"] or ("GET" if data is None else "POST")
+        target = _parse_target(cluster, flags)
+        limits = {key: flags[key] or None for key in ("timeout", "body_timeout") if flags[key] is not None}
+        call = prepare(method, target, path, content, headers=headers, **limits)
+        connected = stack.enter_context(sync.open_cluster(open_cluster(cluster)))
+        response = stack.enter_context(sync.stream_call(connected, call, content))
+        if flags["include"]:
+            _print([_format_head(response)])
+        _print(response)
+        response.raise_for_status()
 
 
 def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:

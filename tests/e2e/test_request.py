@@ -45,10 +45,12 @@ def test_request_that_fails_says_so_in_its_status(forward, arguments, status, me
     assert message in process.stderr
 
 
-def test_request_prints_as_the_body_arrives_and_ends_on_sigterm(forward):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+def test_request_prints_as_the_body_arrives_and_a_signal_shows_in_its_status(forward, number):
     process = forward.start("request", "svc/app", "80", "/events/2?every=60")
     process.wait_for(lambda: process.stdout == "data: 0\n\n", "the first event")
-    assert (process.stop(), process.stderr) == (0, "interrupted\n")
+    process.signal(number)
+    assert (process.wait(), process.stderr) == (128 + number, "interrupted\n")
 
 
 def test_request_to_a_url_shows_control_characters_on_a_terminal_as_text(kubectl):
@@ -85,6 +87,20 @@ def test_signals_are_passed_on_while_the_port_stays_open(forward):
         process.wait_for(lambda name=name: name in process.stdout, name)
     assert process.stop() == 128 + signal.SIGTERM
     assert process.stdout.splitlines()[-1].startswith("web-")
+
+
+def test_a_signal_before_the_command_has_started_is_no_success(forward, namespace):
+    namespace("create", "service", "clusterip", "empty", "--tcp=80")
+    process = forward.start("tcp", "-n", namespace.name, "svc/empty", ":80", "--", "echo", "ran")
+    process.wait_for_log("waiting up to")
+    assert (process.stop(), process.stdout) == (128 + signal.SIGTERM, "")
+
+
+def test_a_signal_that_cuts_off_the_commands_upload_is_no_success(forward):
+    script = "(echo stall; yes) | timeout 1 socat -u - TCP:127.0.0.1:$FORWARD_LOCAL_PORT; echo $$"
+    process = forward.start("tcp", "svc/app", ":script", "--", "sh", "-c", script)
+    process.wait_for(lambda: process.stdout and not os.path.exists(f"/proc/{int(process.stdout)}"), "its end")
+    assert process.stop() == 128 + signal.SIGTERM
 
 
 def test_missing_command_exits_as_in_a_shell(forward):
