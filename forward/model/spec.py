@@ -102,7 +102,7 @@ class Timeouts:
     idle: float = 0
     """For a connection on which no byte moves."""
     half_close: float = 15
-    """For a silent pod to answer a client that has half-closed; a third of it once the pod has answered."""
+    """How long the pod may be silent once its client has half-closed. The client is then reset."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,9 @@ import trio
 
 from forward.model.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
+from forward.net.peer import is_reset
 from forward.net.poller import Registration
+from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
 
 # After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
@@ -88,6 +90,9 @@ class _Pump:
             await self._dialogue(up, down)
             if not (up.is_all_over() or await self._both_end(up, down)):
                 await self._bulk(up, down)
+            if up.has_ended and (self._failure or self._abandons_answer(down)):
+                await _wait_acknowledged(self._client)
+                self._client.abort()
             if isinstance(self._failure, ClientCut):
                 self._client.abort()  # or the engine would find its reset, and cancel the delivery
                 await self._upstream.deliver()
@@ -168,6 +173,7 @@ class _Pump:
                 self._fail(sink, error)
                 return False
             data = await source.receive()
+        direction.has_ended = True
         return True
 
     async def _half_close(self, source: Stream, sink: Stream) -> None:
@@ -184,7 +190,19 @@ class _Pump:
             await trio.sleep(pause)
             left, pause = source.peer_has_left(), min(pause * 2, SLOWEST_LOOK)
 
+    def _abandons_answer(self, down: _Direction) -> bool:
+        """An upstream that cannot be half-closed is closed instead, which cuts any answer still to come."""
+        return not (down.has_ended or self._upstream.can_half_close or self._client.peer_has_left())
+
     def _fail(self, stream: Stream, error: ForwardError) -> None:
         if stream is self._client and not isinstance(error, ClientCut):
             error = ClientCut(f"the client broke off: {error}")
         self._failure = self._failure or error
+
+
+async def _wait_acknowledged(client: Stream) -> None:
+    """A reset destroys what the kernel has yet to send, so a client that only listens gets that first."""
+    pause = FIRST_LOOK
+    while isinstance(client, SocketStream) and client.unsent() and not is_reset(client.socket):
+        await trio.sleep(pause)
+        pause = min(pause * 2, SLOWEST_LOOK)

@@ -38,12 +38,12 @@ def test_answer_that_pauses_after_a_half_close_arrives_whole(forward, arguments)
 
 
 def test_half_close_timeout_sets_how_long_that_pause_may_be(forward, arguments):
-    # A third of the default is 5 s.
-    port = forward(*arguments, "--half-close-timeout", "30s").port
+    port = forward(*arguments, "--half-close-timeout", "1s").port
     with connect(port, b"twice 1000 7\n") as connection:
         read_exactly(connection, 1000)
         connection.shutdown(socket.SHUT_WR)
-        assert len(read_exactly(connection, 1000)) == 1000
+        with pytest.raises(ConnectionResetError):
+            connection.recv(1)
 
 
 @pytest.mark.disruptive  # it needs the machine to keep that rate up

@@ -81,9 +81,14 @@ def test_a_file_goes_there_and_back_whole(program, ssh_config, spawn, tmp_path):
 
 
 def test_answer_that_comes_after_the_end_of_input_arrives(forward):
-    process = forward.run("stdio", "svc/app", "script", "--half-close-timeout=4s", input="late 1.5\n")
-    assert (process.status, process.stderr) == (0, "")
-    assert process.stdout
+    process = forward.run("stdio", "svc/app", "script", "--half-close-timeout=4s", input="twice 1000 2\n")
+    assert (process.status, len(process.stdout), process.stderr) == (0, 2000, "")
+
+
+def test_a_server_that_answers_and_never_closes_is_a_cut_that_names_the_relay(forward):
+    process = forward.run("stdio", "svc/app", "script", "--half-close-timeout=2s", input="late 0\n")
+    assert (process.status, process.stdout) == (1, "late\n")
+    assert "--transport relay" in process.stderr
 
 
 def test_answer_that_comes_too_late_is_a_cut_that_says_so(forward):

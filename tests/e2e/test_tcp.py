@@ -78,11 +78,20 @@ def test_reader_that_starts_late_gets_the_last_byte(app):
             assert read_to_end(connection) == digest
 
 
-def test_answer_arrives_3_s_after_a_half_close_and_then_the_end(app):
-    with connect(app.script, b"late 3\n") as connection:
+def test_answer_that_pauses_for_8_s_after_a_half_close_arrives_whole_and_ends_cleanly(app):
+    with connect(app.script, b"twice 1000 8\n") as connection:
+        connection.shutdown(socket.SHUT_WR)
+        assert len(read_to_end(connection)) == 2000
+
+
+def test_half_closed_client_gets_the_answer_and_then_a_reset_if_the_pod_never_closes(forward):
+    process = forward("tcp", "svc/app", ":script", "--half-close-timeout", "2s")
+    with connect(process.port, b"late 0.5\n", timeout=10) as connection:
         connection.shutdown(socket.SHUT_WR)
         assert read_until(connection) == b"late\n"
-        assert connection.recv(1) == b""
+        with pytest.raises(ConnectionResetError):
+            connection.recv(1)
+    process.wait_for_log("--transport relay")
 
 
 def test_half_closed_client_is_reset_if_the_pod_never_answers(forward):
@@ -150,7 +159,8 @@ def test_direct_transport_needs_no_right_to_port_forward(forward, account, kubec
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_signal_ends_an_idle_forward_with_status_0(forward, number):
-    process = forward("tcp", "svc/app", ":greet")
+    # A far client's close may be a half-close, so a drain waits that long for the rest of its answer.
+    process = forward("tcp", "svc/app", ":greet", "--half-close-timeout=4s")
     assert greeting(process.port).startswith("app-")
     process.signal(number)
     assert process.wait(10) == 0

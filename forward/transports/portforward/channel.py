@@ -163,9 +163,8 @@ class Channel(Stream):
             is_moving = pair.received != self._received_at_tick or is_unread or tunnel.receipts_due
             self._received_at_tick = pair.received
             self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
-            # A pod that has answered has probably finished, so it gets only a third of the time.
-            if self._quiet_ticks >= self._half_close_timeout / (3 if pair.spoke_last else 1):
-                ending.handle(Event.QUIET_AFTER_ANSWER if pair.spoke_last else Event.QUIET_WITHOUT_ANSWER)
+            if self._quiet_ticks >= self._half_close_timeout:
+                ending.handle(Event.TIMEOUT)
                 tunnel.wake()
         self._send()
 
@@ -327,13 +326,13 @@ class Channel(Stream):
                 return TunnelLost(f"the tunnel to {pod} broke: {self.tunnel.failure}")
             case Client.EVICTED:
                 return ClientCut(f"the client sent FIN and has probably left; {pod} had no more to say")
-            case Client.UNANSWERED:
+            case Client.TIMED_OUT:
+                what = "neither said more nor closed" if pair.spoke_last else "did not answer"
                 return Cut(
-                    f"{pod} did not answer within {self._half_close_timeout:g} s of the client's half-close,"
-                    " which port-forward cannot pass on"
+                    f"{pod} {what} within {self._half_close_timeout:g} s after the client's half-close, which"
+                    " port-forward cannot pass on",
+                    cure="the relay can: use --transport relay",
                 )
-            case Client.CUT_SHORT:
-                return Cut(f"{pod} was still answering when the client's half-close ended the stream")
             case Pod.ENDED_WITHOUT_VERDICT if (
                 not pair.received and pair.ended_at < self.opened_at + QUICKEST_CLOSE
             ):

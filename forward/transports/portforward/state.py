@@ -6,12 +6,12 @@ A connection is two SPDY streams, *data* and *error*. Three facts about the runt
    the error stream empty or with a text. So the data's end means nothing until that *verdict* is in.
 2. It does not pass our FIN on to the pod. It closes the whole connection a second later, and calls that
    clean even if it cut an answer. So the FIN of a client that may still listen is held back until the pod
-   has been quiet for a while, and after that FIN we judge the end ourselves.
+   has been quiet for a while. The end that follows that FIN is ours and not the pod's, so it is a cut.
 3. Teleport gives its verdict only once we have ended the data too. So our FIN also answers the runtime's.
 
 Each side has a state, and an event that its table does not list leaves that side as it is. Our FIN is due
 once either side is in `_FIN_IS_DUE`. The *outcome* is the state in which the pod's side comes to rest,
-unless the client's side has overruled it or was evicted.
+unless we have given up waiting for the pod, or have evicted the client.
 """
 
 from enum import Enum, auto
@@ -24,8 +24,7 @@ class _Name(Enum):
 class Event(_Name):
     HALF_CLOSE = auto()  # the client has no more to say, and still listens
     CLOSE_OR_HALF_CLOSE = auto()  # a far client's FIN, which may be either
-    QUIET_AFTER_ANSWER = auto()  # the half-close timeout ran out, and the pod spoke last
-    QUIET_WITHOUT_ANSWER = auto()
+    TIMEOUT = auto()  # the pod has been silent for the half-close timeout
     EVICT = auto()  # by a rule in `lingering`
     CLOSE = auto()
     DATA = auto()  # from the pod
@@ -40,9 +39,7 @@ class Client(_Name):
     OPEN = auto()
     HALF_CLOSED = auto()
     MAYBE_GONE = auto()
-    ANSWERED = auto()
-    UNANSWERED = auto()
-    CUT_SHORT = auto()
+    TIMED_OUT = auto()
     EVICTED = auto()
     CLOSED = auto()
 
@@ -58,17 +55,14 @@ class Pod(_Name):
     LOST = auto()
 
 
-_QUIET = {Event.QUIET_AFTER_ANSWER: Client.ANSWERED}
 _CLIENT = {
     Client.OPEN: {Event.HALF_CLOSE: Client.HALF_CLOSED, Event.CLOSE_OR_HALF_CLOSE: Client.MAYBE_GONE},
-    Client.HALF_CLOSED: _QUIET | {Event.QUIET_WITHOUT_ANSWER: Client.UNANSWERED},
+    Client.HALF_CLOSED: {Event.TIMEOUT: Client.TIMED_OUT},
     Client.MAYBE_GONE: {
-        **_QUIET,
-        Event.QUIET_WITHOUT_ANSWER: Client.EVICTED,
+        Event.TIMEOUT: Client.EVICTED,
         Event.EVICT: Client.EVICTED,
         Event.DATA: Client.HALF_CLOSED,  # a client that has closed answers data with a reset, and so is found
     },
-    Client.ANSWERED: {Event.DATA: Client.CUT_SHORT},
 }
 
 _BREAK = {Event.RESET: Pod.FAILED, Event.TUNNEL_LOST: Pod.LOST, Event.ERROR_TEXT: Pod.FAILING}
@@ -79,10 +73,7 @@ _POD = {
     Pod.FAILING: dict.fromkeys((Event.ERROR_FIN, Event.RESET, Event.TUNNEL_LOST), Pod.FAILED),
 }
 
-_FIN_IS_DUE = {Client.ANSWERED, Client.UNANSWERED, Client.CLOSED, Pod.AWAITING_VERDICT, Pod.FAILING}
-
-# These cut a connection that the runtime calls clean.
-_OVERRULING = (Client.UNANSWERED, Client.CUT_SHORT)
+_FIN_IS_DUE = {Client.TIMED_OUT, Client.CLOSED, Pod.AWAITING_VERDICT, Pod.FAILING}
 
 
 class Ending:
@@ -102,10 +93,10 @@ class Ending:
         self.client = Client.CLOSED if event is Event.CLOSE else moves.get(event, self.client)
         sides, has_finished = (self.client, self.pod), self.pod not in _POD
         self.pod_listens = self.pod in (Pod.OPEN, Pod.NO_VERDICT)
-        self.is_lingering = self.client in (Client.HALF_CLOSED, Client.MAYBE_GONE)
+        self.is_lingering = self.pod_listens and self.client in (Client.HALF_CLOSED, Client.MAYBE_GONE)
         self.owes_fin = not (self._sent_fin or has_finished or _FIN_IS_DUE.isdisjoint(sides))
         if self.outcome is None and (has_finished or self.client is Client.EVICTED):
-            is_ours = not has_finished or (self.client in _OVERRULING and self.pod is not Pod.FAILED)
+            is_ours = not has_finished or (self.client is Client.TIMED_OUT and self.pod is not Pod.FAILED)
             self.outcome = self.client if is_ours else self.pod
 
     def note_fin_sent(self) -> None:

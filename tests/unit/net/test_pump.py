@@ -287,3 +287,53 @@ async def test_a_reset_that_a_write_finds_first_is_passed_on(victim):
             with pytest.raises(Cut):
                 await read_all(ends[1 - victim])
         assert len(errors) == 1
+
+
+async def test_a_half_closed_client_that_reads_late_gets_every_byte_before_the_reset(poller):
+    def roomy_pair():
+        client, near = tcp_pair()
+        near.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        return client, near
+
+    size, received = 300_000, 0  # more than the client's kernel takes, so the rest waits in ours
+    async with pumped(roomy_pair, poller=poller) as (client, server, errors):
+        await client.send_eof()
+        assert await read_all(server) == b""
+        await server.send_all(bytes(size))
+        while server.unsent():  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        server.abort()
+        await trio.testing.wait_all_tasks_blocked(0.02)
+        with pytest.raises(Cut):
+            async for chunk in client:
+                received += len(chunk)
+    assert (received, len(errors)) == (size, 1)
+
+
+async def test_a_half_close_that_the_upstream_cannot_take_is_a_cut(poller):
+    class NoHalfClose(trio.abc.Stream):
+        def __init__(self, inner):
+            self.inner = inner
+
+        async def send_all(self, data):
+            await self.inner.send_all(data)
+
+        async def wait_send_all_might_not_block(self):
+            await self.inner.wait_send_all_might_not_block()
+
+        async def receive_some(self, max_bytes=None):
+            return await self.inner.receive_some(max_bytes)
+
+        async def aclose(self):
+            await self.inner.aclose()
+
+    def like_tls():
+        far, server = tcp_pair()
+        return NoHalfClose(far), server
+
+    async with pumped(far_pair=like_tls, poller=poller) as (client, server, _):
+        await client.send_all(b"question")
+        await client.send_eof()
+        assert await read_all(server) == b"question"
+        with pytest.raises(Cut):
+            await read_all(client)

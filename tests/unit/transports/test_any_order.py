@@ -30,8 +30,7 @@ from tests.support.streams import read_exactly
 CONNECTIONS = 3
 ECHO = 7
 LOUD = (forward.ForwardError, trio.BrokenResourceError)
-# The limits of docs/reliability.md, in seconds. After a half-close, an answer that pauses this long is over.
-ANSWER_PAUSE = 4
+# The limits of docs/reliability.md, in seconds.
 # A link's silent death is found within this.
 DISCOVERY = 15
 # A departed client's upload waits at least this long for a pod that reads nothing.
@@ -44,8 +43,7 @@ class End:
 
     def __init__(self, seed):
         self.sent, self.received = bytearray(), bytearray()
-        self.sends = []  # when each began, and how much had been sent before it
-        self.ending = self.ended_at = self.half_closed_at = self.error = None
+        self.ending = self.half_closed_at = self.error = None
         self.saw_end = False
         self.paused_at = self.resumed_at = None
         self.is_reading = trio.Event()
@@ -79,7 +77,6 @@ class End:
                     self.error = error
                     self.ending = "close"
             self.ending = self.ending or "abort"
-            self.ended_at = trio.current_time()
             nursery.cancel_scope.cancel()
 
     async def _obey(self, stream):
@@ -87,7 +84,6 @@ class End:
             if verb == "send" and self.half_closed_at is None:
                 size, times = arguments
                 for _ in range(times):
-                    self.sends.append((trio.current_time(), len(self.sent)))
                     self.sent += (data := self._random.randbytes(size))
                     await stream.send_all(data)
             elif verb == "half-close" and self.half_closed_at is None:
@@ -157,9 +153,8 @@ class Connection:
         assert _is_prefix(pod.received, client.sent)
         assert _is_prefix(client.received, pod.sent)
         if client.saw_end and not client.error:
-            owed, gave_up = self._owed_to_client()
-            assert len(client.received) >= owed, "a cut download passed for a whole one"
-            assert gave_up or pod.ending == "close", "a clean end that the pod did not give"
+            assert len(client.received) == len(pod.sent), "a cut download passed for a whole one"
+            assert pod.ending == "close", "a clean end that the pod did not give"
         if self.is_disturbed or client.ending != "close" or pod.ending not in (None, "close"):
             return
         was_prompt = pod.paused_at is None or pod.resumed_at - pod.paused_at < DELIVERY
@@ -167,17 +162,6 @@ class Connection:
             assert len(pod.received) == len(client.sent), "an upload was lost"
         if client.half_closed_at is None and len(pod.received) == len(client.sent):
             assert not client.error, "it failed for no reason"
-
-    def _owed_to_client(self):
-        """How much a clean end stands for, and whether it may be the end of a half-closed client's wait."""
-        pod, quiet_since = self.pods[-1], self.client.half_closed_at
-        if quiet_since is None:
-            return len(pod.sent), False
-        for when, sent_before in pod.sends:
-            if sent_before and when - quiet_since >= ANSWER_PAUSE:
-                return sent_before, True
-            quiet_since = max(quiet_since, when)
-        return len(pod.sent), bool(pod.sent) and pod.ended_at - quiet_since >= ANSWER_PAUSE
 
 
 def _is_prefix(part, whole):

@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import Cut, PodGone, Refused, TunnelLost
+from forward.model.errors import ClientCut, Cut, PodGone, Refused, TunnelLost
 from forward.transports.portforward import tunnel as tunnels
 from forward.transports.portforward.channel import REFUSAL_LAG, WINDOW_FRAMES, Channel
 from forward.transports.portforward.tunnel import Tunnel
@@ -208,7 +208,7 @@ async def test_what_arrived_before_a_tunnel_broke_is_read_and_then_the_cut(runti
         await channel.receive_some()
 
 
-@pytest.mark.parametrize(("answers", "ticks"), [(False, 15), (True, 6)])
+@pytest.mark.parametrize(("answers", "ticks"), [(False, 15), (True, 16)])
 async def test_a_half_close_is_held_until_the_pod_has_been_quiet(runtime, answers, ticks):
     channel = runtime.connect(patience=15)
     await channel.send_all(b"x")
@@ -230,8 +230,38 @@ async def test_giving_up_on_a_half_closed_client_without_an_answer_is_a_cut(runt
     channel.tick()
     mock_clock.jump(1)
     runtime.end()
-    with pytest.raises(Cut, match="did not answer within 1 s"):
+    with pytest.raises(Cut, match=r"did not answer within 1 s.*--transport relay"):
         await channel.receive_some()
+
+
+@pytest.mark.parametrize("maybe_closed", [False, True])
+async def test_giving_up_after_an_answer_is_a_cut_too(runtime, maybe_closed):
+    channel = runtime.connect(patience=1)
+    await channel.send_all(b"?")
+    runtime.say(b"part")
+    assert await channel.receive_some() == b"part"
+    await channel.send_eof(maybe_closed=maybe_closed)
+    channel.tick()
+    channel.tick()
+    runtime.end()
+    with pytest.raises(Cut) as raised:
+        await channel.receive_some()
+    # A client that has probably left is not worth a line in the log.
+    assert isinstance(raised.value, ClientCut) == maybe_closed
+    assert ("--transport relay" in str(raised.value)) != maybe_closed
+
+
+async def test_a_pods_own_end_stays_clean_however_late_the_client_reads_it(runtime):
+    channel = runtime.connect(patience=1)
+    await channel.send_all(b"?")
+    runtime.say(b"whole")
+    await channel.receive_some()
+    await channel.send_eof()
+    runtime.say(b"", fin=True)
+    for _ in range(3):
+        channel.tick()
+    runtime.say(b"", fin=True, stream_id=runtime.error_id)
+    assert await channel.receive_some() == b""
 
 
 async def test_a_silent_tunnel_is_dead_within_15_ticks(runtime):
