@@ -1,5 +1,6 @@
 """What does exist, for the message that says that a target does not."""
 
+from contextlib import suppress
 from difflib import get_close_matches
 
 from forward.kube.client import ApiClient, Object
@@ -20,6 +21,8 @@ async def list_metadata(api: ApiClient, path: str) -> list[Object]:
 
 
 async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
+    if await _is_a_service(api, target):
+        return NotFound(f"{error}, but a Service is; write svc/{target.name}")
     try:
         metadata = await list_metadata(api, collection(target.kind, target.namespace))
     except Exception:  # a hint is not worth any failure
@@ -40,6 +43,15 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         whose = "the Services' own labels (not their pods')" if target.kind == "service" else "their labels"
         hint = f"{whose} are: {_some(ranked) or 'none'}"
     return NotFound(f"{error}; {printable(hint)}")
+
+
+async def _is_a_service(api: ApiClient, target: Target) -> bool:
+    """A bare word means a pod, as in kubectl, but people often mean the Service."""
+    if target.kind == "pod" and target.name:
+        with suppress(Exception):  # a hint is not worth any failure
+            path = f"{collection('service', target.namespace)}/{target.name}"
+            return bool(await api.call("GET", path, timeout=HINT_SECONDS))
+    return False
 
 
 def _some(words: list[str]) -> str:
