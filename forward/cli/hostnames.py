@@ -1,7 +1,10 @@
 """`forward discover` and `forward hosts`: a namespace's Services on this machine, under their own names."""
 
+import logging
+import os
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
+from pathlib import Path
 
 import click
 import trio
@@ -11,6 +14,8 @@ from forward.cli.arguments import KubectlCommand
 from forward.model.errors import ConfigError, printable
 from forward.model.names import address_for, host_aliases
 from forward.model.spec import ClusterSpec
+
+log = logging.getLogger("forward")
 
 MAX_NAME = 63
 
@@ -32,20 +37,46 @@ def discover(selector: str | None, cluster: ClusterSpec) -> None:
 
 @click.command(cls=KubectlCommand)
 @click.option("-f", "--file", required=True, type=click.Path(), help="The config file, YAML or JSON.")
+@click.option("--write", type=click.Path(), help="Put them in this hosts file, in place of its earlier ones.")
+@click.option("--remove", type=click.Path(), help="Take them out of this hosts file.")
 @options.verbose_option
-def hosts(file: str) -> None:
-    """Print the lines that a config needs in /etc/hosts.
+def hosts(file: str, write: str | None, remove: str | None) -> None:
+    """Print the lines that a config needs in /etc/hosts, or put them there.
 
     \b
-    Example:
-      forward hosts -f forward.yaml | sudo tee -a /etc/hosts
+    Examples:
+      forward hosts -f forward.yaml
+      sudo forward hosts -f forward.yaml --write /etc/hosts
+      sudo forward hosts -f forward.yaml --remove /etc/hosts
     """
     # Not at the top, since `forward --help` imports this module.
+    from forward.cli.hosts_file import write_block
     from forward.daemon.source import Source
 
+    if remove is not None:
+        if write is not None:
+            raise click.UsageError("give --write or --remove, not both")
+        if not write_block(remove, file, []):  # the config may be gone by now, so it is not read
+            log.warning("%s has no block of %s", printable(remove), printable(os.path.abspath(file)))
+        return
     if not (aliases := host_aliases(Source(file).load().forwards)):
         raise ConfigError(f"no forward in {printable(file)} has hostnames; add some, or see forward discover")
-    click.echo("\n".join(" ".join([address, *names]) for address, names in aliases.items()))
+    lines = [" ".join([address, *names]) for address, names in aliases.items()]
+    if write is None:
+        click.echo("\n".join(lines))
+    else:
+        write_block(write, file, lines)
+        _warn_of_rivals(write, aliases)
+
+
+def _warn_of_rivals(path: str, aliases: Mapping[str, list[str]]) -> None:
+    from forward.daemon.missing import read_hosts
+
+    ours = {name: address for address, names in aliases.items() for name in names}
+    if rivals := sorted(
+        {name for address, name in read_hosts(Path(path)) if ours.get(name, address) != address}
+    ):
+        log.warning("other lines of %s give another address to %s", printable(path), ", ".join(rivals))
 
 
 async def _survey(cluster: ClusterSpec, selector: str | None) -> dict[str, list[int]]:

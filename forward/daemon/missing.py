@@ -21,13 +21,13 @@ async def report_missing_hostnames(state: State) -> None:
     while True:
         changed = state.changed
         if aliases := host_aliases(state.config.forwards):
-            listed = await in_thread(_read_hosts)
+            listed = await in_thread(lambda: read_hosts(HOSTS))
             if missing := [
                 name for at, names in aliases.items() for name in names if (at, name) not in listed
             ]:
                 more = f" and {len(missing) - 1} more name(s)" if missing[1:] else ""
                 log.warning(
-                    "%s does not lead here for %s%s; add the lines of forward hosts or, for a sidecar,"
+                    "%s does not lead here for %s%s; run forward hosts --write or, for a sidecar,"
                     " make a new pod",
                     HOSTS,
                     missing[0],
@@ -36,9 +36,10 @@ async def report_missing_hostnames(state: State) -> None:
         await changed.wait()
 
 
-def _read_hosts() -> set[tuple[str, str]]:
+def read_hosts(path: Path) -> set[tuple[str, str]]:
+    """Each pair of an address and a name in a hosts file."""
     try:
-        text = HOSTS.read_text(errors="replace").lower()
+        text = path.read_text(errors="replace").lower()
     except OSError:
         return set()
     lines = (line.partition("#")[0].split() for line in text.splitlines())

@@ -120,3 +120,32 @@ def test_a_member_that_is_not_there_is_named(forward, data):
 def test_discover_leaves_out_the_apiserver(forward):
     names = names_in(forward.run("discover").stdout)
     assert "web-80" in names and "kubernetes-443" not in names
+
+
+def test_hosts_writes_and_removes_its_block_in_a_bind_mount(tmp_path):
+    config, source, mounted = tmp_path / "forward.yaml", tmp_path / "source", tmp_path / "hosts"
+    config.write_text(
+        "forwards: [{name: a, listen: '127.0.0.9:80', hostnames: [a.example], target: {name: a}}]"
+    )
+    source.write_text("127.0.0.1 localhost\n")
+    mounted.touch()
+    in_mount = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount --bind "$0" "$1" && shift && exec "$@"',
+        source,
+        mounted,
+    )
+    cluster.run(*in_mount, FORWARD, "hosts", "-f", config, "--write", mounted)
+    assert source.read_text().splitlines()[::2] == ["127.0.0.1 localhost", "127.0.0.9 a.example"]
+    cluster.run(*in_mount, FORWARD, "hosts", "-f", config, "--remove", mounted)
+    assert (source.read_text(), mounted.read_text()) == ("127.0.0.1 localhost\n", "")
+
+
+def test_a_bare_word_that_is_a_service_gets_that_hint(forward, account, data):
+    kubeconfig = account({"services": "get", "pods": "get", "pods/portforward": "create"}, data)
+    refused = forward.run("tcp", "front", ":80", "--kubeconfig", kubeconfig)
+    assert refused.status == 1 and "but a Service is; write svc/front" in refused.stderr
+    assert "svc/" not in forward.run("tcp", "back", ":80", "--kubeconfig", kubeconfig).stderr

@@ -33,7 +33,7 @@ SURFACE = {
     "stdio": f"{TARGET} {PODS} remote --connect-timeout --half-close-timeout",
     "run": f"{KUBECTL} -f --file --check --log-format",
     "discover": f"{KUBECTL} -l --selector",
-    "hosts": "-f --file -v --verbose",
+    "hosts": "-f --file --write --remove -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
         --access-log --connect-timeout --memory-budget""",
     "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include
