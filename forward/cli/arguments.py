@@ -1,35 +1,64 @@
 """Reads an argument list as kubectl's flag parser would, and rewrites it into one that click takes."""
 
+import logging
 import re
 from itertools import islice
 
 import click
+
+log = logging.getLogger("forward")
 
 Item = list[str]
 """A flag with its value, or one positional word."""
 
 _TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
 _HIGHEST_LEVEL = 10
+_PORT_PAIR = re.compile(r"\+?[0-9]+|[\w-]*:[\w+-]+")
 
 
 class KubectlCommand(click.Command):
-    """Also takes what Go's flags allow: `-n=x`, `--flag=true`, `--a_flag`, `-v 6`, and `--` anywhere.
-
-    Once each positional argument has a word, what follows `--` is kept apart, as `ctx.meta["command"]`.
-    """
+    """Also takes what Go's flags allow: `-n=x`, `--flag=true`, `--a_flag`, `-v 6`, and `--` anywhere."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         needed = sum(isinstance(param, click.Argument) for param in self.params)
         items, rest = _split(args, self)
         items = _without_levels(items, needed, has_more=len(rest) > 1)
-        missing = needed - sum(map(_is_positional, items))
+        late = self.late_arguments(ctx, rest[1:], missing=needed - sum(map(_is_positional, items)))
+        plain = [*_for_click(items, self), *(["--", *late] if late else [])]
+        if not ctx.resilient_parsing:
+            _check_repeats(self, ctx, plain)
+        return super().parse_args(ctx, plain)
+
+    def late_arguments(self, ctx: click.Context, words: list[str], missing: int) -> list[str]:
+        """Those of the words after the first `--` that are positional arguments."""
+        if words and missing <= 0 and not ctx.resilient_parsing:
+            ctx.fail(f"{self.name} runs no command; drop the -- and what follows it")
+        return words
+
+
+class CommandRunner(KubectlCommand):
+    """Takes `-- COMMAND` after its arguments, and keeps that as `ctx.meta["command"]`."""
+
+    def late_arguments(self, ctx: click.Context, words: list[str], missing: int) -> list[str]:
         late: list[str] = []
-        while rest and (rest[0] != "--" or len(late) < missing):
-            if (word := rest.pop(0)) != "--":
-                late.append(word)
-        ctx.meta["command"] = rest[1:] if rest else None
-        plain = _for_click(items, self)
-        return super().parse_args(ctx, [*plain, "--", *late] if late else plain)
+        # kubectl takes its arguments after `--` too. The last one, the port, may be left out here.
+        if missing > 1 or (missing == 1 and words and _PORT_PAIR.fullmatch(words[0])):
+            while words and (words[0] != "--" or not late):
+                if (word := words.pop(0)) != "--":
+                    late.append(word)
+            words = words[1:]
+        ctx.meta["command"] = words or None
+        return late
+
+
+def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
+    """Of a flag that is given twice the last value counts, as in kubectl. An input must not be lost so."""
+    _, _, given = command.make_parser(ctx).parse_args(list(args))
+    for option in _options(command):
+        if _takes_value(option) and not option.multiple and given.count(option) > 1:
+            if option.opts[0] in ("-f", "-d"):
+                ctx.fail(f"{option.opts[0]} is given more than once; {command.name} takes only one")
+            log.warning("%s is given more than once; only the last one counts", option.opts[-1])
 
 
 def subcommand_first(args: list[str], shared: click.Command) -> list[str]:
@@ -73,7 +102,9 @@ def _without_levels(items: list[Item], needed: int, *, has_more: bool) -> list[I
             before = sum(map(_is_positional, kept))
             after = [each[0] for each in items[index + 1 :] if _is_positional(each)]
             precedes_target = not before and (not after[0].isdigit() if after else has_more)
-            is_spare = before + len(after) >= needed or (precedes_target and has_more)
+            # A word with a slash or a dot is no port, so the number before it is not a pod's name.
+            target_is_next = precedes_target and (has_more or bool(re.search("[/.]", after[0])))
+            is_spare = before + len(after) >= needed or target_is_next
             if len(item[0]) == 1 or (is_spare and (precedes_target or int(item[0]) == _HIGHEST_LEVEL)):
                 continue
         kept.append(item)

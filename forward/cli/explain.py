@@ -57,13 +57,13 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
     """
     if flags["file"] is not None:
         sys.exit(_explain_file(cluster, flags))
-    if flags["remote"] is None:
-        raise click.UsageError(f"Missing argument '{'REMOTE' if flags['target'] else 'TARGET'}'.")
+    if flags["target"] is None:
+        raise click.UsageError("Missing argument 'TARGET'.")
     target = Target.parse(
         flags["target"],
         selector=flags["selector"],
         namespace=cluster.namespace or None,
-        port=parse_port_pair(flags["remote"])[1],
+        port=None if flags["remote"] is None else parse_port_pair(flags["remote"])[1],
         transport=flags["transport"],
         **options.pod_settings(flags),
         **backend_settings(flags),

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import click
 
+from forward.cli.arguments import KubectlCommand
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec, parse_quantity
 
@@ -55,7 +56,7 @@ def _amounts_option(name: str, help: str) -> Callable[[Callable[..., None]], Cal
     return click.option(name, metavar="NAME=AMOUNT,...", multiple=True, callback=_parse_amounts, help=help)
 
 
-@click.command(epilog=_EXAMPLE)
+@click.command(cls=KubectlCommand, epilog=_EXAMPLE)
 @click.argument("manifest", type=click.File("rb"))
 @click.option(
     "-f",

@@ -13,7 +13,7 @@ import click
 import trio
 
 from forward.cli import options
-from forward.cli.arguments import KubectlCommand
+from forward.cli.arguments import CommandRunner
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.process import interruptibly, memory_budget_option, run_child, run_server, unless_signalled
 from forward.cli.stdout import announce
@@ -31,7 +31,7 @@ SHORTEST_WAIT = 1
 
 _COMMON = options.combine(
     options.target_argument,
-    click.argument("ports", nargs=-1, metavar="[LOCAL:]REMOTE... [-- COMMAND...]"),
+    click.argument("ports", nargs=-1, metavar="[[LOCAL:]REMOTE...] [-- COMMAND...]"),
     options.selector_option,
     options.pod_options,
     click.option(
@@ -60,7 +60,7 @@ _COMMON = options.combine(
 )
 
 
-@click.command(cls=KubectlCommand)
+@click.command(cls=CommandRunner)
 @options.transport_option(name for name, spec in TRANSPORTS.items() if spec.carries_bytes)
 @_COMMON
 def tcp(**params: Any) -> None:
@@ -69,13 +69,14 @@ def tcp(**params: Any) -> None:
     \b
     Examples:
       forward tcp svc/postgres 5432
+      forward tcp postgres.data.svc
       forward tcp service -l role=frontend 8080:80
       forward tcp deploy/redis :6379 -- sh -c 'redis-cli -p $FORWARD_LOCAL_PORT ping'
     """
     _forward("tcp", {}, **params)
 
 
-@click.command(cls=KubectlCommand)
+@click.command(cls=CommandRunner)
 @options.transport_option()
 @backend_options
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
@@ -107,9 +108,7 @@ def parse_port_pair(text: str) -> tuple[int | None, int | str]:
 
 
 def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **flags: Any) -> None:
-    command = click.get_current_context().meta["command"] or None
-    if not flags["ports"]:
-        raise click.UsageError("name a port, such as 8080:80, or :80 for any free local one")
+    command = click.get_current_context().meta["command"]
     target = Target.parse(
         flags["target"],
         selector=flags["selector"],
@@ -127,7 +126,7 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         timeouts=Timeouts(flags["connect_timeout"], flags["idle_timeout"], flags["half_close_timeout"]),
         options=settings,
     )
-    pairs: list[tuple[int | None, Target]] = []
+    pairs: list[tuple[int | None, Target]] = [] if flags["ports"] else [(None, target)]
     for local, remote in map(parse_port_pair, flags["ports"]):
         pair = (local, replace(target, port=remote))
         if local == 0 or pair not in pairs:
@@ -179,8 +178,8 @@ async def _start(
     await dialers.api.credentials.current()
     specs: list[ForwardSpec] = []
     for local, target in pairs:
-        port = await declared_port(dialers.api, target) if local is None else local
-        name = f"{target}:{target.port}"
+        port = await declared_port(dialers.api, target, patience) if local is None else local
+        name = f"{target}:{target.port or port}"
         name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
         specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
     await engine.apply(specs)

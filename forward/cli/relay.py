@@ -5,13 +5,14 @@ import logging
 import click
 
 from forward.cli import logs, options
+from forward.cli.arguments import KubectlCommand
 from forward.cli.process import memory_budget_option, run_server
 from forward.model.spec import Listen
 
 _COUNT = click.IntRange(min=1)
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(cls=KubectlCommand, context_settings={"show_default": True})
 @click.option(
     "--allow",
     "rules",

@@ -29,8 +29,8 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 
 @click.command(cls=KubectlCommand)
 @options.target_argument
-@click.argument("remote")
-@click.argument("path")
+@click.argument("remote", required=False)
+@click.argument("path", required=False, metavar="PATH")
 @click.option("-X", "--request", "method", metavar="METHOD", help="Default: GET, or POST with -d.")
 @click.option("-H", "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="May be repeated.")
 @click.option("-d", "--data", metavar="TEXT|@FILE|@-", help="The body; @- is standard input.")
@@ -50,7 +50,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 @backend_options
 @options.transport_option()
 @options.cluster_options
-def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> None:
+def request(cluster: ClusterSpec, path: str | None, data: str | None, **flags: Any) -> None:
     """Send one HTTP request and print the answer's body. A status of 400 or more exits 1.
 
     \b
@@ -59,8 +59,10 @@ def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> 
       forward request service -l role=api http /orders -d '{"item": 7}'
       forward request node/worker-1 10250 /metrics --scheme https
     """
-    if click.get_current_context().meta["command"] is not None:
-        raise click.UsageError("request runs no command; drop the --")
+    if path is None:
+        if not (flags["remote"] or "").startswith("/"):
+            raise click.UsageError("Missing argument 'PATH', which starts with /.")
+        flags["remote"], path = None, flags["remote"]
     interrupt_on_sigterm()
     with ExitStack() as stack:
         headers = [_parse_header(text) for text in flags["headers"]]
@@ -81,11 +83,11 @@ def request(cluster: ClusterSpec, path: str, data: str | None, **flags: Any) -> 
 
 def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
     if "://" in flags["target"]:
-        if not flags["remote"].isdigit():
+        if flags["remote"] is not None and not flags["remote"].isdigit():
             raise ConfigError(f"a URL's port is a number, not {flags['remote']!r}")
         settings = backend_settings(flags)
         url = Target.url(flags["target"], tls=settings["tls"], token_file=settings["token_file"])
-        return replace(url, port=flags["remote"], transport=flags["transport"])
+        return replace(url, port=flags["remote"] or url.port, transport=flags["transport"])
     return Target.parse(
         flags["target"],
         selector=flags["selector"],

@@ -30,7 +30,7 @@ STDIN, STDOUT = 0, 1
 
 @click.command(cls=KubectlCommand)
 @options.target_argument
-@click.argument("remote")
+@click.argument("remote", required=False)
 @options.selector_option
 @options.transport_option(name for name, spec in TRANSPORTS.items() if spec.carries_bytes)
 @options.pod_options
@@ -46,8 +46,6 @@ def stdio(cluster: ClusterSpec, **flags: Any) -> None:
       forward stdio svc/git 22
       ssh -o ProxyCommand="forward stdio %h %p" git.tools.svc
     """
-    if click.get_current_context().meta["command"]:
-        raise click.UsageError("stdio runs no command; drop the --")
     if sys.__stdin__ is None or sys.__stdout__ is None:
         raise ConfigError("stdio needs standard input and output, and one of them is closed")
     timeouts = Timeouts(connect=flags["connect_timeout"], half_close=flags["half_close_timeout"])

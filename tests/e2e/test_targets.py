@@ -125,3 +125,18 @@ def test_without_a_ready_pod_a_client_waits_a_bounded_time(forward, namespace):
         waiting = pool.submit(fetch, process.port)
         select("app")
         assert waiting.result().status == 200
+
+
+def test_the_port_may_be_left_out_when_the_target_has_only_one(forward, zoo):
+    assert forward.run("stdio", "-n", zoo.name, "svc/old", input="").stdout == "old\n"
+    assert forward.run("explain", "-n", zoo.name, "svc/old").status == 0
+    assert forward.run("request", "svc/web", "/").stdout.startswith("web-")
+    several = forward.run("tcp", "svc/app")
+    assert several.status == 1 and "name a port of service/app: its ports are 80 (http)" in several.stderr
+
+
+def test_a_forward_without_a_port_waits_for_its_pod_and_listens_on_the_same_number(forward, namespace):
+    port = free_port()
+    namespace.apply(pod("late", port))
+    command = "bash", "-c", f"cat </dev/tcp/127.0.0.1/{port}"
+    assert forward.run("tcp", "-n", namespace.name, "late", "--", *command).stdout == "late\n"

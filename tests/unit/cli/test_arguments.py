@@ -4,15 +4,17 @@ import contextlib
 
 import click
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forward.cli import options
-from forward.cli.arguments import KubectlCommand, subcommand_first
+from forward.cli.arguments import CommandRunner, subcommand_first
+from forward.cli.main import group
 from forward.cli.ports import parse_port_pair
 
 
-@click.command(cls=KubectlCommand)
+@click.command(cls=CommandRunner)
 @click.argument("target")
 @click.argument("ports", nargs=-1)
 @click.option("-v", "--verbose", count=True)
@@ -35,6 +37,9 @@ def read(words):
     [
         ("-- web 80", "web 80", {}),
         ("web -- 80 81", "web 80 81", {}),
+        ("web -- :www 81", "web :www 81", {}),
+        ("web -- psql -h 80", "web", {"command": ["psql", "-h", "80"]}),
+        ("-- web -- psql", "web", {"command": ["psql"]}),
         ("web 80 --", "web 80", {}),
         ("web 80 -- 81", "web 80", {"command": ["81"]}),
         ("web 80 -- sh -v 10 -- x", "web 80", {"command": ["sh", "-v", "10", "--", "x"]}),
@@ -48,7 +53,7 @@ def read(words):
         ("web 80 --a-switch --a-switch=false", "web 80", {}),
     ],
 )
-def test_list_is_read_as_go_reads_it_and_a_command_follows_only_a_port(line, positional, rest):
+def test_list_is_read_as_go_reads_it_and_a_command_follows_the_arguments(line, positional, rest):
     assert read(line.split()) == (positional, rest)
 
 
@@ -70,6 +75,7 @@ def test_list_is_read_as_go_reads_it_and_a_command_follows_only_a_port(line, pos
         ("web 80 -v 443", "web 80 443"),
         ("web -v 80 443", "web 80 443"),
         ("-v 123 80 443", "123 80 443"),
+        ("-v 10 svc/web", "svc/web"),
         ("-v 123 http", "123 http"),
     ],
 )
@@ -119,3 +125,36 @@ def test_no_order_of_flags_and_dashes_changes_the_target_or_the_ports(between, d
 def test_any_list_is_read_or_is_a_usage_error(words):
     with contextlib.suppress(click.UsageError):
         assert set(read(words)[0]) <= set(" ".join(words)) | {" "}
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        *(
+            (f"{name} -f a.yaml --file=b.yaml", "-f is given more than once")
+            for name in ("run", "hosts", "explain")
+        ),
+        ("request svc/web 80 / -d a=1 -db=2", "-d is given more than once"),
+        *(
+            (f"{start} -- true", "runs no command")
+            for start in (
+                "hosts -f a",
+                "discover",
+                "status",
+                "wait",
+                "quit",
+                "inject -",
+                "stdio web 22",
+                "explain web 80",
+            )
+        ),
+    ],
+)
+def test_a_word_that_would_be_dropped_is_an_error(line, words):
+    result = CliRunner().invoke(group, line.split())
+    assert result.exit_code == 2 and words in result.output
+
+
+def test_the_last_of_a_repeated_flag_counts_and_that_is_said(caplog):
+    assert read(["-na", "web", "-vv", "--namespace=b"]) == ("web", {"namespace": "b", "verbose": 2})
+    assert caplog.messages == ["--namespace is given more than once; only the last one counts"]
