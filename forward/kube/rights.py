@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from forward.model.filter import needs_pods
 from forward.model.target import Target
 
 EVERYWHERE = "*"
@@ -27,7 +28,5 @@ def is_fully_named(target: Target) -> bool:
 
 def picks_pods(target: Target) -> bool:
     """Whether it matters which pod of a Service answers, so that /proxy must be given a pod."""
-    is_choosy = (
-        target.hostname or not target.host_network or target.balance == "one" or target.include_unready
-    )
+    is_choosy = target.hostname or needs_pods(target) or target.balance == "one" or target.include_unready
     return target.kind == "service" and bool(is_choosy)

@@ -77,18 +77,10 @@ class Target:
     """A name from a config file's `clusters`."""
     hostname: str | None = None
     """Narrows a Service to the pod of this hostname, as in `db-0.db.data.svc`."""
-    host_network: bool = True
-    """Whether pods that share their node's network count as endpoints."""
-    guess_port: bool = False
-    """Without a port, take a Service's usual one for the scheme, or a pod's first."""
-    admin_ports: bool = True
-    """Whether a port named `forward-admin`, a sidecar's admin server, counts as an endpoint."""
     balance: Balance = "auto"
     """`one` keeps to one pod until it goes. `auto` spreads, unless the Service has a session affinity."""
     include_unready: bool = False
     """Whether pods that run but are not ready count too, after the ready ones."""
-    pods_only: bool = False
-    """For a gateway's clients: no ExternalName, no address that a Pod does not give, and no relay's port."""
 
     def __post_init__(self) -> None:
         check_type("kind", self.kind, str, "text")

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from forward.kube.client import Object
 from forward.model.errors import ConfigError, NeedsRelay
+from forward.model.filter import filter_of
 from forward.model.names import target_for_host
 from forward.model.plan import plan
 from forward.model.target import Target
-from forward.resolve.ports import find_port, number_of, service_port_wanted
+from forward.resolve.ports import find_port, number_of
 
 
 def is_alias(service: Object) -> bool:
@@ -17,10 +18,10 @@ def is_alias(service: Object) -> bool:
 def follow_alias(target: Target, service: Object) -> Target:
     """Another Service of the cluster, or a host. An alias maps no ports, but may give their names."""
     owner, name = f"service/{service['metadata']['name']}", service["spec"].get("externalName", "")
-    if target.pods_only or not name:
+    if filter_of(target) or not name:
         raise ConfigError(f"{owner} is only a DNS alias (ExternalName), and has no pods of its own")
     declared = service["spec"].get("ports", ())
-    port = service_port_wanted(target, declared)
+    port = target.port
     if declared and not isinstance(port, int):
         port = number_of(find_port(owner, declared, port))
     if other := target_for_host(name, None):

@@ -4,20 +4,14 @@ from collections.abc import Iterator
 
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
-from forward.model.errors import ForwardError, NoEndpoint
+from forward.model.errors import NoEndpoint
 from forward.model.target import Target
 from forward.resolve.lookups import each_with, matching, name_of, selected_pods
 from forward.resolve.mirrors import View
-from forward.resolve.ports import find_port, first_port, number_of, refuse_udp
+from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp
 
 _MAX_NAME = 253
 _NEVER = "~"  # sorts after every timestamp
-
-
-class OnHostNetwork(ForwardError):
-    """The target rules out the only pods that it has. No right is missing, and no transport would help."""
-
-    reason = "rejected"
 
 
 def pod_endpoints(target: Target, pods: list[Object]) -> Iterator[Endpoint]:
@@ -36,28 +30,20 @@ def pod_endpoints(target: Target, pods: list[Object]) -> Iterator[Endpoint]:
 
 def _pod_port(target: Target, pod: Object) -> int:
     owner, ports = f"pod/{name_of(pod)}", (*pod["spec"]["ports"], *pod["spec"]["initPorts"])
-    if isinstance(target.port, int):
-        refuse_udp(owner, ports, target.port)
-        return target.port
-    if target.port is None and target.guess_port:
-        return first_port(target, ports)
-    return number_of(find_port(owner, ports, target.port))
+    if isinstance(wanted := port_wanted(target, ports), int):
+        refuse_udp(owner, ports, wanted)
+        return wanted
+    return number_of(find_port(owner, ports, wanted))
 
 
 def admitted(target: Target, pods: list[Object], subdomain: str | None = None) -> list[Object]:
-    """The pods that the target does not rule out. A Service knows only the hostnames of its `subdomain`."""
+    """The pods that have the target's hostname. A Service knows only the hostnames of its `subdomain`."""
 
     def hostname(pod: Object) -> str | None:
         return pod["spec"].get("hostname") if subdomain in (None, pod["spec"].get("subdomain")) else None
 
     if target.hostname:
         pods = [pod for pod in pods if target.hostname in (hostname(pod), name_of(pod))]
-    if not target.host_network and pods:
-        pods = [pod for pod in pods if not pod["spec"].get("hostNetwork")]
-        if not pods:
-            raise OnHostNetwork(
-                f"{target} runs on its node's network; --allow-nodes or allowNodes lets a gateway reach it"
-            )
     return pods
 
 

@@ -4,17 +4,13 @@ from collections.abc import Sequence
 
 from forward.kube.client import Object
 from forward.model.errors import NotFound
+from forward.model.filter import filter_of
 from forward.model.target import Target
-
-_USUAL: dict[str, tuple[int | str, ...]] = {
-    "http": (80, "http", "web", "http-web", "www", "ui", 8080),
-    "https": (443, "https", 8443),
-}
 
 
 def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> Object:
     """The TCP port with this number or name, or the only one if none is wanted."""
-    tcp = [port for port in ports if port.get("protocol", "TCP") == "TCP"]
+    tcp = tcp_ports(ports)
     matches = [port for port in tcp if wanted in (None, port.get("name"), number_of(port))]
     if matches and (wanted is not None or len(matches) == 1):
         return matches[0]
@@ -34,18 +30,15 @@ def refuse_udp(owner: str, ports: Sequence[Object], wanted: int | str | None) ->
         raise NotFound(f"port {wanted} of {owner} is UDP only, and only TCP can be forwarded")
 
 
-def service_port_wanted(target: Target, ports: Sequence[Object]) -> int | str | None:
-    if target.port is not None or not target.guess_port:
-        return target.port
-    tcp = [port for port in ports if port.get("protocol", "TCP") == "TCP"]
-    declared = {key for port in tcp for key in (port.get("name"), number_of(port))}
-    return next((usual for usual in _USUAL[target.scheme] if usual in declared), None)
+def port_wanted(target: Target, ports: Sequence[Object]) -> int | str | None:
+    """The port that the target names, or else the one that its filter picks."""
+    if target.port is None and (filter := filter_of(target)) and filter.default_port:
+        return filter.default_port(target, {number_of(port): port.get("name") for port in tcp_ports(ports)})
+    return target.port
 
 
-def first_port(target: Target, ports: Sequence[Object]) -> int:
-    """As the apiserver's /proxy picks a pod's."""
-    tcp = (number_of(port) for port in ports if port.get("protocol", "TCP") == "TCP")
-    return next(tcp, 443 if target.scheme == "https" else 80)
+def tcp_ports(ports: Sequence[Object]) -> list[Object]:
+    return [port for port in ports if port.get("protocol", "TCP") == "TCP"]
 
 
 def number_of(port: Object) -> int:

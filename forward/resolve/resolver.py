@@ -9,12 +9,12 @@ import trio
 
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.model.errors import ForwardError, NoEndpoint, as_forward_error
+from forward.model.filter import filter_of
 from forward.model.target import Target
-from forward.resolve.admin_ports import without_admin_ports
+from forward.resolve.filtering import apply_filter
 from forward.resolve.hints import with_hint
 from forward.resolve.lookups import Absent
 from forward.resolve.mirrors import Mirrors, Pending, View
-from forward.resolve.relay_ports import refuse_relay_ports
 from forward.resolve.rules import Rule
 
 log = logging.getLogger("forward")
@@ -60,10 +60,8 @@ class Resolver:
     async def _resolve(self, mirrors: Mirrors, rule: Rule, target: Target, view: View) -> None:
         try:
             found = rule(target, view)
-            if not target.admin_ports:
-                found = without_admin_ports(target, found, view)
-            if target.pods_only:
-                refuse_relay_ports(target, found, view)
+            if filter := filter_of(target):
+                found = apply_filter(filter, target, found, view)
             endpoints = tuple(dict.fromkeys(found))
         except Pending:
             return  # the last endpoints stand for the moment that a new list takes

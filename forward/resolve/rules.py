@@ -6,6 +6,7 @@ from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import is_fully_named, picks_pods
 from forward.model.errors import ConfigError
+from forward.model.filter import needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.aliases import follow_alias, is_alias
@@ -68,7 +69,7 @@ def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
 
 def _findable_by_apiserver(target: Target) -> Endpoint | None:
     """The one endpoint of a target that needs no lookup, and so no right but the one to proxy."""
-    if not is_fully_named(target) or target.hostname or not (target.host_network or target.kind == "node"):
+    if not is_fully_named(target) or target.hostname or needs_pods(target):
         return None
     namespace = "" if target.kind == "node" else str(target.namespace)
     return Endpoint(target.kind, str(target.name), target.port, namespace)

@@ -7,13 +7,14 @@ from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.kube.watch import Query
 from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NotFound
+from forward.model.filter import filter_of, needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.aliases import is_alias
 from forward.resolve.lookups import each_with, matching, name_of, selected_pods
 from forward.resolve.mirrors import View
 from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
-from forward.resolve.ports import find_port, number_of, refuse_udp, service_port_wanted
+from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp, tcp_ports
 
 _SERVICE_LABEL = "kubernetes.io/service-name"
 _DEFAULT_AFFINITY_SECONDS = 10800
@@ -40,7 +41,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
 
 def service_port(target: Target, service: Object) -> Object:
     spec, owner = service["spec"], f"service/{name_of(service)}"
-    wanted = service_port_wanted(target, spec.get("ports", ()))
+    wanted = port_wanted(target, spec.get("ports", ()))
     if is_alias(service) and not (target.name and plan(target, http=False).transports):
         raise ConfigError(f"{owner} is a DNS alias (ExternalName), which neither a pool nor /proxy follows")
     try:
@@ -57,8 +58,8 @@ def has_affinity(target: Target, view: View) -> bool:
 
 
 def trusts_slices(target: Target) -> bool:
-    """A slice does not say whether a pod is on its node's network, and may give any address for a pod."""
-    return target.host_network and not (target.pods_only and _dials_addresses(target))
+    """A filter judges Pods. A slice has none in it, and may give any address for the pod that it names."""
+    return not (needs_pods(target) or (filter_of(target) and _dials_addresses(target)))
 
 
 def slices_query(target: Target, names: list[str]) -> Query:
@@ -97,7 +98,7 @@ def _sliced_endpoints(
         endpoint.readiness is Readiness.READY or target.include_unready for endpoint in found
     ):
         fact = f"the endpoints of {target} are not pods"
-        if target.pods_only:
+        if filter_of(target):
             raise ConfigError(fact)
         raise NeedsRelay(f"{fact}, so only the relay or the transport direct reaches them")
     return pods
@@ -146,7 +147,7 @@ def _as_if_sliced(target: Target, pods: list[Object], service: Object, port: Obj
     spec, wanted, origin = service["spec"], port.get("targetPort") or port["port"], _origin(target, service)
     for pod in admitted(target, pods, subdomain=name_of(service)):
         status = pod["status"]
-        declared = (each for each in pod["spec"]["ports"] if each.get("protocol", "TCP") == "TCP")
+        declared = tcp_ports(pod["spec"]["ports"])
         named = (number_of(each) for each in declared if each.get("name") == wanted)
         number = wanted if isinstance(wanted, int) else next(named, None)
         state = readiness(

@@ -115,10 +115,26 @@ def test_a_sidecars_admin_port_gives_its_metrics_and_no_more(forward, sidecar, f
     for mode in ("path", "proxy", "browser"):
         assert curl(port, mode, "/metrics", **sidecar) == (200, "metrics\n")
         status, body = curl(port, mode, "/status", **sidecar)
-        assert (status, "a port named forward-admin" in body) == (403, True)
+        assert (status, "is named forward-admin" in body) == (403, True)
     for mode in ("connect", "socks"):
         assert curl(port, mode, "/metrics", **sidecar) == (0, "")
         assert curl(port, mode)[0] == 200
+
+
+def test_an_undeclared_port_is_served_only_if_it_listens_off_loopback(port, namespace):
+    script = (
+        "cd /tmp; echo served > index.html; /busybox httpd -p 127.0.0.1:9000; exec /busybox httpd -f -p 9001"
+    )
+    namespace("run", "lender", "--image=localhost/host:1", "--", "/busybox", "sh", "-c", script)
+    namespace("expose", "pod", "lender", "--cluster-ip=None")
+    where = {"service": "lender", "namespace": namespace.name}
+    wait_until(lambda: curl(port, "path", number=9001, **where) == (200, "served\n"), 90, what="the pod")
+    for mode in ("path", "proxy", "browser"):
+        status, body = curl(port, mode, number=9000, **where)
+        assert (status, "port 9000 of pod/lender is not declared" in body) == (403, True)
+    assert fetch(port, f"/api/v1/namespaces/{namespace.name}/pods/lender:9000/proxy/").status == 403
+    for mode in ("connect", "socks"):
+        assert curl(port, mode, number=9000, **where) == (0, "")
 
 
 @pytest.mark.parametrize("mode", MODES)

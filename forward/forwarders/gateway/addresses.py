@@ -61,7 +61,7 @@ def browser_host(host: str) -> Target:
     port = labels[0] if len(labels) == 3 else None
     scheme: Scheme = "https" if port in ("443", "https") else "http"
     with _blaming_the_client():
-        return Target("service", labels[-2], namespace=labels[-1], port=port, scheme=scheme, guess_port=True)
+        return Target("service", labels[-2], namespace=labels[-1], port=port, scheme=scheme)
 
 
 def proxy_path(path: bytes) -> ProxyPath:
@@ -81,7 +81,6 @@ def proxy_path(path: bytes) -> ProxyPath:
             namespace=match["namespace"].decode("latin-1") if match["namespace"] else None,
             port=named["port"] or None,
             scheme="https" if named["scheme"] == "https" else "http",
-            guess_port=True,
         )
     return ProxyPath(target, match["prefix"], b"/" + (match["rest"] or b"").removeprefix(b"/"))
 

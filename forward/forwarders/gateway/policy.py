@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from forward.forwarders.gateway.ports import PortRules, usual_port
 from forward.forwarders.http.failures import Rejection
 from forward.model.errors import ConfigError, printable
+from forward.model.filter import Filter, with_filter
 from forward.model.plan import TRANSPORTS, transports_reaching
 from forward.model.target import Target
 from forward.transports.apiproxy import confine
@@ -61,18 +63,14 @@ class Policy:
             if self.transport not in ("auto", *transports_reaching("node")):
                 title = TRANSPORTS[self.transport].title
                 raise Rejection(f"{title} cannot reach a node; give the gateway the transport auto", 403)
-        elif self.namespaces and target.namespace not in self.namespaces:
+            return replace(target, cluster=cluster, transport=self.transport)
+        if self.namespaces and target.namespace not in self.namespaces:
             raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
         # The apiserver's /proxy would decode and clean the path, so it is compared in that form.
         is_harmless = path is not None and confine(path).partition(b"?")[0] not in _ADMIN_PATHS
-        return replace(
-            target,
-            cluster=cluster,
-            transport=self.transport,
-            host_network=self.nodes,
-            admin_ports=is_harmless,
-            pods_only=True,
-        )
+        # With nodes allowed, any pod will do for /proxy: it arrives on the pod's address, not on loopback.
+        rules = Filter(PortRules(self.nodes, is_harmless), usual_port, needs_pods=not self.nodes)
+        return with_filter(target, rules, cluster=cluster, transport=self.transport)
 
 
 def _names(options: Mapping[str, Any], key: str) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from forward.forwarders.registry import read_options
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.model.errors import ConfigError
+from forward.model.filter import needs_pods
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen
 from forward.model.target import Target
 from forward.transports.apiproxy import proxy_prefix
@@ -76,7 +77,7 @@ def token(tmp_path):
 def test_a_proxy_path_gives_back_its_parts_whatever_follows(kind, name, namespace, port, scheme, rest):
     namespace = None if kind == "node" else namespace
     prefix = proxy_prefix(Endpoint(kind, name, port, namespace or ""), scheme)
-    target = Target(kind, name, namespace=namespace, port=port, scheme=scheme, guess_port=True)
+    target = Target(kind, name, namespace=namespace, port=port, scheme=scheme)
     assert addresses.proxy_path(prefix + rest) == (target, prefix, rest)
 
 
@@ -140,7 +141,7 @@ def test_no_other_host_is_reached_whatever_the_host_header_says(line):
 @every_mode
 def test_the_policy_holds_in_every_mode(line, host):
     target, request = route(line, host, "X-Cluster-ID: prod", clusters=("prod",), namespaces=("default",))
-    assert (str(target), target.cluster, target.host_network) == ("service/web", "prod", False)
+    assert (str(target), target.cluster, needs_pods(target)) == ("service/web", "prod", True)
     assert [name for name, _ in request.headers] == [b"Host"]
     assert status(line, host, namespaces=("other",)) == 403
     assert status(line, host, "X-Cluster-ID: prod") == 403
@@ -378,6 +379,46 @@ async def test_no_raw_stream_reaches_an_admin_port(nodes):
             assert await status_of(port, f"CONNECT {name}.default.svc:{number}") == 403
             assert (await talk(port, socks_request(f"{name}.default.svc".encode(), number)))[2:4] == b"\5\2"
         assert not any(tunnel.connections for tunnel in api.tunnels)
+
+
+def add_undeclared_port(api):
+    """A pod that serves on 9000 without declaring it, and Services that do and do not target that port."""
+    pod = api.add_pod("lender", {80: web(b"app")}, {"app": "lender"})
+    api.handlers[pod["metadata"]["uid"]][9000] = web(b"undeclared")
+    api.add_service("targeting", {"app": "lender"}, {80: 9000})
+    headless = api.add_service("headless", {"app": "lender"}, {80: 80})
+    headless["spec"]["clusterIP"] = "None"
+    api.put(headless)
+
+
+UNDECLARED = [
+    "/api/v1/namespaces/default/pods/lender:9000/proxy/",
+    "http://lender.headless.default.svc:9000/",
+]
+
+
+@pytest.mark.parametrize("nodes", [False, True])
+async def test_an_undeclared_port_is_reached_by_proxy_and_never_by_port_forward(nodes):
+    async with running(allowNodes=nodes) as (api, port):
+        add_undeclared_port(api)
+        for url in UNDECLARED:
+            assert await status_of(port, f"GET {url}") == 200
+        answer = await talk(
+            port, b"CONNECT headless.default.svc:9000 HTTP/1.1\r\nHost: a\r\n\r\n", b"Service\n"
+        )
+        assert answer.startswith(b"HTTP/1.1 403") and b"port 9000 of pod/lender is not declared" in answer
+        assert (await talk(port, socks_request(b"headless.default.svc", 9000)))[2:4] == b"\5\2"
+        assert not any(tunnel.connections for tunnel in api.tunnels)
+
+
+@pytest.mark.parametrize("nodes", [False, True])
+async def test_port_forward_alone_reaches_what_is_declared_or_targeted_and_no_other_port(nodes):
+    async with running(allowNodes=nodes, transport="portforward") as (api, port):
+        add_undeclared_port(api)
+        for url in UNDECLARED:
+            assert await status_of(port, f"GET {url}") == 403
+        for url in ("http://targeting.default.svc/", "/api/v1/namespaces/default/pods/lender:80/proxy/"):
+            assert await status_of(port, f"GET {url}") == 200
 
 
 @pytest.mark.parametrize("clusters", [["north"], []])

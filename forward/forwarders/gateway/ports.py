@@ -1,0 +1,53 @@
+"""Which ports of which pods a gateway's clients may reach, and which one they get if they name none."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from forward.model.filter import PodPort
+from forward.model.plan import RELAY_LABEL, RELAY_PORT
+from forward.model.target import Target
+
+ADMIN_PORT_NAME = "forward-admin"
+
+_USUAL_PORTS: dict[str, tuple[int | str, ...]] = {
+    "http": (80, "http", "web", "http-web", "www", "ui", 8080),
+    "https": (443, "https", 8443),
+}
+
+
+@dataclass(frozen=True)
+class PortRules:
+    allows_nodes: bool
+    allows_admin_port: bool
+    """True for a request that asks for nothing which a sidecar's admin server keeps to its own pod."""
+
+    def __call__(self, port: PodPort) -> str | None:
+        """Why the gateway refuses the port, if it does."""
+        if port.host_network and not self.allows_nodes:
+            return (
+                f"pod/{port.pod} runs on its node's network;"
+                " --allow-nodes or allowNodes lets a gateway reach it"
+            )
+        # The relay has no login but the port-forward itself, so the client would get all that it allows.
+        if RELAY_PORT in port.names and RELAY_LABEL in port.labels.items():
+            return f"{port} is the relay's own port, to which the gateway never connects"
+        if ADMIN_PORT_NAME in port.names and not self.allows_admin_port:
+            return (
+                f"{port} is named {ADMIN_PORT_NAME}, on which the gateway carries no /quit, no /status"
+                " and no raw stream; ask for /metrics by plain HTTP"
+            )
+        # Only port-forward arrives on the pod's loopback, where a sidecar may lend out its credentials.
+        if port.transport == "portforward" and not port.is_declared:
+            return (
+                f"{port} is not declared and may be meant for that pod alone, so the gateway does not"
+                " port-forward to it; list it under the container's ports, or give it a Service"
+            )
+        return None
+
+
+def usual_port(target: Target, declared: Mapping[int, str | None]) -> int | None:
+    """For a Service, a port that is usual for the scheme. For a pod, the one that /proxy would pick."""
+    usual = _USUAL_PORTS[target.scheme]
+    if target.kind == "pod":
+        return next(iter(declared), int(usual[0]))
+    return next((number for key in usual for number, name in declared.items() if key in (number, name)), None)

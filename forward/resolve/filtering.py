@@ -1,0 +1,77 @@
+"""Applies a target's filter to the endpoints that a rule has found.
+
+The filter sees the pod and the port number that a target comes to, so it makes no difference how a client
+has named them.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from forward.kube.client import Object
+from forward.kube.endpoint import Endpoint
+from forward.kube.watch import Query
+from forward.model.errors import ConfigError, Forbidden, NoEndpoint, NotFound, Refused
+from forward.model.filter import Filter, PodPort
+from forward.model.target import Target
+from forward.resolve.lookups import collection, name_of
+from forward.resolve.mirrors import View
+from forward.resolve.ports import number_of, tcp_ports
+from forward.resolve.rules import stream_endpoints
+
+
+class RuledOut(Refused):
+    """The filter objects to every endpoint. As after any refusal, `auto` asks its next transport."""
+
+    reason = "rejected"
+
+
+def apply_filter(filter: Filter, target: Target, endpoints: list[Endpoint], view: View) -> list[Endpoint]:
+    """The endpoints to which the filter has no objection. Raises its objection if that leaves none."""
+    if all(endpoint.uid for endpoint in endpoints):
+        return _accepted(filter, target, endpoints, view)
+    # The apiserver is left to pick the pod. Where we can tell what it would pick from, the filter is asked.
+    with suppress(Forbidden, NotFound, ConfigError, NoEndpoint):
+        _accepted(filter, target, stream_endpoints(target, view), view)
+    return endpoints
+
+
+def _accepted(filter: Filter, target: Target, endpoints: list[Endpoint], view: View) -> list[Endpoint]:
+    services = view.looked_at(collection("service", target.namespace))
+    service_ports = [port for service in services for port in tcp_ports(service["spec"].get("ports", ()))]
+    accepted, objection = [], None
+    for endpoint, pod in _with_pods(target, endpoints, view):
+        if reason := filter.objection(_describe(target, endpoint, pod, service_ports)):
+            objection = reason
+        else:
+            accepted.append(endpoint)
+    if objection and not accepted:
+        raise RuledOut(objection)
+    return accepted
+
+
+def _with_pods(target: Target, endpoints: list[Endpoint], view: View) -> Iterator[tuple[Endpoint, Object]]:
+    """An endpoint from an EndpointSlice comes without its Pod, and is left out until that has been seen."""
+    path = collection("pod", target.namespace)
+    pods = {name_of(pod): pod for pod in view.looked_at(path)}
+    missing = [Query(path, endpoint.name) for endpoint in endpoints if endpoint.name not in pods]
+    for query in missing:
+        view.expect(query)
+    pods |= {name_of(pod): pod for query in missing for pod in view.objects(query)}
+    return ((endpoint, pods[endpoint.name]) for endpoint in endpoints if endpoint.name in pods)
+
+
+def _describe(target: Target, endpoint: Endpoint, pod: Object, service_ports: list[Object]) -> PodPort:
+    assert isinstance(endpoint.port, int)
+    declared = [port for port in tcp_ports(pod["spec"]["ports"]) if number_of(port) == endpoint.port]
+    keys = {endpoint.port, *(port.get("name") for port in declared)}
+    declared += [port for port in service_ports if (port.get("targetPort") or port["port"]) in keys]
+    return PodPort(
+        pod=endpoint.name,
+        namespace=endpoint.namespace,
+        labels=pod["metadata"].get("labels", {}),
+        host_network=bool(pod["spec"].get("hostNetwork")),
+        number=endpoint.port,
+        names=frozenset(port["name"] for port in declared if port.get("name")),
+        is_declared=bool(declared),
+        transport=target.transport,
+    )
