@@ -1,7 +1,8 @@
 """Port-forward. The container runtime's faults end in this folder.
 
 A *tunnel* is one SPDY session with a pod's runtime, and a *channel* is one TCP connection on it. A pod's
-*pool* lends warm tunnels to one channel at a time. How a channel ends is the table in `state`.
+*pool* lends warm tunnels to one channel at a time. Two modules decide, with no I/O: `state` how a channel
+ends, and `receipts` whether its tunnel may be reused.
 """
 
 from forward.transports.portforward.transport import PortForward

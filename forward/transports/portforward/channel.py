@@ -1,4 +1,4 @@
-"""One TCP connection to a pod, on a borrowed tunnel: the I/O around the table in `state`."""
+"""One TCP connection to a pod, on a borrowed tunnel: the I/O around `state` and `receipts`."""
 
 from typing import Protocol
 
@@ -10,24 +10,14 @@ from forward.net.poller import Registration, Step
 from forward.net.sockets import LARGEST_READ
 from forward.net.stream import REPLAY_LIMIT, Data, Stream
 from forward.transports.portforward.failures import classify
+from forward.transports.portforward.receipts import BULK, MAX_RECEIPTS, SLOW_FRAME, Upload
 from forward.transports.portforward.state import Client, Event, Pod
-from forward.transports.portforward.tunnel import INBOX_LIMIT, MAX_RECEIPTS, UNREAD_LIMIT, Tunnel
+from forward.transports.portforward.tunnel import INBOX_LIMIT, UNREAD_LIMIT, Tunnel
 from forward.wire import spdy
-
-# A pod that closes under more than 50 queued frames leaves the runtime with a socket and the data for good.
-# So an upload asks for a receipt after this much, and pauses while two are due.
-WINDOW_FRAMES = 16
-WINDOW_BYTES = 2 * 1024 * 1024
-# A tunnel that says nothing for 11 s counts as dead, and a slow link takes minutes to reach a window's
-# receipt. So a PING follows each `SLOW_FRAME` of bytes, unless `FAST_UPLOAD` has gone in about two seconds.
-SLOW_FRAME = WINDOW_BYTES // WINDOW_FRAMES
-FAST_UPLOAD = 4 * WINDOW_BYTES
 
 # In `deliver`: how long the upload may stand still, and how much the pod may say meanwhile.
 DELIVERY_SECONDS = 60
 MAX_DISCARDED = 64 * 1024 * 1024
-# An upload this large may still be in the pod's socket, where a reset would destroy it.
-BULK = 256 * 1024
 # In ticks of a second: how long the runtime's verdict may follow the data's end.
 VERDICT_TICKS = 5
 # Every runtime that we know takes half a second or more to pass a pod's close on.
@@ -55,9 +45,9 @@ class Channel(Stream):
         self.pair, self._opening = tunnel.begin(endpoint.port)
         self.opened_at = trio.current_time()
         self._half_close_timeout, self._lender, self._ending = half_close_timeout, lender, self.pair.ending
-        self._frames = self._bytes = self._frames_at_receipt = self._bytes_at_receipt = 0
-        self._unanswered_frames = self._received_at_tick = self._quiet_ticks = self._verdict_ticks = 0
-        self._download_from, self._bytes_a_while_ago = GATHER_AFTER, 0
+        self._receipts, self._upload = tunnel.receipts, Upload(tunnel.receipts)
+        self._received_at_tick = self._quiet_ticks = self._verdict_ticks = 0
+        self._download_from = GATHER_AFTER
         self._is_confirmed = self._has_reported = self._has_discarded = self._lets_gather = False
 
     def _read(self) -> bytes | None:
@@ -95,10 +85,10 @@ class Channel(Stream):
         if not (self._ending.pod_listens and data):
             return  # a frame that nobody reads would block a worker; `drain` says what happened
         last: Data = b""
-        if self._bytes + len(data) > REPLAY_LIMIT and not (self.pair.received or self._is_confirmed):
+        if self._upload.size + len(data) > REPLAY_LIMIT and not (self.pair.received or self._is_confirmed):
             data, last = memoryview(data)[:-1], data[-1:]  # for the reason in `_confirm`
         if len(data) > SLOW_FRAME:
-            size = LARGEST_READ if self._is_fast() else SLOW_FRAME
+            size = LARGEST_READ if self._upload.is_fast else SLOW_FRAME
             for start in range(0, len(data), size):
                 self._write_frame(memoryview(data)[start : start + size])
         elif data:
@@ -110,10 +100,10 @@ class Channel(Stream):
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         self._check_open()
         await tunnel.drain()
-        if self._bytes > REPLAY_LIMIT and not (pair.received or self._is_confirmed):
+        if self._upload.size > REPLAY_LIMIT and not (pair.received or self._is_confirmed):
             await self._confirm()
         # Receipts cannot pass a download that nobody reads, and that must not hold up the upload.
-        while tunnel.receipts_due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and ending.pod_listens:
+        while self._receipts.due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and ending.pod_listens:
             await self._wait_and_poll()
         if not ending.pod_listens:
             while ending.outcome is None:
@@ -121,7 +111,7 @@ class Channel(Stream):
             raise self._error() or Cut(f"{self.endpoint} has closed the connection")
 
     def is_drained(self) -> bool:
-        is_sure = self._bytes <= REPLAY_LIMIT or bool(self.pair.received) or self._is_confirmed
+        is_sure = self._upload.size <= REPLAY_LIMIT or bool(self.pair.received) or self._is_confirmed
         return is_sure and self._ending.pod_listens and not self.closed and self.tunnel.is_drained()
 
     def register(self, registration: Registration, step: Step) -> None:
@@ -134,7 +124,7 @@ class Channel(Stream):
 
     def write_eof(self, *, maybe_closed: bool = False) -> None:
         self._ending.handle(Event.CLOSE_OR_HALF_CLOSE if maybe_closed else Event.HALF_CLOSE)
-        self._send(self._last_receipt())
+        self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
         if maybe_closed:
             self._lender.note_lingering(self)
 
@@ -153,14 +143,14 @@ class Channel(Stream):
         """Once a second."""
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         tunnel.tick()
-        self._bytes_a_while_ago = (self._bytes_a_while_ago + self._bytes) // 2
+        self._upload.tick()
         if not ending.pod_listens and ending.outcome is None and tunnel.is_awaited:
             self._verdict_ticks += 1
             if self._verdict_ticks > VERDICT_TICKS:
                 tunnel.fail(f"the runtime did not say within {VERDICT_TICKS} s how the connection had ended")
         elif ending.is_lingering and self._half_close_timeout:
             is_unread = pair.inbox or tunnel.unread() >= UNREAD_LIMIT
-            is_moving = pair.received != self._received_at_tick or is_unread or tunnel.receipts_due
+            is_moving = pair.received != self._received_at_tick or is_unread or self._receipts.due
             self._received_at_tick = pair.received
             self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
             if self._quiet_ticks >= self._half_close_timeout:
@@ -171,26 +161,26 @@ class Channel(Stream):
     async def deliver(self) -> None:
         """Closing a tunnel loses what the runtime has yet to take, so this waits for a receipt."""
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
-        if self.closed or not self._frames:
+        if self.closed or not self._upload.frames:
             return
-        is_quiet = not (pair.inbox or tunnel.receipts_due)
+        is_quiet = not (pair.inbox or self._receipts.due)
         was_answered = pair.spoke_last and is_quiet and ending.client is Client.OPEN
-        self._send(self._last_receipt())
+        self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
         await self._await_receipts()
         if not (pair.received or self._is_confirmed) and ending.pod_listens:
-            self._send(tunnel.ask_receipt())  # for the reason in `_confirm`
+            self._send(self._receipts.ask())  # for the reason in `_confirm`
             await self._await_receipts()
             with trio.move_on_after(0 if tunnel.open_port == self.endpoint.port else REFUSAL_LAG):
                 while ending.pod_listens and not pair.received:
                     await self._discard()
             tunnel.open_port = self.endpoint.port
-        if self._bytes >= BULK and not was_answered:
+        if self._upload.size >= BULK and not was_answered:
             await self._await_silence()
         while not (pair.received or ending.pod_listens or ending.outcome):
             await self._discard()
         if not self._has_reported and ending.outcome in (Pod.FAILED, Pod.LOST):
             error = self._error()
-            if isinstance(error, Refused) or (error and tunnel.failure and tunnel.receipts_due):
+            if isinstance(error, Refused) or (error and tunnel.failure and self._receipts.due):
                 raise error
 
     def close(self) -> None:
@@ -198,40 +188,22 @@ class Channel(Stream):
             return
         self.closed = True
         self._ending.handle(Event.CLOSE)
-        self._send(self._last_receipt())
-        # A second frame after the pod's end blocks a worker, which Teleport's own receipt would not show.
-        is_unanswered = self._unanswered_frames > 1 and not self.pair.spoke_last
-        if (is_unanswered and not self._ending.pod_listens) or self._ending.pod in (Pod.FAILING, Pod.FAILED):
-            self.tunnel.close()
-        # Teleport gives a receipt for an upload that it still holds, and that the next connection could cut.
-        may_be_held = self._bytes >= BULK and not self.pair.spoke_last and self._ending.pod_listens
-        self.tunnel.end(until_verdict=may_be_held)
+        self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
+        self.tunnel.end(self._upload.reuse(self._ending, self.pair.spoke_last))
         self._lender.take_back(self)
 
     def abort(self) -> None:
         """The runtime cannot reset a pod's connection, so this only spares it the rest of an upload."""
-        if not self.closed and self._bytes_at_receipt >= BULK and self.tunnel.receipts_due:
+        if not self.closed and self._upload.has_backlog:
             self.tunnel.close()
         self.close()
 
     def _write_frame(self, data: Data) -> None:
-        pair, pings = self.pair, b""
-        # A pod that answers is reading, so a dialogue of small frames is spared the PINGs.
-        self._unanswered_frames = 1 if pair.spoke_last else self._unanswered_frames + 1
+        pair = self.pair
+        pings = self._upload.note_frame(len(data), pair.spoke_last)
         pair.spoke_last = False
         self._download_from = pair.received + GATHER_AFTER
-        self._frames += 1
-        self._bytes += len(data)
-        if self.tunnel.receipts_due > MAX_RECEIPTS:
-            pass  # the answers wait behind a download that nobody reads, and more PINGs would only pile up
-        elif self._unanswered_frames >= WINDOW_FRAMES or self._bytes - self._bytes_at_receipt >= WINDOW_BYTES:
-            pings = self._ask_receipt()
-        elif self._bytes % SLOW_FRAME < len(data) and not self._is_fast():
-            pings = self.tunnel.ping()
         self._send(spdy.data_header(pair.data_id, len(data)), data, pings)
-
-    def _is_fast(self) -> bool:
-        return self._bytes - self._bytes_a_while_ago >= FAST_UPLOAD
 
     async def _confirm(self) -> None:
         """Wait until the pod is known to have taken the connection, or the runtime has ended it.
@@ -241,20 +213,20 @@ class Channel(Stream):
         64 KiB is full. So `write` puts the last byte in a frame that comes after that much.
         """
         for _ in range(2):
-            self._send(self._ask_receipt() or self.tunnel.ask_receipt())
-            while self.tunnel.receipts_due and self._ending.pod_listens and not self.pair.received:
+            self._send(self._upload.ask_receipt() or self._receipts.ask())
+            while self._receipts.due and self._ending.pod_listens and not self.pair.received:
                 await self._wait_and_poll()
             if self.pair.received or not self._ending.pod_listens:
                 return
         self._is_confirmed = True
 
     async def _await_receipts(self) -> None:
-        tunnel, pair = self.tunnel, self.pair
+        tunnel, pair, receipts = self.tunnel, self.pair, self._receipts
         limit = pair.received + MAX_DISCARDED
-        while tunnel.receipts_due and self._ending.pod_listens:
-            oldest = tunnel.oldest_ping
+        while receipts.due and self._ending.pod_listens:
+            oldest = receipts.oldest_ping
             with trio.move_on_after(DELIVERY_SECONDS) as wait:
-                while tunnel.receipts_due and tunnel.oldest_ping == oldest and self._ending.pod_listens:
+                while receipts.due and receipts.oldest_ping == oldest and self._ending.pod_listens:
                     await self._discard()
                     if pair.received > limit:
                         tunnel.fail("the pod went on sending and did not read the upload")
@@ -303,19 +275,6 @@ class Channel(Stream):
         if flight := b"".join((lead, *frames)):
             self.tunnel.write(flight)
 
-    def _ask_receipt(self) -> bytes:
-        if self._frames == self._frames_at_receipt:
-            return b""
-        self._frames_at_receipt, self._bytes_at_receipt = self._frames, self._bytes
-        self._unanswered_frames = 0
-        return self.tunnel.ask_receipt()
-
-    def _last_receipt(self) -> bytes:
-        """A pod that has answered was being copied to, and the runtime takes one frame even if the pod has
-        closed since. So a single frame that was answered cannot block a worker, and needs no receipt."""
-        is_safe = self._frames == 1 and self.pair.spoke_last and self._bytes <= REPLAY_LIMIT
-        return b"" if is_safe else self._ask_receipt()
-
     def _error(self) -> ForwardError | None:
         """Once there is an outcome: what to raise for it, unless it is a clean end."""
         pair, pod, self._has_reported = self.pair, self.endpoint, True
@@ -339,5 +298,5 @@ class Channel(Stream):
                 text = (
                     f"{pod}: the connection ended at once; the port is closed, or the runtime cannot forward"
                 )
-                return Cut(text) if self._frames else Refused(text)
+                return Cut(text) if self._upload.frames else Refused(text)
         return None

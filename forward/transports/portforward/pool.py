@@ -105,7 +105,8 @@ class TunnelPool:
     def take_back(self, channel: Channel) -> None:
         self._lingering.discard(channel)
         self.channels.discard(channel)
-        self._breaker.is_open |= channel.tunnel.is_lost  # the next one may fail too, so it goes alone
+        # After a lost tunnel, open one at a time until one works.
+        self._breaker.is_open |= channel.tunnel.is_lost
         if channel.tunnel.is_ready:
             self._pace = MIN_OPENING
         self.give_back(channel.tunnel)
@@ -132,7 +133,7 @@ class TunnelPool:
         for tunnel in reversed(self.idle):
             tunnel.tick()
             tunnel.idle_ticks += 1
-            poisoned = tunnel.receipts_due and tunnel.idle_ticks > RECEIPT_TICKS
+            poisoned = tunnel.receipts.due and tunnel.idle_ticks > RECEIPT_TICKS
             surplus = len(kept) >= self.spares and tunnel.idle_ticks > IDLE_TICKS
             if tunnel.is_spent or poisoned or surplus:
                 tunnel.close()

@@ -2,13 +2,8 @@
 
 A tunnel has no task. Whoever needs to hear from it reads it: the receiver for data, the sender for answers
 to its PINGs, the pool when it is idle. So payload is never handed from one task to another.
-
-The runtime has no flow control. It deals frames to five workers, and a worker that holds a DATA frame which
-the pod does not read answers nothing more. PINGs go to each worker in turn. So five answered PINGs, a
-*receipt*, prove that all earlier frames were taken, and that the session is fit for another connection.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
 
 import trio
@@ -17,27 +12,19 @@ from forward.model.errors import Cut
 from forward.net.poller import Registration, Step
 from forward.net.sockets import socket_under
 from forward.net.stream import Data, Stream
+from forward.transports.portforward.receipts import MAX_RECEIPTS, Receipts, Reuse
 from forward.transports.portforward.state import Client, Ending, Event
 from forward.wire import spdy
 
-WORKERS = 5
-# The runtime keeps about 6 KB for each connection until the session ends.
-MAX_CONNECTIONS = 1000
 # How much a sender reads for a receiver that is not asking, to get at the PINGs behind it.
 INBOX_LIMIT = 256 * 1024
 # With this much unread, the answer to a PING cannot be expected to get through.
 UNREAD_LIMIT = 16 * 1024
-# More than this for a connection that has ended is a download that would go on for a second yet.
-STALE_LIMIT = 64 * 1024
 MAX_ERROR_TEXT = 4096
 
 # In ticks of a second: a quiet tunnel is pinged this often, and is dead when it has been quiet this long.
 PING_TICKS = 3
 DEAD_TICKS = 11
-# A stuck worker's queue holds 50 frames, and one more stops the session. Two windows of an upload
-# take 32 places, the rest of its last write 3, and our FIN 1.
-MAX_UNANSWERED = 12
-MAX_RECEIPTS = 2
 
 _OPEN = Client.OPEN
 
@@ -61,6 +48,7 @@ class Pair:
 class Tunnel:
     def __init__(self, link: Stream) -> None:
         self.pair: Pair | None = None
+        self.receipts = Receipts()
         self.failure: str | None = None
         self.is_lost = False
         """Whether it broke, rather than being closed."""
@@ -75,32 +63,17 @@ class Tunnel:
         self._link, self._socket = link, socket_under(link)
         self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
         self._followers = trio.lowlevel.ParkingLot()
-        self._connections = 0
-        self._next_ping = 1
-        self._unanswered: set[int] = set()
-        self._receipts: deque[int] = deque()  # the last PING of each that is still due
-        self._stale = 0
-        self._unsettled: int | None = None  # the error stream of a past connection, whose end is awaited
         self._quiet_ticks = 0
         self._unsent = self._acknowledged = 0
 
     @property
-    def receipts_due(self) -> int:
-        return len(self._receipts)
-
-    @property
-    def oldest_ping(self) -> int:
-        """The first that is unanswered. It rises as the runtime takes frames."""
-        return min(self._unanswered, default=self._next_ping)
-
-    @property
     def is_spent(self) -> bool:
-        return bool(self.failure) or self._stale > STALE_LIMIT or self._connections >= MAX_CONNECTIONS
+        return bool(self.failure) or self.receipts.is_spent
 
     @property
     def is_ready(self) -> bool:
         """Whether it can take a connection now. One that is late with a PING may be dead."""
-        return not (self._receipts or self._unsettled or self._quiet_ticks > PING_TICKS or self.is_spent)
+        return self.receipts.allows_reuse and not (self.failure or self._quiet_ticks > PING_TICKS)
 
     def begin(self, port: int) -> tuple[Pair, bytes]:
         """Start a connection. Returns the frames that open it, to be sent with its first bytes.
@@ -108,34 +81,26 @@ class Tunnel:
         Teleport before July 2025 answers our FIN on an error stream with its own, and so loses the verdict.
         That FIN therefore waits for the next connection.
         """
-        error_id = 4 * self._connections + 1
-        self._connections += 1
-        self._stale = self.idle_ticks = 0
+        error_id = 4 * self.receipts.connections + 1
+        self.receipts.note_begin()
+        self.idle_ticks = 0
         self._socket.bytes_received = 0  # the memory budget judges each connection by its own
         self.pair = Pair(error_id, error_id + 2)
-        headers = {b"port": b"%d" % port, b"requestid": b"%d" % self._connections, b"streamtype": b"error"}
+        request_id = b"%d" % self.receipts.connections
+        headers = {b"port": b"%d" % port, b"requestid": request_id, b"streamtype": b"error"}
         opening = spdy.data_header(error_id - 4, 0, fin=True) if error_id > 1 else b""
         opening += self._encoder.syn_stream(error_id, headers)
         headers[b"streamtype"] = b"data"
         return self.pair, opening + self._encoder.syn_stream(error_id + 2, headers)
 
-    def end(self, *, until_verdict: bool = False) -> None:
-        """Whatever else arrives for the connection is dropped. `until_verdict` holds the next one back."""
-        if self.pair:
-            self._unsettled = self.pair.error_id if until_verdict else None
-            self._stale = self.pair.inbox_size
-            # A stalled download waits in the kernel, and the next connection would be stuck behind it.
-            if self.pair.received >= UNREAD_LIMIT and self.unread() >= UNREAD_LIMIT:
-                self._stale += STALE_LIMIT + 1
-            self.pair.inbox.clear()
+    def end(self, reuse: Reuse) -> None:
+        """End the present connection. Whatever else arrives for it is dropped."""
+        if pair := self.pair:
+            is_stalled = pair.received >= UNREAD_LIMIT and self.unread() >= UNREAD_LIMIT
+            self.receipts.note_end(reuse, pair.error_id, unread=pair.inbox_size, is_stalled=is_stalled)
+            pair.inbox.clear()
         self.pair = None
         self.wake()
-
-    def ask_receipt(self) -> bytes:
-        """Returns the PINGs, for the caller to send next."""
-        pings = b"".join([self.ping() for _ in range(WORKERS)])
-        self._receipts.append(self._next_ping - 2)
-        return pings
 
     def write(self, frames: Data) -> None:
         if self._deferred:
@@ -200,7 +165,7 @@ class Tunnel:
         return self.pair.inbox_size + self._socket.waiting() if self.pair else 0
 
     def is_drained(self) -> bool:
-        return len(self._receipts) < MAX_RECEIPTS and self._link.is_drained()
+        return self.receipts.due < MAX_RECEIPTS and self._link.is_drained()
 
     def poll(self, *, is_ahead: bool = False) -> None:
         """Take in what has arrived, unless that would leave a waiting task with nothing to wake it.
@@ -233,14 +198,11 @@ class Tunnel:
         if not (is_unread := self.unread() >= UNREAD_LIMIT):
             self.poll(is_ahead=True)
         # An upload outruns its window only beside an unread download, and may then have jammed the runtime.
-        is_stalled = is_unread or len(self._receipts) > MAX_RECEIPTS
+        is_stalled = is_unread or self.receipts.due > MAX_RECEIPTS
         self._quiet_ticks += 1
-        # One stuck worker swallows every fifth PING, but never two in a row.
-        is_overdue = {self._next_ping - 2, self._next_ping - 4} <= self._unanswered
-        has_room = len(self._unanswered) < MAX_UNANSWERED
         if self._is_backlog_moving():
             self._quiet_ticks = 0
-        elif is_stalled or not (has_room or is_overdue):
+        elif is_stalled or not (self.receipts.has_room or self.receipts.is_overdue):
             # Backpressure: no answer could get through. An empty frame still keeps load balancers content.
             if self.pair and self._quiet_ticks >= PING_TICKS:
                 self._quiet_ticks = 0
@@ -248,8 +210,8 @@ class Tunnel:
                     self.write(spdy.data_header(self.pair.error_id, 0))
         elif self._quiet_ticks >= DEAD_TICKS:
             self.fail(f"it has been silent for {DEAD_TICKS} s")
-        elif self._quiet_ticks % PING_TICKS == 0 and has_room:
-            self.write(self.ping())
+        elif self._quiet_ticks % PING_TICKS == 0 and self.receipts.has_room:
+            self.write(self.receipts.ping())
 
     def fail(self, why: str) -> None:
         if not self.failure:
@@ -276,12 +238,6 @@ class Tunnel:
         if self._followers:
             self._followers.unpark_all()
 
-    def ping(self) -> bytes:
-        """Returns it, for the caller to send next."""
-        self._unanswered.add(self._next_ping)
-        self._next_ping += 2
-        return spdy.ping(self._next_ping - 2)
-
     def _on_data(self, stream_id: int, payload: memoryview, fin: bool) -> None:
         pair = self.pair
         if pair and stream_id == pair.data_id:
@@ -302,9 +258,7 @@ class Tunnel:
             if fin:
                 pair.ending.handle(Event.ERROR_FIN)
         else:
-            self._stale += len(payload)
-            if fin and stream_id == self._unsettled:
-                self._unsettled = None
+            self.receipts.note_stale(stream_id, len(payload), is_last=fin)
 
     def _on_control(self, frame: spdy.Frame) -> None:
         if isinstance(frame, spdy.GoAway):
@@ -312,11 +266,9 @@ class Tunnel:
         if isinstance(frame, spdy.Reset):
             if (pair := self.pair) and frame.stream_id in (pair.error_id, pair.data_id):
                 pair.ending.handle(Event.RESET)
-            elif frame.stream_id == self._unsettled:
-                self._unsettled = None
+            else:
+                self.receipts.note_stale(frame.stream_id, 0, is_last=True)
         elif isinstance(frame, spdy.Ping) and frame.id % 2 == 0:
             self.write(spdy.ping(frame.id))
         elif isinstance(frame, spdy.Ping):
-            self._unanswered.discard(frame.id)
-            while self._receipts and self._receipts[0] < self.oldest_ping:
-                self._receipts.popleft()
+            self.receipts.note_answer(frame.id)

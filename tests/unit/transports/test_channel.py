@@ -9,7 +9,8 @@ import trio.testing
 from forward.kube.endpoint import Endpoint
 from forward.model.errors import ClientCut, Cut, PodGone, Refused, TunnelLost
 from forward.transports.portforward import tunnel as tunnels
-from forward.transports.portforward.channel import REFUSAL_LAG, WINDOW_FRAMES, Channel
+from forward.transports.portforward.channel import REFUSAL_LAG, Channel
+from forward.transports.portforward.receipts import STALE_LIMIT, WINDOW_FRAMES
 from forward.transports.portforward.tunnel import Tunnel
 from tests.support.streams import unix_pair
 
@@ -125,12 +126,23 @@ async def test_a_tunnel_retires_after_its_connections_or_an_aborted_download(run
     channel = runtime.connect()
     channel.close()
     assert not runtime.tunnel.is_spent
-    runtime.say(bytes(tunnels.STALE_LIMIT + 1))
+    runtime.say(bytes(STALE_LIMIT + 1))
     for _ in range(5):
         runtime.tunnel.poll()
     assert runtime.tunnel.is_spent
-    monkeypatch.setattr(tunnels, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr("forward.transports.portforward.receipts.MAX_CONNECTIONS", 2)
     runtime.connect().close()
+    assert runtime.tunnel.is_spent
+
+
+async def test_a_tunnel_retires_if_two_frames_may_have_followed_the_pods_end(runtime):
+    """Teleport would answer the PINGs itself, and hide the worker that those frames have blocked."""
+    channel = runtime.connect()
+    await channel.send_all(b"one")
+    await channel.send_all(b"two")
+    runtime.end()
+    assert await channel.receive_some() == b""
+    channel.close()
     assert runtime.tunnel.is_spent
 
 
