@@ -20,7 +20,8 @@ class CircuitBreaker:
         return trio.current_time() >= self.next_probe
 
     def trip(self, cause: ForwardError) -> None:
-        self.is_open, self.cause, self.next_probe = True, cause, trio.current_time() + PROBE_SECONDS
+        pause = max(PROBE_SECONDS, cause.retry_after or 0)
+        self.is_open, self.cause, self.next_probe = True, cause, trio.current_time() + pause
 
     def reset(self) -> None:
         self.is_open, self.cause, self.next_probe = False, None, 0.0

@@ -9,7 +9,6 @@ import trio
 from forward.concurrency.backoff import Backoff
 from forward.dial.balancer import Balancer
 from forward.kube.endpoint import Endpoint, Readiness
-from forward.kube.status import is_transient
 from forward.model.errors import (
     ConfigError,
     ForwardError,
@@ -20,6 +19,7 @@ from forward.model.errors import (
     Refused,
     Timeout,
     copy_error,
+    may_retry,
 )
 from forward.model.spec import Timeouts
 from forward.net.stream import Stream
@@ -43,9 +43,13 @@ class Attempts:
         self._last_error: ForwardError | None = None
         self._refusals = self._rounds = 0
         self._backoff: Backoff | None = None
+        self._resume_at: float | None = None  # after a `Retry-After`
 
     async def choose(self) -> Endpoint:
         """Not a checkpoint while an untried endpoint is ready."""
+        if self._resume_at is not None:
+            await trio.sleep_until(self._resume_at)
+            self._resume_at = None
         while not (endpoint := self._balancer.take(self._errors)):
             await self._wait()
         self.endpoint = endpoint
@@ -66,8 +70,14 @@ class Attempts:
 
     @contextmanager
     def in_time(self) -> Iterator[None]:
-        with trio.move_on_at(self._deadline) as scope:
-            yield
+        """Around a step that comes before anything is sent. It has what is left of the connect timeout."""
+        try:
+            with trio.move_on_at(self._deadline) as scope:
+                yield
+        except ForwardError as error:
+            if error.may_have_arrived:
+                raise _unsent(error) from error
+            raise
         if scope.cancelled_caught:
             raise self._timed_out(self._last_error)
 
@@ -79,16 +89,20 @@ class Attempts:
             self._balancer.release(self.endpoint)
             self.endpoint = None
 
-    def failed(self, error: ForwardError) -> None:
-        """Note a failure that is safe to retry, or raise it if retrying is pointless."""
+    def failed(self, error: ForwardError, *, replayable: bool = True) -> None:
+        """Note the endpoint's failure, or raise it if there is to be no other try."""
         endpoint = self.endpoint
         assert endpoint is not None
         self.release()
         self._refusals += _is_final(endpoint, error)
-        worth_retrying = isinstance(error, Refused | NoEndpoint) or is_transient(error)
-        if not worth_retrying or isinstance(error, Timeout) or self._refusals >= MAX_REFUSALS:
+        next_try = trio.current_time() + (error.retry_after or 0)
+        is_spent = self._refusals >= MAX_REFUSALS or next_try >= self._deadline
+        if is_spent or not may_retry(error, replayable=replayable):
             raise error
-        self._balancer.avoid(endpoint)
+        if error.retry_after:  # the apiserver is busy, which says nothing about this endpoint
+            self._resume_at = next_try
+        else:
+            self._balancer.avoid(endpoint)
         self._errors[endpoint] = self._last_error = copy_error(error)
 
     async def _wait(self) -> None:
@@ -102,12 +116,9 @@ class Attempts:
                     raise copy_error(self._errors[tried[-1]])
             else:
                 self._backoff = self._backoff or Backoff(0.05, 1)
-                pause = max(self._backoff.next(), getattr(cause, "retry_after", None) or 0)
-        elif cause and not isinstance(cause, NoEndpoint):
-            # A Service that was there may be in the middle of being replaced. One that never was is a typo.
-            may_return = isinstance(cause, NotFound | ConfigError) or is_transient(cause)
-            if not (resolver.has_worked and may_return) or isinstance(cause, NeedsRelay):
-                raise copy_error(cause)
+                pause = self._backoff.next()
+        elif cause and not _is_worth_waiting_out(cause, resolver.has_worked):
+            raise _unsent(cause)
         with trio.move_on_at(min(trio.current_time() + pause, self._deadline)):
             await resolver.changed.wait()
         if trio.current_time() >= self._deadline:
@@ -118,7 +129,23 @@ class Attempts:
         seconds = self.timeouts.connect
         if cause is None:
             return Timeout(f"{self._balancer.resolver.target} was not reached within {seconds:g} s")
-        return copy_error(cause, f" (waited {seconds:g} s)")
+        return _unsent(cause, f" (waited {seconds:g} s)")
+
+
+def _is_worth_waiting_out(problem: ForwardError, has_worked: bool) -> bool:
+    """Whether a target that has no endpoints because of `problem` may get some soon."""
+    if isinstance(problem, NoEndpoint) or problem.retry_after is not None:
+        return True
+    # A Service that was there may be in the middle of being replaced. One that never was is a typo.
+    may_return = problem.is_transient or isinstance(problem, NotFound | ConfigError)
+    return has_worked and may_return and not isinstance(problem, NeedsRelay)
+
+
+def _unsent(cause: ForwardError, suffix: str = "") -> ForwardError:
+    """A copy of an error, for a request that never left."""
+    error = copy_error(cause, suffix)
+    error.may_have_arrived = False
+    return error
 
 
 def _is_final(endpoint: Endpoint, error: ForwardError) -> bool:

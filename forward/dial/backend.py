@@ -1,40 +1,51 @@
 """What a target says about its HTTP server: the base path, the host, its TLS and its token."""
 
+import math
 import ssl
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import trio
-
-from forward.http.client import ClientResponse
+from forward.http.client import Connection
 from forward.http.messages import Request, header, without
-from forward.http.origin import Address, Origin
+from forward.http.origin import DirectConnection, authority, forwarding_proxy
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
+from forward.model.errors import Cut, Refused, TlsError, Unavailable
 from forward.model.spec import Timeouts
 from forward.model.target import Target, join_host_port
 from forward.model.tls import Tls
+from forward.net.egress import open_proxy
 from forward.net.stream import Stream
 from forward.net.tls import start_tls
 from forward.transports.interface import StreamTransport
 
+if TYPE_CHECKING:
+    from forward.dial.credentials import BackendCredentials
+
+_WRONG_NAME_CODES = (62, 64)  # OpenSSL's, for a host name and for an address
+_GIVE_NAME = "give the name that it has with --backend-name, `tls.serverName` or Tls(server_name=)"
+_GIVE_AUTHORITY = "give its authority with --backend-ca, `tls.caFile` or Tls(ca_file=)"
+
 
 class Backend:
     def __init__(self, target: Target, secrets: Secrets) -> None:
-        self._target, self._tls = target, target.tls or Tls()
-        port = target.port if isinstance(target.port, int) else None
-        self._host = join_host_port(target.name or "localhost", port).encode()
-        self.credentials = None
-        if target.scheme == "https" or target.token_file:
-            from forward.dial.credentials import BackendCredentials  # most processes never need it
-
-            self.credentials = BackendCredentials(target, secrets)
+        self._target, self._tls, self._secrets = target, target.tls or Tls(), secrets
+        host, port = target.name or "localhost", target.port if isinstance(target.port, int) else None
+        if target.kind == "url" and port:
+            self.host = authority(host, port, secure=target.scheme == "https")
+        else:
+            self.host = join_host_port(host, port).encode()
+        has_secrets = target.scheme == "https" or target.token_file
+        self.credentials = self._credentials_of(target) if has_secrets else None
         self.context: ssl.SSLContext | None = None
         """For new connections, as of the last `authenticate`."""
-        self._origin: Origin | None = None
+        self._public_trust: BackendCredentials | None = None  # for a Service's endpoints that are not pods
 
     def address(self, request: Request) -> Request:
-        """Put the request under the base path, and give it a `Host` if it has none."""
-        if header(request.headers, b"host") is None:
-            request = request.readdressed(request.target, [(b"Host", self._host), *request.headers])
+        """Put the request under the base path, and add a missing `Host`. A URL always gets its own."""
+        if self._target.kind == "url" or header(request.headers, b"host") is None:
+            headers = [(b"Host", self.host), *without(request.headers, b"host")]
+            request = request.readdressed(request.target, headers)
         if not (base := self._target.path.encode()):
             return request
         # A request for `/` is one for the base itself, as a webhook's path must be.
@@ -57,30 +68,49 @@ class Backend:
         """The name that the endpoint's certificate must have."""
         return self._tls.server_name or endpoint.service or endpoint.name
 
-    async def open(self, transport: StreamTransport, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
-        """A stream on which to speak HTTP to an endpoint."""
+    async def connect(
+        self, transport: StreamTransport, endpoint: Endpoint, request: Request, timeouts: Timeouts
+    ) -> Connection:
+        """A new connection on which to send `request` to an endpoint. The caller bounds the wait."""
+        if self._target.kind != "url":
+            return Connection(await self._open(transport, endpoint, timeouts))
+        assert isinstance(endpoint.port, int)
+        try:
+            if not self.context and (proxy := forwarding_proxy(request, endpoint.address, endpoint.port)):
+                return DirectConnection(await open_proxy(proxy), proxy)
+            return DirectConnection(await self._open(transport, endpoint, timeouts))
+        except (Unavailable, Cut) as error:
+            # No tunnel lies on the way, so this is the server's own answer, and not worth waiting out.
+            raise Refused(f"cannot reach {self._target}: {error.fact}", cure=error.cure) from error
+
+    def tick(self) -> None:
+        pass
+
+    def close(self) -> None:
+        for credentials in (self.credentials, self._public_trust):
+            if credentials:
+                credentials.close()
+
+    async def _open(self, transport: StreamTransport, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
+        context = self.context
+        if context and endpoint.kind == "host" and self._target.kind == "service" and not self._target.tls:
+            # An ExternalName or a hand-written endpoint may be anywhere, so it is verified as a host is.
+            self._public_trust = self._public_trust or self._credentials_of(
+                replace(self._target, tls=Tls(), token_file=None)
+            )
+            context = (await self._public_trust.current(timeouts.connect or math.inf)).tls
         stream = await transport.open(endpoint, timeouts)
         if self._target.scheme == "http":
             return stream
-        assert self.context
-        return await start_tls(stream, self.context, self.server_name(endpoint))
+        assert context
+        try:
+            return await start_tls(stream, context, self.server_name(endpoint))
+        except TlsError as error:
+            if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                error.cure = _GIVE_NAME if cause.verify_code in _WRONG_NAME_CODES else _GIVE_AUTHORITY
+            raise
 
-    async def send_to_url(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
-        if self._origin is None or self._origin.address.tls is not self.context:
-            host, port = self._target.name, self._target.port
-            assert host and isinstance(port, int)
-            if self._origin:
-                self._origin.pool.close()
-            self._origin = Origin(Address(host, port, self.context, self._tls.server_name))
-        headers = [(b"Host", self._origin.authority), *without(request.headers, b"host")]
-        return await self._origin.send(request.readdressed(request.target, headers), nursery)
+    def _credentials_of(self, target: Target) -> "BackendCredentials":
+        from forward.dial.credentials import BackendCredentials  # most processes never need it
 
-    def tick(self) -> None:
-        if self._origin:
-            self._origin.pool.sweep()
-
-    def close(self) -> None:
-        if self._origin:
-            self._origin.pool.close()
-        if self.credentials:
-            self.credentials.close()
+        return BackendCredentials(target, self._secrets)

@@ -15,7 +15,15 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
-from forward.model.errors import Cut, Forbidden, ForwardError, NotAllowed, Refused, Unsupported, copy_error
+from forward.model.errors import (
+    Forbidden,
+    ForwardError,
+    NotAllowed,
+    Refused,
+    Unsupported,
+    copy_error,
+    may_retry,
+)
 from forward.model.plan import TransportSpec, plan
 from forward.model.spec import Timeouts
 from forward.model.target import Target
@@ -92,14 +100,12 @@ class Dialer:
         try:
             if self._backend.credentials:
                 request = await self._backend.authenticate(request, timeouts.connect)
-            if self.target.kind == "url":
-                return await self._backend.send_to_url(request, nursery)
             # A fallback that has worked is used until the preferred transport is due another try.
             if (upstream := self._fallback.shortcut()) and not upstream.objection(request):
                 try:
                     return await upstream.send(request, nursery, timeouts)
-                except (Refused, Forbidden, NotAllowed):
-                    if not request.replayable:
+                except (Refused, Forbidden, NotAllowed) as error:
+                    if not may_retry(error, replayable=request.replayable, by_fallback=True):
                         raise
             return await self._send_by_plan(request, nursery, timeouts)
         finally:
@@ -186,7 +192,7 @@ class Dialer:
                 except ForwardError as error:
                     first, failure = first or error, blame(failure, upstream, error)
                     self._fallback.note_failure(first)
-                    if isinstance(error, Cut) or not request.replayable:
+                    if not may_retry(error, replayable=request.replayable, by_fallback=True):
                         raise failure from None
                 else:
                     self._fallback.remember(upstream, failure)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import trio
 
 from forward.dial.attempts import Attempts
-from forward.model.errors import ForwardError, Refused, TunnelLost, copy_error
+from forward.model.errors import ForwardError, Refused, TunnelLost, copy_error, may_retry
 from forward.net.poller import Registration, Step
 from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
 from forward.transports.interface import StreamTransport
@@ -118,10 +118,11 @@ class FailoverStream(Layer):
                     raise
 
     def _note_refusal(self, error: ForwardError) -> None:
-        # Whether bytes got through a lost tunnel is unknown, so only a stream that sent none may move.
-        if self._kept is None or (self._kept and isinstance(error, TunnelLost)):
+        refusal = copy_error(error)
+        refusal.may_have_arrived &= bool(self._kept)  # a stream that has sent nothing can always move
+        if not may_retry(refusal, replayable=self._kept is not None):
             raise error
-        self._refusal = self._refusal or copy_error(error)
+        self._refusal = self._refusal or refusal
 
     async def _move(self) -> None:
         if not self._refusal:

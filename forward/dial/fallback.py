@@ -19,6 +19,7 @@ from forward.model.errors import (
 )
 from forward.model.plan import TRANSPORTS, plan
 from forward.model.target import Target
+from forward.resolve.sticky import AffinityForbidden
 
 log = logging.getLogger("forward")
 
@@ -81,6 +82,8 @@ def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) 
     if isinstance(first, NeedsRelay):
         return second
     if first and TRANSPORTS[fallback.name].needs_relay and not isinstance(second, Refused | Cut):
+        return _both(first, fallback, second)
+    if first and isinstance(second, AffinityForbidden):
         return _both(first, fallback, second)
     if isinstance(first, Refused) and isinstance(second, Forbidden | Refused | Unsupported | NoEndpoint):
         return first

@@ -10,7 +10,7 @@ from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import Cut, ForwardError, NoEndpoint, Refused, TunnelLost, Unavailable
+from forward.model.errors import ForwardError, TunnelLost, may_retry
 from forward.transports.interface import RequestTransport, StreamTransport
 
 # An app that serves one connection at a time is held by an idle one. So while a new connection has gone
@@ -42,19 +42,20 @@ class PooledRequests:
             try:
                 if connection is None:
                     with attempts.in_time():
-                        connection = Connection(
-                            await self._backend.open(transport, endpoint, attempts.timeouts)
+                        connection = await self._backend.connect(
+                            transport, endpoint, request, attempts.timeouts
                         )
                     connect_seconds = perf_counter() - started
                     self._unanswered[connection] = pool, trio.current_time()
                 response = await connection.send(request, nursery)
             except ForwardError as error:
-                if connection is None or (isinstance(error, Refused) and request.replayable):
-                    attempts.failed(error)
+                if connection is None or not (error.may_have_arrived or connection.answering):
+                    attempts.failed(error, replayable=request.replayable)
                     continue
                 attempts.release()
-                was_dead = isinstance(error, TunnelLost) or (isinstance(error, Cut) and reused is not None)
-                if not (was_dead and may_reuse and request.repeatable) or connection.answering:
+                # A new connection that the app itself closed would only be closed again.
+                was_dead = (reused or isinstance(error, TunnelLost)) and not connection.answering
+                if not (was_dead and may_reuse and may_retry(error, repeatable=request.repeatable)):
                     raise
                 may_reuse = False
                 attempts.restart_clock()  # a long poll may have outlasted the connect timeout
@@ -84,8 +85,8 @@ async def send_through(
         endpoint = await attempts.choose()
         try:
             return await transport.send(endpoint, scheme, request, nursery)
-        except (Refused, NoEndpoint, Unavailable) as error:
+        except ForwardError as error:
             # An apiserver that has never answered is more likely misconfigured than restarting.
-            if not (request.replayable and transport.api.has_answered):
+            if not (transport.api.has_answered and may_retry(error, replayable=request.replayable)):
                 raise
             attempts.failed(error)

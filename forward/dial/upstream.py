@@ -16,15 +16,15 @@ from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.kube.review import is_allowed
 from forward.kube.rights import Right, picks_pods
-from forward.model.errors import Forbidden, ForwardError
-from forward.model.plan import TRANSPORTS, is_verified, objection
+from forward.model.errors import Forbidden, ForwardError, Refused, Unavailable, may_retry
+from forward.model.plan import TRANSPORTS, objection
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.stream import Stream
 from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, rule_for
-from forward.resolve.sticky import StickyProxyRule
+from forward.resolve.sticky import AffinityForbidden, StickyProxyRule
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 log = logging.getLogger("forward")
@@ -37,7 +37,9 @@ class Upstream:
         self, target: Target, name: str, transport: Transport, backend: Backend, mirrors: Mirrors, pins: Pins
     ) -> None:
         self.name, self.title = name, TRANSPORTS[name].title
-        self.resolver = Resolver(replace(target, transport=name), self._on_endpoints)
+        self.resolver = Resolver(
+            replace(target, transport=name, tls=None, token_file=None), self._on_endpoints
+        )
         self.balancer = Balancer(self.resolver, pins)
         self._target, self._transport, self._mirrors = target, transport, mirrors
         self._requests = PooledRequests(backend)
@@ -66,8 +68,10 @@ class Upstream:
             else:
                 assert isinstance(transport, RequestTransport)
                 response = await self._send_through(transport, request, nursery, attempts)
-        except BaseException:
+        except BaseException as error:
             attempts.release()
+            if self._target.kind == "url" and isinstance(error, Refused):
+                raise Unavailable(error.fact, cure=error.cure) from error  # as the library documents it
             raise
         response.lease = attempts
         return response
@@ -117,13 +121,15 @@ class Upstream:
             if self._sticky and request.body and not request.body.is_small:
                 await self._review(_VERBS.get(request.method, "get"), attempts)
             return await send_through(transport, self._target.scheme, request, nursery, attempts)
-        except Forbidden:
+        except Forbidden as error:
             if not (self._sticky and attempts.endpoint and attempts.endpoint.kind == "pod"):
                 raise
+            if self._sticky.is_required:
+                raise AffinityForbidden.because(error) from None
             self._warn_once("its sessionAffinity is not obeyed over /proxy without the right to pods/proxy")
             self._sticky.is_refused = True
             self.resolver.rerun()
-            if not request.replayable:
+            if not may_retry(error, replayable=request.replayable, by_fallback=True):
                 raise
         attempts.release()
         with attempts.in_time():
@@ -151,8 +157,6 @@ class Upstream:
         return Attempts(self.balancer, timeouts)
 
     async def _resolve(self, scope: trio.CancelScope) -> None:
-        if is_verified(self._target) and isinstance(self._transport, RequestTransport):
-            log.warning("%s: %s does not verify the backend's certificate", self._target, self.title)
         with scope:
             await self.resolver.run(self._mirrors, self._rule())
 
@@ -162,7 +166,7 @@ class Upstream:
         # A caller that asks for /proxy without a listener is promised that it costs no lookup.
         may_look = self._is_warm or target.transport == "auto"
         if target.kind == "service" and target.balance == "auto" and is_apiservers_pick and may_look:
-            self._sticky = StickyProxyRule()
+            self._sticky = StickyProxyRule(is_required=target.transport == "auto")
         return self._sticky or rule_for(self.resolver.target)
 
     def _on_endpoints(self, before: tuple[Endpoint, ...]) -> None:

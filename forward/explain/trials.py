@@ -13,7 +13,7 @@ from forward.dial.backend import Backend
 from forward.dial.dialers import Dialers
 from forward.explain.certificates import describe_certificate, fetch_certificate
 from forward.explain.report import Certificate, Trial
-from forward.http.client import ClientResponse, Connection
+from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
 from forward.model.errors import Cut, ForwardError, Timeout, TlsError, printable, ungrouped
@@ -50,8 +50,7 @@ async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout
     outcomes: dict[Endpoint, Outcome] = {}
 
     backend, transport = Backend(target, dialers.secrets), dialers.transport(TRANSPORTS[target.transport])
-    host = (target.name or "localhost").encode()
-    request = Request(b"GET", b"/", [(b"Host", host), (b"User-Agent", b"kube-forward")])
+    request = Request(b"GET", b"/", [(b"Host", backend.host), (b"User-Agent", b"kube-forward")])
     own: list[Certificate] = []
 
     async def find() -> _Success:
@@ -111,8 +110,9 @@ async def _reach(
     if request is None:
         with closing(await confirmed(await transport.open(endpoint, Timeouts()))) as stream:
             return await _listen(stream, REFUSAL_SECONDS + perf_counter() - started)
-    with closing(await backend.open(transport, endpoint, Timeouts())) as stream:
-        return await _answer(partial(Connection(stream).send, request))
+    connection = await backend.connect(transport, endpoint, request, Timeouts())
+    with closing(connection.stream):
+        return await _answer(partial(connection.send, request))
 
 
 async def _listen(stream: Stream, patience: float) -> _Success:

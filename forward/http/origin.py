@@ -1,6 +1,5 @@
 """An HTTP server that this machine connects to itself, directly or by an egress proxy."""
 
-import math
 import ssl
 from typing import NamedTuple
 
@@ -9,11 +8,11 @@ import trio
 from forward.concurrency.breaker import CircuitBreaker
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request, header
-from forward.http.pool import ConnectionPool
-from forward.model.errors import Cut, Refused, Unavailable, copy_error
+from forward.http.pool import DirectPool
+from forward.model.errors import Cut, Refused, Unavailable, copy_error, may_retry
 from forward.model.target import join_host_port
 from forward.net import egress
-from forward.net.proxy_env import ascii_host
+from forward.net.proxy_env import Proxy, ascii_host
 from forward.net.sockets import limit_ack_wait
 from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
@@ -21,8 +20,6 @@ from forward.net.tls import TlsStream, start_tls
 CONNECT_SECONDS = 8
 # A request that is small cannot meet backpressure, so a link that leaves it unacknowledged is dead.
 ACK_SECONDS = 12
-# How long a connection may have been idle for a request that cannot be repeated.
-FRESH_SECONDS = 1
 
 
 class Address(NamedTuple):
@@ -33,12 +30,46 @@ class Address(NamedTuple):
     proxy_url: str | None = None
 
 
+def authority(host: str, port: int, *, secure: bool) -> bytes:
+    """The value of `Host` for a server."""
+    return join_host_port(ascii_host(host), None if port == (443 if secure else 80) else port).encode()
+
+
+def forwarding_proxy(request: Request, host: str, port: int, proxy_url: str | None = None) -> Proxy | None:
+    """The egress proxy to hand a request for an http:// server to. None if the request needs a stream."""
+    return None if header(request.headers, b"upgrade") else egress.plain_http_proxy(host, port, proxy_url)
+
+
+class DirectConnection(Connection):
+    """A connection over a socket of our own: to the server, or to its `forwarding_proxy`."""
+
+    def __init__(self, stream: Stream, proxy: Proxy | None = None) -> None:
+        super().__init__(stream)
+        self._proxy = proxy
+
+    async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
+        if proxy := self._proxy:
+            url = b"http://" + (header(request.headers, b"host") or b"") + request.target
+            login = [(b"Proxy-Authorization", proxy.authorization)] if proxy.authorization else []
+            request = request.readdressed(url, request.headers + login)
+        limit_ack_wait(self.stream, ACK_SECONDS if request.body is None or request.body.is_small else 0)
+        response = await super().send(request, nursery)
+        if response.status == 101:
+            limit_ack_wait(self.stream, 0)
+        return response
+
+    def is_usable(self) -> bool:
+        """A proxy is chosen anew for each request, so a connection to one is not used again."""
+        return self._proxy is None and super().is_usable()
+
+
 class Origin:
+    """The apiserver as an HTTP server: its pool, its TLS session, and whether it is down."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
-        port = None if address.port == (443 if address.tls else 80) else address.port
-        self.authority = join_host_port(ascii_host(address.host), port).encode()
-        self.pool = ConnectionPool()
+        self.authority = authority(address.host, address.port, secure=bool(address.tls))
+        self.pool = DirectPool()
         self.recovered_at = float("-inf")
         """When a connect last worked after one had failed."""
         self._session: ssl.SSLSession | None = None
@@ -47,42 +78,28 @@ class Origin:
 
     async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
         """`request` has a path for its target, and its `Host` already."""
-        proxy = None
-        if header(request.headers, b"upgrade"):
-            return await self._exchange(await self._connect(None), request, nursery, pooled=False)
-        if not self.address.tls:
-            proxy = egress.plain_http_proxy(self.address.host, self.address.port, self.address.proxy_url)
-        if proxy:
-            login = [(b"Proxy-Authorization", proxy.authorization)] if proxy.authorization else []
-            request = request.readdressed(
-                b"http://" + self.authority + request.target, request.headers + login
-            )
-        longest_idle = math.inf if request.stays_repeatable else FRESH_SECONDS
-        # A proxy is chosen anew for each request, so connections to one are not kept.
-        if not proxy and (connection := self.pool.take_recent(longest_idle)):
+        if not header(request.headers, b"upgrade") and (connection := self.pool.take(request)):
             try:
-                return await self._exchange(connection, request, nursery, pooled=True)
-            except Cut:
-                if connection.answering or not request.repeatable:
+                return await self._exchange(connection, request, nursery)
+            except Cut as error:
+                if connection.answering or not may_retry(error, repeatable=request.repeatable):
                     raise
-        return await self._exchange(await self._connect(proxy), request, nursery, pooled=not proxy)
+        host, port, tls, _, proxy_url = self.address
+        proxy = None if tls else forwarding_proxy(request, host, port, proxy_url)
+        return await self._exchange(await self._connect(proxy), request, nursery)
 
     def drop_idle(self) -> None:
         """After a hang: whatever silenced one connection has probably silenced the others."""
         self.pool.close()
-        self.pool = ConnectionPool()
+        self.pool = DirectPool()
 
     async def _exchange(
-        self, connection: Connection, request: Request, nursery: trio.Nursery, *, pooled: bool
+        self, connection: Connection, request: Request, nursery: trio.Nursery
     ) -> ClientResponse:
-        small = request.body is None or request.body.is_small
-        limit_ack_wait(connection.stream, ACK_SECONDS if small else 0)
         response = await connection.send(request, nursery)
         if connection.responses == 1 and isinstance(connection.stream, TlsStream):
             self._keep_session(connection.stream)
-        if response.status == 101:
-            limit_ack_wait(connection.stream, 0)
-        elif pooled:
+        if not header(request.headers, b"upgrade"):
             response.pool = self.pool
         return response
 
@@ -94,7 +111,7 @@ class Origin:
             self._session, self._next_session = stream.session, now + self._session_pause
             self._session_pause = min(self._session_pause * 2, 3600)
 
-    async def _connect(self, proxy: egress.Proxy | None) -> Connection:
+    async def _connect(self, proxy: Proxy | None) -> Connection:
         breaker, server = self._breaker, self.authority.decode()
         if outage := breaker.cause:
             if not breaker.may_probe:
@@ -106,7 +123,7 @@ class Origin:
                 if breaker.is_open:
                     breaker.reset()
                     self.recovered_at = trio.current_time()
-                return Connection(stream)
+                return DirectConnection(stream, proxy)
             problem = f"{server} did not answer within {CONNECT_SECONDS} s"
         except (Refused, Unavailable) as error:
             problem = str(error)
@@ -115,7 +132,7 @@ class Origin:
         breaker.trip(Unavailable(problem))
         raise Unavailable(problem)
 
-    async def _open_stream(self, proxy: egress.Proxy | None) -> Stream:
+    async def _open_stream(self, proxy: Proxy | None) -> Stream:
         host, port, tls, server_name, proxy_url = self.address
         if proxy:
             return await egress.open_proxy(proxy)

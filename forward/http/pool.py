@@ -11,6 +11,8 @@ from forward.http.messages import Request
 MAX_IDLE = 64
 # Under the 20 s after which the most impatient load balancers drop a connection.
 IDLE_SECONDS = 15
+# How long a connection across a network may have been idle for a request that cannot be repeated.
+FRESH_SECONDS = 1
 
 
 class ConnectionPool:
@@ -56,3 +58,10 @@ class ConnectionPool:
         self._closed = True
         while self.idle:
             self.idle.pop().stream.close()
+
+
+class DirectPool(ConnectionPool):
+    """For sockets that cross a network, where a firewall may drop an idle one without telling either end."""
+
+    def take(self, request: Request) -> Connection | None:
+        return self.take_recent(math.inf if request.stays_repeatable else FRESH_SECONDS)

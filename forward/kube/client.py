@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlencode
 
@@ -23,6 +24,8 @@ CALL_SECONDS = 30
 MAX_ANSWER = 256 * 1024 * 1024
 # An apiserver that has just started refuses good requests until it has read its roles and tokens.
 WARM_UP_SECONDS = 10
+# How often a call is made again after a `Retry-After`, as in client-go.
+BUSY_RETRIES = 10
 
 _MAX_TRIES = 3  # the credentials at hand, renewed ones, and the last good ones
 _USER_AGENT = (b"User-Agent", b"kube-forward")
@@ -104,17 +107,28 @@ class ApiClient:
         content_type: str = "application/json",
         accept: str = "application/json",
         timeout: float = CALL_SECONDS,
+        retries: int = BUSY_RETRIES,
     ) -> Object:
-        """Return the JSON object that the apiserver answers, or raise its `ApiError`."""
+        """Return the JSON object that the apiserver answers, or raise its `ApiError`.
+
+        A `Retry-After` is waited out `retries` times, if that fits in the timeout.
+        """
         await self.credentials.current()  # a login may take longer than any call
-        with trio.move_on_after(timeout):
-            response = await self.open(
-                method, path, query, body=body, content_type=content_type, accept=accept
-            )
-            try:
-                return parse_object(await response.receive_all(MAX_ANSWER))
-            finally:
-                response.close()
+        with trio.move_on_after(timeout) as limit:
+            while True:
+                try:
+                    response = await self.open(
+                        method, path, query, body=body, content_type=content_type, accept=accept
+                    )
+                except ApiError as error:
+                    wait = error.retry_after
+                    if wait is None or not retries or trio.current_time() + wait >= limit.deadline:
+                        raise
+                    retries -= 1
+                    await trio.sleep(wait)
+                    continue
+                with closing(response):
+                    return parse_object(await response.receive_all(MAX_ANSWER))
         self.drop_idle()
         raise Timeout(f"the apiserver did not answer {method} {path} within {timeout:g} s")
 

@@ -18,6 +18,7 @@ from forward.model.errors import (
 )
 
 MAX_STATUS = 64 * 1024
+MAX_RETRY_AFTER = 60
 
 _TYPES = {400: Invalid, 401: Unauthorized, 403: Forbidden, 404: NotFound, 409: Conflict, 422: Invalid}
 _NOT_ACCEPTED = "the apiserver does not accept the credentials (401)"
@@ -54,8 +55,14 @@ async def read_error(response: ClientResponse) -> ApiError:
     else:  # from the kubelet, or from a proxy in front of the apiserver
         text = response.reason if not body or body.lstrip().startswith(b"<") else body
         message = f"the server answered {response.status} {printable(text, 300)}"
+    return api_error(response.status, message, retry_after(response))
+
+
+def retry_after(response: ClientResponse) -> float | None:
+    """The seconds that a busy apiserver asks for. As in client-go, that counts on a 429 or a 5xx alone."""
     wait = header(response.headers, b"retry-after") or b""
-    return api_error(response.status, message, min(float(wait), 60) if wait.isdigit() else None)
+    is_busy = response.status == 429 or response.status >= 500
+    return min(float(wait), MAX_RETRY_AFTER) if is_busy and wait.isdigit() else None
 
 
 def is_transient(error: Exception) -> bool:

@@ -9,7 +9,7 @@ import trio
 
 from forward.concurrency.backoff import Backoff
 from forward.http.client import ClientResponse
-from forward.kube.client import CALL_SECONDS, ApiClient, Object, parse_object
+from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.status import api_error, is_transient
 from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
 
@@ -62,6 +62,7 @@ async def list_all(
     trim: Callable[[Object], Object] = _whole,
     page_size: int = PAGE_SIZE,
     timeout: float = CALL_SECONDS,
+    retries: int = BUSY_RETRIES,
 ) -> tuple[list[Object], str]:
     """Return every page's objects, and the version from which to watch them."""
     items: list[Object] = []
@@ -73,6 +74,7 @@ async def list_all(
                 query.path,
                 {**query.parameters, "limit": page_size, "continue": token},
                 timeout=timeout,
+                retries=retries,
             )
         except ApiError as error:
             if error.status != 410 or attempts == LIST_ATTEMPTS:
@@ -128,8 +130,7 @@ class Watch:
                 self._may_list = not self._list_was_refused
                 self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
             backoff = self._backoff if is_transient(error) else self._refusal_backoff
-            asked = error.retry_after if isinstance(error, ApiError) else None
-            self._resume_at = trio.current_time() + max(backoff.next(), asked or 0)
+            self._resume_at = trio.current_time() + max(backoff.next(), error.retry_after or 0)
             raise error from error.__cause__
 
     def close(self) -> None:
@@ -163,9 +164,12 @@ class Watch:
         return events
 
     async def _list(self) -> tuple[list[Object], str]:
+        """A `Retry-After` is left to `changes`, so that its caller learns why there is no list yet."""
         if self._may_list:
             try:
-                listed = await list_all(self._api, self._query, trim=self._trim, timeout=self._page_seconds)
+                listed = await list_all(
+                    self._api, self._query, trim=self._trim, timeout=self._page_seconds, retries=0
+                )
             except Forbidden:
                 if not self._query.name:
                     raise
@@ -175,7 +179,7 @@ class Watch:
                 return listed
         path = f"{self._query.path}/{quote(str(self._query.name), safe='')}"
         try:
-            item = await self._api.call("GET", path, timeout=self._page_seconds)
+            item = await self._api.call("GET", path, timeout=self._page_seconds, retries=0)
         except NotFound:
             return [], ""
         return [self._trim(item)], ""

@@ -22,7 +22,7 @@ from forward.kube.discovery import ResourceType, parse_api_version
 from forward.kube.status import is_transient
 from forward.kube.watch import PAGE_SIZE, Event, Query, Watch, list_all
 from forward.model.arguments import Model, as_dict, check_text, check_type
-from forward.model.errors import ApiError, ConfigError, ForwardError, NotFound, Timeout, copy_error
+from forward.model.errors import ConfigError, ForwardError, NotFound, Timeout, copy_error
 from forward.model.target import Selector, parse_selector
 
 log = logging.getLogger("forward")
@@ -33,8 +33,6 @@ Patch = Manifest | Sequence[Mapping[str, Any]]
 Propagation = Literal["Background", "Foreground", "Orphan"]
 
 FIELD_MANAGER = "kube-forward"
-# A request that was turned away with 429 and a time to wait has had no effect.
-THROTTLED_ATTEMPTS = 10
 # The core group's subresources that answer with no object, and what to use for them.
 _NOT_OBJECTS = {
     "log": "the official client's read_namespaced_pod_log, or kubectl logs",
@@ -184,20 +182,15 @@ class Resource:
         return await self._run(method, send)
 
     async def _run(self, verb: str, work: Callable[[ResourceType], Awaitable[T]]) -> T:
-        lifetime, attempts = self._lifetime, 1
+        lifetime = self._lifetime
         try:
             with lifetime.within(self._timeout, f"the apiserver did not answer {verb} {self._name}"):
                 await trio.lowlevel.checkpoint_if_cancelled()
-                while True:
-                    try:
-                        return await work(await lifetime.discovery.find(self._name, self._versions))
-                    except ApiError as error:
-                        if isinstance(error, NotFound) and '" not found' not in str(error):
-                            lifetime.discovery.forget()  # it is not the object that is missing
-                        if error.status != 429 or error.retry_after is None or attempts == THROTTLED_ATTEMPTS:
-                            raise
-                        attempts += 1
-                        await trio.sleep(error.retry_after)
+                return await work(await lifetime.discovery.find(self._name, self._versions))
+        except NotFound as error:
+            if '" not found' not in error.fact:
+                lifetime.discovery.forget()  # it is not the object that is missing
+            raise
         except Timeout:
             lifetime.api.drop_idle()
             raise

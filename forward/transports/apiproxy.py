@@ -11,7 +11,7 @@ from forward.http.messages import Request, header
 from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
-from forward.kube.status import api_error
+from forward.kube.status import MAX_STATUS, api_error, retry_after
 from forward.model.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.model.target import Target
 from forward.transports.html_links import restore_links
@@ -28,6 +28,13 @@ _REWRITTEN_PATH = re.compile(
 )
 _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
 _NOT_DIALLED = re.compile(r"dial tcp|proxy error from \S+ while dialing ")  # the second is Konnectivity's
+# The apiserver's filters refuse in plain text, when it is overloaded, starting or shutting down.
+_BUSY_TEXT = re.compile(rb"(Too many requests|The apiserver [a-z' ]+), please try again later\.\n")
+# What it says when it cannot read the pod or the Service, or will not pass the request on.
+_OWN_MESSAGE = re.compile(
+    r"etcdserver: |rpc error: |apiserver is shutting down|address not allowed$|dryRun is not supported$"
+    r"|.* cannot impersonate resource "
+)
 
 
 class ApiProxy(RequestTransport):
@@ -60,8 +67,7 @@ class ApiProxy(RequestTransport):
             request.readdressed(prefix + confine(request.target), headers), nursery
         )
         try:
-            status = await peek_status(response) if response.status >= 400 else None
-            if status and (error := _apiservers_own(self.api, endpoint, response.status, status)):
+            if response.status >= 400 and (error := await _refusal(self.api, endpoint, prefix, response)):
                 raise error
         except BaseException:
             response.close()
@@ -122,8 +128,37 @@ def confine(target: bytes) -> bytes:
     return b"/" + quote(b"/".join(segments), safe="/:@!$&'()*+,=").encode() + mark + query
 
 
-def _apiservers_own(api: ApiClient, endpoint: Endpoint, code: int, status: Object) -> ForwardError | None:
-    """No header marks them, and an app can send a `Status` too, so go by what it speaks of."""
+async def _refusal(
+    api: ApiClient, endpoint: Endpoint, prefix: bytes, response: ClientResponse
+) -> ForwardError | None:
+    """The error that a response stands for, if it is the apiserver's own and not the app's."""
+    # Each apiserver on the way adds an Audit-Id. With two, the app is an apiserver too, and has answered.
+    if sum(name.lower() == b"audit-id" for name, _ in response.headers) > 1:
+        return None
+    code, wait = response.status, retry_after(response)
+    if status := await peek_status(response):
+        if wait is not None or _OWN_MESSAGE.match(str(status.get("message"))):
+            return _turned_away(code, str(status.get("message")), wait)
+        return _status_error(api, endpoint, code, status)
+    is_text = header(response.headers, b"content-type") == b"text/plain; charset=utf-8"
+    length = int(header(response.headers, b"content-length") or MAX_STATUS)
+    if code in (429, 500) and is_text and length < MAX_STATUS:
+        text = await response.peek(MAX_STATUS)
+        # The second is what it says when its authorizer fails.
+        if _BUSY_TEXT.fullmatch(text) or (text.startswith(b'Internal Server Error: "') and prefix in text):
+            return _turned_away(code, printable(text, 300), wait)
+    return None
+
+
+def _turned_away(code: int, message: str, wait: float | None) -> ForwardError:
+    error = api_error(code, f"the apiserver answered {code}: {message}", wait)
+    # An app could use the same words, so a request is sent again only where the answer invites that.
+    error.may_have_arrived = code >= 500 and wait is None
+    return error
+
+
+def _status_error(api: ApiClient, endpoint: Endpoint, code: int, status: Object) -> ForwardError | None:
+    """An app can send a `Status` too, so this goes by what the message speaks of."""
     message, details = str(status.get("message")), status.get("details")
     if match := _UNREACHED.match(message):
         kind = Refused if _NOT_DIALLED.match(match[2]) else Cut

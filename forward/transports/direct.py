@@ -1,5 +1,6 @@
 """Straight to an address, with no apiserver on the way."""
 
+from forward.http.pool import DirectPool
 from forward.kube.endpoint import Endpoint
 from forward.model.errors import Refused, Unavailable
 from forward.model.spec import Timeouts
@@ -10,6 +11,8 @@ from forward.transports.interface import StreamTransport
 
 
 class Direct(StreamTransport):
+    http_pool = DirectPool
+
     async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
         assert isinstance(endpoint.port, int)
         try:

@@ -41,7 +41,8 @@ def failure_response(error: ForwardError, *, with_body: bool = True) -> tuple[in
         status, extra = error.status, error.headers
         kind = "http_request_denied" if status in (401, 403, 407) else "http_request_error"
     else:
-        status, kind = _ANSWERS.get(error.reason, (502, "proxy_configuration_error"))
+        otherwise = _ANSWERS["unavailable"] if error.is_transient else (502, "proxy_configuration_error")
+        status, kind = _ANSWERS.get(error.reason, otherwise)
     cause = printable(str(error))
     body = f"forward: {cause}\n".encode()
     details = cause[:200].replace("\\", "\\\\").replace('"', '\\"').encode("ascii", "replace")

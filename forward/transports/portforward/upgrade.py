@@ -118,6 +118,8 @@ class Upgrader:
         """None unless a response comes soon, and is plainly the apiserver's."""
         with trio.move_on_after(SUSPECT_SECONDS), suppress(Cut), ExitStack() as unless_returned:
             response = unless_returned.enter_context(closing(await self._api.send(request)))
+            if response.status == 429:  # often in plain text, and no sign that upgrades are swallowed
+                raise await self._api.error_of(response)
             if response.status == 101 or await peek_status(response):
                 unless_returned.pop_all()
                 return response
@@ -126,15 +128,17 @@ class Upgrader:
 
 def _classify(pod: Endpoint, refusals: list[ApiError | Cut]) -> ForwardError:
     for error in refusals:
-        if isinstance(error, Forbidden) and "pods/portforward" in str(error):
+        if isinstance(error, Forbidden) and "pods/portforward" in error.fact:
             return error
     for error in refusals:
         if isinstance(error, ApiError) and error.status == 401:
             return error
-        if isinstance(error, ApiError) and (error.status == 404 or "pod not found" in str(error)):
+        if isinstance(error, ApiError) and (error.status == 404 or "pod not found" in error.fact):
             return PodGone(f"cannot reach pod {pod.name}: {error}")
     if all(isinstance(error, Cut) or error.status in (*_NOT_THE_UPGRADE, 502) for error in refusals):
-        return Unavailable(f"cannot open a tunnel to pod {pod.name}: {refusals[0]}")
+        outage = Unavailable(f"cannot open a tunnel to pod {pod.name}: {refusals[0]}")
+        outage.retry_after = refusals[0].retry_after
+        return outage
     return Unsupported(
         f"neither a SPDY nor a WebSocket upgrade gets through to the apiserver ({refusals[0]});"
         " have the proxy in front of it pass one on"
