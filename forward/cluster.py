@@ -3,7 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Unpack
 
@@ -14,7 +14,7 @@ from forward.calls.call import Call, Content, Options, prepare
 from forward.calls.exchange import StreamResponse
 from forward.calls.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open_lifetime, seconds
 from forward.calls.response import Response
-from forward.dial.dialers import Dialers, open_dialers
+from forward.dial.dialers import Dialers
 from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
 from forward.library.resource import Resource
@@ -142,6 +142,7 @@ class Cluster:
         check_text(host=listen.hosts[0])
         if type(listen.port) is not int or not 0 <= listen.port < 65536:
             raise ConfigError(f"{listen.port!r} is not a local port: give a number up to 65535, or 0 for any")
+        target = replace(target, cluster=None)  # names of clusters mean something only in a config file
         name = f"{target} #{next(self._numbers)}"
         spec = ForwardSpec(
             name, listen=listen, protocol=protocol, target=target, timeouts=Timeouts(connect=timeout)
@@ -200,7 +201,8 @@ def connect(
 async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
     credentials = None
     try:
-        async with open_dialers(spec) as dialers, open_engine(lambda _name: dialers) as engine:
+        async with open_engine({None: spec}) as engine:
+            dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
             credentials = dialers.api.credentials
             await credentials.current()
             async with open_lifetime(dialers) as lifetime:

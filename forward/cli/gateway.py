@@ -1,23 +1,20 @@
 """`forward gateway`: one local port for every target."""
 
-import signal
-from contextlib import AsyncExitStack
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import click
-import trio
 
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
-from forward.cli.process import memory_budget_option, run_server, unless_signalled
-from forward.cli.stdout import announce
+from forward.cli.process import memory_budget_option, run_server
+from forward.cli.serve import serve_forwards
 from forward.credentials.cache import context_names
-from forward.dial.dialers import open_dialers
-from forward.engine import open_engine
+from forward.engine import Engine
 from forward.forwarders.gateway.policy import gateway_transports
 from forward.model.errors import ConfigError, printable
-from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
 
 
 @click.command(cls=KubectlCommand)
@@ -69,7 +66,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
         },
     )
     clusters = {None: cluster, **{name: _other_context(cluster, name) for name in flags["allow_context"]}}
-    run_server(_serve, spec, clusters)
+    run_server(serve_forwards, clusters, partial(_start, spec))
 
 
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
@@ -82,17 +79,7 @@ def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
     return ClusterSpec(cluster.kubeconfig, name, **impersonation)
 
 
-async def _serve(spec: ForwardSpec, clusters: dict[str | None, ClusterSpec]) -> None:
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with AsyncExitStack() as stack:
-            dialers = {
-                name: await stack.enter_async_context(open_dialers(cluster))
-                for name, cluster in clusters.items()
-            }
-            engine = await stack.enter_async_context(open_engine(dialers.__getitem__))
-            forward = await engine.add(spec)
-            if await unless_signalled(signals, dialers[None].api.credentials.current) is None:
-                return
-            announce([f"Starting to serve on {at}" for at in forward.listener.addresses])
-            engine.stop(Shutdown.drain, patient=await anext(signals) == signal.SIGTERM)
-            await unless_signalled(signals, engine.wait_drained)
+async def _start(spec: ForwardSpec, engine: Engine) -> list[str]:
+    forward = await engine.add(spec)
+    await forward.context.clusters[None].dialers.api.credentials.current()
+    return [f"Starting to serve on {at}" for at in forward.listener.addresses]

@@ -1,7 +1,6 @@
 """`forward tcp` and `forward http`: local ports for one target."""
 
 import logging
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,10 +14,9 @@ import trio
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
 from forward.cli.backend import backend_options, backend_settings
-from forward.cli.process import interruptibly, memory_budget_option, run_child, run_server, unless_signalled
-from forward.cli.stdout import announce
-from forward.dial.dialers import Dialers, open_dialers
-from forward.engine import Engine, open_engine
+from forward.cli.process import memory_budget_option, run_server
+from forward.cli.serve import serve_forwards
+from forward.engine import Engine
 from forward.model.errors import ConfigError, Timeout
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
@@ -131,50 +129,15 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         pair = (local, replace(target, port=remote))
         if local == 0 or pair not in pairs:
             pairs.append(pair)
-    sys.exit(
-        run_server(
-            _run, cluster, template, pairs, command, flags["pod_running_timeout"], flags["drain_timeout"]
-        )
-    )
-
-
-async def _run(
-    cluster: ClusterSpec,
-    template: ForwardSpec,
-    pairs: Sequence[tuple[int | None, Target]],
-    command: list[str] | None,
-    patience: float,
-    drain: float,
-) -> int:
-    # A signal is how a plain forward ends. With a command, it may keep the command's work from being done.
-    wait_for = interruptibly if command else unless_signalled
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with open_dialers(cluster) as dialers, open_engine(lambda _name: dialers) as engine:
-            lines = await wait_for(signals, partial(_start, dialers, engine, template, pairs, patience))
-            if lines is None:
-                return 0
-            announce(lines, err=command is not None)
-            status, patient = 0, False
-            if command:
-                ports = [str(forward.listener.port) for forward in engine.forwards.values()]
-                status = await run_child(
-                    command, {"FORWARD_LOCAL_PORT": ports[0], "FORWARD_LOCAL_PORTS": " ".join(ports)}
-                )
-            else:
-                patient = await anext(signals) == signal.SIGTERM
-            engine.stop(drain, patient=patient)
-            await wait_for(signals, engine.wait_drained)
-    return status
+    start = partial(_start, template, pairs, flags["pod_running_timeout"])
+    sys.exit(run_server(partial(serve_forwards, {None: cluster}, start, command, flags["drain_timeout"])))
 
 
 async def _start(
-    dialers: Dialers,
-    engine: Engine,
-    template: ForwardSpec,
-    pairs: Sequence[tuple[int | None, Target]],
-    patience: float,
+    template: ForwardSpec, pairs: Sequence[tuple[int | None, Target]], patience: float, engine: Engine
 ) -> list[str]:
     """Return kubectl's lines, once every port works."""
+    dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
     await dialers.api.credentials.current()
     specs: list[ForwardSpec] = []
     for local, target in pairs:

@@ -9,6 +9,7 @@ import trio
 from forward.concurrency.backoff import Backoff
 from forward.concurrency.nurseries import open_background
 from forward.daemon.state import State
+from forward.kube.client import ApiClient
 from forward.kube.watch import Query, Watch
 from forward.manifests.ingress import collection_of, reconcile_ingress
 from forward.model.errors import ForwardError
@@ -24,16 +25,23 @@ _WRITES = ("created", "updated", "deleted")
 class IngressKeeper:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._api = state.clusters.default.api  # which no reload closes
+        self._api: ApiClient  # the default cluster's, which `run` holds
         self._retired: list[IngressSpec] = []  # of earlier configs, and still to be deleted
 
     async def run(self) -> None:
         """The Ingress outlives this, since other replicas, or the next process, serve it too."""
-        state = self._state
+        state, cluster = self._state, None
         while True:
             config, changed = state.config, state.changed
+            # The last reference goes only after the next is taken, so a cluster that is unchanged stays open.
+            previous = cluster
+            cluster = await state.engine.clusters.acquire(None) if config.ingress or self._retired else None
+            if previous:
+                previous.release()
             async with open_background() as nursery:
-                nursery.start_soon(self._keep, config.ingress, config.forwards)
+                if cluster:
+                    self._api = cluster.dialers.api
+                    nursery.start_soon(self._keep, config.ingress, config.forwards)
                 await changed.wait()
             if _identity(config.ingress) != _identity(state.config.ingress):
                 state.ingress_result = None

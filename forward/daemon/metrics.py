@@ -94,7 +94,7 @@ def _of_clusters(state: State) -> list[Metric]:
         up.add_metric([name or ""], health.is_up)
         last_success.add_metric([name or ""], health.api.last_success or 0)
     tunnels = GaugeMetricFamily("forward_tunnels", "Open port-forward tunnels.", labels=["cluster", "state"])
-    for name, dialers in state.clusters.all().items():
+    for name, dialers in state.engine.clusters.current().items():
         tunnels.add_metric([name or "", "idle"], dialers.tunnels.idle)
         tunnels.add_metric([name or "", "in_use"], dialers.tunnels.lent)
     return [up, last_success, tunnels, *_of_relays(state)]
@@ -109,7 +109,7 @@ def _of_relays(state: State) -> list[Metric]:
         "Links to the relay that were lost and replaced.",
         labels=["cluster"],
     )
-    for name, dialers in state.clusters.all().items():
+    for name, dialers in state.engine.clusters.current().items():
         if dialers.relay and (status := dialers.relay.status()):
             up.add_metric([name or ""], status.pod is not None)
             resumptions.add_metric([name or ""], status.resumptions)

@@ -6,7 +6,6 @@ from forward.concurrency.nurseries import open_background
 from forward.daemon.health import Health
 from forward.daemon.state import State
 from forward.kube.client import ApiClient
-from forward.model.spec import clusters_needed
 
 TICK_SECONDS = 1
 
@@ -27,13 +26,7 @@ async def monitor_clusters(state: State) -> None:
 
 
 def _in_use(state: State) -> dict[str | None, ApiClient]:
-    needed = {name for spec in state.config.forwards for name in clusters_needed(spec)}
-    if state.config.ingress:
-        needed.add(None)
-    # Which clusters a plug-in picks its own targets from shows only once it has.
-    may_pick = any(not spec.targets and spec.protocol != "gateway" for spec in state.config.forwards)
-    return {
-        name: dialers.api
-        for name, dialers in state.clusters.all().items()
-        if name in needed or (may_pick and (len(dialers) or name in state.health))
-    }
+    names: set[str | None] = {None} if state.config.ingress else set()
+    for forward in state.engine.forwards.values():
+        names |= forward.context.needed_clusters | forward.context.picked_clusters
+    return {name: dialers.api for name, dialers in state.engine.clusters.current().items() if name in names}

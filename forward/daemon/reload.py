@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 import trio
 
@@ -11,8 +10,9 @@ from forward.concurrency.threads import in_thread
 from forward.daemon.admin import Admin
 from forward.daemon.source import Source
 from forward.daemon.state import State
+from forward.engine import Binding
 from forward.model.errors import ForwardError, ListenError
-from forward.model.spec import Config, Listen
+from forward.model.spec import ClusterSpec, Config, Listen
 from forward.net.budget import budget
 from forward.net.listen import resolve_hosts
 
@@ -24,8 +24,10 @@ SETTLE_SECONDS = 0.1
 
 
 class Reloader:
-    def __init__(self, source: Source, state: State, admin: Admin) -> None:
-        self._source, self._state, self._admin = source, state, admin
+    def __init__(self, source: Source, state: State, default: ClusterSpec) -> None:
+        """`default` is the default cluster as the flags describe it."""
+        self._source, self._state, self._default = source, state, default
+        self._admin = Admin(state, state.engine.nursery)
         self._asked = trio.Event()
         self._blocked: Config | None = None  # valid, but one of its ports was busy: tried at each poll
 
@@ -46,9 +48,13 @@ class Reloader:
     async def apply(self, config: Config) -> None:
         """Put `config` in force, or raise and leave the running one."""
         state, engine = self._state, self._state.engine
-        before, config = dict(engine.forwards), config.with_relay(state.clusters.default_spec.relay)
-        async with self._moving_admin(config.admin), state.clusters.switching(config, engine):
-            await engine.apply(config.forwards, drain=config.shutdown.drain)
+        config = config.with_relay(self._default.relay)
+        before, admin = dict(engine.forwards), await self._admin_binding(config.admin)
+        clusters: dict[str | None, ClusterSpec] = {None: replace(self._default, relay=config.relay)}
+        clusters |= {name: spec.beside(self._default) for name, spec in config.clusters.items()}
+        await engine.apply(config.forwards, clusters=clusters, admin=admin, drain=config.shutdown.drain)
+        if admin and config.admin != state.config.admin:
+            log.info("the admin server is listening on %s", ", ".join(admin.listener.addresses))
         for name in before.keys() - engine.forwards.keys():
             log.info("%s: removed", name, extra={"forward": name})
         for name, forward in engine.forwards.items():
@@ -85,30 +91,9 @@ class Reloader:
             state.reload_error = None
             log.info("reloaded %s: %d forward(s)", state.file, len(config.forwards))
 
-    @asynccontextmanager
-    async def _moving_admin(self, wanted: Listen | None) -> AsyncIterator[None]:
-        """Move the admin server around a change of the forwards.
-
-        A new forward may want its old port, so it leaves that first. An old forward may hold its new port,
-        and then it binds last.
-        """
-        admin, forwards = self._admin, self._state.engine.forwards.values()
-        if wanted == self._state.config.admin and bool(wanted) == bool(admin.listener):
-            yield
-            return
-        new = wanted and await resolve_hosts(wanted)
-        old = admin.address
-        must_wait = new and any(
-            (f.listener.port, f.spec.listen.path) == (new.port, new.path) for f in forwards
-        )
-        try:
-            admin.listen(None if must_wait else new)
-            yield
-            if must_wait:
-                admin.listen(new)
-        except BaseException:
-            with suppress(ListenError):  # the next reload binds it
-                admin.listen(old)
-            raise
-        if admin.listener:
-            log.info("the admin server is listening on %s", ", ".join(admin.listener.addresses))
+    async def _admin_binding(self, listen: Listen | None) -> Binding | None:
+        if listen == self._state.config.admin:
+            return self._state.engine.admin
+        if listen is None:
+            return None
+        return Binding("the admin server", listen, await resolve_hosts(listen), self._admin.accept)

@@ -10,15 +10,12 @@ import trio
 
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.threads import in_thread
-from forward.daemon.admin import Admin
-from forward.daemon.clusters import Clusters
 from forward.daemon.ingress import IngressKeeper
 from forward.daemon.missing import report_missing_hostnames, report_missing_targets
 from forward.daemon.monitor import monitor_clusters
 from forward.daemon.reload import Reloader
 from forward.daemon.source import Source
 from forward.daemon.state import State
-from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.model.spec import ClusterSpec
 
@@ -30,10 +27,9 @@ _STDERR = 2
 
 
 class Daemon:
-    def __init__(self, source: Source, state: State, nursery: trio.Nursery) -> None:
+    def __init__(self, source: Source, state: State, default: ClusterSpec) -> None:
         self.state = state
-        self.admin = Admin(state, nursery)
-        self.reloader = Reloader(source, state, self.admin)
+        self.reloader = Reloader(source, state, default)
         self._source = source
         self._signal: int | None = None
 
@@ -73,11 +69,8 @@ class Daemon:
 
 @asynccontextmanager
 async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Daemon]:
-    """Leaving the block closes the admin server, then the forwards, then the clusters."""
-    async with open_dialers(default) as dialers, open_background() as cluster_tasks:
-        clusters = Clusters(default, dialers, cluster_tasks)
-        async with open_engine(clusters.dialers) as engine, open_background() as admin_tasks:
-            yield Daemon(source, State(source.path, engine, clusters), admin_tasks)
+    async with open_engine({None: default}) as engine:
+        yield Daemon(source, State(source.path, engine), default)
 
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import trio
 
-from forward.daemon.clusters import Clusters
 from forward.daemon.health import Health
 from forward.engine import Engine
 from forward.model.spec import Config
@@ -15,7 +14,6 @@ from forward.model.spec import Config
 class State:
     file: str
     engine: Engine
-    clusters: Clusters
     config: Config = field(default_factory=Config)
     """The one in force."""
     loaded_at: float | None = None

@@ -6,9 +6,9 @@ from typing import Any
 from forward.daemon.health import Health
 from forward.daemon.state import State
 from forward.dial.dialer import TargetStatus
+from forward.dial.dialers import Dialers
 from forward.engine import Forward
 from forward.model.errors import ForwardError, printable
-from forward.model.spec import clusters_needed
 from forward.model.target import Target
 
 Json = dict[str, Any]
@@ -29,7 +29,7 @@ def objections(state: State, *, with_causes: bool = True) -> list[str]:
         if not forward.spec.required:
             continue
         for cluster, health in state.health.items():
-            if (problem := health.lasting_problem) and cluster in clusters_needed(forward.spec):
+            if (problem := health.lasting_problem) and cluster in forward.context.needed_clusters:
                 found.append(f"{name} needs {health.title}, which is down: {cause(problem)}")
         for status in forward.targets().values():
             if not status.endpoints:
@@ -39,7 +39,7 @@ def objections(state: State, *, with_causes: bool = True) -> list[str]:
 
 
 def visible_forwards(state: State) -> list[Forward]:
-    """One for each name. One that was replaced shares its counters with its heir, which stands for both."""
+    """One for each name. A replacement stands for the old forward too, since they share counters."""
     forwards = dict(state.engine.forwards)
     for forward in reversed(state.engine.draining):
         if not forward.ended.is_set():
@@ -49,6 +49,7 @@ def visible_forwards(state: State) -> list[Forward]:
 
 def describe(state: State) -> Json:
     ingress, reasons = state.config.ingress, objections(state)
+    clusters = state.engine.clusters.current()
     return {
         "ready": not reasons,
         "reasons": reasons,
@@ -58,7 +59,10 @@ def describe(state: State) -> Json:
             "reloads": dict(state.reloads),
             "error": state.reload_error,
         },
-        "clusters": [_cluster(*each) | {"relay": _relay(state, each[0])} for each in state.health.items()],
+        "clusters": [
+            _cluster(name, health) | {"relay": _relay(clusters.get(name))}
+            for name, health in state.health.items()
+        ],
         "forwards": [_forward(forward) for forward in visible_forwards(state)],
         "ingress": {
             "name": ingress and ingress.name,
@@ -81,8 +85,7 @@ def _cluster(name: str | None, health: Health) -> Json:
     }
 
 
-def _relay(state: State, cluster: str | None) -> Json | None:
-    dialers = state.clusters.all().get(cluster)
+def _relay(dialers: Dialers | None) -> Json | None:
     if not (dialers and dialers.relay and (status := dialers.relay.status())):
         return None
     return vars(status) | {"problem": status.problem and str(status.problem)}

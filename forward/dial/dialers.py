@@ -41,9 +41,6 @@ class Dialers:
         self._pins: defaultdict[str, Pins] = defaultdict(Pins)
         self._closed = False
 
-    def __len__(self) -> int:
-        return len(self._dialers)
-
     @property
     def tunnels(self) -> PortForward:
         return cast(PortForward, self.transport(TRANSPORTS["portforward"]))
@@ -68,6 +65,12 @@ class Dialers:
             dialer = self._dialers[target] = Dialer(target, self.transport, self._mirrors, self.secrets, pins)
         dialer.idle_ticks = 0
         return dialer
+
+    def release(self, dialer: Dialer) -> None:
+        """Undo a `hold`. A dialer that nothing else uses closes at once, and its watches with it."""
+        dialer.release()
+        if not dialer.is_busy:
+            self._dialers.pop(dialer.target).close()
 
     def _make_room(self) -> None:
         if (

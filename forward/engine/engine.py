@@ -2,67 +2,102 @@
 
 import logging
 import sys
-from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from contextlib import ExitStack, asynccontextmanager
 
 import trio
 
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.threads import in_thread
+from forward.dial.clusters import Clusters, ClusterSpecs
+from forward.engine.binding import Binding, rebind
 from forward.engine.running import Forward
-from forward.forwarders.context import DialersFor, Forwarder
+from forward.forwarders.context import Context
 from forward.forwarders.registry import make_forwarder
 from forward.forwarders.stats import Stats
-from forward.model.errors import ConfigError, ListenError
-from forward.model.spec import ForwardSpec, Listen, Shutdown
-from forward.net.listen import Listener, resolve_hosts
+from forward.model.errors import ConfigError
+from forward.model.spec import ForwardSpec, Shutdown
+from forward.net.listen import resolve_hosts
 from forward.net.poller import Poller
 
 log = logging.getLogger("forward")
 
-_Prepared = tuple[ForwardSpec, Forwarder, Listen]
-
 
 class Engine:
-    def __init__(self, dialers_for: DialersFor, nursery: trio.Nursery) -> None:
+    def __init__(self, clusters: Clusters, nursery: trio.Nursery) -> None:
+        self.clusters, self.nursery = clusters, nursery
         self.forwards: dict[str, Forward] = {}
         self.draining: list[Forward] = []
         """Those that were removed or replaced, and may still have connections."""
-        self._dialers_for, self._nursery = dialers_for, nursery
+        self.admin: Binding | None = None
+        """The admin server's address. It changes with the forwards, since they may trade ports."""
         self._poller = Poller() if sys.platform == "linux" else None
         if self._poller:
             nursery.start_soon(self._poller.run)
 
     async def add(self, spec: ForwardSpec) -> Forward:
         """Return once it is listening."""
-        prepared = await _prepare([spec])
-        if spec.name in self.forwards:
-            raise ConfigError(f"there is a forward named {spec.name} already")
-        self._swap([], prepared, 0)
-        return self.forwards[spec.name]
+        with ExitStack() as undo:
+            [forward] = await self._build([spec], self.clusters.specs, undo)
+            if spec.name in self.forwards:
+                raise ConfigError(f"there is a forward named {spec.name} already")
+            forward.context.hold_targets()
+            rebind([], [forward.binding], self.nursery)
+            undo.pop_all()
+        self.forwards[spec.name] = forward
+        return forward
 
     def remove(self, name: str, drain: float) -> Forward:
         """Stop listening at once, and give its connections `drain` seconds."""
-        forward = self.forwards[name]
-        self._swap([forward], [], drain)
+        forward = self.forwards.pop(name)
+        forward.listener.close()
+        forward.stop(drain)
+        self.draining.append(forward)
         return forward
 
-    async def apply(self, specs: Sequence[ForwardSpec], *, drain: float = Shutdown.drain) -> None:
+    async def apply(
+        self,
+        specs: Sequence[ForwardSpec],
+        *,
+        clusters: ClusterSpecs | None = None,
+        admin: Binding | None = None,
+        drain: float = Shutdown.drain,
+    ) -> None:
         """Make `specs` the running forwards, or raise and change nothing. One call at a time.
 
         An unchanged forward keeps its connections, even if it was draining. A changed one keeps its socket,
         if its address stays the same, while its old connections drain.
         """
-        kept = {s.name for s in specs if s.name in self.forwards and self._runs(self.forwards[s.name], s)}
-        prepared = await _prepare([spec for spec in specs if spec.name not in kept])
-        self._swap([forward for name, forward in self.forwards.items() if name not in kept], prepared, drain)
-        self.forwards = {spec.name: self.forwards[spec.name] for spec in specs}
+        clusters = self.clusters.specs if clusters is None else clusters
+        built: dict[str, Forward] = {}
+        with ExitStack() as undo:
+            # While we wait, a draining forward may end, or a running one may start to use a changed cluster.
+            # Such a forward cannot be kept after all, so we look again after each wait.
+            while True:
+                ready = self._unchanged(specs, clusters) | built
+                if not (missing := [spec for spec in specs if spec.name not in ready]):
+                    break
+                built |= {each.spec.name: each for each in await self._build(missing, clusters, undo)}
+            # There is no checkpoint from here on, so no client can come between the old and the new.
+            new = {spec.name: ready[spec.name] for spec in specs}
+            for forward in built.values():
+                forward.context.hold_targets()
+            rebind(_bindings(self.forwards, self.admin), _bindings(new, admin), self.nursery)
+            undo.pop_all()
+        # The commit, in which nothing can fail.
+        leaving = [forward for name, forward in self.forwards.items() if new.get(name) is not forward]
+        self.draining = [each for each in self.draining if new.get(each.spec.name) is not each] + leaving
+        self.forwards, self.admin, self.clusters.specs = new, admin, clusters
+        for forward in leaving:
+            forward.stop(drain)
+        for forward in new.values():
+            if forward.context.draining:
+                forward.resume()
 
     def stop(self, drain: float, *, patient: bool) -> None:
         """Remove every forward. Unless `patient`, only what departed clients left is still delivered."""
-        self._swap(list(self.forwards.values()), [], drain)
+        for name in list(self.forwards):
+            self.remove(name, drain)
         for forward in self.draining:
             forward.stop(drain)
         if not patient:
@@ -75,75 +110,40 @@ class Engine:
         for forward in list(self.draining):
             await forward.ended.wait()
 
-    def _runs(self, forward: Forward, spec: ForwardSpec) -> bool:
-        """Whether it has this spec, and the names of its clusters still stand for the same ones."""
-        clusters = forward.clusters.items()
-        return forward.spec == spec and all(self._dialers_for(name) is each for name, each in clusters)
+    def _alive(self) -> list[Forward]:
+        """The oldest come first."""
+        return [each for each in (*self.draining, *self.forwards.values()) if not each.ended.is_set()]
 
-    def _swap(self, old: list[Forward], prepared: list[_Prepared], drain: float) -> None:
-        """Takes no checkpoint, so no client can come between the old and the new."""
-        namesakes = defaultdict(list)
-        for forward in (*self.draining, *old):
-            if not forward.ended.is_set():
-                namesakes[forward.spec.name].append(forward)
-        new = {self._make(spec, forwarder, namesakes[spec.name]): at for spec, forwarder, at in prepared}
-        returning = new.keys() & self.draining
-        fresh = [forward for forward in new if forward not in returning]
-        by_socket = {_socket_of(forward.spec): forward for forward in new}
-        heirs = {forward: heir for forward in old if (heir := by_socket.get(_socket_of(forward.spec)))}
-        bound = set(heirs.values())
-        try:
-            for forward in fresh:
-                forward.context.hold_targets()
-            unbound = [(forward, listen) for forward, listen in new.items() if forward not in bound]
-            self._bind(unbound, [forward for forward in old if forward not in heirs])
-        except BaseException:
-            for forward in fresh:
-                forward.stop(0)
-            raise
-        for forward in old:
-            if heir := heirs.get(forward):
-                heir.listener = forward.listener
-                heir.listener.on_accept = heir.accept
-            else:
-                forward.listener.close()
-            forward.stop(drain)
-            del self.forwards[forward.spec.name]
-        for forward in returning:
-            forward.resume()
-        self.draining = [forward for forward in self.draining if forward not in returning] + old
-        self.forwards |= {forward.spec.name: forward for forward in new}
+    def _unchanged(self, specs: Sequence[ForwardSpec], clusters: ClusterSpecs) -> dict[str, Forward]:
+        """The forwards that have one of these specs, and whose clusters' names mean what they did.
 
-    def _make(self, spec: ForwardSpec, forwarder: Forwarder, namesakes: list[Forward]) -> Forward:
-        """A file that stands half written drops or changes forwards, so one that drains may be asked back."""
-        for forward in namesakes:
-            if self._runs(forward, spec):
-                return forward
-        stats = namesakes[-1].stats if namesakes else Stats()
-        return Forward(spec, forwarder, self._dialers_for, stats, self._nursery, self._poller)
+        Draining ones count too, since a half-written file drops forwards that the whole one brings back.
+        """
+        wanted = {spec.name: spec for spec in specs}
+        return {
+            forward.spec.name: forward
+            for forward in self._alive()
+            if forward.spec == wanted.get(forward.spec.name)
+            and all(clusters.get(name) == held.spec for name, held in forward.context.clusters.items())
+        }
 
-    def _bind(self, wanted: list[tuple[Forward, Listen]], leaving: list[Forward]) -> None:
-        # 0.0.0.0:80 cannot be bound while 127.0.0.1:80 is, so leaving forwards give up such ports first.
-        ports = {listen.port for _, listen in wanted if listen.port}
-        in_the_way = [forward for forward in leaving if forward.listener.port in ports]
-        for forward in in_the_way:
-            forward.listener.close()
-        bound = []
-        try:
-            for forward, listen in wanted:
-                forward.listener = Listener(listen, self._nursery, forward.accept)
-                bound.append(forward.listener)
-        except ListenError:
-            for listener in bound:
-                listener.close()
-            for forward in in_the_way:
-                as_before = replace(
-                    forward.spec.listen, port=forward.listener.port, hosts=forward.listener.hosts
-                )
-                forward.listener = Listener(as_before, self._nursery, forward.accept)
-            raise
+    async def _build(
+        self, specs: Sequence[ForwardSpec], clusters: ClusterSpecs, undo: ExitStack
+    ) -> list[Forward]:
+        """Make forwards that hold their clusters, but do not listen yet. `undo` lets go of the clusters."""
+        forwarders = await in_thread(lambda: [make_forwarder(spec) for spec in specs])
+        # A forward shares the counters of the one that it replaces.
+        stats = {forward.spec.name: forward.stats for forward in self._alive()}
+        forwards = []
+        for spec, forwarder in zip(specs, forwarders, strict=True):
+            context = Context(spec, self.clusters, stats.get(spec.name) or Stats())
+            undo.callback(context.close)
+            await context.hold_clusters(clusters)
+            resolved = await resolve_hosts(spec.listen)
+            forwards.append(Forward(forwarder, context, resolved, self.nursery, self._poller))
+        return forwards
 
-    async def _keep_house(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             await trio.sleep(1)
             self.draining = [forward for forward in self.draining if not forward.ended.is_set()]
@@ -152,20 +152,13 @@ class Engine:
 
 
 @asynccontextmanager
-async def open_engine(dialers_for: DialersFor) -> AsyncIterator[Engine]:
-    """Leaving the block closes every listener and resets every connection."""
-    async with open_background() as nursery:
-        engine = Engine(dialers_for, nursery)
-        nursery.start_soon(engine._keep_house)
+async def open_engine(clusters: ClusterSpecs) -> AsyncIterator[Engine]:
+    """Leaving the block closes every listener, resets every connection, and then closes the clusters."""
+    async with open_background() as cluster_tasks, open_background() as nursery:
+        engine = Engine(Clusters(clusters, cluster_tasks), nursery)
+        nursery.start_soon(engine._tick_forever)
         yield engine
 
 
-async def _prepare(specs: Sequence[ForwardSpec]) -> list[_Prepared]:
-    forwarders = await in_thread(lambda: [make_forwarder(spec) for spec in specs])
-    listens = [await resolve_hosts(spec.listen) for spec in specs]
-    return list(zip(specs, forwarders, listens, strict=True))
-
-
-def _socket_of(spec: ForwardSpec) -> tuple[Listen, str | None]:
-    """Equal for two forwards if one can take over the other's. A port that was picked goes with the name."""
-    return spec.listen, None if spec.listen.port or spec.listen.path else spec.name
+def _bindings(forwards: dict[str, Forward], admin: Binding | None) -> list[Binding]:
+    return [forward.binding for forward in forwards.values()] + ([admin] if admin else [])

@@ -8,10 +8,10 @@ import trio
 
 from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
-from forward.forwarders.context import Context, DialersFor, Forwarder
-from forward.forwarders.stats import Stats
+from forward.engine.binding import Binding
+from forward.forwarders.context import Context, Forwarder
 from forward.model.errors import Cut, ForwardError, Overloaded, Timeout
-from forward.model.spec import ForwardSpec, clusters_needed
+from forward.model.spec import Listen
 from forward.model.target import Target
 from forward.net.listen import Listener
 from forward.net.peer import is_reset
@@ -36,25 +36,25 @@ class _Connection:
 
 
 class Forward:
-    listener: Listener
-
     def __init__(
         self,
-        spec: ForwardSpec,
         forwarder: Forwarder,
-        dialers_for: DialersFor,
-        stats: Stats,
+        context: Context,
+        resolved: Listen,
         nursery: trio.Nursery,
         poller: Poller | None,
     ) -> None:
-        self.spec, self.stats = spec, stats
-        self.clusters = {name: dialers_for(name) for name in clusters_needed(spec)}
-        self.context = Context(spec, dialers_for, stats)
+        self.context, self.spec, self.stats = context, context.spec, context.stats
+        self.binding = Binding(self.spec.name, self.spec.listen, resolved, self.accept)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _Connection] = {}
         self._refusing = 0
+
+    @property
+    def listener(self) -> Listener:
+        return self.binding.listener
 
     def targets(self) -> dict[Target, TargetStatus]:
         """How each of its targets stands. Not for use once it has ended."""
@@ -164,5 +164,5 @@ class Forward:
 
     def _end_if_done(self) -> None:
         if self.context.draining and not self._connections:
-            self.context.release_targets()
+            self.context.close()
             self.ended.set()

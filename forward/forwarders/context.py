@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Callable, MutableMapping
+from collections.abc import AsyncIterator, MutableMapping
 from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 import trio
 
+from forward.dial.clusters import Clusters, ClusterSpecs, OpenCluster
 from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
 from forward.model.errors import ClientCut, ConfigError, ForwardError, printable
-from forward.model.spec import ForwardSpec
+from forward.model.spec import ForwardSpec, clusters_needed
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
 
@@ -27,9 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("forward")
 
-DialersFor = Callable[[str | None], Dialers]
-"""From a cluster's name, or None for the default one. Raises `ConfigError` for an unknown name."""
-
 # An outage fails every connection, and the log should not grow with the load.
 LOG_LINES = 20
 LOG_SECONDS = 10
@@ -38,11 +36,18 @@ LOG_SECONDS = 10
 class Context:
     """What a forward's connections can use. The engine makes one for each forward."""
 
-    def __init__(self, spec: ForwardSpec, dialers_for: DialersFor, stats: Stats) -> None:
-        self.spec, self.stats, self._dialers_for = spec, stats, dialers_for
+    def __init__(self, spec: ForwardSpec, clusters: Clusters, stats: Stats) -> None:
+        self.spec, self.stats, self._all_clusters = spec, stats, clusters
+        self.clusters: dict[str | None, OpenCluster] = {}
+        """Those that it holds a reference to."""
+        self.needed_clusters = clusters_needed(spec)
+        """Those that it cannot serve without."""
+        self.picked_clusters: set[str | None] = set()
+        """The others that its connections have gone to."""
         self.draining = False
         """Whether the forward is ending, so that a connection should close when that is convenient."""
         self._held: dict[Target, Dialer] = {}
+        self._closed = False
         self._log_renews_at = 0.0
         self._logged = 0
 
@@ -60,7 +65,7 @@ class Context:
         from forward.calls import call, exchange, lifetime
 
         prepared = call.prepare(method, target, path, content, **options)
-        async with lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope:
+        async with lifetime.open_lifetime(await self._dialers(target)) as scope:
             return await exchange.request(scope, prepared, content, max_size)
 
     @asynccontextmanager
@@ -78,7 +83,7 @@ class Context:
 
         prepared = call.prepare(method, target, path, content, **options)
         async with (
-            lifetime.open_lifetime(self._dialers_for(target.cluster)) as scope,
+            lifetime.open_lifetime(await self._dialers(target)) as scope,
             exchange.stream(scope, prepared, content) as reader,
         ):
             yield exchange.StreamResponse(reader)
@@ -105,6 +110,8 @@ class Context:
     async def open_stream(self, target: Target | None = None) -> Stream:
         """Connect to the forward's target, or to another."""
         started = perf_counter()
+        if target:
+            await self._dialers(target)
         stream = await self.dialer(target).open_stream(self.spec.timeouts)
         self.stats.connect_seconds.observe(perf_counter() - started)
         return stream
@@ -114,18 +121,46 @@ class Context:
         return await confirmed(await self.open_stream(target))
 
     def dialer(self, target: Target | None = None) -> Dialer:
+        """For a target in a cluster that the forward holds."""
         if (target := target or self.spec.target) is None:
             raise ConfigError(f"the forward {self.spec.name} has no target")
-        return self._held.get(target) or self._dialers_for(target.cluster).get(target)
+        return self._held.get(target) or self.clusters[target.cluster].dialers.get(target)
+
+    async def hold_clusters(self, specs: ClusterSpecs) -> None:
+        # A URL is in no cluster, but its dialer lives with those of the default one.
+        for name in self.needed_clusters | {target.cluster for target in self.spec.targets}:
+            self.clusters[name] = await self._all_clusters.acquire(name, specs)
 
     def hold_targets(self) -> None:
+        """Keep its own targets' endpoints current, and tunnels to them open."""
         for target in self.spec.targets:
             self._held[target] = self.dialer(target)
             self._held[target].hold()
 
-    def release_targets(self) -> None:
+    def close(self) -> None:
+        """Let go of its targets and its clusters."""
+        self._closed = True
         while self._held:
-            self._held.popitem()[1].release()
+            target, dialer = self._held.popitem()
+            self.clusters[target.cluster].dialers.release(dialer)
+        while self.clusters:
+            self.clusters.popitem()[1].release()
+
+    async def _dialers(self, target: Target) -> Dialers:
+        """A cluster that the forwarder did not declare is held from its first use until the forward ends."""
+        name = target.cluster
+        while name not in self.clusters:
+            if self._closed:
+                raise ConfigError(f"the context was used after the forward {self.spec.name} ended")
+            cluster = await self._all_clusters.acquire(name)
+            # Meanwhile another connection may have acquired it, or a reload may have changed its spec.
+            if name in self.clusters or self._closed or cluster.spec != self._all_clusters.specs.get(name):
+                cluster.release()
+            else:
+                self.clusters[name] = cluster
+        if name not in self.needed_clusters and target.kind != "url":
+            self.picked_clusters.add(name)
+        return self.clusters[name].dialers
 
 
 class _ForwardLog(logging.LoggerAdapter[logging.Logger]):

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import trio
 
 from forward.model.errors import Cut
-from forward.model.spec import Listen
-from forward.net.listen import Listener
 from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
 from forward.wire.http1 import Head, Malformed, Reader, Truncated, response_head
@@ -39,25 +37,13 @@ class AdminServer(ABC):
     """Answers one request on each connection."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
-        self.listener: Listener | None = None
-        self.address: Listen | None = None
-        """What `listen` takes to bind the same again."""
         self._nursery = nursery
         self._connections: dict[SocketStream, trio.CancelScope] = {}
 
     @abstractmethod
     async def answer(self, path: str, request: Head, client: SocketStream) -> Answer: ...
 
-    def listen(self, listen: Listen | None) -> None:
-        """Stop listening, and start again on `listen`, whose hosts are resolved."""
-        if self.listener:
-            self.listener.close()
-        self.listener = self.address = None
-        if listen:
-            self.listener = Listener(listen, self._nursery, self._accept)
-            self.address = Listen(self.listener.port, self.listener.hosts, listen.path)
-
-    def _accept(self, client: SocketStream) -> None:
+    def accept(self, client: SocketStream) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
             self._connections.pop(next(iter(self._connections))).cancel()
         scope = self._connections[client] = trio.move_on_after(CONNECTION_SECONDS)

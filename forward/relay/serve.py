@@ -52,7 +52,7 @@ async def serve(policy: Policy, limits: Limits, port: int, admin: Listen | None,
             # Loopback alone, so that the only way in is a port-forward. In a drain it stays open, to resume.
             listener = Listener(Listen(port, ("127.0.0.1",)), nursery, server.accept)
             if admin:
-                Admin(server, nursery).listen(await resolve_hosts(admin))
+                Listener(await resolve_hosts(admin), nursery, Admin(server, nursery).accept)
             log.info("relaying for clients on %s", listener.addresses[0])
             with trio.CancelScope() as patience:
                 nursery.start_soon(obey, patience)

@@ -17,7 +17,6 @@ import trio
 
 from forward.cli import heap, logs
 from forward.cli.process import run_server
-from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.http import pool
 from forward.model.spec import ClusterSpec, ForwardSpec
@@ -55,12 +54,12 @@ def census():
 async def serve(relay, forwards):
     cluster, transport = ClusterSpec(relay=relay or None), "relay" if relay else "auto"
     with trio.open_signal_receiver(signal.SIGUSR1, signal.SIGUSR2) as signals:
-        async with open_dialers(cluster) as dialers, open_engine(lambda _: dialers) as engine:
+        async with open_engine({None: cluster}) as engine:
             for name in forwards:
                 protocol, namespace, port = name.split(":")
                 target = Target.service("app", namespace=namespace, port=port, transport=transport)
                 forward = await engine.add(ForwardSpec(name, protocol=protocol, target=target))
-                await dialers.get(target).wait_ready(60, http=protocol == "http")
+                await forward.context.dialer().wait_ready(60, http=protocol == "http")
                 print(f"Forwarding from 127.0.0.1:{forward.listener.port} -> {name}", flush=True)
             async for number in signals:
                 if number == signal.SIGUSR1:

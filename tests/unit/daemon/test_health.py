@@ -3,7 +3,6 @@
 import logging
 import math
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +17,7 @@ from forward.daemon.source import Source
 from forward.daemon.status import describe, objections
 from forward.kube.watch import WATCH_SECONDS
 from forward.model.errors import ForwardError, Timeout, Unauthorized
-from forward.model.spec import ClusterSpec, ForwardSpec
+from forward.model.spec import ClusterSpec
 from forward.model.target import Target
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import echo
@@ -200,10 +199,11 @@ async def test_a_gateway_for_named_clusters_is_ready_without_the_default_one(run
 
 
 async def test_a_plug_in_that_picks_its_targets_uses_the_clusters_that_it_has_picked(run):
-    _, state = await run()
+    url = {"name": "mine", "listen": 0, "protocol": "http", "target": {"url": "http://127.0.0.1:1"}}
+    _, state = await run(url)
     await seconds_until(lambda: state.loaded_at)
-    state.config = replace(state.config, forwards=(ForwardSpec("mine", protocol="plug-in"),))
-    state.clusters.dialers("spare").get(Target.pod("pod", port=7))
+    context = state.engine.forwards["mine"].context
+    await (await context.open_stream(Target("pod", "pod", port=7, cluster="spare"))).aclose()
     await seconds_until(lambda: ups(state) == {"spare": True})
 
 

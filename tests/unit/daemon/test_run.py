@@ -69,7 +69,7 @@ class Process:
         return stream, (await stream.receive_some()).strip()
 
     async def connect_to_admin(self):
-        return await trio.open_tcp_stream("127.0.0.1", self.daemon.admin.listener.port)
+        return await trio.open_tcp_stream("127.0.0.1", self.state.engine.admin.listener.port)
 
     async def ask(self, request):
         async with await self.connect_to_admin() as stream:
@@ -130,7 +130,10 @@ async def test_the_admin_server_swaps_ports_with_a_forward_and_can_be_dropped(tm
     one, two = free_port(), free_port()
     async with running(tmp_path, {"admin": {"listen": one}, "forwards": [POD | {"listen": two}]}) as process:
         await process.reload({"admin": {"listen": two}, "forwards": [POD | {"listen": one}]})
-        assert (process.daemon.admin.listener.port, process.state.engine.forwards["a"].listener.port) == (
+        assert (
+            process.state.engine.admin.listener.port,
+            process.state.engine.forwards["a"].listener.port,
+        ) == (
             two,
             one,
         )

@@ -7,7 +7,6 @@ import pytest
 import trio
 
 from forward import ConfigError, ListenError, Target
-from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
 from tests.support.apiserver import Apiserver
@@ -21,10 +20,7 @@ async def running(**handlers):
     async with Apiserver().running() as api:
         for name, handler in {"a": greet("a"), "b": greet("b"), **handlers}.items():
             api.add_pod(name, {7: handler})
-        async with (
-            open_dialers(ClusterSpec(api.kubeconfig())) as dialers,
-            open_engine(lambda _: dialers) as engine,
-        ):
+        async with open_engine({None: ClusterSpec(api.kubeconfig())}) as engine:
             yield engine
 
 

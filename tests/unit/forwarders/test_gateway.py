@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forward.dial import dialers as dialers_module
-from forward.dial.dialers import open_dialers
 from forward.engine import open_engine
 from forward.forwarders.gateway import GatewayForwarder, addresses, socks
 from forward.forwarders.gateway import token as token_module
@@ -273,10 +272,8 @@ async def running(**options):
     async with Apiserver().running() as api:
         api.add_pod("web-0", {8080: web(b"hello"), 7: echo}, labels={"app": "web"})
         api.add_service("web", {"app": "web"}, {("echo", 7): 7, ("www", 80): 8080})
-        async with (
-            open_dialers(ClusterSpec(api.kubeconfig())) as dialers,
-            open_engine(lambda _name: dialers) as engine,
-        ):
+        clusters = dict.fromkeys([None, *options.get("allowClusters", ())], ClusterSpec(api.kubeconfig()))
+        async with open_engine(clusters) as engine:
             forward = await engine.add(ForwardSpec("any", protocol="gateway", options=options))
             yield api, forward.listener.port
 

@@ -446,14 +446,13 @@ async def test_a_draining_relay_serves_and_resumes_what_it_has_and_takes_no_new_
 
 async def test_a_connection_is_logged_and_counted_and_the_token_is_in_neither(caplog):
     async def get(path):
-        connection = await connect_tcp("127.0.0.1", admin.listener.port)
+        connection = await connect_tcp("127.0.0.1", admin.port)
         await connection.send_all(f"GET {path} HTTP/1.1\r\nHost: pod\r\n\r\n".encode())
         return (await read_all(connection)).decode()
 
     caplog.set_level(logging.DEBUG)
     async with open_rig() as rig:
-        admin = Admin(rig.server, rig.nursery)
-        admin.listen(LOOPBACK)
+        admin = Listener(LOOPBACK, rig.nursery, Admin(rig.server, rig.nursery).accept)
         near, far = await rig.pair(await rig.client())
         await talk(near, far)
         await far.send_all(b"!")

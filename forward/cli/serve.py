@@ -1,0 +1,44 @@
+"""The life of `forward tcp`, `http` and `gateway`: start the forwards, say so, serve, and drain."""
+
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import trio
+
+from forward.cli.process import interruptibly, run_child, unless_signalled
+from forward.cli.stdout import announce
+from forward.dial.clusters import ClusterSpecs
+from forward.engine import Engine, open_engine
+from forward.model.spec import Shutdown
+
+
+async def serve_forwards(
+    clusters: ClusterSpecs,
+    start: Callable[[Engine], Awaitable[list[str]]],
+    command: Sequence[str] | None = None,
+    drain: float = Shutdown.drain,
+) -> int:
+    """Serve until a signal comes, or until `command` ends, and return the exit status.
+
+    `start` adds the forwards, and returns the lines to print once they work.
+    """
+    # A signal is how a plain forward ends. With a command, it may keep the command's work from being done.
+    wait_for = interruptibly if command else unless_signalled
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with open_engine(clusters) as engine:
+            lines = await wait_for(signals, partial(start, engine))
+            if lines is None:
+                return 0
+            announce(lines, err=command is not None)
+            status, patient = 0, False
+            if command:
+                ports = [str(forward.listener.port) for forward in engine.forwards.values()]
+                status = await run_child(
+                    command, {"FORWARD_LOCAL_PORT": ports[0], "FORWARD_LOCAL_PORTS": " ".join(ports)}
+                )
+            else:
+                patient = await anext(signals) == signal.SIGTERM
+            engine.stop(drain, patient=patient)
+            await wait_for(signals, engine.wait_drained)
+    return status
