@@ -20,6 +20,7 @@ from types import SimpleNamespace
 
 from tests.soak import endings, traffic
 from tests.soak.crowd import Crowd
+from tests.soak.uploads import Uploads
 from tests.support import cluster, network
 from tests.support.process import Process
 from tests.support.relay import installed_relay
@@ -68,6 +69,7 @@ class Soak:
         self._slack = SLACK | (RELAY_SLACK if relay else {})
         names = ["script", "closed", "http", "doomed"]
         self._ports = SimpleNamespace(**dict(zip(names, subject.ports, strict=True)))
+        self._uploads = self._ports.uploads = Uploads(self._ports.script)
         self.problems = []
 
     def run(self):
@@ -84,11 +86,13 @@ class Soak:
         random.Random(0).shuffle(mix)
         self._churn(mix)
         print(f"made {len(mix)} connections:", _listed(Counter(ending.__name__ for ending in mix)))
+        self._check_uploads()
         end = self._level_with(start, self._slack)
         print(f"{'':26}{'start':>9}{f'{self._plan.held} held':>11}{'end':>9}")
         for name in start:
             print(f"{name:26}{start[name]:9}{peak[name]:11}{end[name]:9}")
         self._traffic()
+        self._check_uploads()
         ours = {k: v for k, v in self._slack.items() if k not in ("containerd's descriptors", "heap blocks")}
         print("after the faults:", _listed(self._level_with(start, ours)))
 
@@ -144,6 +148,12 @@ class Soak:
             failures = Counter(filter(None, pool.map(attempt, mix)))
         self.problems += [f"{count} times {failure}" for failure, count in failures.items()]
 
+    def _check_uploads(self):
+        wrong = self._uploads.count_not_delivered_once()
+        print(line := f"{wrong} of {len(self._uploads.digests)} TCP uploads did not arrive whole and once")
+        if wrong:
+            self.problems.append(line)
+
     def _traffic(self):
         # A body that ends with its connection looks whole when its pod is killed, inside the cluster too.
         # So those come from pods that stay, and only their tunnels break.
@@ -154,7 +164,9 @@ class Soak:
             part: partial(cluster.restart, part) for part in ("containerd", "kubelet", "etcd", "apiserver")
         }
         done, end = Counter(), time.monotonic() + self._plan.traffic_seconds
-        with Crowd(*clients[::2], *map(network.at("far"), clients[1::2])) as crowd:
+        # Port-forward cannot pass a half-close on, so only the relay's clients can wait for an upload's end.
+        everyone = clients + [self._uploads.send_and_wait] * 2 * bool(self._relay)
+        with Crowd(*everyone[::2], *map(network.at("far"), everyone[1::2])) as crowd:
             for name in itertools.cycle(faults):
                 served = crowd.results[traffic.SERVED]
                 wait_until(lambda n=served: crowd.results[traffic.SERVED] > n + 30, 90, what="service")

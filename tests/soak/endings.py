@@ -85,6 +85,14 @@ def aborted_http(ports):
         read_exactly(connection, 1000)
 
 
+def closed_upload(ports):
+    ports.uploads.send_and_close(100_000, 100_000_000)
+
+
+def closed_upload_to_slow_pod(ports):
+    ports.uploads.send_and_close(1_000_000, 500_000)
+
+
 def aborted_upload(ports):
     with connect(ports.script, b"discard\n" + bytes(1 << 20), PATIENCE) as connection:
         _reset_on_close(connection)
@@ -97,10 +105,12 @@ def refused(ports):
 
 # Out of a hundred.
 SHARES = {
-    clean: 45,
+    clean: 41,
     clean_http: 15,
     unused: 5,
     closed_by_pod: 5,
+    closed_upload: 3,
+    closed_upload_to_slow_pod: 1,
     reset_by_client: 15,
     reset_by_pod: 4,
     reset_under_upload: 1,
