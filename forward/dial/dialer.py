@@ -1,6 +1,6 @@
 """Streams and requests to one target, by the transports of its plan."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,7 @@ from forward.model.errors import (
     Forbidden,
     ForwardError,
     NotAllowed,
+    Overloaded,
     Refused,
     Unsupported,
     copy_error,
@@ -80,16 +81,13 @@ class Dialer:
             preferred, *fallbacks = self._planned(http=False)
             if not fallbacks:
                 return await preferred.open_stream(timeouts)
-            if self._fallback.shortcut() is fallbacks[0]:
-                return await fallbacks[0].open_stream(timeouts)
-            detour = Detour(
-                partial(self._open_fallback, fallbacks[0], timeouts),
-                partial(self._fallback.remember, preferred, None),
+            fallback = fallbacks[0]
+            if self._fallback.shortcut() is fallback:
+                way_back = Detour(partial(self._leave_fallback, preferred, fallback, timeouts))
+                return await _open_with_detour(fallback, timeouts, way_back)
+            return await self._open_preferred(
+                preferred, timeouts, partial(self._open_fallback, fallback, timeouts)
             )
-            try:
-                return await preferred.open_stream(timeouts, detour)
-            except ForwardError as error:
-                return await detour.open(error)
         finally:
             self._calls -= 1
 
@@ -104,7 +102,7 @@ class Dialer:
             if (upstream := self._fallback.shortcut()) and not upstream.objection(request):
                 try:
                     return await upstream.send(request, nursery, timeouts)
-                except (Refused, Forbidden, NotAllowed) as error:
+                except (Refused, Forbidden, NotAllowed, Overloaded) as error:
                     if not may_retry(error, replayable=request.replayable, by_fallback=True):
                         raise
             return await self._send_by_plan(request, nursery, timeouts)
@@ -163,6 +161,23 @@ class Dialer:
             raise Unsupported(f"{planned.why}; use forward http")
         return [self._upstreams[spec.name] for spec in planned.transports]
 
+    async def _open_preferred(
+        self, preferred: Upstream, timeouts: Timeouts, otherwise: Callable[[ForwardError], Awaitable[Stream]]
+    ) -> Stream:
+        detour = Detour(otherwise, partial(self._fallback.remember, preferred, None))
+        return await _open_with_detour(preferred, timeouts, detour)
+
+    async def _leave_fallback(
+        self, preferred: Upstream, fallback: Upstream, timeouts: Timeouts, failure: ForwardError
+    ) -> Stream:
+        """The fallback in use has failed, so the preferred transport gets its next try now."""
+
+        async def give_up(error: ForwardError) -> Stream:
+            self._fallback.note_failure(error)
+            raise blame(error, fallback, failure)
+
+        return await self._open_preferred(preferred, timeouts, give_up)
+
     async def _open_fallback(self, fallback: Upstream, timeouts: Timeouts, failure: ForwardError) -> Stream:
         self._fallback.note_failure(failure)
         if not calls_for_fallback(failure, fallback.name):
@@ -203,6 +218,13 @@ class Dialer:
             raise copy_error(failure, f"; {objection}" if is_passed_over else "")
         finally:
             del first, failure  # a traceback holds this frame, and so the request's body, in a cycle
+
+
+async def _open_with_detour(upstream: Upstream, timeouts: Timeouts, detour: Detour) -> Stream:
+    try:
+        return await upstream.open_stream(timeouts, detour)
+    except ForwardError as error:
+        return await detour.open(error)
 
 
 def _first_called_for(fallbacks: list[Upstream], error: ForwardError) -> Upstream | None:

@@ -6,18 +6,29 @@ from typing import NamedTuple
 import trio
 
 from forward.dial.attempts import Attempts
-from forward.model.errors import ForwardError, Refused, TunnelLost, copy_error, may_retry
+from forward.model.errors import (
+    ForwardError,
+    NotAllowed,
+    Overloaded,
+    Refused,
+    TunnelLost,
+    copy_error,
+    may_retry,
+)
 from forward.net.poller import Registration, Step
 from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
 from forward.transports.interface import StreamTransport
+
+# What a stream can report after it was opened, and still be moved to another endpoint or transport.
+_LATE_FAILURES = (Refused, TunnelLost, NotAllowed, Overloaded)
 
 
 class Detour(NamedTuple):
     """Another transport, for a stream that every endpoint has refused."""
 
     open: Callable[[ForwardError], Awaitable[Stream]]
-    """Given why. Returns a stream that an endpoint has taken."""
-    on_unneeded: Callable[[], None]
+    """Given why. Returns a stream that sees to any refusal itself."""
+    on_unneeded: Callable[[], None] = lambda: None
 
 
 class FailoverStream(Layer):
@@ -43,7 +54,7 @@ class FailoverStream(Layer):
             return None
         try:
             data = self.inner.read()
-        except (Refused, TunnelLost) as error:
+        except _LATE_FAILURES as error:
             self._note_refusal(error)
             return None
         if data:
@@ -89,7 +100,7 @@ class FailoverStream(Layer):
             await self._across_moves(lambda stream: stream.deliver())
 
     def write_eof(self, *, maybe_closed: bool = False) -> None:
-        self._maybe_closed = maybe_closed
+        self._sent_eof, self._maybe_closed = True, maybe_closed
         if not self._refusal:
             self.inner.write_eof(maybe_closed=maybe_closed)
 
@@ -110,7 +121,7 @@ class FailoverStream(Layer):
             stream = self.inner
             try:
                 return await step(stream)
-            except (Refused, TunnelLost) as error:
+            except _LATE_FAILURES as error:
                 if stream is self.inner:
                     self._note_refusal(error)
             except trio.ClosedResourceError:
@@ -120,7 +131,7 @@ class FailoverStream(Layer):
     def _note_refusal(self, error: ForwardError) -> None:
         refusal = copy_error(error)
         refusal.may_have_arrived &= bool(self._kept)  # a stream that has sent nothing can always move
-        if not may_retry(refusal, replayable=self._kept is not None):
+        if not may_retry(refusal, replayable=self._kept is not None, by_fallback=bool(self._detour)):
             raise error
         self._refusal = self._refusal or refusal
 

@@ -20,6 +20,7 @@ from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
 from forward.dial import fallback
+from forward.model.errors import NotAllowed, Overloaded
 from forward.model.plan import RELAY_LABEL, RELAY_PORT, is_verified
 from forward.model.spec import ClusterSpec, Listen
 from forward.net.budget import budget
@@ -28,7 +29,7 @@ from forward.net.sockets import connect_tcp
 from forward.relay.serve import open_server
 from forward.relay.server import Limits
 from tests.support.apiserver import Apiserver
-from tests.support.exchange import greet, web
+from tests.support.exchange import echo, greet, web
 from tests.support.process import FORWARD, Process
 from tests.support.relay import LoopbackPolicy, alias
 from tests.support.running import save
@@ -111,6 +112,33 @@ async def test_auto_returns_to_port_forward_once_that_works(always_probing, capl
         await trio.sleep(0.002)
         assert await greeting(scene.cluster, WEB) == "by port-forward"
     assert "port-forward works again" in caplog.text
+
+
+@pytest.fixture
+def never_probing(monkeypatch):
+    monkeypatch.setattr(
+        fallback, "Backoff", lambda *_: SimpleNamespace(next=lambda: 1000, reset=lambda: None)
+    )
+
+
+@pytest.mark.parametrize("refusal", [Refused, NotAllowed, Overloaded])
+async def test_auto_leaves_a_relay_that_now_refuses_and_loses_nothing(refusal, never_probing, monkeypatch):
+    def refuse(*_):
+        raise refusal("not any more")
+
+    async with open_scene(greet("by relay")) as scene:
+        assert await greeting(scene.cluster, WEB) == "by relay"
+        monkeypatch.setattr(LoopbackPolicy, "allowed", refuse)
+        with pytest.raises(Refused, match="connection refused"):
+            await greeting(scene.cluster, WEB)
+        scene.on_loopback[scene.port] = echo
+        async with await scene.cluster.open_stream(WEB) as stream:
+            await stream.send_all(b"first bytes")
+            assert await stream.receive_some() == b"first bytes"
+        refused = scene.server.totals.connections[refusal.reason]
+        scene.on_loopback[scene.port] = greet("by port-forward")
+        assert await greeting(scene.cluster, WEB) == "by port-forward"
+        assert scene.server.totals.connections[refusal.reason] == refused
 
 
 async def test_a_port_that_both_refuse_is_refused_and_nothing_is_remembered(caplog):
