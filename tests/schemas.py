@@ -86,8 +86,15 @@ def values_schema():
     )
     options = [options_for("tcp"), options_for("http", accessLog=FLAG, forwardedHeaders=FLAG), gateway]
     relay = TEXT | {"pattern": "^$|" + config["Cluster"]["properties"]["relay"]["pattern"]}
+    domain = TEXT | {"pattern": "^$|" + config["Cluster"]["properties"]["clusterDomain"]["pattern"]}
     cluster = section(
-        ["secretName"], secretName=TEXT, key=TEXT | {"pattern": key}, context=TEXT, trusted=FLAG, relay=relay
+        ["secretName"],
+        secretName=TEXT,
+        key=TEXT | {"pattern": key},
+        context=TEXT,
+        trusted=FLAG,
+        relay=relay,
+        clusterDomain=domain,
     )
     forward = {"allOf": [{"$ref": "#/$defs/Forward"}, *options]}
     rule = section(
@@ -113,6 +120,7 @@ def values_schema():
         },
         clusters=MAP | {"propertyNames": {"pattern": name}, "additionalProperties": cluster},
         relay=relay,
+        clusterDomain=domain,
         files=LABELS | {"propertyNames": {"pattern": key, "not": {"const": "forward.yaml"}}},
         admin=section(port={"type": "integer", "minimum": 1024, "maximum": 65535}),
         shutdown=section(

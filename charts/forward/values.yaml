@@ -12,6 +12,7 @@ fullnameOverride: ""
 forwards:
 clusters: {}
 relay: ""
+clusterDomain: ""
 files: {}
 admin:
   port: 9091

@@ -43,6 +43,7 @@ class Builder:
             memory_budget=file.memory_budget,
             ingress=spec.IngressSpec(**vars(file.ingress)) if file.ingress else None,
             relay=file.relay,
+            cluster_domain=file.cluster_domain,
         )
 
     def _cluster(self, cluster: model.Cluster) -> spec.ClusterSpec:
@@ -52,11 +53,14 @@ class Builder:
             context=cluster.context,
             trusted=is_own if cluster.trusted is None else cluster.trusted,
             relay=cluster.relay,
+            cluster_domain=cluster.cluster_domain or self._file.cluster_domain,
         )
 
     def _forward(self, forward: model.Forward, at: Place) -> spec.ForwardSpec:
         self._claim(("name", forward.name), at / "name", f"the name {forward.name}")
-        listen = self._listen(self._addresses.assign(forward, at), at / "listen")
+        domains = self._domains(forward)
+        domain = domains.get(forward.target.cluster if forward.target else None, domains[None])
+        listen = self._listen(self._addresses.assign(forward, domain, at), at / "listen")
         if forward.routes and forward.protocol in ("tcp", "gateway"):
             raise (at / "routes").error("routes need `protocol: http`")
         if forward.protocol == "tcp" and forward.target and forward.target.tls:
@@ -74,7 +78,7 @@ class Builder:
             forward.name,
             listen=listen,
             protocol=forward.protocol,
-            target=self._own_target(forward, at / "target"),
+            target=self._own_target(forward, domain, at / "target"),
             routes=tuple(
                 self._route(each, forward, at / "routes" / i) for i, each in enumerate(forward.routes)
             ),
@@ -84,15 +88,25 @@ class Builder:
             options=forward.options,
             folder=self._folder,
             hostnames=tuple(forward.hostnames),
+            domains=domains,
         )
 
-    def _own_target(self, forward: model.Forward, at: Place) -> Target | None:
+    def _domains(self, forward: model.Forward) -> dict[str | None, str]:
+        """Without those of clusters that it has no use for, since a change would replace the forward."""
+        own = forward.target.cluster if forward.target else None
+        return {None: self._file.cluster_domain} | {
+            name: cluster.cluster_domain
+            for name, cluster in self._file.clusters.items()
+            if cluster.cluster_domain and (name == own or forward.protocol == "gateway")
+        }
+
+    def _own_target(self, forward: model.Forward, domain: str, at: Place) -> Target | None:
         written = forward.target or model.Target(at)
-        implied = implied_by_hostnames(forward, written)
+        implied = implied_by_hostnames(forward, written, domain)
         if not (forward.target or implied):
             return None
         target = self._target(written, at, **implied)
-        if target.kind == "url" and any(target.name in spellings(name) for name in forward.hostnames):
+        if target.kind == "url" and any(target.name in spellings(name, domain) for name in forward.hostnames):
             raise (at / "url").error(f"{target.name} is in hostnames, so it would lead back to this forward")
         return target
 

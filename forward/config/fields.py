@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
 from forward.config.sections import Syntax
-from forward.model import names, spec, target
+from forward.model import dns, spec, target
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS
 
@@ -79,6 +79,7 @@ _NAME = "[A-Za-z0-9][-A-Za-z0-9_.]{0,62}"
 _OBJECT_NAME = "[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _LOWER_CASE_ONLY = "use lower-case letters, digits and -"
 _ADDRESS = "unix:.+|(.*:)?[0-9]{1,5}"
+_DOMAIN = r"^\.?([A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?(\.|$))+$"
 _DURATION = "^[0-9.]+$|^([0-9.]+(ms|s|m|h))+$"
 
 Text = Annotated[str, Syntax(_text, type="string")]
@@ -91,7 +92,8 @@ TargetName = Annotated[
     str, _matching(rf"{_OBJECT_NAME}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", _LOWER_CASE_ONLY)
 ]
 Namespace = Annotated[str, _matching(_DNS_LABEL, _LOWER_CASE_ONLY)]
-Hostname = Annotated[str, Syntax(lambda v: names.parse_hostname(_text(v)), type="string")]
+Hostname = Annotated[str, Syntax(lambda v: dns.parse_hostname(_text(v)), type="string")]
+Domain = Annotated[str, Syntax(lambda v: dns.parse_domain(_text(v)), type="string", pattern=_DOMAIN)]
 Flag = Annotated[bool, Syntax(_flag, type="boolean")]
 Count = Annotated[int, _number_or("[0-9]+", _count, minimum=1)]
 Version = Annotated[int, Syntax(_version, enum=[1, "1"])]

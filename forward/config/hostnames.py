@@ -16,25 +16,24 @@ class Addresses:
         self._first_names: dict[str, tuple[str, Place]] = {}  # by the address that each was turned into
         self._addresses: dict[str, tuple[str, Place]] = {}  # by name
 
-    def assign(self, forward: model.Forward, at: Place) -> spec.Listen:
+    def assign(self, forward: model.Forward, domain: str, at: Place) -> spec.Listen:
         listen = forward.listen
         if not forward.hostnames:
             return listen
         if str((at / "listen").node).strip().isdigit():  # once parsed, it looks like localhost:PORT
-            listen = spec.Listen(
-                listen.port, (self._own_address(forward.hostnames[0], at / "hostnames" / 0),)
-            )
+            address = self._own_address(short_name(forward.hostnames[0], domain), at / "hostnames" / 0)
+            listen = spec.Listen(listen.port, (address,))
         elif listen.path is not None or not _is_address(reached_at(listen)):
             raise (at / "listen").error("a host name needs an IP address to lead to; write PORT or IP:PORT")
         for index, name in enumerate(forward.hostnames):
-            for spelling in spellings(name):
+            for spelling in spellings(name, domain):
                 self._claim(spelling, reached_at(listen), at / "hostnames" / index)
         return listen
 
     def _own_address(self, name: str, at: Place) -> str:
         address = address_for(name)
-        rival, other = self._first_names.setdefault(address, (short_name(name), at))
-        if rival != short_name(name):
+        rival, other = self._first_names.setdefault(address, (name, at))
+        if rival != name:
             raise at.error(
                 f"{name} and {rival} on line {other.line} collide, as both come to {address};"
                 " give one an address of your choice, as in listen: 127.0.1.1:PORT"
@@ -50,9 +49,9 @@ class Addresses:
             )
 
 
-def implied_by_hostnames(forward: model.Forward, target: model.Target) -> dict[str, Any]:
+def implied_by_hostnames(forward: model.Forward, target: model.Target, domain: str) -> dict[str, Any]:
     """The fields of the target that the first cluster DNS name fills in."""
-    named = next(filter(None, (target_for_host(name, None) for name in forward.hostnames)), None)
+    named = next(filter(None, (target_for_host(name, None, domain) for name in forward.hostnames)), None)
     if named is None or forward.protocol == "gateway" or target.url or target.kind in ("node", "host"):
         return {}
     implied = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from forward.config import fields
 from forward.config.sections import Key, Section
-from forward.model import spec
+from forward.model import dns, spec
 
 _key: Any = Key  # so that it passes for a value of any type
 
@@ -79,6 +79,9 @@ class Cluster(Section):
         "Whether the kubeconfig may run commands and name files. Default: only the user's own may."
     )
     relay: fields.Namespace | None = _key("The namespace in which its relay runs.")
+    cluster_domain: fields.Domain | None = _key(
+        "What follows .svc in its DNS names. Default: the top level's."
+    )
 
 
 class Admin(Section):
@@ -104,6 +107,7 @@ class File(Section):
     forwards: list[Forward] = _key("The listeners, and what each reaches.", ...)
     clusters: dict[fields.Name, Cluster] = _key("Other clusters, for targets to name.", {})
     relay: fields.Namespace | None = _key("The namespace in which the default cluster's relay runs.")
+    cluster_domain: fields.Domain = _key("What follows .svc in the clusters' DNS names.", dns.CLUSTER_DOMAIN)
     admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")
     shutdown: Shutdown = _key("What follows SIGTERM.", {})
     memory_budget: fields.Size = _key(

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, NeedsRelay
 from forward.model.plan import plan
 from forward.model.target import Target, join_host_port
@@ -51,8 +52,11 @@ class ClusterSpec:
     """Each as `KEY=VALUE`."""
     relay: str | None = None
     """The namespace in which the cluster's relay runs."""
+    cluster_domain: str = CLUSTER_DOMAIN
+    """What follows `.svc` in the cluster's DNS names."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "cluster_domain", parse_domain(self.cluster_domain))
         if self.relay is not None:
             Target.pod("any", namespace=self.relay)  # checks the name, which goes into a URL
 
@@ -137,6 +141,11 @@ class ForwardSpec:
     """Where relative paths in `options` start."""
     hostnames: tuple[str, ...] = ()
     """The names by which clients are to find `listen`."""
+    domains: Mapping[str | None, str] = field(default_factory=lambda: {None: CLUSTER_DOMAIN})
+    """The cluster domains that it needs, by cluster. The one under None holds for all others."""
+
+    def domain_of(self, cluster: str | None) -> str:
+        return self.domains.get(cluster, self.domains[None])
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -177,6 +186,8 @@ class Config:
     memory_budget: int = MEMORY_BUDGET
     relay: str | None = None
     """The default cluster's."""
+    cluster_domain: str = CLUSTER_DOMAIN
+    """Of the default cluster, and of every other that has none of its own."""
 
     def with_relay(self, flag: str | None) -> "Config":
         """With `--relay` in place of `relay`. Raises if a target then lacks a relay that it needs."""

@@ -1,4 +1,5 @@
-{{/* The forwards as a JSON list. Values may give them as a map by name, in which null removes one. */}}
+{{/* The forwards as a JSON list. Values may give them as a map by name, in which null removes one.
+Each gains the clusterDomain of its target's cluster, for the templates alone. */}}
 {{- define "forward.forwards" -}}
 {{- $forwards := .Values.forwards | default list | deepCopy -}}
 {{- if kindIs "map" $forwards -}}
@@ -9,6 +10,8 @@
   {{- end -}}
 {{- end -}}
 {{- range $forwards -}}
+  {{- $cluster := get ($.Values.clusters | default dict) (toString (.target).cluster) | default dict -}}
+  {{- $_ := set . "clusterDomain" ($cluster.clusterDomain | default $.Values.clusterDomain | default "cluster.local" | lower | trimAll ".") -}}
   {{- range prepend (.routes | default list) . -}}
     {{- with (.target).tls }}{{ if .secret }}{{ $_ := set . "secret" (tpl .secret $) }}{{ end }}{{ end -}}
   {{- end -}}
@@ -39,7 +42,9 @@
 
 {{/* The ConfigMap's data. It has no `ingress`: the chart owns that object, not the pod. */}}
 {{- define "forward.files" -}}
-{{- $config := dict "version" 1 "forwards" (include "forward.forwards" . | fromJsonArray) -}}
+{{- $forwards := list -}}
+{{- range include "forward.forwards" . | fromJsonArray }}{{ $forwards = append $forwards (omit . "clusterDomain") }}{{ end -}}
+{{- $config := dict "version" 1 "forwards" $forwards -}}
 {{- $_ := set $config "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.admin.port))) -}}
 {{- $_ = set $config "shutdown" (include "forward.shutdown" . | fromYaml) -}}
 {{- with .Values.memoryBudget }}{{ $_ = set $config "memoryBudget" . }}{{ end -}}
@@ -49,9 +54,11 @@
   {{- $entry := dict "kubeconfig" $path "trusted" ($cluster.trusted | default false) -}}
   {{- with $cluster.context }}{{ $_ = set $entry "context" . }}{{ end -}}
   {{- with $cluster.relay }}{{ $_ = set $entry "relay" . }}{{ end -}}
+  {{- with $cluster.clusterDomain }}{{ $_ = set $entry "clusterDomain" . }}{{ end -}}
   {{- $_ = set $clusters $name $entry -}}
 {{- end -}}
 {{- with .Values.relay }}{{ $_ = set $config "relay" . }}{{ end -}}
+{{- with .Values.clusterDomain }}{{ $_ = set $config "clusterDomain" . }}{{ end -}}
 {{- with $clusters }}{{ $_ = set $config "clusters" . }}{{ end -}}
 {{- merge (dict "forward.yaml" (toYaml $config | printf "%s\n")) .Values.files | toJson -}}
 {{- end }}

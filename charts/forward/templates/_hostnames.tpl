@@ -14,14 +14,14 @@
     {{- if or (eq $name "localhost") (not (regexMatch "^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.|$))+$" $name)) (regexMatch "(^|\\.)[0-9]+$" $name) -}}
       {{- fail (printf "forward %s: %q is not a host name of its own; write it like db.data.svc" $forward.name $name) -}}
     {{- end -}}
-    {{- $short := trimSuffix ".cluster.local" $name -}}
+    {{- $short := trimSuffix (print "." $forward.clusterDomain) $name -}}
     {{- if and (eq $index 0) (regexMatch "^[0-9]+$" (toString $forward.listen)) -}}
       {{- if ne (get $origins $address | default $short) $short -}}
         {{- fail (printf "forward %s: %s and %s both come to %s; give one an address in listen" $forward.name $short (get $origins $address) $address) -}}
       {{- end -}}
       {{- $_ := set $origins $address $short -}}
     {{- end -}}
-    {{- range ternary (list $short (trimSuffix ".svc" $short) (print $short ".cluster.local")) (list $name) (include "forward.isClusterName" $name | eq "true") -}}
+    {{- range ternary (list $short (trimSuffix ".svc" $short) (print $short "." $forward.clusterDomain)) (list $name) (include "forward.isClusterName" $short | eq "true") -}}
       {{- if ne (get $addresses . | default $address) $address -}}
         {{- fail (printf "forward %s: %s would have two addresses; list the same name first in each forward" $forward.name .) -}}
       {{- end -}}
@@ -55,15 +55,16 @@
 {{- toJson $names -}}
 {{- end }}
 
+{{/* Given a name without its cluster domain. */}}
 {{- define "forward.isClusterName" -}}
-{{- regexMatch "^([^.]+\\.){2,3}svc(\\.cluster\\.local)?$" . -}}
+{{- regexMatch "^([^.]+\\.){2,3}svc$" . -}}
 {{- end }}
 
 {{/* Given a forward that listens on TCP: the host that it binds. */}}
 {{- define "forward.address" -}}
 {{- $listen := toString .listen | lower -}}
 {{- if and .hostnames (regexMatch "^[0-9]+$" $listen) -}}
-  {{- $hash := include "forward.hostnames" . | fromJsonArray | first | trimSuffix ".cluster.local" | sha256sum -}}
+  {{- $hash := include "forward.hostnames" . | fromJsonArray | first | trimSuffix (print "." .clusterDomain) | sha256sum -}}
   {{- $bytes := list -}}
   {{- range list 0 2 4 }}{{ $bytes = append $bytes (substr . (add . 2 | int) $hash | print "0x" | int) }}{{ end -}}
   {{- printf "127.%d.%d.%d" (mod (index $bytes 0) 254 | add1) (index $bytes 1) (mod (index $bytes 2) 254 | add1) -}}
@@ -78,7 +79,8 @@
 {{- $target := .target | default dict -}}
 {{- $labels := list -}}
 {{- range include "forward.hostnames" . | fromJsonArray | reverse -}}
-  {{- if include "forward.isClusterName" . | eq "true" }}{{ $labels = trimSuffix ".cluster.local" . | splitList "." | reverse }}{{ end -}}
+  {{- $short := trimSuffix (print "." $.clusterDomain) . -}}
+  {{- if include "forward.isClusterName" $short | eq "true" }}{{ $labels = $short | splitList "." | reverse }}{{ end -}}
 {{- end -}}
 {{- $kind := and $labels (include "forward.kind" ($target.kind | default "service") | fromJson).kind -}}
 {{- if and $labels (not $target.url) (ne (.protocol | default "" | lower) "gateway") (not (has $kind (list "node" "host"))) -}}

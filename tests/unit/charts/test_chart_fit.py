@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from forward.config.load import parse_config
+from forward.model.names import host_aliases
 from tests.support.chart import CHART, HELM, example_chart, load_objects, needs_helm, of_kind, only, render
 from tests.support.cluster import run
 
@@ -132,3 +134,25 @@ def test_the_alerts_fire_when_they_should_and_only_then(tmp_path):
     [test] = yaml.safe_load((DATA / "alerts.yaml").read_text())["tests"]
     fired = {each["alertname"] for each in test["alert_rule_test"] if each.get("exp_alerts")}
     assert fired == {each["alert"] for each in rule["spec"]["groups"][0]["rules"]}
+
+
+def test_the_chart_and_the_program_agree_on_names_in_other_cluster_domains(tmp_path):
+    values = {
+        "clusterDomain": "Corp.Internal.",
+        "clusters": {"same": {"secretName": "a"}, "other": {"secretName": "b", "clusterDomain": "k8s"}},
+        "forwards": [
+            {"name": "a", "listen": 80, "hostnames": ["a.shop.svc.corp.internal", "x.y.svc.cluster.local"]},
+            {"name": "b", "listen": 80, "hostnames": ["b.x.svc"], "target": {"cluster": "same"}},
+            {"name": "c", "listen": 80, "hostnames": ["c.x.svc.k8s"], "target": {"cluster": "other"}},
+        ],
+    }
+    objects = render({"forward": values | SIDECAR | {"image": {"repository": "a"}}}, example_chart(tmp_path))
+    config = parse_config(only(objects, "ConfigMap")["data"]["forward.yaml"], "", Path())
+    aliases = {each["ip"]: each["hostnames"] for each in pod_of(objects, "Job")["hostAliases"]}
+    assert aliases == host_aliases(config.forwards)
+    assert [names[2] for names in aliases.values()] == [
+        "a.shop.svc.corp.internal",
+        "b.x.svc.corp.internal",
+        "c.x.svc.k8s",
+    ]
+    assert "shop" in [role["metadata"].get("namespace") for role in of_kind(objects, "Role")]

@@ -17,8 +17,9 @@ from forward.config.load import parse_config
 from forward.daemon import missing
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
+from forward.model.dns import parse_hostname
 from forward.model.errors import ConfigError, ListenError, NotFound
-from forward.model.names import address_for, host_aliases, parse_hostname
+from forward.model.names import address_for, host_aliases
 from forward.model.spec import ClusterSpec, Listen
 from forward.model.target import Target
 from forward.net.listen import Listener
@@ -101,6 +102,22 @@ def test_a_gateway_a_url_and_a_name_outside_the_cluster_imply_no_target():
         "listen: 3, hostnames: [db.data]",
     )
     assert [each.target for each in found] == [None, Target.url("http://example.com"), None]
+
+
+def test_a_forwards_names_are_in_the_domain_of_its_targets_cluster():
+    found = parse(FROZEN.with_name("config-v1-domains.yaml").read_text())
+    assert [each.target.name for each in found] == ["a", "b", "c"]
+    assert host_aliases(found) == {
+        address_for("a.x.svc"): ["a.x.svc", "a.x", "a.x.svc.corp.internal"],
+        address_for("b.x.svc"): ["b.x.svc", "b.x", "b.x.svc.corp.internal"],
+        address_for("c.x.svc"): ["c.x.svc", "c.x", "c.x.svc.k8s", "d.x.svc.cluster.local"],
+    }
+
+
+@pytest.mark.parametrize("domain", ["", ".", "a b", "a..b", "*.local", "10.0.0.1", "a/b"])
+def test_a_wrong_cluster_domain_is_refused_at_its_place(domain):
+    with pytest.raises(ConfigError, match=r"clusterDomain: .* is not a cluster domain"):
+        parse(f"clusterDomain: '{domain}'\nforwards: []")
 
 
 def test_two_names_may_have_one_port_and_one_name_two_ports():

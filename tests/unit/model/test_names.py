@@ -14,13 +14,14 @@ labels = st.from_regex(r"[a-z0-9]([-a-z0-9]{0,20}[a-z0-9])?", fullmatch=True)
     st.none() | labels,
     labels,
     labels,
-    st.sampled_from(["", ".", ".cluster.local", ".cluster.local."]),
+    st.sampled_from(["cluster.local", "k8s", "a.svc.corp.internal"]),
+    st.sampled_from(["", ".", ".{}", ".{}."]),
     st.sampled_from([str.lower, str.upper]),
 )
-def test_every_spelling_of_a_name_gives_its_target(hostname, service, namespace, suffix, case):
-    host = case(".".join(filter(None, [hostname, service, namespace, "svc"])) + suffix)
+def test_every_spelling_of_a_name_gives_its_target(hostname, service, namespace, domain, suffix, case):
+    host = case(".".join(filter(None, [hostname, service, namespace, "svc"])) + suffix.format(domain))
     expected = Target("service", service, namespace=namespace, hostname=hostname, port=80, cluster="prod")
-    assert target_for_host(host, 80, cluster="prod") == expected
+    assert target_for_host(host, 80, domain, cluster="prod") == expected
 
 
 @pytest.mark.parametrize(
