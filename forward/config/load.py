@@ -9,10 +9,11 @@ from pathlib import Path
 from forward.config import model
 from forward.config.build import Builder
 from forward.config.place import Place
-from forward.config.yaml import load_yaml
 from forward.model.errors import ConfigError
 from forward.model.spec import Config, ForwardSpec
 from forward.text.files import read_text
+from forward.text.mistakes import no_break_space_hint
+from forward.text.yaml import load_config_tree
 
 Check = Callable[[ForwardSpec], object]
 
@@ -47,12 +48,12 @@ def parse_config(
 
     `check` is called for each forward, and a `ConfigError` from it is placed at that forward.
     """
-    document = load_yaml(text, source)
-    if isinstance(document, dict):
-        for key in [key for key in document if str(key).startswith("x-")]:
-            del document[key]
-    top = Place(source, document)
-    config = Builder(model.File(top), folder, read_ca, check_file).config(top)
+    document = load_config_tree(text, source)
+    if isinstance(document.value, dict):
+        document.value = {key: item for key, item in document.value.items() if not str(key).startswith("x-")}
+    top = Place(source, document.value, document)
+    with no_break_space_hint({source: text}):
+        config = Builder(model.File(top), folder, read_ca, check_file).config(top)
     for index, forward in enumerate(config.forwards):
         try:
             if check:

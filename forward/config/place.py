@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from forward.model.errors import ConfigError
+from forward.text.tree import Node
 
 
 class PlacedError(ConfigError):
@@ -17,11 +18,11 @@ class PlacedError(ConfigError):
 class Place(NamedTuple):
     source: str
     node: Any
-    """What `load_yaml` made of the value; None if the file leaves it out."""
+    """The value; None if the file leaves it out."""
+    written: Node | None = None
+    """How the file has it. A key's default is not in the file."""
     key: str = ""
     line: int = 1
-    text: str | None = None
-    """A scalar's spelling."""
 
     def __truediv__(self, step: Hashable) -> "Place":
         """The place of a key or an index below this one. One that is left out keeps this line."""
@@ -30,13 +31,15 @@ class Place(NamedTuple):
         else:
             shown = str(step) if re.fullmatch(r"[-\w./]+", str(step)) else repr(step)
             key = f"{self.key}.{shown}" if self.key else shown
-        if entry := getattr(self.node, "entries", {}).get(step):
-            return Place(self.source, self.node[step], key, entry.line, entry.text)
-        return Place(self.source, None, key, self.line)
+        if self.written and self.written.entries and (entry := self.written.entries.get(step)):
+            return Place(self.source, entry.node.value, entry.node, key, entry.line)
+        return Place(self.source, None, None, key, self.line)
 
     def value(self, *, spelled: bool) -> Any:
         """As plain dicts and lists. If `spelled`, a number is its text, so the label 1.10 is not 1.1."""
-        return _plain(self.node, self.text, spelled)
+        return (
+            _plain(self.written, spelled) if self.written and self.written.value is self.node else self.node
+        )
 
     def error(self, problem: str) -> PlacedError:
         error = PlacedError(f"{self.source}:{self.line}: {self.key}{self.key and ': '}{problem}")
@@ -54,10 +57,8 @@ class Place(NamedTuple):
             raise self.error(str(error)) from None
 
 
-def _plain(node: Any, text: str | None, spelled: bool) -> Any:
-    if isinstance(node, dict | list):
-        entries = getattr(node, "entries", None)  # a key's default has none
-        keys = node if isinstance(node, dict) else range(len(node))
-        items = {str(k): _plain(node[k], entries[k].text if entries else None, spelled) for k in keys}
-        return items if isinstance(node, dict) else list(items.values())
-    return text if spelled and text and type(node) in (int, float) else node
+def _plain(node: Node, spelled: bool) -> Any:
+    if node.entries is not None:
+        items = {str(key): _plain(entry.node, spelled) for key, entry in node.entries.items()}
+        return items if isinstance(node.value, dict) else list(items.values())
+    return node.spelling if spelled and type(node.value) in (int, float) else node.value

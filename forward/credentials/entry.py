@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forward.model.errors import ConfigError
-from forward.text.files import decode_text, read_text
+from forward.text.files import MAX_BYTES, decode_text, read_text
 
 
 class Files:
@@ -17,10 +17,10 @@ class Files:
         self.seen: set[str] = set()
         self._pipes: dict[str, str] = {}
 
-    def read(self, path: str) -> str:
+    def read(self, path: str, limit: int = MAX_BYTES) -> str:
         if path in self._pipes:
             return self._pipes[path]
-        text = read_text(path)
+        text = read_text(path, limit)
         self.seen.add(path)
         if os.path.exists(path) and not os.path.isfile(path):
             self._pipes[path] = text
@@ -100,7 +100,7 @@ class Entry:
     def _as_entry(self, key: str, value: object) -> "Entry":
         if not isinstance(value, Mapping | None):
             raise self.error(f"{key} must be a map")
-        return replace(self, values=value or {})
+        return Entry(value or {}, self.where, self.file)
 
     def _as_text(self, key: str, value: object) -> str:
         match value:

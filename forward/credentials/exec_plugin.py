@@ -108,9 +108,9 @@ def parse_time(text: str) -> float:
 
 
 def _decode(text: str) -> Entry:
-    from forward.config.yaml import load_yaml  # kubectl takes YAML too
+    from forward.text.yaml import load_like_kubectl  # kubectl takes YAML too
 
-    return Entry({"output": load_yaml(text, "output", lenient=True)}, "output").child("output")
+    return Entry({"output": load_like_kubectl(text, "output")}, "output").child("output")
 
 
 def _describe_cluster(cluster: Entry, ca: str | None) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from forward.credentials.flags import apply_flags
 from forward.model.errors import ConfigError
 from forward.model.spec import ClusterSpec
 from forward.model.target import join_host_port
+from forward.text.files import MAX_KUBECONFIG_BYTES
+from forward.text.mistakes import no_break_space_hint
 
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
@@ -23,12 +25,30 @@ _NEEDS_TRUST = {
 }
 
 
+class _Document:
+    """One kubeconfig. A file is looked at again every second, so its lists are indexed only once."""
+
+    def __init__(self, top: Entry) -> None:
+        self.top = top
+        self._indexes: dict[str, dict[str, Entry]] = {}
+
+    def named(self, kind: str) -> dict[str, Entry]:
+        if kind not in self._indexes:
+            self._indexes[kind] = {
+                name: Entry(item.values, f"{kind} {name!r} in {item.where}", item.file).child(kind)
+                for item in self.top.children(f"{kind}s")
+                if (name := item.text("name"))
+            }
+        return self._indexes[kind]
+
+
 class Kubeconfig:
     def __init__(self, spec: ClusterSpec) -> None:
         self.files = Files()
         self._spec = spec
         self._paths: list[str] | None = None
-        self._parsed: dict[str, tuple[str, Entry]] = {}
+        self._texts: dict[str, str] = {}
+        self._parsed: dict[str, _Document] = {}
         self._latest: Selection | None = None
         self._pinned: Selection | None = None
         self._in_pod = False
@@ -37,7 +57,10 @@ class Kubeconfig:
         return sorted(_merge(self._documents(), "context"))
 
     def select(self, rejected: bool = False) -> Selection:
-        selection = apply_flags(self._select(), self._spec)
+        documents = None if self._pinned and self._in_pod else self._documents()
+        with no_break_space_hint(self._texts):
+            found = self._service_account() if documents is None else self._select(documents)
+        selection = apply_flags(found, self._spec)
         if self._pinned:
             selection = replace(selection, namespace=self._pinned.namespace)
         self._latest = selection
@@ -50,13 +73,10 @@ class Kubeconfig:
         """
         self._pinned = self._latest
 
-    def _select(self) -> Selection:
+    def _select(self, documents: list[_Document]) -> Selection:
         spec, pinned = self._spec, self._pinned
-        if pinned and self._in_pod:
-            return self._service_account()
-        documents = self._documents()
         contexts, clusters, users = (_merge(documents, kind) for kind in ("context", "cluster", "user"))
-        current = next(filter(None, (document.text("current-context") for document in documents)), None)
+        current = next(filter(None, (document.top.text("current-context") for document in documents)), None)
         name = spec.context or (pinned.context if pinned else current)
         if pinned and name and name not in contexts and current in contexts and not spec.context:
             renamed = clusters.get(contexts[current].text("cluster"))
@@ -124,24 +144,25 @@ class Kubeconfig:
     def _name(self) -> str:
         return f"kubeconfig {os.pathsep.join(self._paths)}" if self._paths else "the kubeconfig"
 
-    def _documents(self) -> list[Entry]:
+    def _documents(self) -> list[_Document]:
         given = self._spec.kubeconfig
         if isinstance(given, Mapping):
-            return [Entry(given, "the kubeconfig")]
+            return [_Document(Entry(given, "the kubeconfig"))]
         if self._paths is None:
             self._paths = _locate(self._spec)
         return [self._parse(path) for path in self._paths if given or os.path.exists(path)]
 
-    def _parse(self, path: str) -> Entry:
-        from forward.config.yaml import load_yaml  # a pod with only its service account never needs it
+    def _parse(self, path: str) -> _Document:
+        from forward.text.yaml import load_like_kubectl  # a pod with only its service account never needs it
 
-        text = self.files.read(path)
-        if path not in self._parsed or self._parsed[path][0] != text:
-            document = load_yaml(text, path, lenient=True)
+        text = self.files.read(path, MAX_KUBECONFIG_BYTES)
+        if self._texts.get(path) != text:
+            document = load_like_kubectl(text, path)
             if not isinstance(document, Mapping | None):
-                raise ConfigError(f"{path} is not a kubeconfig, which has clusters, users and contexts")
-            self._parsed[path] = text, Entry(document or {}, path, path)
-        return self._parsed[path][1]
+                with no_break_space_hint({path: text}):
+                    raise ConfigError(f"{path} is not a kubeconfig, which has clusters, users and contexts")
+            self._texts[path], self._parsed[path] = text, _Document(Entry(document or {}, path, path))
+        return self._parsed[path]
 
 
 def _locate(spec: ClusterSpec) -> list[str]:
@@ -159,14 +180,11 @@ def _locate(spec: ClusterSpec) -> list[str]:
     return list(dict.fromkeys(os.path.abspath(os.path.expanduser(path)) for path in paths if path))
 
 
-def _merge(documents: list[Entry], kind: str) -> dict[str, Entry]:
+def _merge(documents: list[_Document], kind: str) -> dict[str, Entry]:
     """The first file to define a name wins it whole."""
     merged: dict[str, Entry] = {}
     for document in reversed(documents):
-        for item in document.children(f"{kind}s"):
-            name = item.text("name")
-            merged[name] = replace(item, where=f"{kind} {name!r} in {document.where}").child(kind)
-    merged.pop("", None)
+        merged |= document.named(kind)
     return merged
 
 

@@ -36,7 +36,7 @@ def _locate(command: str) -> str:
 
 
 def _read_preferences() -> Entry:
-    from forward.config.yaml import load_yaml
+    from forward.text.yaml import load_like_kubectl
 
     named = os.environ.get("KUBERC")
     path = named or os.path.expanduser("~/.kube/kuberc")
@@ -46,7 +46,7 @@ def _read_preferences() -> Entry:
         # There may be a document for each version of kubectl. A fault in one with no policy is not ours.
         for part in re.split(r"^(?=---)", text, flags=re.MULTILINE):
             if re.search(rf"^(?![ \t]*#).*({_POLICY}|{_ALLOWLIST})", part, re.MULTILINE):
-                document = load_yaml("\n" * lines + part, path, lenient=True)
+                document = load_like_kubectl("\n" * lines + part, path)
                 if not isinstance(document, dict):
                     raise ConfigError(f"{path} is not a kuberc, which is a map of kind Preference")
                 if _POLICY in document or _ALLOWLIST in document:

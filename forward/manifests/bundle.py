@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forward.config.load import parse_config, read_ca
-from forward.config.yaml import load_yaml
 from forward.forwarders.registry import make_forwarder
 from forward.manifests.container import ADMIN_PORT, CONFIG
 from forward.model.errors import ConfigError
 from forward.model.spec import Config, ForwardSpec, Listen
 from forward.text.files import read_text
+from forward.text.yaml import load_config_tree
 
 BUILT_IN = ("tcp", "http", "gateway")
 
@@ -111,8 +111,8 @@ def _with_admin(text: str, source: str, config: Config) -> str:
                 f"{source}: forward {forward.name}: port {ADMIN_PORT} is taken by admin.listen, which the "
                 f"sidecar's probes need and which has that port by default; {_MOVE_ADMIN}"
             )
-    document = load_yaml(text, source)
-    if "admin" in document:
+    document = load_config_tree(text, source)
+    if "admin" in document.value:
         raise ConfigError(f"{source}: admin is empty; remove it")
     before, rest, address = text[: document.start], text[document.start :], f"0.0.0.0:{ADMIN_PORT}"
     if rest.startswith("{"):

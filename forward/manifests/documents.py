@@ -3,49 +3,46 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 from forward.manifests.notation import BlockStyle, flow
 from forward.manifests.splice import splice
-from forward.manifests.tree import Node, Unreadable, read_json, read_yaml
+from forward.manifests.tree import MAX_BYTES, Reader
 from forward.model.errors import ConfigError
 from forward.text.files import decode_text
-
-MAX_BYTES = 64 * 1024 * 1024
+from forward.text.mistakes import Unreadable
 
 _MARKER = re.compile(r"^---[ \t]*(?:#.*)?\n\ufeff?", re.MULTILINE)
 _SPACE = re.compile(r"[ \t\n]*")
 
 
 class Document:
-    """Edit `value` in place, and `text` follows."""
+    """Edit `value` in place, and then take `text` once."""
 
-    def __init__(self, marker: str, body: str, *, is_json: bool = False) -> None:
-        self.marker, self.is_json = marker, is_json
-        self._body = body
-        self._root = self._read(body)
+    def __init__(self, marker: str, body: str, reader: Reader) -> None:
+        self.marker, self.is_json = marker, reader.is_json
+        self._body, self._reader = body, reader
+        self._root = reader.tree(body)
         self.value: Any = self._root and self._root.draft
 
     def text(self) -> str:
         if self._root is None or self.value == self._root.value:
             return self._body
         text = splice(self._body, self._root)
-        with suppress(Unreadable):
-            if (written := self._read(text)) and written.value == self.value:
-                return text
+        del self._root  # the check below needs its memory
+        if self._reader.reads_as(text, self.value):
+            return text
         # Rare notations, such as `? key`, have no safe place for an edit. Values matter more than looks.
         return _written_anew(self.value, self.is_json)
-
-    def _read(self, text: str) -> Node | None:
-        return read_json(text) if self.is_json else read_yaml(text)
 
 
 def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
     """The text, with every line ending in `\\n`, and the line ending to write it back with."""
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise ConfigError(f"{source} is larger than the limit of 64 MiB; inject its workloads on their own")
+        raise ConfigError(
+            f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB; inject its workloads on their own"
+        )
     newline = "\r\n" if data.count(b"\r\n") == data.count(b"\n") > 0 else "\n"
     return decode_text(data, source, MAX_BYTES), newline
 
@@ -53,14 +50,14 @@ def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
 def split_documents(text: str, source: str) -> list[Document]:
     text = text.removesuffix("\n") + "\n"  # as kubectl does, which shows in a closing block scalar
     objects = _json_objects(text)
+    reader = Reader(is_json=bool(objects))
     documents, line = [], 1
     for marker, body in [("", each) for each in objects] or _yaml_documents(text):
         line += marker.count("\n")
         try:
-            documents.append(Document(marker, body, is_json=bool(objects)))
+            documents.append(Document(marker, body, reader))
         except Unreadable as error:
-            line += min(error.line, body.count("\n") - 1)  # what is left open shows only past the end
-            raise ConfigError(f"{source}:{line}: {error}") from None
+            raise error.in_file(source, line) from None
         line += body.count("\n")
     return documents
 

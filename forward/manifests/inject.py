@@ -1,7 +1,7 @@
 """Add the sidecar, its ConfigMap and its rights to every workload in a file of manifests."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +22,12 @@ from forward.manifests.workload import (
 )
 from forward.model.errors import ConfigError
 from forward.model.names import host_aliases
+from forward.text.mistakes import no_break_space_hint
 
 Object = dict[str, Any]
+
+# Each one grows by about 60 KB of memory while it is injected.
+MAX_WORKLOADS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,21 +50,44 @@ class Injection:
     warn: Callable[[str], object] = lambda _: None
 
 
+class _Warnings:
+    """Gathers warnings, so that one which holds for many workloads is printed once."""
+
+    def __init__(self) -> None:
+        self._titles: dict[str, list[str]] = {}
+
+    def add(self, workload_title: str, *warnings: str) -> None:
+        for warning in warnings:
+            self._titles.setdefault(warning, []).append(workload_title)
+
+    def lines(self) -> Iterator[str]:
+        for warning, titles in self._titles.items():
+            more = f" and {len(titles) - 3:,} more" if len(titles) > 3 else ""
+            yield f"{', '.join(titles[:3])}{more}: {warning}"
+
+
 def inject_sidecar(text: str, source: str, injection: Injection) -> str:
     """Return the manifests with the sidecar added. What an earlier injection added is replaced."""
     documents = split_documents(text, source)
+    with no_break_space_hint({source: text}):
+        parts = _injected(documents, source, injection)
+    return join_documents(parts, as_list=len(documents) == 1 < len(parts))
+
+
+def _injected(documents: list[Document], source: str, injection: Injection) -> list[Document | Object]:
+    """Edit the documents, and return them with the new objects between them."""
     objects = [each for document in documents for each in objects_in(document.value)]
     if injection.namespace:
         set_namespace(objects, injection.namespace)
     by_identity = {companions.identity(each): each for each in objects}
+    warnings = _Warnings()
     made = {
-        id(each): _inject_into(workload, injection, by_identity)
+        id(each): _inject_into(workload, injection, by_identity, warnings)
         for each in _chosen(objects, source, injection.only)
-        if (workload := _if_injectable(each, injection))
+        if (workload := _if_injectable(each, injection, warnings))
     }
-    if made:
-        for advice in fit.advice(injection.bundle):
-            injection.warn(advice)
+    for line in (*warnings.lines(), *(fit.advice(injection.bundle) if made else ())):
+        injection.warn(line)
     is_outdated = companions.outdated(by_identity, [each for some in made.values() for each in some])
 
     parts: list[Document | Object] = []
@@ -70,7 +97,7 @@ def inject_sidecar(text: str, source: str, injection: Injection) -> str:
             document.value["items"] = [new for each in kept for new in (*made.get(id(each), ()), each)]
         if not is_outdated(document.value):
             parts += [*made.get(id(document.value), ()), document]
-    return join_documents(parts, as_list=len(documents) == 1 < len(parts))
+    return parts
 
 
 def _chosen(objects: list[Object], source: str, only: Sequence[str]) -> list[Object]:
@@ -81,7 +108,10 @@ def _chosen(objects: list[Object], source: str, only: Sequence[str]) -> list[Obj
         if not any(_is_named(each, name) for each in candidates):
             known = ", ".join(map(title, candidates))
             raise ConfigError(f"--only {name}: {source} has no such workload to inject; it has {known}")
-    return [each for each in candidates if not only or any(_is_named(each, name) for name in only)]
+    chosen = [each for each in candidates if not only or any(_is_named(each, name) for name in only)]
+    if len(chosen) > MAX_WORKLOADS:
+        raise ConfigError(f"{source} has more workloads than the limit of {MAX_WORKLOADS:,}; split it")
+    return chosen
 
 
 def _is_named(item: Object, name: str) -> bool:
@@ -91,21 +121,24 @@ def _is_named(item: Object, name: str) -> bool:
     return name.lower() in (own, *(f"{each}/{own}" for each in (kind, f"{kind}s", short)))
 
 
-def _if_injectable(item: Object, injection: Injection) -> Workload | None:
+def _if_injectable(item: Object, injection: Injection, warnings: _Warnings) -> Workload | None:
     workload = Workload(item) if is_workload(item) else None
     obstacle = fit.obstacle(workload, injection.bundle) if workload else "inject does not know this kind"
     if obstacle:
-        injection.warn(f"{title(item)} is left alone: {obstacle}")
+        warnings.add(title(item), f"it is left alone: {obstacle}")
     return None if obstacle else workload
 
 
 def _inject_into(
-    workload: Workload, injection: Injection, by_identity: Mapping[companions.Identity, Object]
+    workload: Workload,
+    injection: Injection,
+    by_identity: Mapping[companions.Identity, Object],
+    warnings: _Warnings,
 ) -> list[Object]:
     """Change the workload, and return the objects that go with it."""
     bundle, name, namespace = injection.bundle, workload.companion_name, workload.namespace
     fit.check_ports(workload, bundle)
-    warnings = list(fit.side_effects(workload, bundle))
+    warnings.add(workload.title, *fit.side_effects(workload, bundle))
     rights = _rights(injection)
     paths = {_config_map_key(path, index): path for index, path in enumerate(bundle.files)}
     objects = [companions.config_map(name, namespace, {key: bundle.files[paths[key]] for key in paths})]
@@ -113,15 +146,14 @@ def _inject_into(
         data = dig(by_identity.get(("ConfigMap", earlier, str(namespace))), "data")
         if data != objects[0]["data"]:
             verb = "was" if data else "may have been"
-            warnings.append(
-                f"it {verb} injected with another config, in ConfigMap/{earlier}; this one replaces it"
-            )
+            warnings.add(workload.title, f"it {verb} injected with another config; this one replaces it")
     if rights and injection.rbac and workload.account == "default":
         workload.account = name
         if not workload.pod.get("imagePullSecrets"):
-            warnings.append(
+            warnings.add(
+                workload.title,
                 "it leaves the account default, and loses any pull secrets that it had from there; "
-                "if it needs them, set imagePullSecrets in the pod"
+                "if it needs them, set imagePullSecrets in the pod",
             )
     if workload.account == name:
         objects.append(companions.service_account(name, namespace))
@@ -144,8 +176,7 @@ def _inject_into(
     workload.add(sidecar, volumes)
     workload.set_host_aliases(host_aliases(bundle.config.forwards))
     workload.allow_ports_from(min(bundle.ports))
-    for warning in (*warnings, *fit.effects_of_resources(workload, resources)):
-        injection.warn(f"{workload.title}: {warning}")
+    warnings.add(workload.title, *fit.effects_of_resources(workload, resources))
     return objects
 
 

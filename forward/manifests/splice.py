@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forward.manifests.notation import BlockStyle, flow, flow_entries, indented
-from forward.manifests.tree import Node, merged_maps
+from forward.text.tree import Node, merged_maps
 
 _GONE = object()
 

@@ -1,4 +1,4 @@
-"""A small text file, whichever editor or shell saved it."""
+"""A text file, whichever editor or shell saved it."""
 
 import json
 import os
@@ -6,18 +6,19 @@ import os
 from forward.model.errors import ConfigError
 
 MAX_BYTES = 1024 * 1024
+MAX_KUBECONFIG_BYTES = 64 * MAX_BYTES
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """Read and decode a file of at most 1 MiB. Blocks."""
+def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES) -> str:
+    """Read and decode a file of at most `limit` bytes. Blocks."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {str(error.strerror).lower()}") from error
     except ValueError:
         raise ConfigError(f"{os.fspath(path)!r} is not a file's name") from None
-    return decode_text(data, os.fspath(path))
+    return decode_text(data, os.fspath(path), limit)
 
 
 def decode_text(data: bytes, source: str, limit: int = MAX_BYTES) -> str:

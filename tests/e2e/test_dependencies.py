@@ -16,7 +16,7 @@ DECLARED = [Requirement(each) for each in PROJECT["dependencies"] + PROJECT["opt
 SAMPLE = [
     "tests/unit/cli/test_surface.py::test_a_switch_takes_every_value_that_go_does",
     "tests/unit/config/test_config.py::test_a_version_1_file_keeps_its_meaning",
-    "tests/unit/config/test_text.py",
+    "tests/unit/text/test_text.py",
     "tests/unit/manifests/test_splice.py::test_an_addition_follows_the_text_around_it",
     "tests/unit/credentials/test_official.py",
     "tests/unit/library/test_arguments.py",

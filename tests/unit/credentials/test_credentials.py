@@ -393,3 +393,31 @@ def test_a_kubeconfig_is_read_without_the_official_client(tmp_path):
     )
     argv = [sys.executable, "-c", program, write(tmp_path / "config", document(TOKEN, **CA))]
     assert subprocess.check_output(argv, text=True) == "one.test False\n"
+
+
+async def test_a_kubeconfig_may_have_up_to_64_mib(tmp_path):
+    merged = document(TOKEN, **CA)
+    merged["clusters"] += [{"name": f"other-{n}", "cluster": {"server": "x", **CA}} for n in range(3000)]
+    path = tmp_path / "config"
+    write(path, json.dumps(merged))
+    assert path.stat().st_size > 2 * 2**20
+    assert authorization(await load(path)) == "Bearer hunter2"
+    os.truncate(path, 64 * 2**20 + 1)
+    with pytest.raises(ConfigError, match="larger than the limit of 64 MiB"):
+        await load(path)
+
+
+@pytest.mark.parametrize(
+    ("paste", "hint"),
+    [
+        (lambda text: f"```yaml\n{text}```\n", "remove the ``` lines"),
+        (lambda text: text.replace("token: ", "token:\xa0"), r"line \d+ of .*config, replace the no-break"),
+        (lambda text: text.replace("server: ", "server:\xa0"), "replace the no-break space"),
+        (lambda text: text.replace("\n  ", "\n\xa0\xa0"), "replace the no-break space"),
+        (lambda text: text.replace(" ", "\xa0"), "replace the no-break space"),
+    ],
+)
+async def test_a_pasted_kubeconfig_gets_the_hint_that_a_config_gets(tmp_path, paste, hint):
+    with pytest.raises(ConfigError, match=hint) as caught:
+        await load(write(tmp_path / "config", paste(yaml.safe_dump(document(TOKEN, **CA)))))
+    assert "hunter2" not in str(caught.value)

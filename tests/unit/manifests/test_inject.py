@@ -1,5 +1,6 @@
 import difflib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import kubernetes_validate
@@ -9,6 +10,7 @@ import yaml
 
 from forward.cli.inject import inject as command
 from forward.config.load import parse_config
+from forward.manifests import tree
 from forward.model.errors import ConfigError
 from forward.model.spec import Listen
 from tests.support.chart import load_objects, of_kind, only
@@ -310,7 +312,7 @@ forwards: [{name: a, listen: 5000, protocol: http, routes: [{externalUrl: "http:
         ("a: b\n---\nkind: Pod\nspec: [", CONFIG, ":4: not valid YAML"),
         ("a: b\n---\na: b\n--- {kind: Pod}", CONFIG, ":4: put the --- before this on a line"),
         ("a: b\nc: \x01", CONFIG, ":2: remove the control character"),
-        ("a:\n\tb: c", CONFIG, ":2: not valid YAML: indent with spaces"),
+        ("a:\n\tb: c", CONFIG, ":2: indent with spaces"),
         ("a: *b", CONFIG, ":1: this alias has no anchor"),
         ("a: &a [*a]", CONFIG, ":1: this alias has no anchor"),
         ("a: {{ b }}", CONFIG, "left unfilled"),
@@ -351,3 +353,44 @@ def test_the_flags_are_the_promised_ones():
         *("manifest", "-f", "--file", "--image", "-n", "--namespace", "--secret"),
         *("--pass-proxy-env", "--allow-nodes", "--no-rbac", "--only", "--requests", "--limits"),
     }
+
+
+def test_a_warning_for_many_workloads_is_printed_once_with_their_count(inject):
+    pods = [pod(f"app-{number}") for number in range(50)] + [pod("odd", hostPID=True)]
+    inject({"apiVersion": "v1", "kind": "List", "items": pods})
+    common, single = inject.warnings
+    assert common.startswith("warning: Pod/app-0, Pod/app-1, Pod/app-2 and 48 more: it leaves the account")
+    assert single.startswith("warning: Pod/odd: with hostPID")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "hint"),
+    [
+        (f"```yaml\n{APP}```\n", ":1: .*remove the ``` lines"),
+        (APP.replace("kind: Deployment", "kind:\xa0Deployment"), ":9: .*no-break space"),
+        (APP.replace("\n  ", "\n\xa0\xa0"), "no-break space"),
+        (
+            yaml.safe_dump(pod()).replace("name: app\nspec", "name:\xa0app\nspec"),
+            "line 4 of .*no-break space",
+        ),
+        ("a: b\n---\nc: [d,\ne\nf: g", ":5: .*from line 3 on"),
+    ],
+    ids=range(5),
+)
+def test_a_slip_gets_the_hint_that_it_gets_in_a_config(inject, manifest, hint):
+    with pytest.raises(ConfigError, match=hint):
+        inject(manifest)
+
+
+def test_a_no_break_space_in_a_value_is_kept(inject):
+    assert "note: |\n  prix:\xa0bas\n" in inject(yaml.safe_dump(pod()) + "note: |\n  prix:\xa0bas\n")
+
+
+def test_input_past_a_limit_is_refused(inject, monkeypatch):
+    with pytest.raises(ConfigError, match="larger than the limit of 32 MiB"):
+        inject(b"#" * (32 * 2**20 + 1))
+    with pytest.raises(ConfigError, match="more workloads than the limit of 10,000"):
+        inject('{"apiVersion": "v1", "kind": "Pod"}' * 10_001)
+    monkeypatch.setattr(tree, "_INPUT", replace(tree._INPUT, max_values=1000))
+    with pytest.raises(ConfigError, match=r":668: .*limit of 1,000 keys and values"):
+        inject("---\na: b\n" * 400)

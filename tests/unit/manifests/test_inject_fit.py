@@ -218,7 +218,7 @@ ROLLOUT = {
 def test_a_pod_that_cannot_have_the_sidecar_is_left_alone_with_one_line(inject, item, why):
     assert inject(item, config=LOW) == yaml.safe_dump(item)
     [line] = inject.warnings
-    assert f"{item['kind']}/app is left alone" in line
+    assert f"{item['kind']}/app: it is left alone" in line
     assert why in line
 
 

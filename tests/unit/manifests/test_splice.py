@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from forward.manifests.documents import Document, join_documents, split_documents
 from forward.manifests.splice import splice
-from forward.manifests.tree import read_json, read_yaml
+from forward.manifests.tree import Reader
 from forward.model.errors import ConfigError
 
 KEYS = st.sampled_from("abcde")
@@ -79,7 +79,7 @@ def edit(data, *twins):
 @settings(max_examples=settings.default.max_examples * 4)
 @given(yaml_texts(), st.data())
 def test_edited_yaml_reads_as_the_edited_value(text, data):
-    root, expected = read_yaml(text), json.loads(json.dumps(yaml.safe_load(text)))
+    root, expected = Reader().tree(text), json.loads(json.dumps(yaml.safe_load(text)))
     assert splice(text, root) == text
     edit(data, root.draft, expected)
     result = splice(text, root)
@@ -90,14 +90,14 @@ def test_edited_yaml_reads_as_the_edited_value(text, data):
 @given(MAPS, st.sampled_from([None, 2, "\t"]), st.data())
 def test_edited_json_is_json_and_reads_as_the_edited_value(value, indent, data):
     text = json.dumps({"first": value}, indent=indent) + "\n"
-    root, expected = read_json(text), json.loads(text)
+    root, expected = Reader(is_json=True).tree(text), json.loads(text)
     edit(data, root.draft, expected)
     assert json.loads(splice(text, root)) == expected
 
 
 @given(yaml_texts().filter(lambda text: "*" not in text.replace("<<: *", "")), st.data())
 def test_an_addition_only_adds_text(text, data):
-    root = read_yaml(text)
+    root = Reader().tree(text)
     target = data.draw(st.sampled_from([root.draft, root.draft["fourth"]]))
     target["new"] = data.draw(VALUES)
     result = iter(splice(text, root))
@@ -124,7 +124,7 @@ def test_any_text_is_written_so_that_a_yaml_1_1_reader_gets_it_back(text):
 
 
 def added(text, *way):
-    document = Document("", text)
+    document = Document("", text, Reader())
     target = document.value
     for key in way:
         target = target[key]

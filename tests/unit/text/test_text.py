@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.config.yaml import load_yaml
 from forward.model.errors import ConfigError
 from forward.text.files import MAX_BYTES, decode_text, read_text
+from forward.text.yaml import load_config_tree, load_like_kubectl
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 json_values = st.recursive(
@@ -16,6 +16,10 @@ json_values = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=9), inner, max_size=4),
     max_leaves=12,
 )
+
+
+def load_yaml(text, source, lenient=False):
+    return load_like_kubectl(text, source) if lenient else load_config_tree(text, source).value
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -99,11 +103,14 @@ def test_scalars_are_plain_values_by_yaml_1_2(text, value):
 
 def test_merged_keys_yield_to_own_ones_and_keep_their_positions():
     text = "a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc:\n- y: 3\n  <<: [*a, *b]\n"
-    document = load_yaml(text, "f")
-    [merged] = document["c"]
-    assert merged == {"x": 1, "y": 3, "z": 2}
-    assert [merged.entries[key] for key in "xyz"] == [(1, "1"), (4, "3"), (2, "2")]
-    assert (document["c"].entries[0].line, text[merged.start :][:4]) == (4, "y: 3")
+    [(line, merged)] = load_config_tree(text, "f").entries["c"].node.entries.values()
+    assert merged.value == {"x": 1, "y": 3, "z": 2}
+    assert [(each.line, each.node.spelling) for each in map(merged.entries.get, "xyz")] == [
+        (1, "1"),
+        (4, "3"),
+        (2, "2"),
+    ]
+    assert (line, text[merged.start :][:4]) == (4, "y: 3")
 
 
 @pytest.mark.parametrize(
@@ -111,6 +118,7 @@ def test_merged_keys_yield_to_own_ones_and_keep_their_positions():
     [
         ("a: hunter2\nb: 1\na: hunter2", "f:3: duplicate key 'a', first on line 1"),
         ('a: 1\nb: "hunter2', "f:2: not valid YAML"),
+        ('a: "C:\\hunter2"', "f:1: .*write a backslash as"),
         ("a: hunter2: x", "f:1: not valid YAML"),
         ("a: @hunter2", "f:1: .*reserved character"),
         ("```yaml\na: hunter2\n```", "f:1: .*remove the ``` lines"),
@@ -139,6 +147,24 @@ def test_an_error_gives_the_line_and_never_the_value(text, message):
         load_yaml(text, "f")
     assert "hunter2" not in str(caught.value)
     assert caught.value.__cause__ is None
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("-\ta\n-\tb:\tc\n  d: 1", ["a", {"b": "c", "d": 1}]),
+        ("a:\n  \tb: 1", {"a": {"b": 1}}),
+        ("- &db.x 1\n- &db_x 2\n- &é:1 3\n- [*db.x, *db_x, *é:1]", [1, 2, 3, [1, 2, 3]]),
+        ("[::1, fe80::, :80]", ["::1", "fe80::", ":80"]),
+        ("- a *.b, :c:]\n- 'a &b.c'\n- |\n  *.a [::1]\n", ["a *.b, :c:]", "a &b.c", "*.a [::1]\n"]),
+        (r"""["\ud83d\ude00", "\\ud83d", '\ud83d'] # not JSON""", ["😀", r"\ud83d", r"\ud83d"]),
+        ("a: |\n  \tb\n  c\n", {"a": "\tb\nc\n"}),
+        ("a: b\u2028c", {"a": "b\u2028c"}),
+    ],
+)
+def test_what_yaml_1_2_allows_and_libyaml_refuses_is_read(text, value, lenient):
+    assert load_yaml(text, "f", lenient) == value
 
 
 def test_lenient_reading_is_kubectls():

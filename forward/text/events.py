@@ -1,0 +1,116 @@
+"""The parser's events for a text. The parser is libyaml, of which kubectl's is a port."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:"]+')
+_ESCAPE = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\.")
+# libyaml refuses a block scalar whose text starts with a tab. Unicode reserves this for internal use.
+_FIRST_TAB = "\ufdd0"
+# What YAML 1.2 allows and libyaml refuses, each with a stand-in of the same length.
+_STAND_INS: dict[str, Any] = {
+    r"([:-][ \t]++[|>][-+]?\n+ +)\t": rf"\1{_FIRST_TAB}",
+    r"\t": " ",  # a tab between tokens, as after `-`
+    r"([&*])(?<![^\s\[{,].)(?![-A-Za-z0-9_]++[][{},\s])([^][{},\s]+)": (  # an anchor such as `&db.prod`
+        lambda found: found[1] + re.sub(r"[^\"'\\:]|:(?!$)", "_", found[2])
+    ),
+    r"([\[,]\s*+):(?=\S)": r"\1_",  # an item that starts with a colon, as in `[::1]`
+    r":(?<![\"'\s]:)(?=[],}])": "_",  # or that ends in one, as in `[fe80::]`
+    r"\\u[dD]": r"\\u0",  # JSON writes a character beyond the first 65,536 as two escapes
+    r"[\x85\u2028\u2029](?<=\w.)(?=\w)": "_",  # YAML 1.1 ends a line at these
+}
+_BRACKETS = {
+    yaml.FlowSequenceStartToken: 1,
+    yaml.FlowMappingStartToken: 1,
+    yaml.FlowSequenceEndToken: -1,
+    yaml.FlowMappingEndToken: -1,
+}
+# Each open bracket slows libyaml's scan. No dialect lets values nest this deep.
+_MAX_BRACKETS = 200
+
+
+def yaml_events(text: str) -> Iterator[Any]:
+    """Accept what kubectl accepts."""
+    parser = yaml.CBaseLoader(text)
+    return iter(parser.get_event, None)
+
+
+def json_events(text: str) -> Iterator[Any]:
+    """`text` is valid JSON. libyaml would refuse some, such as a character that is written as two escapes."""
+    for token in _JSON_TOKEN.finditer(text):
+        word = token[0]
+        marks = [yaml.Mark("", index, 0, 0, None, None) for index in token.span()]
+        if word in "{[":
+            kind = yaml.MappingStartEvent if word == "{" else yaml.SequenceStartEvent
+            yield kind(None, None, True, *marks, flow_style=True)
+        elif word in "]}":
+            yield (yaml.MappingEndEvent if word == "}" else yaml.SequenceEndEvent)(*marks)
+        elif word[0] == '"':
+            yield yaml.ScalarEvent(None, None, None, json.loads(word), *marks, style='"')
+        else:
+            yield yaml.ScalarEvent(None, None, None, word, *marks)
+
+
+def yaml_1_2_events(text: str) -> Iterator[Any]:
+    """Also accept what YAML 1.2 allows, although libyaml reads YAML 1.1.
+
+    Everything that libyaml might refuse is replaced by a stand-in. A scan then shows which replacements
+    fell inside scalars and names, and those are undone. Positions stay as they are in `text`.
+    """
+    masked = text
+    for pattern, stand_in in _STAND_INS.items():
+        masked = re.sub(pattern, stand_in, masked)
+    return yaml_events(text) if masked == text else _unmasked_events(text, masked)
+
+
+def _unmasked_events(text: str, masked: str) -> Iterator[Any]:
+    pieces, done = [], 0
+    names: deque[str] = deque()  # of anchors and aliases, in order
+    plain: dict[int, str] = {}  # the values of unquoted scalars, by where they end
+    for token in _tokens(masked):
+        start, end = token.start_mark.index, token.end_mark.index
+        if isinstance(token, yaml.AnchorToken | yaml.AliasToken):
+            names.append(text[start + 1 : end])
+        elif isinstance(token, yaml.ScalarToken) and text[start:end] != masked[start:end]:
+            if token.plain:
+                plain[end] = _folded(text[start:end])
+            else:
+                pieces += [masked[done:start], _restored(text[start:end], masked[start:end])]
+                done = end
+    for event in yaml_events("".join([*pieces, masked[done:]])):
+        if getattr(event, "anchor", None) and names:
+            event.anchor = names.popleft()
+        if isinstance(event, yaml.ScalarEvent) and event.value:
+            event.value = plain.get(event.end_mark.index, event.value).replace(_FIRST_TAB, "\t")
+        yield event
+
+
+def _tokens(text: str) -> Iterator[Any]:
+    """Stop at any fault, which the parser will meet and report."""
+    depth = 0
+    with suppress(yaml.YAMLError):
+        for token in yaml.scan(text, yaml.CBaseLoader):
+            depth += _BRACKETS.get(type(token), 0)
+            if depth > _MAX_BRACKETS:
+                return
+            yield token
+
+
+def _folded(scalar: str) -> str:
+    lines = "\n".join(line.strip(" \t") for line in scalar.split("\n"))
+    return re.sub(r"\n(\n*)", lambda breaks: breaks[1] or " ", lines)
+
+
+def _restored(scalar: str, masked: str) -> str:
+    """A quoted or block scalar as it was written, except for what libyaml would refuse inside it."""
+    if not scalar.startswith('"'):
+        before, first_tab, _ = masked.partition(_FIRST_TAB)
+        return scalar[: len(before)] + first_tab + scalar[len(before) + 1 :]
+    joined = _ESCAPE.sub(lambda found: json.loads(f'"{found[0]}"') if found[0][2:] else found[0], scalar)
+    return joined.ljust(len(scalar))

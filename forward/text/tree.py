@@ -1,0 +1,226 @@
+"""Builds values from the parser's events, with each value's place in the text.
+
+A YAML library's own builder keeps no places, and does not write a date or an octal number back as it was.
+It also expands aliases without limit, and quotes values, which may be secrets, in its errors.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import yaml
+
+from forward.text.mistakes import Unreadable, syntax_error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """How one kind of file is read. The limits count an alias as all that it stands for."""
+
+    scalar: Callable[[str, str | None], Any]
+    """Gives a scalar's value from its text and its tag. A quoted scalar has the tag `!` by default."""
+    tags: frozenset[str] | None = None
+    """Those that are allowed. None allows all."""
+    is_strict: bool = False
+    """If so, a duplicate key is an error and a map's own keys win over `<<`. For kubectl, the last wins."""
+    max_depth: int
+    max_characters: int
+    max_values: float = math.inf
+    max_expansion: float = math.inf
+    """How many times larger its aliases may make a document."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    start: int
+    end: int
+    value: Any = None
+    """As it was read. An alias shares its anchor's."""
+    spelling: str | None = None
+    """A scalar's text, if the dialect is strict."""
+    children: Sequence["Node"] = ()
+    """A list's items, or a map's keys and values in turn."""
+    entries: "dict[Any, Entry] | None" = None
+    """By key or index, with merges resolved, if the dialect is strict."""
+    indent: int | None = None
+    """The column of a block collection's keys or dashes."""
+    alias_of: "Node | None" = None
+    is_linked: bool = False
+    """Whether it is, or holds, an anchor or an alias."""
+    is_merge_key: bool = False
+    draft: Any = None
+    """For an editor's copy of the value."""
+
+
+class Entry(NamedTuple):
+    line: int
+    """Of a key or a list's item, counted from 1."""
+    node: Node
+
+
+class _Anchor(NamedTuple):
+    node: Node
+    values: int
+    characters: int
+    height: int
+
+
+def merged_maps(value: Any) -> list[Any]:
+    """What a `<<` key brings, the one that wins last."""
+    return value[::-1] if isinstance(value, list) else [value]
+
+
+class Builder:
+    """Without `keep_children` a document's root holds only its value, which takes far less memory.
+
+    `values` is how many of the dialect's `max_values` were spent on earlier parts of the file.
+    """
+
+    def __init__(
+        self, text: str, events: Iterator[Any], dialect: Dialect, *, keep_children: bool, values: int = 0
+    ) -> None:
+        self.values = values
+        self._text, self._events, self._dialect = text, events, dialect
+        self._keep_children = keep_children
+        self._scalar = lru_cache(1024)(dialect.scalar)  # keys repeat, and can then share one string
+        self._anchors: dict[str, _Anchor] = {}
+        self._earlier_values = values
+        self._characters = self._aliased_values = self._deepest = 0
+
+    def document(self) -> Node | None:
+        """The next document, or None after the last. Raises `Unreadable`."""
+        try:
+            first = next((event for event in self._events if isinstance(event, yaml.NodeEvent)), None)
+            return first and self._node(first, 0)
+        except yaml.YAMLError as error:
+            raise syntax_error(error, self._text) from None
+        except UnicodeDecodeError:  # PyYAML decodes the %-escapes in a tag
+            raise Unreadable(0, "not valid YAML; quote a value that starts with !") from None
+
+    def _node(self, event: Any, depth: int) -> Node:
+        node = Node(event.start_mark.index, event.end_mark.index)
+        if type(event) is yaml.AliasEvent:
+            self._fill_alias(node, event.anchor, depth)
+        elif event.anchor is None:
+            self._fill(node, event, depth)
+        else:
+            values, characters, deepest = self.values, self._characters, self._deepest
+            self._deepest = depth
+            self._fill(node, event, depth)
+            self._anchors[event.anchor] = _Anchor(
+                node, self.values - values, self._characters - characters, self._deepest - depth
+            )
+            self._deepest = max(self._deepest, deepest)
+            node.is_linked = True
+        return node
+
+    def _fill(self, node: Node, event: Any, depth: int) -> None:
+        dialect, tag = self._dialect, event.tag
+        if tag is not None and dialect.tags is not None and tag not in dialect.tags:
+            raise self._error(node, "tags are not supported; quote a value that starts with !")
+        if type(event) is not yaml.ScalarEvent:
+            self._count(node, 1, 1, depth)
+            self._fill_collection(node, event, depth)
+            return
+        text = event.value
+        self._count(node, 1, len(text) or 1, depth)
+        node.value = self._scalar(text, tag or ("!" if event.style else None))
+        if dialect.is_strict:
+            node.spelling = text
+        if not event.style:
+            node.is_merge_key = text == "<<"
+        elif self._text[node.end - 1] == "\n":  # a block scalar takes its line's end
+            node.end -= 1
+
+    def _fill_alias(self, node: Node, name: str, depth: int) -> None:
+        if (anchor := self._anchors.get(name)) is None:
+            raise self._error(node, "this alias has no anchor before it; quote a value that starts with *")
+        self._count(node, anchor.values, anchor.characters, depth + anchor.height)
+        self._aliased_values += anchor.values - 1
+        written, limit = (
+            self.values - self._earlier_values - self._aliased_values,
+            self._dialect.max_expansion,
+        )
+        if self._aliased_values > limit * written:
+            raise self._error(node, f"aliases make this document over {limit} times as large")
+        node.value, node.spelling, node.entries = anchor.node.value, anchor.node.spelling, anchor.node.entries
+        node.alias_of, node.is_linked = anchor.node, True
+
+    def _fill_collection(self, node: Node, opening: Any, depth: int) -> None:
+        if not opening.flow_style:
+            # Where dashes stand right below their key, the opening ends after the first dash, not before it.
+            is_past_dash = self._text[node.end - 1] == "-" and node.end > node.start
+            node.indent = opening.end_mark.column - is_past_dash
+        children, lines = [], []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            children.append(child := self._node(event, depth + 1))
+            node.is_linked |= child.is_linked
+            if self._dialect.is_strict:
+                lines.append(event.start_mark.line + 1)
+        node.end = event.end_mark.index if opening.flow_style else children[-1].end
+        if self._keep_children:
+            node.children = tuple(children)
+        if type(opening) is yaml.SequenceStartEvent:
+            node.value = [child.value for child in children]
+            if self._dialect.is_strict:
+                node.entries = dict(enumerate(map(Entry, lines, children)))
+        elif self._dialect.is_strict:
+            node.entries = self._unique_entries(children, lines)
+            node.value = {key: entry.node.value for key, entry in node.entries.items()}
+        else:
+            node.value = {}
+            for key, child in self._pairs(children):
+                if key.is_merge_key:
+                    for other in merged_maps(child.value):
+                        node.value |= other
+                else:
+                    node.value[key.value] = child.value
+
+    def _unique_entries(self, children: list[Node], lines: list[int]) -> dict[Any, Entry]:
+        entries: dict[Any, Entry] = {}
+        merged: list[Node] = []
+        for line, (key, child) in zip(lines[::2], self._pairs(children), strict=True):
+            if key.is_merge_key:
+                is_list = isinstance(child.value, list)
+                merged += [item.node for item in (child.entries or {}).values()] if is_list else [child]
+            elif first := entries.get(key.value):
+                raise self._error(key, f"duplicate key {key.value!r}, first on line {first.line}; remove one")
+            else:
+                entries[key.value] = Entry(line, child)
+        for other in merged:
+            for name, entry in (other.entries or {}).items():
+                entries.setdefault(name, entry)
+        return entries
+
+    def _pairs(self, children: list[Node]) -> Iterator[tuple[Node, Node]]:
+        for key, child in zip(children[::2], children[1::2], strict=True):
+            if isinstance(key.value, (dict, list)):
+                raise self._error(key, "a key must be plain text; is a {{ template }} left unfilled?")
+            if key.is_merge_key and not all(isinstance(other, dict) for other in merged_maps(child.value)):
+                raise self._error(key, "<< takes a map or a list of maps")
+            yield key, child
+
+    def _count(self, node: Node, values: int, characters: int, depth: int) -> None:
+        dialect = self._dialect
+        self.values += values
+        self._characters += characters
+        if depth > self._deepest:
+            self._deepest = depth
+            if depth > dialect.max_depth:
+                raise self._error(
+                    node, f"values are nested deeper than the limit of {dialect.max_depth} levels"
+                )
+        if self._characters > dialect.max_characters:
+            limit = f"{dialect.max_characters >> 20} MiB"
+            raise self._error(
+                node, f"with its aliases expanded, the file is larger than the limit of {limit}"
+            )
+        if self.values > dialect.max_values:
+            raise self._error(
+                node, f"the file passes the limit of {dialect.max_values:,} keys and values here"
+            )
+
+    def _error(self, node: Node, problem: str) -> Unreadable:
+        return Unreadable(self._text.count("\n", 0, node.start), problem)
