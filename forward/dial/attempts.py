@@ -61,7 +61,10 @@ class Attempts:
             endpoint = await self.choose()
             try:
                 with self.in_time():
-                    return await transport.open(endpoint, self.timeouts)
+                    stream = await transport.open(endpoint, self.timeouts)
+                if not transport.refuses_late:
+                    self.accepted()
+                return stream
             except ForwardError as error:
                 self.failed(error)
             except BaseException:
@@ -88,6 +91,11 @@ class Attempts:
         if self.endpoint:
             self._balancer.release(self.endpoint)
             self.endpoint = None
+
+    def accepted(self) -> None:
+        """The endpoint is now known to have taken the connection."""
+        if self._errors and self.endpoint:
+            self._balancer.move_to(self.endpoint)
 
     def failed(self, error: ForwardError, *, replayable: bool = True) -> None:
         """Note the endpoint's failure, or raise it if there is to be no other try."""

@@ -22,7 +22,8 @@ Failures = Mapping[Endpoint, ForwardError]
 class Balancer:
     """Picks the endpoint with the fewest connections or requests, in turn among equals.
 
-    But `balance: one` keeps a whole target to one pod, and a Service's affinity keeps each client to one.
+    There are two exceptions. The balances `one` and `sticky` keep a whole target to one pod, and a Service's
+    affinity keeps each client to one. An affinity overrules `auto` and `sticky`.
     """
 
     def __init__(self, resolver: Resolver, pins: Pins) -> None:
@@ -30,18 +31,20 @@ class Balancer:
         self.loads: dict[Endpoint, int] = {}
         self._pins = pins
         self._balance = resolver.target.balance
-        self._is_sticky = False
+        self._pins_client = self._pins_target = False
         self._avoided: dict[Endpoint, float] = {}
         self._turn = 0
 
     def note_endpoints(self) -> None:
         """To be called whenever the resolver's have changed."""
         has_affinity = any(endpoint.affinity for endpoint in self.resolver.endpoints)
-        self._is_sticky = self._balance == "one" or (self._balance == "auto" and has_affinity)
+        self._pins_client = has_affinity and self._balance in ("auto", "sticky")
+        self._pins_target = not self._pins_client and self._balance in ("one", "sticky")
 
     def take(self, failures: Failures) -> Endpoint | None:
         """None if all that it may use have failed the caller. Whoever gets an endpoint must `release` it."""
-        if endpoint := self._pinned(failures) if self._is_sticky else self._least_loaded(failures):
+        is_pinned = self._pins_target or self._pins_client
+        if endpoint := self._pinned(failures) if is_pinned else self._least_loaded(failures):
             self.loads[endpoint] = self.loads.get(endpoint, 0) + 1
         return endpoint
 
@@ -52,9 +55,14 @@ class Balancer:
     def avoid(self, endpoint: Endpoint) -> None:
         self._avoided[endpoint] = trio.current_time() + AVOID_SECONDS
 
+    def move_to(self, endpoint: Endpoint) -> None:
+        """This endpoint has accepted a connection that another had refused."""
+        if self._pins_target:
+            self._pins.set(self._pin_key(), endpoint.name, math.inf)
+
     def expected(self) -> tuple[Endpoint, ...]:
         """The endpoints that are worth keeping warm."""
-        if self._balance != "one":
+        if not self._pins_target:
             return self.resolver.endpoints
         return (kept,) if (kept := self._kept(self._pin_key())) else self.resolver.endpoints[:1]
 
@@ -77,17 +85,20 @@ class Balancer:
         return best
 
     def _pinned(self, failures: Failures) -> Endpoint | None:
-        endpoints, key = self.resolver.endpoints, self._pin_key()
-        endpoint = self._kept(key)
-        if endpoint and endpoint in failures:
-            if not self._may_leave(endpoint, failures[endpoint]):
-                return None
-            endpoint = None
-        if self._balance == "one":
-            if endpoint := endpoint or next((each for each in endpoints if each not in failures), None):
-                self._pins.set(key, endpoint.name, math.inf)
-        elif endpoint := endpoint or self._least_loaded(failures):
-            self._pins.set(key, endpoint.name, endpoint.affinity)
+        key = self._pin_key()
+        kept = self._kept(key)
+        has_failed = kept is not None and kept in failures
+        if kept and has_failed and not self._may_leave(kept, failures[kept]):
+            return None
+        endpoint = None if has_failed else kept
+        if self._pins_client:
+            if endpoint := endpoint or self._least_loaded(failures):
+                self._pins.set(key, endpoint.name, endpoint.affinity)
+            return endpoint
+        endpoint = endpoint or next((each for each in self.resolver.endpoints if each not in failures), None)
+        # A port that is closed on every pod must not move the other ports, so `sticky` waits for `move_to`.
+        if endpoint and not (has_failed and self._balance == "sticky"):
+            self._pins.set(key, endpoint.name, math.inf)
         return endpoint
 
     def _kept(self, key: Hashable) -> Endpoint | None:
@@ -95,10 +106,10 @@ class Balancer:
         return next((each for each in self.resolver.endpoints if each.name == name), None)
 
     def _pin_key(self) -> Hashable:
-        """`one` holds for all ports of a target, as in kubectl. An affinity is for one, as in kube-proxy."""
+        """A target's pin holds for all its ports, as in kubectl. A client's is for one, as in kube-proxy."""
         target = self.resolver.target
         pods = (target.kind, target.name, target.selector, target.namespace, target.hostname)
-        if self._balance == "one":
+        if self._pins_target:
             return pods, target.include_unready
         return pods, target.port, target.transport, client_address()
 

@@ -59,6 +59,7 @@ class FailoverStream(Layer):
             return None
         if data:
             self._kept = None
+            self._attempts.accepted()
             if self._detour:
                 self._detour.on_unneeded()
         return data
@@ -83,6 +84,7 @@ class FailoverStream(Layer):
         await self._across_moves(lambda stream: stream.drain())
         if self._kept_size > REPLAY_LIMIT:
             self._kept = None
+            self._attempts.accepted()
 
     def register(self, registration: Registration, step: Step) -> None:
         if self._refusal:
@@ -98,6 +100,8 @@ class FailoverStream(Layer):
     async def deliver(self) -> None:
         if self._fatal is None and (self._kept or not self._refusal):
             await self._across_moves(lambda stream: stream.deliver())
+            if self._kept:  # a pod that never answers has at least taken these bytes
+                self._attempts.accepted()
 
     def write_eof(self, *, maybe_closed: bool = False) -> None:
         self._sent_eof, self._maybe_closed = True, maybe_closed

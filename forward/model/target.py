@@ -6,7 +6,7 @@ import base64
 import binascii
 import re
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from difflib import get_close_matches
 from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
@@ -77,7 +77,7 @@ class Target:
     """A name from a config file's `clusters`."""
     hostname: str | None = None
     """Narrows a Service to the pod of this hostname, as in `db-0.db.data.svc`."""
-    balance: Balance = "auto"
+    balance: Balance | Literal["sticky"] = "auto"
     """`one` keeps to one pod until it goes. `auto` spreads, unless the Service has a session affinity."""
     include_unready: bool = False
     """Whether pods that run but are not ready count too, after the ready ones."""
@@ -101,7 +101,8 @@ class Target:
             object.__setattr__(self, "port", parse_port(self.port))
         _check_choice("scheme", self.scheme, get_args(Scheme))
         _check_choice("transport", self.transport, ("auto", *TRANSPORTS))
-        _check_choice("balance", self.balance, get_args(Balance))
+        if self.balance != "sticky":  # which only `like_kubectl` sets
+            _check_choice("balance", self.balance, get_args(Balance))
         if self.tls and self.scheme != "https":
             raise ConfigError(f"{self} has TLS settings but its scheme is http; set the scheme to https")
         if self.path and not re.fullmatch(r"/[!-~]*", self.path):
@@ -225,6 +226,17 @@ class Target:
             tls=tls,
             path=encode_path("/" + path.lstrip("/")) if path else "",
         )
+
+
+def like_kubectl(target: Target) -> Target:
+    """The target as `forward tcp` and `forward_tcp` mean it, since they stand in for `kubectl port-forward`.
+
+    For a target given by name, `auto` becomes `sticky`. That keeps to the pod that kubectl would pick until
+    it goes or refuses, unless the Service has a session affinity.
+    """
+    if target.balance == "auto" and target.name and target.kind in KINDS:
+        return replace(target, balance="sticky")
+    return target
 
 
 def parse_kind(text: str) -> str:

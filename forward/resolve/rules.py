@@ -42,7 +42,7 @@ def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
         return [_node_endpoint(target, node) for node in matching(target, view)]
     pods = matching(target, view) if target.kind == "pod" else workload_pods(target, view)
     endpoints = usable(target, list(pod_endpoints(target, pods)))
-    return in_kubectl_order(endpoints, pods) if target.balance == "one" else endpoints
+    return in_kubectl_order(endpoints, pods) if target.balance in ("one", "sticky") else endpoints
 
 
 def proxy_endpoints(target: Target, view: View) -> list[Endpoint]:

@@ -30,7 +30,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
     if endpoints is None:
         endpoints = _selected_endpoints(target, ported, view)
     endpoints = usable(target, endpoints)
-    if target.balance != "one":
+    if target.balance not in ("one", "sticky"):
         return endpoints
     pods = []
     for service, _ in ported:

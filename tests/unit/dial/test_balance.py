@@ -13,13 +13,14 @@ from forward.dial.dialers import open_dialers
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.model.errors import PodGone, Refused, Unavailable
 from forward.model.spec import ClusterSpec, Timeouts
-from forward.model.target import Target
+from forward.model.target import Target, like_kubectl
 from forward.resolve.resolver import Resolver
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import greet
 
 WEB = Target.service("web", port=80)
 ONE = replace(WEB, balance="one")
+STICKY = like_kubectl(WEB)
 A, B, C = (Endpoint("pod", name, 80, affinity=100) for name in "abc")
 
 
@@ -164,3 +165,33 @@ async def test_client_of_a_named_pod_that_has_stopped_listening_waits_for_its_su
     nursery.start_soon(replace_pod)
     async with open_dialers(ClusterSpec(api.kubeconfig())) as dialers:
         assert await greeting(dialers, Target.pod("db-0", port=8080)) == "successor"
+
+
+def test_only_the_auto_of_a_target_given_by_name_stands_in_for_kubectl():
+    for target in (ONE, replace(WEB, balance="spread"), Target.service(selector="a=b"), Target.host("db")):
+        assert like_kubectl(target) == target
+    assert like_kubectl(Target.parse("deploy/web")).balance == "sticky"
+
+
+async def test_a_services_affinity_wins_over_sticky():
+    balancer = balancer_of(STICKY, A, B)
+    assert pick(balancer, "10.0.0.1") != pick(balancer, "10.0.0.2")
+    offer(balancer, A._replace(affinity=0), B._replace(affinity=0))
+    assert {pick(balancer, f"10.0.0.{number}").name for number in range(4)} == {"a"}
+
+
+async def test_sticky_moves_all_its_ports_for_good_once_another_pod_accepts(api):
+    ports = {name: {8080: greet(name), 8081: greet(name)} for name in "abc"}
+    for name in ports:
+        api.add_pod(name, ports[name], {"app": "web"})
+    api.add_service("web", {"app": "web"}, {("a", 80): 8080, ("b", 81): 8081, ("closed", 82): 8082})
+    first, second, closed = (replace(STICKY, port=port) for port in (80, 81, 82))
+    async with open_dialers(ClusterSpec(api.kubeconfig())) as dialers:
+        assert {await greeting(dialers, target) for target in (first, second) * 3} == {"a"}
+        with pytest.raises(Refused):
+            await greeting(dialers, closed)
+        assert await greeting(dialers, first) == "a"
+        listener = ports["a"].pop(8080)
+        assert await greeting(dialers, first) == "b"
+        ports["a"][8080] = listener
+        assert {await greeting(dialers, target) for target in (second, first)} == {"b"}
