@@ -14,6 +14,7 @@ from forward.dial.upstream import Upstream
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
+from forward.kube.mirrors import Mirrors
 from forward.kube.secrets import Secrets
 from forward.model.errors import (
     Forbidden,
@@ -29,7 +30,6 @@ from forward.model.plan import TransportSpec, plan
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
-from forward.resolve.mirrors import Mirrors
 from forward.transports.interface import Transport
 
 

@@ -12,12 +12,12 @@ from forward.credentials.cache import Credentials
 from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
 from forward.kube.client import ApiClient
+from forward.kube.mirrors import Mirrors
 from forward.kube.secrets import Secrets
 from forward.model.errors import ConfigError, Overloaded
 from forward.model.plan import TRANSPORTS, TransportSpec
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target
-from forward.resolve.mirrors import Mirrors
 from forward.transports.interface import Transport, transport_class
 from forward.transports.portforward import PortForward
 

@@ -14,6 +14,7 @@ from forward.dial.requests import PooledRequests, send_through
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
+from forward.kube.mirrors import Mirrors
 from forward.kube.review import is_allowed
 from forward.kube.rights import Right, picks_pods
 from forward.model.errors import Forbidden, ForwardError, Refused, Unavailable, may_retry
@@ -21,7 +22,6 @@ from forward.model.plan import TRANSPORTS, objection
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.stream import Stream
-from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, rule_for
 from forward.resolve.sticky import AffinityForbidden, StickyProxyRule

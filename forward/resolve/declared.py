@@ -7,9 +7,9 @@ import trio
 from forward.concurrency.nurseries import open_background
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
+from forward.kube.mirrors import Mirrors
 from forward.model.errors import NoEndpoint, copy_error
 from forward.model.target import Target
-from forward.resolve.mirrors import Mirrors
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, declared_endpoints
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from forward.kube.client import Object
+from forward.kube.mirrors import View
 from forward.kube.watch import Query
 from forward.model.errors import ConfigError, NotFound
 from forward.model.target import KINDS, Target
-from forward.resolve.mirrors import View
 
 T = TypeVar("T")
 

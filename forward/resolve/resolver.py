@@ -8,13 +8,13 @@ from dataclasses import replace
 import trio
 
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.kube.mirrors import Mirrors, Pending, View
 from forward.model.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.model.filter import filter_of
 from forward.model.target import Target
 from forward.resolve.filtering import apply_filter
 from forward.resolve.hints import with_hint
 from forward.resolve.lookups import Absent
-from forward.resolve.mirrors import Mirrors, Pending, View
 from forward.resolve.rules import Rule
 
 log = logging.getLogger("forward")

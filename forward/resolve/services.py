@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
+from forward.kube.mirrors import View
 from forward.kube.watch import Query
 from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NotFound
 from forward.model.filter import filter_of, needs_pods
@@ -12,7 +13,6 @@ from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.aliases import is_alias
 from forward.resolve.lookups import each_with, matching, name_of, selected_pods
-from forward.resolve.mirrors import View
 from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
 from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp, tcp_ports
 

@@ -1,9 +1,9 @@
 """A Service's affinity over /proxy, where the apiserver would pick any pod for each request."""
 
 from forward.kube.endpoint import Endpoint
+from forward.kube.mirrors import View
 from forward.model.errors import Forbidden, ForwardError, NoEndpoint
 from forward.model.target import Target
-from forward.resolve.mirrors import View
 from forward.resolve.rules import proxy_endpoints, stream_endpoints
 from forward.resolve.services import has_affinity
 

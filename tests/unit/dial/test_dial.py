@@ -10,7 +10,7 @@ import trio.testing
 
 import forward
 from forward import Target
-from forward.resolve.mirrors import MAX_NARROW_WATCHES
+from forward.kube.mirrors import MAX_NARROW_WATCHES
 from tests.support.exchange import Peer, echo, greet, web
 from tests.support.scripted import WEB, cluster_of
 from tests.support.streams import read_exactly

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forward.kube.trim import trim
 from forward.model.errors import Forbidden, ForwardError, NoEndpoint, NotFound
 from forward.model.target import Target
 from forward.resolve.rules import proxy_endpoints, stream_endpoints
-from forward.resolve.trim import trim
 from tests.support.objects import labels_match
 
 WEB = Target.service("web", port=80, namespace="shop")

@@ -9,9 +9,9 @@ import trio
 
 from forward.kube.client import ApiClient, Object
 from forward.kube.status import is_transient
+from forward.kube.trim import trim
 from forward.kube.watch import Event, Query, Watch
 from forward.model.errors import Forbidden, ForwardError, copy_error
-from forward.resolve.trim import trim
 
 # Each watch is a TLS connection. Past this many on one collection, further queries share one of all of it.
 MAX_NARROW_WATCHES = 8
