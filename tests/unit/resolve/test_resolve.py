@@ -8,11 +8,11 @@ import trio
 
 from forward.credentials import cache as credentials
 from forward.dial.dialers import open_dialers
+from forward.kube import mirrors
 from forward.kube import watch as watch_module
 from forward.model.errors import ConfigError, NoEndpoint, NotFound, Refused, Unavailable
 from forward.model.spec import ClusterSpec, Timeouts
 from forward.model.target import Target
-from forward.resolve import mirrors
 from forward.transports.portforward.upgrade import UPGRADE_SECONDS
 from tests.support.apiserver import Apiserver, Fault
 from tests.support.exchange import greet
