@@ -11,7 +11,7 @@ import click
 
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
-from forward.daemon.rows import HEADINGS, cells, notes, size
+from forward.daemon.rows import cells, column_widths, notes, size
 from forward.model.errors import ForwardError, Timeout, Unavailable, printable
 from forward.model.spec import Listen
 from forward.net.sockets import describe
@@ -53,13 +53,14 @@ def status(output: str, admin: Listen) -> None:
             for forward in document["forwards"]
         ]
         footer = notes(document)
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise ForwardError(f"what answers at {admin} is not forward's admin server; check --admin") from None
     if output == "json":
         click.echo(json.dumps(document, indent=2))
         return
-    widths = [max(map(len, column)) for column in zip(HEADINGS, *rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (HEADINGS, *rows)]
+    widths = column_widths(rows)
+    rows.insert(0, {heading: heading for heading in widths})
+    lines = ["  ".join(row[key].ljust(width) for key, width in widths.items()).rstrip() for row in rows]
     click.echo("\n".join([*lines, *footer]))
 
 

@@ -4,14 +4,19 @@ from typing import Any
 
 from forward.model.errors import printable
 
-HEADINGS = ("NAME", "ADDRESS", "STATE", "PODS", "TRANSPORT", "CONNS", "IN", "OUT", "LAST ERROR")
+HEADINGS = ("NAME", "ADDRESS", "CLUSTER", "STATE", "PODS", "TRANSPORT", "CONNS", "IN", "OUT", "LAST ERROR")
+
+Row = dict[str, str]
+"""A forward's cells, by heading."""
 
 
-def cells(forward: dict[str, Any], received: str, sent: str) -> list[str]:
+def cells(forward: dict[str, Any], received: str, sent: str) -> Row:
     problems = (target["problem"] for target in forward["targets"] if target["problem"])
+    names, port = forward.get("hostnames"), forward["address"].rpartition(":")[2]
     values = (
         forward["name"],
-        forward["address"],
+        f"{names[0]}:{port}" if names else forward["address"],
+        ",".join(dict.fromkeys(target["cluster"] or "-" for target in forward["targets"])) or "-",
         forward["state"],
         len(forward["endpoints"]) if forward["targets"] else "-",
         forward["transport"] or "-",
@@ -20,7 +25,15 @@ def cells(forward: dict[str, Any], received: str, sent: str) -> list[str]:
         sent,
         next(problems, forward["lastError"] or ""),
     )
-    return [printable(str(value)) for value in values]
+    return {heading: printable(str(value)) for heading, value in zip(HEADINGS, values, strict=True)}
+
+
+def column_widths(rows: list[Row]) -> dict[str, int]:
+    """CLUSTER is left out while every forward uses the default one."""
+    widths = {heading: max(map(len, [heading, *(row[heading] for row in rows)])) for heading in HEADINGS}
+    if all(row["CLUSTER"] == "-" for row in rows):
+        del widths["CLUSTER"]
+    return widths
 
 
 def notes(status: dict[str, Any]) -> list[str]:

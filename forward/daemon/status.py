@@ -104,6 +104,7 @@ def _forward(forward: Forward) -> Json:
         "protocol": spec.protocol,
         "address": forward.listener.addresses[0],
         "addresses": list(forward.listener.addresses),
+        "hostnames": list(spec.hostnames),
         "state": state,
         "required": spec.required,
         "endpoints": list(dict.fromkeys(each for target in targets for each in target["endpoints"])),

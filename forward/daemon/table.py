@@ -15,7 +15,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from forward.daemon.rows import HEADINGS, cells, notes, size
+from forward.daemon.rows import HEADINGS, Row, cells, column_widths, notes, size
 from forward.daemon.state import State
 from forward.daemon.status import describe
 
@@ -24,13 +24,16 @@ MAX_LOG_LINES = 1000
 CLOSE_SECONDS = 1
 # With less room than this beside its row, an error goes on a line of its own.
 ERROR_WIDTH = 40
+# Room for any rate, so that columns do not come and go with the traffic.
+RATE_WIDTH = len("999kB/s")
 
 _COLOURS = {"ready": "green", "degraded": "yellow", "waiting": "red", "draining": "blue"}
-_STATE = HEADINGS.index("STATE")
+_ERROR = HEADINGS[-1]
+_GAP = "  "
 
 
 class _Frame(NamedTuple):
-    rows: list[list[str]]
+    rows: list[Row]
     notes: list[str]
 
 
@@ -101,25 +104,26 @@ class Table(logging.Handler):
 
 def _layout(frame: _Frame, width: int, height: int) -> list[Text]:
     """Lines that fit the screen. If not all can, the forwards in trouble come first."""
-    widths = [max(map(len, column)) for column in zip(HEADINGS, *frame.rows, strict=True)][:-1]
-    beside = sum(widths) + 2 * len(widths) + ERROR_WIDTH <= width
+    widths = _fitted_widths(frame.rows, width)
+    beside = _span(widths) + len(_GAP) + ERROR_WIDTH <= width
 
-    def lines_of(row: list[str] | tuple[str, ...], style: str = "") -> list[Text]:
+    def lines_of(row: Row, style: str = "") -> list[Text]:
         line = Text(style=style)
-        for index, (cell, room) in enumerate(zip(row, widths, strict=False)):
-            line.append(cell.ljust(room + 2), _COLOURS.get(cell) if index == _STATE else None)
+        for heading, room in widths.items():
+            colour = _COLOURS.get(row[heading]) if heading == "STATE" else None
+            line.append(_shortened(row[heading], room).ljust(room) + _GAP, colour)
         if beside:
-            line.append(row[-1])
+            line.append(row[_ERROR])
         line.rstrip()
-        return [line] if beside or not row[-1] else [line, Text(f"  {row[-1]}", "dim")]
+        return [line] if beside or not row[_ERROR] else [line, Text(_GAP + row[_ERROR], "dim")]
 
-    head, foot = lines_of(HEADINGS, "bold")[:1], [Text(note, "red") for note in frame.notes]
+    head = lines_of({heading: heading for heading in HEADINGS}, "bold")[:1]
+    foot = [Text(note, "red") for note in frame.notes]
     blocks = [lines_of(row) for row in frame.rows]
     room = height - len(head) - len(foot) - 1
     if sum(map(len, blocks)) > room:
-        blocks = [
-            lines_of(row) for row in sorted(frame.rows, key=lambda r: (r[_STATE] == "ready", not r[-1]))
-        ]
+        by_trouble = sorted(frame.rows, key=lambda row: (row["STATE"] == "ready", not row[_ERROR]))
+        blocks = [lines_of(row) for row in by_trouble]
         while blocks and sum(map(len, blocks)) >= room:
             blocks.pop()
         blocks.append([Text(f"and {len(frame.rows) - len(blocks)} more; see forward status", "dim")])
@@ -127,3 +131,27 @@ def _layout(frame: _Frame, width: int, height: int) -> list[Text]:
     for line in lines:
         line.truncate(width, overflow="ellipsis")
     return lines
+
+
+def _fitted_widths(rows: list[Row], width: int) -> dict[str, int]:
+    """The columns before the error. On a narrow screen the least useful go, and then the widest shrink."""
+    widths = column_widths(rows) | {"IN": RATE_WIDTH, "OUT": RATE_WIDTH}
+    del widths[_ERROR]
+    for spare in (("TRANSPORT",), ("IN", "OUT")):
+        if _span(widths) > width:
+            widths = {heading: room for heading, room in widths.items() if heading not in spare}
+    while _span(widths) > width and widths[widest := max(widths, key=widths.__getitem__)] > len("degraded"):
+        widths[widest] -= 1
+    return widths
+
+
+def _span(widths: dict[str, int]) -> int:
+    return sum(widths.values()) + len(_GAP) * (len(widths) - 1)
+
+
+def _shortened(text: str, room: int) -> str:
+    """Without its middle, since the end of a name or an address is its port."""
+    if len(text) <= room:
+        return text
+    tail = min(room // 2, len(":65535"))
+    return f"{text[: room - tail - 1]}…{text[-tail:]}"

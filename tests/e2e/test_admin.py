@@ -103,8 +103,8 @@ def test_status_has_the_promised_keys_and_tells_the_truth(used, module_forward, 
         "file loadedAt reloads error",
         "name up problem downSince lastSuccessAt relay",
         "name result error",
-        "name protocol address addresses state required endpoints transport why targets connections bytes"
-        " errors lastError lastErrorAt",
+        "name protocol address addresses hostnames state required endpoints transport why targets"
+        " connections bytes errors lastError lastErrorAt",
         "target cluster endpoints transport why problem",
     ]
     assert [key for key in " ".join(keys).split() if f"`{key}`" not in PAGE] == []

@@ -153,7 +153,12 @@ def test_a_connection_that_is_cut_at_the_end_is_reset(forward, tmp_path, shutdow
 
 def test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards(spawn, tmp_path):
     port = free_port()
-    odd = {"name": "odd", "listen": 0, "target": {"name": "web", "port": 80, "cluster": "odd"}}
+    odd = {
+        "name": "odd",
+        "listen": 0,
+        "hostnames": ["odd.example"],
+        "target": {"name": "web", "port": 80, "cluster": "odd"},
+    }
     config = {
         "clusters": {"odd": {"kubeconfig": "/[/bold]:smile:\x1b[2J"}},
         "forwards": [WEB | {"listen": port, "options": {"accessLog": True}}, odd],
@@ -173,16 +178,18 @@ def test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards(spawn, tmp_
     tmux("new-session", "-d", "-x", "200", "-y", "20", f"exec {command}")
     pid = int(tmux("display-message", "-p", "#{pane_pid}"))
     try:
-        shows(r"^NAME +ADDRESS +STATE +PODS +TRANSPORT +CONNS +IN +OUT +LAST ERROR$")
-        shows(r"^odd .* waiting +0 .*/\[/bold\]:smile:\\x1b\[2J")
+        shows(r"^NAME +ADDRESS +CLUSTER +STATE +PODS +TRANSPORT +CONNS +IN +OUT +LAST ERROR$")
+        shows(r"^odd +odd\.example:\d+ +odd +waiting +0 .*/\[/bold\]:smile:\\x1b\[2J")
         with connect(port, b"GET /files/1g HTTP/1.1\r\nHost: web\r\n\r\n") as download:
             assert download.recv(1)
-            shows(rf"^web +127.0.0.1:{port} +ready +2 +portforward +1/1 +\S+B/s +\S+[kM]B/s$")
+            shows(rf"^web +127.0.0.1:{port} +- +ready +2 +portforward +1/1 +\S+B/s +\S+[kM]B/s$")
         tmux("send-keys", "C-s")
         for _ in range(100):  # more than the terminal's buffer takes
             assert fetch(port, "/" + "x" * 900).status == 200
         tmux("send-keys", "C-q")
         shows(r"^web .* 0/101 ")
+        tmux("resize-window", "-x", "80")
+        shows(r"^NAME +ADDRESS +CLUSTER +STATE +PODS +CONNS +IN +OUT$")
         tmux("kill-session")
         wait_until(lambda: not is_listening(port), what="the end, since the terminal has closed")
     finally:

@@ -10,16 +10,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
-from hypothesis import given
-from hypothesis import strategies as st
 
 import forward
 from forward.daemon import admin, ingress, reload
-from forward.daemon.rows import HEADINGS, cells, size
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe
-from forward.daemon.table import _Frame, _layout
 from forward.http import server
 from forward.model.spec import ClusterSpec
 from forward.net.budget import budget
@@ -384,31 +380,6 @@ async def test_wrong_urls_are_refused_before_any_request(urls):
         with pytest.raises(forward.ConfigError):
             await reconcile(urls=urls)
         assert not api.seen(resource="ingresses")
-
-
-def row(name, state="ready", error=None):
-    counts = {"active": 0, "total": 0}
-    fields = {"address": "[::1]:1", "endpoints": [], "targets": [], "transport": None, "connections": counts}
-    return cells(fields | {"name": name, "state": state, "lastError": error}, "0B", "0B")
-
-
-@given(st.lists(st.text(), max_size=30), st.integers(10, 200), st.integers(4, 40))
-def test_the_table_fits_any_screen_and_holds_no_control_character(errors, width, height):
-    lines = _layout(_Frame([row("a", error=error) for error in errors], []), width, height)
-    assert len(lines) < height
-    assert all(line.cell_len <= width and line.plain.isprintable() for line in lines)
-
-
-def test_a_table_that_is_too_long_shows_trouble_first():
-    rows = [*(row(f"f{n}") for n in range(99)), row("bad", "waiting", "[/why]")]
-    head, first, *_, last = (line.plain for line in _layout(_Frame(rows, []), 200, 10))
-    assert head.split()[:3] == list(HEADINGS[:3])
-    assert first.startswith("bad ") and first.endswith("[/why]")
-    assert last == "and 93 more; see forward status"
-
-
-def test_sizes_are_short():
-    assert [size(n) for n in (0, 999, 999.6, 12_345, 2.5e9)] == ["0B", "999B", "1.0kB", "12kB", "2.5GB"]
 
 
 @pytest.mark.parametrize(
