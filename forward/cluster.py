@@ -3,7 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Unpack
 
@@ -14,14 +14,13 @@ from forward.calls.call import Call, Content, Options, prepare
 from forward.calls.exchange import StreamResponse
 from forward.calls.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open_lifetime, seconds
 from forward.calls.response import Response
-from forward.dial.dialers import Dialers
 from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
 from forward.library.resource import Resource
 from forward.model.arguments import check_text, check_type
 from forward.model.errors import ConfigError
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
-from forward.model.target import Target, join_host_port
+from forward.model.target import Target, join_host_port, like_kubectl
 
 Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -44,8 +43,8 @@ class LocalPort:
 class Cluster:
     """One cluster, for as long as its `connect()` block lasts. Any number of tasks may share it."""
 
-    def __init__(self, dialers: Dialers, engine: Engine, lifetime: Lifetime) -> None:
-        self._dialers, self._engine, self._lifetime = dialers, engine, lifetime
+    def __init__(self, engine: Engine, lifetime: Lifetime) -> None:
+        self._engine, self._lifetime = engine, lifetime
         self._numbers = count(1)
 
     async def request(
@@ -107,7 +106,7 @@ class Cluster:
         check_target(target)
         with self._lifetime.scope():
             await trio.lowlevel.checkpoint()
-            stream = await self._dialers.get(target).open_stream(Timeouts(connect=seconds(timeout)))
+            stream = await self._lifetime.dialer(target).open_stream(Timeouts(connect=seconds(timeout)))
         self._lifetime.own(stream)
         return stream
 
@@ -119,7 +118,10 @@ class Cluster:
         host: str = "127.0.0.1",
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> AbstractAsyncContextManager[LocalPort]:
-        """Listen on a local port, by default a free one. The block is entered once the port works."""
+        """Listen on a local port, by default a free one. The block is entered once the port works.
+
+        As with kubectl, the connections to a target that is given by name keep to one pod.
+        """
         return self._forward("tcp", target, Listen(port, (host,)), seconds(timeout))
 
     def forward_http(
@@ -130,7 +132,7 @@ class Cluster:
         host: str = "127.0.0.1",
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> AbstractAsyncContextManager[LocalPort]:
-        """As `forward_tcp`, but it is requests that are spread over the pods."""
+        """As `forward_tcp`, but it spreads HTTP requests over the pods."""
         return self._forward("http", target, Listen(port, (host,)), seconds(timeout))
 
     @asynccontextmanager
@@ -142,16 +144,17 @@ class Cluster:
         check_text(host=listen.hosts[0])
         if type(listen.port) is not int or not 0 <= listen.port < 65536:
             raise ConfigError(f"{listen.port!r} is not a local port: give a number up to 65535, or 0 for any")
-        target = replace(target, cluster=None)  # names of clusters mean something only in a config file
+        target = like_kubectl(target) if protocol == "tcp" else target
         name = f"{target} #{next(self._numbers)}"
         spec = ForwardSpec(
             name, listen=listen, protocol=protocol, target=target, timeouts=Timeouts(connect=timeout)
         )
         with self._lifetime.scope():
+            self._lifetime.dialer(target)  # refuses a wrong target before a port is bound
             forward = await self._engine.add(spec)
         try:
             with self._lifetime.scope():
-                await self._dialers.get(target).wait_ready(timeout, http=protocol == "http")
+                await self._lifetime.dialer(target).wait_ready(timeout, http=protocol == "http")
             yield LocalPort(forward.listener.hosts[0], forward.listener.port)
             self._engine.remove(name, Shutdown.drain).cut_connected()
             await forward.ended.wait()
@@ -205,8 +208,8 @@ async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
             dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
             credentials = dialers.api.credentials
             await credentials.current()
-            async with open_lifetime(dialers) as lifetime:
-                yield Cluster(dialers, engine, lifetime)
+            async with open_lifetime(dialers, is_only_cluster=True) as lifetime:
+                yield Cluster(engine, lifetime)
     finally:
         if credentials:
             with trio.move_on_after(_THREAD_SECONDS, shield=True):

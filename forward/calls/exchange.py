@@ -51,7 +51,7 @@ class _Exchange:
         call = self.call
         with self.waiting():
             await trio.lowlevel.checkpoint_if_cancelled()
-            dialer = self.lifetime.dialers.get(call.target)
+            dialer = self.lifetime.dialer(call.target)
             body = self._streamed(chunks) if call.content is None else Body([call.content])
             request = Request(call.method, call.path, call.headers, body, on_sent=self._on_sent)
             self.response = await dialer.send(request, self.lifetime.nursery, Timeouts(call.limits.connect))

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
 from forward.kube.discovery import Discovery
 from forward.model.errors import ConfigError, Timeout
@@ -22,15 +23,23 @@ class Abortable(Protocol):
 
 
 class Lifetime:
-    def __init__(self, dialers: Dialers, nursery: trio.Nursery) -> None:
+    def __init__(self, dialers: Dialers, nursery: trio.Nursery, is_only_cluster: bool) -> None:
         self.api = dialers.api
         self.discovery = Discovery(dialers.api)
         self.nursery = nursery
         """Carries uploads."""
-        self.dialers = dialers
+        self._dialers, self._is_only_cluster = dialers, is_only_cluster
         self._waits: set[trio.CancelScope] = set()
         self._owned: WeakSet[Abortable] = WeakSet()
         self._closed = False
+
+    def dialer(self, target: Target) -> Dialer:
+        if self._is_only_cluster and target.cluster is not None:
+            raise ConfigError(
+                f"{target} names the cluster {target.cluster!r}, but only a config file has named clusters",
+                cure="leave `cluster` out, and choose the cluster with connect(context=...)",
+            )
+        return self._dialers.get(target)
 
     def own(self, thing: Abortable) -> None:
         """Abort it when the block ends."""
@@ -68,9 +77,10 @@ class Lifetime:
 
 
 @asynccontextmanager
-async def open_lifetime(dialers: Dialers) -> AsyncIterator[Lifetime]:
+async def open_lifetime(dialers: Dialers, *, is_only_cluster: bool = False) -> AsyncIterator[Lifetime]:
+    """A plug-in's context has picked `dialers` by the target's cluster. The library has just the one."""
     async with open_background() as nursery:
-        with closing(Lifetime(dialers, nursery)) as lifetime:
+        with closing(Lifetime(dialers, nursery, is_only_cluster)) as lifetime:
             yield lifetime
 
 

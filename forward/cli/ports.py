@@ -20,7 +20,7 @@ from forward.engine import Engine
 from forward.model.errors import ConfigError, Timeout
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
-from forward.model.target import Target, parse_port
+from forward.model.target import Target, like_kubectl, parse_port
 from forward.resolve.declared import declared_port
 
 log = logging.getLogger("forward")
@@ -115,6 +115,8 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         **options.pod_settings(flags),
         **backend_settings(flags),
     )
+    if protocol == "tcp":
+        target = like_kubectl(target)
     hosts = tuple(host.strip().strip("[]") for listed in flags["address"] for host in listed.split(","))
     template = ForwardSpec(
         "",

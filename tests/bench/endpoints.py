@@ -8,6 +8,8 @@ from tests.support.clients import fetch
 from tests.support.exchange import web
 from tests.support.process import Process
 
+COMMAND = ("tcp", "svc/web", ":80", "--balance=spread")
+
 
 def many_endpoints(_name, stage):
     figures = {}
@@ -19,7 +21,7 @@ def many_endpoints(_name, stage):
         with api.in_thread():
             kubeconfig = api.write_kubeconfig(stage.folder / "scripted")
             began = time.perf_counter()
-            with Process(contenders.FORWARD, "tcp", "--kubeconfig", kubeconfig, "svc/web", ":80") as process:
+            with Process(contenders.FORWARD, *COMMAND, "--kubeconfig", kubeconfig) as process:
                 process.wait_for(lambda: process.ports, "its port", longest_pause=contenders.START_RESOLUTION)
                 assert fetch(process.port).body == b"hello"
                 figures[f"{count} endpoints, time"] = time.perf_counter() - began

@@ -43,7 +43,7 @@ def test_both_take_the_list_and_reach_the_same_pod(line, forward, spawn, kubectl
         line = line.replace(word, str(value))
     count = max(len(re.findall(r" 0?:\w", line)), 1)
 
-    ours = forward.start(*shlex.split(line.replace("TCP", "tcp --balance one")), env={"KUBERC": None})
+    ours = forward.start(*shlex.split(line.replace("TCP", "tcp")), env={"KUBERC": None})
     pods = [greeting(port) for port in ours.wait_for_ports(count).ports]
     ours.stop()
 

@@ -135,12 +135,31 @@ def test_library_obeys_it_unless_told_to_spread(shop):
         assert (len(reached()), len(reached(balance="spread"))) == (1, 2)
 
 
-def test_spreading_is_said_once_and_a_headless_services_target_port_is_mapped(forward, shop):
-    process = forward("tcp", "-n", shop.name, "svc/headless", ":80", ":http")
-    assert greetings(process.port) == {"pair-0", "pair-1"}
+def test_spreading_is_said_once(forward, shop):
+    process = forward("http", "-n", shop.name, "svc/plain", ":http", ":podip")
+    assert pages(process.port) == {"pair-0", "pair-1"}
     process.stop()
     [line] = [line for line in process.stderr.splitlines() if "--balance one" in line]
     assert "2 pods" in line
+
+
+def test_tcp_spreads_if_told_to_and_a_headless_services_target_port_is_mapped(forward, shop):
+    process = forward("tcp", "-n", shop.name, "svc/headless", ":80", "--balance=spread")
+    assert greetings(process.port) == {"pair-0", "pair-1"}
+
+
+@pytest.mark.parametrize("target", ["svc/plain :80 :8000", "sts/pair :8080 :8000"])
+def test_tcp_keeps_every_port_and_client_of_a_named_target_to_one_pod(forward, shop, target):
+    process = forward("tcp", "-n", shop.name, *target.split())
+    greet, http = process.ports
+    assert len(greetings(greet) | greetings(greet, "127.0.0.2") | pages(http)) == 1
+    assert "spreading" not in process.stderr
+
+
+def test_the_librarys_tcp_forward_keeps_to_one_pod_and_its_http_forward_spreads(shop):
+    target = Target.service("plain", namespace=shop.name, port=8000)
+    with sync.connect() as cluster, cluster.forward_tcp(target) as tcp, cluster.forward_http(target) as http:
+        assert (len(pages(tcp.port)), len(pages(http.port))) == (1, 2)
 
 
 def test_one_keeps_to_a_pod_by_proxy_too(forward, shop):
@@ -149,7 +168,7 @@ def test_one_keeps_to_a_pod_by_proxy_too(forward, shop):
     assert len(by_proxy) == 1 and by_proxy == by_tunnel
 
 
-def test_one_picks_kubectls_pod_and_moves_on_only_when_it_goes(forward, namespace, spawn):
+def test_one_and_auto_pick_kubectls_pod_and_move_on_only_when_it_goes(forward, namespace, spawn):
     def start(name):
         namespace.apply(pod(name, "x"))
         wait_until(lambda: name in namespace.endpoints("x"), 60, what=name)
@@ -164,19 +183,25 @@ def test_one_picks_kubectls_pod_and_moves_on_only_when_it_goes(forward, namespac
     wait_until(lambda: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()) > ready_since("z"))
     start("m")
     theirs = spawn("kubectl", "port-forward", "-n", namespace.name, "svc/x", ":80").wait_for_ports()
-    ours = forward("tcp", "-n", namespace.name, "svc/x", ":80", "--balance", "one")
-    assert greetings(ours.port) == {greeting(theirs.port)} == {"z"}
+    ours = [forward("tcp", "-n", namespace.name, "svc/x", ":80", "--balance", how) for how in ("one", "auto")]
+
+    def reached():
+        return set().union(*(greetings(process.port) for process in ours))
+
+    assert reached() == {greeting(theirs.port)} == {"z"}
     namespace("label", "--overwrite", "pod/z", "app=away")
-    wait_until(lambda: greetings(ours.port) == {"m"}, what="the next pod")
+    wait_until(lambda: reached() == {"m"}, what="the next pod")
     namespace("label", "--overwrite", "pod/z", "app=x")
-    wait_until(lambda: ours.stderr.count("has 2 ready"), what="the first pod's return")
-    assert greetings(ours.port) == {"m"}
+    wait_until(
+        lambda: all("has 2 ready" in process.stderr for process in ours), what="the first pod's return"
+    )
+    assert reached() == {"m"}
 
 
 def test_deployment_means_its_own_pods(forward, shop):
-    assert greetings(forward("tcp", "-n", shop.name, "deploy/front", ":8080").port) == shop.pods(
-        "app=shop,!part"
-    )
+    assert greetings(
+        forward("tcp", "-n", shop.name, "deploy/front", ":8080", "--balance=spread").port
+    ) == shop.pods("app=shop,!part")
     report = json.loads(forward.run("explain", "-n", shop.name, "deploy/front", "8080", "-ojson").stdout)
     assert {pod["name"] for pod in report["path"]["matches"][0]["pods"]} == shop.pods("app=shop,!part")
 

@@ -57,9 +57,10 @@ def test_rolling_restart_under_load_loses_nothing_and_sends_no_post_twice(forwar
     old = namespace.deploy("app", replicas=2)
     logs = [spawn("kubectl", "logs", "-n", namespace.name, "--follow", pod) for pod in old]
     tcp, http = (
-        forwards(namespace, "tcp", "svc/app", ":7001", ":80"),
+        forwards(namespace, "tcp", "svc/app", ":7001", ":80", "--balance=spread"),
         forwards(namespace, "http", "svc/app", ":80"),
     )
+    sticky = forwards(namespace, "tcp", "svc/app", ":7001", ":80")
     posted = []
 
     def get(send):
@@ -72,8 +73,8 @@ def test_rolling_restart_under_load_loses_nothing_and_sends_no_post_twice(forwar
         return response.text
 
     with contextlib.ExitStack() as stack:
-        clients = [partial(greeting, process.ports[0]) for process in tcp]  # the server speaks first
-        clients += [partial(post, partial(fetch, process.ports[1])) for process in tcp]  # the client does
+        clients = [partial(greeting, process.ports[0]) for process in tcp + sticky]  # the server speaks first
+        clients += [partial(post, partial(fetch, process.ports[1])) for process in tcp + sticky]
         for process in http:
             clients.append(partial(post, partial(fetch, process.port)))
             clients += [
@@ -89,6 +90,8 @@ def test_rolling_restart_under_load_loses_nothing_and_sends_no_post_twice(forwar
         new = namespace.pods("app=app")
         for process in tcp:
             wait_until(lambda port=process.port: greetings(port) == new, what="the old pods to be left")
+        for process in sticky:
+            wait_until(lambda port=process.port: greetings(port) < new, what="one new pod")
         for connection in held:
             assert echoes(connection), "a terminating pod's connection was cut"
             connection.close()
@@ -126,7 +129,7 @@ def test_client_that_comes_while_scaled_to_zero_waits_and_is_served(forwards, na
 def test_unready_pod_gets_no_new_connections_and_keeps_its_open_ones(
     forwards, forward, module_namespace, pods
 ):
-    processes = forwards(module_namespace, "tcp", "svc/app", ":7001")
+    processes = forwards(module_namespace, "tcp", "svc/app", ":7001", "--balance=spread")
     control = forward("tcp", "-n", module_namespace.name, pods[0], ":http").port
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(connect(process.port)) for process in processes for _ in pods]
@@ -162,7 +165,7 @@ def test_pod_that_refuses_is_passed_over_with_the_first_bytes_intact(forward, mo
     module_namespace.apply(service(name, 0, 80) | {"spec": {"ports": [{"port": 80}]}}, *slices)
     # A process for each case, since a pod that has refused is avoided for a while.
     cases = {
-        forward.start(protocol, "-n", module_namespace.name, f"svc/{name}", ":80"): size
+        forward.start(protocol, "-n", module_namespace.name, f"svc/{name}", ":80", "--balance=spread"): size
         for protocol in ("tcp", "http")
         for size in (10, 1 << 20)
     }

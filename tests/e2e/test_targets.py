@@ -80,7 +80,7 @@ def greetings(port):
     ],
 )
 def test_target_reaches_its_pods_and_no_others(forward, zoo, target, port, pods):
-    process = forward("tcp", "-n", zoo.name, *target.split(), port)
+    process = forward("tcp", "-n", zoo.name, *target.split(), port, "--balance=spread")
     assert greetings(process.port) == zoo.pods(pods)
 
 
@@ -100,7 +100,7 @@ def test_forward_follows_its_services_endpoints(forward, namespace, account):
     watch = "get list watch"
     rights = {"services": watch, "endpointslices.discovery.k8s.io": watch, "pods/portforward": "create"}
     kubeconfig = account(rights | {"pods": watch}, namespace.name)  # whose context names the namespace
-    port = forward("tcp", "svc/x", ":80", env={"KUBECONFIG": kubeconfig}).port
+    port = forward("tcp", "svc/x", ":80", "--balance=spread", env={"KUBECONFIG": kubeconfig}).port
     assert greetings(port) == {"a"}
     namespace("label", "--overwrite", "pod/b", "app=x")
     wait_until(lambda: greetings(port) == {"a", "b"}, 10, what="the new pod")

@@ -110,3 +110,16 @@ def test_a_lone_surrogate_is_a_config_error_that_names_the_argument(cluster):
 def test_a_subresource_that_is_no_object_says_what_to_use(cluster):
     with pytest.raises(forward.ConfigError, match=r"pods/log is a stream of bytes.*kubectl logs"):
         cluster.api("pods").get("web-0", subresource="log")
+
+
+def test_a_target_that_names_another_cluster_is_refused(cluster):
+    elsewhere = Target("pod", "web-0", port=80, cluster="prod")
+    for use in (
+        lambda: cluster.request("GET", elsewhere),
+        lambda: cluster.stream("GET", elsewhere).__enter__(),
+        lambda: cluster.open_stream(elsewhere),
+        lambda: cluster.forward_tcp(elsewhere).__enter__(),
+        lambda: cluster.forward_http(elsewhere).__enter__(),
+    ):
+        with pytest.raises(forward.ConfigError, match=r"cluster 'prod'.*connect\(context="):
+            use()
