@@ -1,6 +1,5 @@
 """httpx transports, with which `client.get("http://web.default.svc/")` works from outside the cluster."""
 
-import logging
 import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
@@ -9,9 +8,10 @@ from forward import aio, cluster, sync
 from forward.calls.call import Call, Limits
 from forward.calls.exchange import StreamResponse
 from forward.calls.response import ResponseHead
+from forward.dial.backend import UntrustedBackend
 from forward.model import target
 from forward.model.arguments import FilePath, check_path
-from forward.model.errors import ConfigError, Cut, ForwardError, NoEndpoint, Timeout
+from forward.model.errors import ConfigError, ForwardError, NoEndpoint, Timeout
 from forward.model.names import target_for_host
 from forward.model.tls import Tls, check_tls
 
@@ -23,8 +23,6 @@ except ModuleNotFoundError as error:
 
 __all__ = ["AsyncTransport", "Transport"]
 
-log = logging.getLogger("forward")
-
 _TIMEOUTS = {
     "connect": httpx.ConnectTimeout,
     "write": httpx.WriteTimeout,
@@ -32,14 +30,14 @@ _TIMEOUTS = {
     "body": httpx.ReadTimeout,
 }
 _PORTS = {"http": 80, "https": 443}
-_UNVERIFIED = (
-    "the certificate of %s is not verified, since httpx passes no verify= or cert= to a transport; "
-    "give the transport tls=forward.Tls(ca_file=...), or tls=forward.Tls(verify=False) if you mean it"
+_TLS_CURE = (
+    "httpx passes no verify= to a transport, so give the transport tls=forward.Tls(ca_file=...), "
+    "or tls=forward.Tls(verify=False) to accept any certificate"
 )
 
 
 class Transport(httpx.BaseTransport):
-    """For `httpx.Client`. An https URL's certificate is verified if there is a `tls`, as for any target."""
+    """For `httpx.Client`. An https URL is verified: as `tls` says, or else by the system's authorities."""
 
     def __init__(
         self,
@@ -119,9 +117,8 @@ class _Caller:
 
     def __init__(self, transport: str, tls: Tls | None, token_file: FilePath | None) -> None:
         check_tls(tls)
-        self._transport, self._tls = transport, tls
+        self._transport, self._tls = transport, tls or Tls()
         self._token_file = check_path("token_file", token_file)
-        self._has_warned = False
 
     def call(self, request: httpx.Request) -> Call:
         found, timeouts = self._target(request), request.extensions.get("timeout", {})
@@ -148,9 +145,6 @@ class _Caller:
         )
         if found is None:
             raise httpx.ConnectError(f"{url.host!r} is not a Service's name; write it like web.default.svc")
-        if url.scheme == "https" and self._tls is None and not self._has_warned:
-            self._has_warned = True
-            log.warning(_UNVERIFIED, url.host)
         return found
 
 
@@ -170,7 +164,7 @@ def _as_httpx_errors() -> Iterator[None]:
         raise httpx.ConnectTimeout(str(error)) from error
     except ConfigError as error:
         raise httpx.LocalProtocolError(str(error)) from error
-    except Cut as error:
-        raise httpx.ReadError(str(error)) from error
+    except UntrustedBackend as error:
+        raise httpx.ConnectError(f"{error.fact}; {_TLS_CURE}") from error
     except ForwardError as error:
-        raise httpx.ConnectError(str(error)) from error
+        raise (httpx.ReadError if error.may_have_arrived else httpx.ConnectError)(str(error)) from error

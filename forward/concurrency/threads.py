@@ -35,6 +35,54 @@ def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], ob
     thread.start()
 
 
+class SharedJob:
+    """Runs a job in a thread, one run at a time, for all the tasks that need its result."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._done: trio.Event | None = None
+        self._on_abandoned: Callable[[], object] | None = None
+        self._waiting = 0
+
+    @property
+    def is_running(self) -> bool:
+        return self._done is not None
+
+    def start(
+        self,
+        job: Callable[[], T],
+        deliver: Callable[[T | BaseException], object],
+        on_abandoned: Callable[[], object] | None = None,
+    ) -> None:
+        """As `start_thread`, for a job that is not running.
+
+        `on_abandoned` is called if the last task that waits for this run is cancelled.
+        """
+        assert self._done is None
+        done = trio.Event()
+
+        def finish(result: T | BaseException) -> None:
+            self._done, self._waiting = None, 0
+            done.set()
+            deliver(result)
+
+        start_thread(job, finish, self._name)
+        self._done, self._on_abandoned = done, on_abandoned
+
+    async def wait(self) -> None:
+        """Wait until the present run has been delivered. Not a checkpoint if there is none."""
+        if (done := self._done) is None:
+            return
+        self._waiting += 1
+        try:
+            await done.wait()
+        finally:
+            if not done.is_set():
+                self._waiting -= 1
+                if not self._waiting and self._on_abandoned:
+                    self._on_abandoned()
+
+
 async def in_thread(job: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
     """`start_thread`, and wait for the result, as with `trio.to_thread.run_sync`."""
     results: list[T | BaseException] = []

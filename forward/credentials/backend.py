@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from forward.credentials.certificates import Certificates, load_client_certificate
 from forward.credentials.entry import Files
 from forward.model.arguments import FilePath
-from forward.model.errors import ConfigError, ForwardError, copy_error
+from forward.model.errors import ConfigError, Forbidden, ForwardError, NotFound, Unauthorized, copy_error
 from forward.model.plan import is_verified
 from forward.model.target import Target
 from forward.model.tls import SECRET_KEYS, Tls
@@ -21,6 +21,13 @@ log = logging.getLogger("forward")
 
 T = TypeVar("T")
 
+GRACE_SECONDS = 30
+"""How long credentials stay in use once their source is gone, which leaves time to create it again."""
+
+
+class _Gone(ConfigError):
+    """A file cannot be opened, or a Secret holds nothing of use."""
+
 
 @dataclass(frozen=True, repr=False)
 class BackendAccess:
@@ -29,6 +36,8 @@ class BackendAccess:
     certificate: str | None
     """The client's, as PEM."""
     authorization: bytes | None
+    loss: ForwardError | None
+    """Set if a file or the Secret is gone, so that a part of this is left over from an earlier load."""
 
 
 class BackendLoader:
@@ -40,17 +49,19 @@ class BackendLoader:
         self._contexts = _LastGood[tuple[Certificates, ssl.SSLContext]](f"certificates for {target}")
         self._tokens = _LastGood[bytes](f"token for {target}")
 
-    def load(self, secret: Mapping[str, str]) -> BackendAccess:
-        """`secret` holds those of `SECRET_KEYS` that the target's Secret has."""
+    def load(self, secret: Mapping[str, str] | ForwardError) -> BackendAccess:
+        """`secret` holds those of `SECRET_KEYS` that the target's Secret has, or says why it has none."""
         context = certificate = authorization = None
         if self._target.scheme == "https":
             certificates, context = self._contexts.update(lambda: self._context(secret))
             certificate = certificates.certificate
         if self._target.token_file:
             authorization = self._tokens.update(self._authorization)
-        return BackendAccess(context, certificate, authorization)
+        return BackendAccess(context, certificate, authorization, self._contexts.loss or self._tokens.loss)
 
-    def _context(self, secret: Mapping[str, str]) -> tuple[Certificates, ssl.SSLContext]:
+    def _context(self, secret: Mapping[str, str] | ForwardError) -> tuple[Certificates, ssl.SSLContext]:
+        if isinstance(secret, ForwardError):
+            raise copy_error(secret)
         certificates, last = self._certificates(secret), self._contexts.value
         if last and last[0] == certificates:
             return last
@@ -69,7 +80,7 @@ class BackendLoader:
     def _certificates(self, secret: Mapping[str, str]) -> Certificates:
         tls = self._tls
         if tls.secret and not secret:
-            raise ConfigError(f"the Secret {tls.secret} has none of {', '.join(SECRET_KEYS)}")
+            raise _Gone(f"the Secret {tls.secret} has none of {', '.join(SECRET_KEYS)}")
         ca = self._read(tls.ca_file, tls.ca)
         certificate, key = self._read(tls.cert_file, tls.cert), self._read(tls.key_file, tls.key)
         if certificate is None:
@@ -92,7 +103,13 @@ class BackendLoader:
     def _read(self, path: FilePath | None, otherwise: str | None) -> str | None:
         if path is None:
             return otherwise
-        if not (text := self._files.read(str(path))).strip():
+        try:
+            text = self._files.read(str(path))
+        except ConfigError as error:
+            if isinstance(error.__cause__, OSError):
+                raise _Gone(error.fact) from None
+            raise
+        if not text.strip():
             raise ConfigError(f"{path} is empty")
         return text
 
@@ -110,16 +127,21 @@ class _LastGood(Generic[T]):
 
     def __init__(self, what: str) -> None:
         self.value: T | None = None
+        self.loss: ForwardError | None = None
+        """Set when the value's source goes. Only a good load clears it, so a broken replacement does not."""
         self._what = what
         self._problem: str | None = None
 
     def update(self, load: Callable[[], T]) -> T:
         try:
-            self.value, self._problem = load(), None
+            self.value, self.loss, self._problem = load(), None, None
         except ForwardError as error:
             if self.value is None:
                 raise
+            if isinstance(error, _Gone | Forbidden | NotFound | Unauthorized):
+                self.loss = copy_error(error)
             if str(error) != self._problem:
                 self._problem = str(error)
-                log.warning("keeping the last good %s: %s", self._what, error)
+                limit = f", for {GRACE_SECONDS} s at most" if self.loss else ""
+                log.warning("keeping the last good %s%s: %s", self._what, limit, error)
         return self.value

@@ -5,12 +5,12 @@ import math
 
 import trio
 
-from forward.concurrency.threads import start_thread
+from forward.concurrency.threads import SharedJob
 from forward.credentials.access import Access
 from forward.credentials.command import Commands
 from forward.credentials.kubeconfig import Kubeconfig
 from forward.credentials.loader import Loader
-from forward.model.errors import CredentialsError, ForwardError
+from forward.model.errors import CredentialsError, ForwardError, copy_error
 from forward.model.spec import ClusterSpec
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,8 @@ class Credentials:
         self._good_until = -math.inf
         self._rejected = False
         self._next_forced = -math.inf
-        self._renewal: _Renewal | None = None
+        self._renewal = SharedJob("forward credentials")
+        self._renewals = 0  # those that ran to their end
         self._last_good: Access | None = None  # the last that the apiserver took, until it refuses them
         self._refused: Access | None = None
         self._refused_until = -math.inf
@@ -44,16 +45,17 @@ class Credentials:
     async def current(self) -> Access:
         """Raises `ConfigError` or `CredentialsError`. Not a checkpoint while the answer is at hand."""
         while self._result is None or trio.current_time() >= self._good_until:
-            renewal = self._renewal = self._renewal or self._start_renewal()
-            await renewal.wait()
-            if renewal.counts and self._result is not None:
+            if not self._renewal.is_running:
+                self._start_renewal()
+            before = self._renewals
+            await self._renewal.wait()
+            if self._renewals > before:
                 break
         if isinstance(self._result, Access):
             is_refused = self._result == self._refused and trio.current_time() < self._refused_until
             return self._last_good if is_refused and self._last_good else self._result
         if isinstance(self._result, ForwardError):
-            # A copy each, or the callers' tracebacks would pile up in one.
-            raise type(self._result)(str(self._result))
+            raise copy_error(self._result)
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
 
     def is_on_trial(self, access: Access) -> bool:
@@ -82,25 +84,22 @@ class Credentials:
 
     async def wait_idle(self) -> None:
         """Wait until no renewal's thread runs. One that all have given up on is ending already."""
-        if self._renewal:
-            await self._renewal.done.wait()
+        await self._renewal.wait()
 
-    def _start_renewal(self) -> "_Renewal":
-        renewal = _Renewal()
+    def _start_renewal(self) -> None:
+        """Its plugin is stopped only when every task that waits for it has been cancelled."""
+        commands = Commands()
         forced = self._rejected and trio.current_time() >= self._next_forced
-        start_thread(
-            lambda: self._loader.load(renewal.commands, forced),
-            lambda result: self._finish(renewal, result, forced),
-            "forward credentials",
+        self._renewal.start(
+            lambda: self._loader.load(commands, forced),
+            lambda result: self._finish(result, commands, forced),
+            on_abandoned=commands.stop,
         )
-        return renewal
 
-    def _finish(self, renewal: "_Renewal", result: Access | BaseException, forced: bool) -> None:
-        self._renewal = None
-        renewal.counts = isinstance(result, Access) or not renewal.commands.stopped
-        renewal.done.set()
-        if not renewal.counts:
-            return
+    def _finish(self, result: Access | BaseException, commands: Commands, forced: bool) -> None:
+        if commands.stopped and not isinstance(result, Access):
+            return  # it failed because we stopped its plugin
+        self._renewals += 1
         now = trio.current_time()
         if forced:
             self._next_forced = now + RECHECK
@@ -109,26 +108,6 @@ class Credentials:
         self._good_until = now + (RECHECK if isinstance(result, Access) else RETRY)
         if self._rejected:
             self._good_until = min(self._good_until, self._next_forced)
-
-
-class _Renewal:
-    """Outlives any one caller's patience, but not that of them all."""
-
-    def __init__(self) -> None:
-        self.commands = Commands()
-        self.done = trio.Event()
-        self.counts = False
-        """Whether it ended by itself, rather than for want of callers."""
-        self._waiting = 0
-
-    async def wait(self) -> None:
-        self._waiting += 1
-        try:
-            await self.done.wait()
-        finally:
-            self._waiting -= 1
-            if not self._waiting and not self.done.is_set():
-                self.commands.stop()
 
 
 def context_names(spec: ClusterSpec) -> list[str]:

@@ -1,6 +1,5 @@
 """What a target says about its HTTP server: the base path, the host, its TLS and its token."""
 
-import math
 import ssl
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -24,7 +23,15 @@ if TYPE_CHECKING:
 
 _WRONG_NAME_CODES = (62, 64)  # OpenSSL's, for a host name and for an address
 _GIVE_NAME = "give the name that it has with --backend-name, `tls.serverName` or Tls(server_name=)"
-_GIVE_AUTHORITY = "give its authority with --backend-ca, `tls.caFile` or Tls(ca_file=)"
+
+
+class UntrustedBackend(TlsError):
+    """A backend's certificate does not lead to an authority that we trust."""
+
+    cure: str | None = (
+        "give its authority with --backend-ca, `tls.caFile` or Tls(ca_file=), "
+        "or accept any with --backend-insecure, `tls.verify: false` or Tls(verify=False)"
+    )
 
 
 class Backend:
@@ -84,7 +91,8 @@ class Backend:
             raise Refused(f"cannot reach {self._target}: {error.fact}", cure=error.cure) from error
 
     def tick(self) -> None:
-        pass
+        if self.credentials:
+            self.credentials.tick()
 
     def close(self) -> None:
         for credentials in (self.credentials, self._public_trust):
@@ -98,7 +106,7 @@ class Backend:
             self._public_trust = self._public_trust or self._credentials_of(
                 replace(self._target, tls=Tls(), token_file=None)
             )
-            context = (await self._public_trust.current(timeouts.connect or math.inf)).tls
+            context = (await self._public_trust.current(timeouts.connect)).tls
         stream = await transport.open(endpoint, timeouts)
         if self._target.scheme == "http":
             return stream
@@ -106,9 +114,11 @@ class Backend:
         try:
             return await start_tls(stream, context, self.server_name(endpoint))
         except TlsError as error:
-            if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
-                error.cure = _GIVE_NAME if cause.verify_code in _WRONG_NAME_CODES else _GIVE_AUTHORITY
-            raise
+            if not isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                raise
+            if cause.verify_code in _WRONG_NAME_CODES:
+                raise TlsError(error.fact, cure=_GIVE_NAME) from cause
+            raise UntrustedBackend(error.fact, cure=error.cure) from cause
 
     def _credentials_of(self, target: Target) -> "BackendCredentials":
         from forward.dial.credentials import BackendCredentials  # most processes never need it

@@ -72,6 +72,8 @@ class PooledRequests:
             self._pools.pop(endpoint).close()
 
     def tick(self) -> None:
+        if self._backend.credentials and self._backend.credentials.problem:
+            self.keep_only(())  # they were opened with credentials that have since been revoked
         late = trio.current_time() - HELD_UP_SECONDS
         held_up = {pool for pool, since in self._unanswered.values() if since < late}
         for pool in self._pools.values():

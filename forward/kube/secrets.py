@@ -1,72 +1,77 @@
 """Secrets by name, kept current in memory: one watch for each, shared by all who use it."""
 
 import base64
-import logging
 from collections.abc import Mapping
 from contextlib import closing
 
 import trio
 
 from forward.kube.client import ApiClient, Object
-from forward.kube.status import is_transient
 from forward.kube.watch import Query, Watch
-from forward.model.errors import ForwardError, NotFound, copy_error
+from forward.model.errors import Forbidden, ForwardError, NotFound, Unauthorized, as_forward_error
 from forward.model.tls import SECRET_KEYS
 
-log = logging.getLogger("forward")
+NAMESPACE_RETRY_SECONDS = 2
+
+Content = Mapping[str, str] | ForwardError
 
 
 class Secret:
-    """Its last content stands while it is deleted or cannot be read, as a pod's mounted copy would."""
+    """Its last content stands while the apiserver is away, but not once it is deleted or forbidden."""
 
-    def __init__(self, namespace: str, name: str) -> None:
+    def __init__(self, namespace: str | None, name: str) -> None:
+        """Without a namespace, it is the context's."""
         self.namespace, self.name = namespace, name
-        self.data: Mapping[str, str] | None = None
-        """A new object after each change."""
+        self.content: Content | None = None
+        """Its data, or why there is none. A new object after each change, and None until `settled`."""
+        self.settled = trio.Event()
         self.users = 0
         self.scope = trio.CancelScope()
-        self._problem: ForwardError | None = None
-        self._settled = trio.Event()
-
-    async def read(self) -> Mapping[str, str]:
-        """The caller bounds the wait."""
-        await self._settled.wait()
-        if self.data is None:
-            assert self._problem
-            raise copy_error(self._problem)
-        return self.data
 
     async def follow(self, api: ApiClient) -> None:
-        query = Query(f"/api/v1/namespaces/{self.namespace}/secrets", self.name)
-        with self.scope, closing(Watch(api, query, _trim)) as watch:
-            while True:
-                try:
-                    await watch.changes()
-                except ForwardError as error:
-                    # An apiserver that has never answered is more likely misconfigured than restarting.
-                    if not (is_transient(error) and api.has_answered):
-                        self._fail(error)
-                    continue
-                if item := next(iter(watch.objects.values()), None):
-                    self.data = self.data if self.data == item["data"] else item["data"]
-                    self._problem = None
-                    self._settled.set()
-                else:
-                    self._fail(NotFound(f"no Secret is named {self.name} in namespace {self.namespace}"))
+        with self.scope:
+            namespace = self.namespace or await self._default_namespace(api)
+            query = Query(f"/api/v1/namespaces/{namespace}/secrets", self.name)
+            absent = NotFound(f"no Secret is named {self.name} in namespace {namespace}")
+            with closing(Watch(api, query, _trim)) as watch:
+                while True:
+                    try:
+                        await watch.changes()
+                    except (Forbidden, Unauthorized) as error:
+                        self._publish(error)
+                    except ForwardError as error:
+                        # An apiserver that has never answered is more likely misconfigured than restarting.
+                        if not (error.is_transient and api.has_answered):
+                            self._note_trouble(error)
+                    else:
+                        item = next(iter(watch.objects.values()), None)
+                        self._publish(item["data"] if item else absent)
 
-    def _fail(self, error: ForwardError) -> None:
-        if self.data is not None and str(error) != str(self._problem):
-            log.warning("keeping the last content of the Secret %s: %s", self.name, error)
-        self._problem = error
-        self._settled.set()
+    async def _default_namespace(self, api: ApiClient) -> str:
+        while True:
+            try:
+                return await api.default_namespace()
+            except Exception as error:
+                self._note_trouble(as_forward_error(error))
+                await trio.sleep(NAMESPACE_RETRY_SECONDS)
+
+    def _note_trouble(self, error: ForwardError) -> None:
+        """For an error that says nothing about the Secret, and so replaces no data."""
+        if not isinstance(self.content, Mapping):
+            self._publish(error)
+
+    def _publish(self, content: Content) -> None:
+        if content != self.content:
+            self.content = content
+        self.settled.set()
 
 
 class Secrets:
     def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
         self.api, self.nursery = api, nursery
-        self._secrets: dict[tuple[str, str], Secret] = {}
+        self._secrets: dict[tuple[str | None, str], Secret] = {}
 
-    def hold(self, namespace: str, name: str) -> Secret:
+    def hold(self, namespace: str | None, name: str) -> Secret:
         if (secret := self._secrets.get((namespace, name))) is None:
             secret = self._secrets[namespace, name] = Secret(namespace, name)
             self.nursery.start_soon(secret.follow, self.api)

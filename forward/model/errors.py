@@ -42,6 +42,12 @@ class ConfigError(ForwardError):
     """An argument, config file or kubeconfig is wrong. Trying again will not help."""
 
     reason = "config"
+    key: str | None = None
+    """From a forwarder: the key of its forward that is wrong, such as `protocol` or `options.text`."""
+
+    def __init__(self, fact: object = "", *, cure: str | None = None, key: str | None = None) -> None:
+        super().__init__(fact, cure=cure)
+        self.key = key
 
 
 class NeedsRelay(ConfigError):
@@ -206,7 +212,7 @@ def copy_error(error: E, suffix: str = "", *, cure: str | None = None) -> E:
     return fresh
 
 
-def as_forward_error(error: Exception) -> ForwardError:
+def as_forward_error(error: BaseException) -> ForwardError:
     """For a task that all connections share, and that must outlive anything, such as an import that fails."""
     if isinstance(error, ForwardError):
         return error

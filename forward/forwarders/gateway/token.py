@@ -9,9 +9,7 @@ import re
 import time
 from pathlib import Path
 
-import trio
-
-from forward.concurrency.threads import start_thread
+from forward.concurrency.threads import SharedJob
 from forward.model.errors import ConfigError
 from forward.text.files import read_text
 
@@ -28,7 +26,7 @@ class Token:
         self._path = path
         self._digest: bytes | None = _read_digest(path)
         self._read_at = time.monotonic()
-        self._refreshed: trio.Event | None = None
+        self._reading = SharedJob("forward token")
 
     def is_login(self, user: bytes, password: bytes) -> bool:
         """Either half may hold the token, since `http://TOKEN@host` makes it the user."""
@@ -48,32 +46,21 @@ class Token:
 
     async def refresh(self) -> None:
         self.refresh_soon()
-        if self._refreshed is not None:
-            await self._refreshed.wait()
+        await self._reading.wait()
 
     def refresh_soon(self) -> None:
         """For the connections that are open already. One thread reads the file for all who ask."""
-        if self._refreshed is None and time.monotonic() - self._read_at >= RECHECK_SECONDS:
-            refreshed = trio.Event()
-
-            def finish(_: object) -> None:
-                self._refreshed = None
-                refreshed.set()
-
-            start_thread(self._reload, finish, "forward token")
-            self._refreshed = refreshed
+        if not self._reading.is_running and time.monotonic() - self._read_at >= RECHECK_SECONDS:
+            self._reading.start(lambda: _read_digest(self._path), self._take)
 
     def _matches(self, offered: bytes) -> bool:
         # Digests are all of one length, so the comparison's time tells nothing.
         return hmac.compare_digest(hashlib.sha256(offered).digest(), self._digest or b"")
 
-    def _reload(self) -> None:
-        try:
-            self._digest = _read_digest(self._path)
-        except ConfigError as error:
-            if self._digest:
-                log.warning("the gateway refuses every client for now: %s", error)
-            self._digest = None
+    def _take(self, result: bytes | BaseException) -> None:
+        if isinstance(result, BaseException) and self._digest:
+            log.warning("the gateway refuses every client for now: %s", result)
+        self._digest = result if isinstance(result, bytes) else None
         self._read_at = time.monotonic()
 
 

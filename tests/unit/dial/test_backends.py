@@ -3,7 +3,9 @@
 import contextlib
 import json
 import logging
+import math
 import os
+import re
 import ssl
 import sys
 import threading
@@ -26,6 +28,7 @@ from tests.support.apiserver import Apiserver
 from tests.support.backends import Issuer, secret
 from tests.support.credentials import replace_file
 from tests.support.exchange import web
+from tests.support.scripted import cluster_of
 from tests.support.styles import leaving_nothing
 from tests.support.waiting import wait_until
 
@@ -111,7 +114,7 @@ def test_files_rotate_under_a_busy_connection_and_a_half_done_change_loses_nothi
     ]
 
 
-def test_a_secret_is_waited_for_followed_and_outlived_with_one_watch(api, seen, caplog):
+def test_a_secret_is_waited_for_followed_and_briefly_outlived_with_one_watch(api, seen, caplog):
     one, other = rest(Tls(secret="client")), rest(Tls(secret="client"), transport="portforward")
     with pytest.raises(forward.NotFound, match="no Secret is named client in namespace default"):
         seen(one)
@@ -121,7 +124,7 @@ def test_a_secret_is_waited_for_followed_and_outlived_with_one_watch(api, seen, 
     api.call(api.put, secret("client", BOB, "default"))
     wait_until(lambda: seen(one) == seen(other) == "bob")
     api.call(api.delete, "secrets", "client")
-    wait_until(lambda: "keeping the last content of the Secret client" in caplog.text)
+    wait_until(lambda: "for 30 s at most: no Secret is named client" in caplog.text)
     assert seen(one) == "bob"
     assert [each.query["fieldSelector"] for each in api.seen("list", "secrets")] == ["metadata.name=client"]
 
@@ -284,7 +287,7 @@ def test_a_file_that_hangs_is_a_timeout(seen, tmp_path):
     )
 
 
-def test_httpx_sends_credentials_and_warns_once_of_what_it_does_not_verify(cluster, token, caplog):
+def test_httpx_sends_credentials_and_verifies_unless_told_not_to(cluster, token, caplog):
     def get(port, **options):
         with httpx.Client(transport=forward.httpx.Transport(cluster, **options)) as client:
             return [client.get(f"https://rest.default.svc:{port}/").json() for _ in range(2)][1]
@@ -292,9 +295,105 @@ def test_httpx_sends_credentials_and_warns_once_of_what_it_does_not_verify(clust
     answer = get(443, tls=AS_ALICE, token_file=token)
     assert (answer["caller"], answer["authorization"]) == ("alice", "Bearer sesame")
     assert (get(444, tls=Tls(verify=False))["caller"], caplog.messages) == (None, [])
-    get(444)
-    [warning] = caplog.messages
-    assert "rest.default.svc is not verified" in warning and "Tls(verify=False)" in warning
+    with pytest.raises(httpx.ConnectError, match=r"not trusted.*tls=forward.Tls\(ca_file=.*verify=False"):
+        get(444)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("alias", "localhost"), ("by-hand", "by-hand.default.svc")])
+async def test_https_to_what_is_not_a_pod_is_verified(kind, name, monkeypatch, tmp_path, nursery):
+    serve = partial(trio.serve_tcp, ISSUER.scripted_pod(name, ssl.CERT_NONE), 0, host="127.0.0.1")
+    port = (await nursery.start(serve))[0].socket.getsockname()[1]
+
+    async def get(tls=None):
+        async with cluster_of() as (api, cluster):
+            spec = {"type": "ExternalName", "externalName": name} if kind == "alias" else {}
+            api.put(
+                {"kind": "Service", "metadata": {"name": kind}, "spec": spec | {"ports": [{"port": port}]}}
+            )
+            metadata = {"name": "own", "labels": {"kubernetes.io/service-name": kind}}
+            where = {"ports": [{"port": port}], "endpoints": [{"addresses": ["127.0.0.1"]}]}
+            api.put({"kind": "EndpointSlice", "metadata": metadata, "addressType": "IPv4"} | where)
+            try:
+                target = Target.service(kind, scheme="https", transport="direct", tls=tls)
+                return (await cluster.request("GET", target)).json()["server"]
+            except forward.TlsError as error:
+                return str(error)
+
+    assert re.match(f"TLS to {name} failed: .*not trusted.*--backend-ca.*--backend-insecure", await get())
+    assert "--backend-name" in await get(Tls(ISSUER.pem, "other.example.com"))
+    assert await get(Tls(verify=False)) == name
+    monkeypatch.setenv("SSL_CERT_FILE", str(replace_file(tmp_path / "system.pem", ISSUER.pem)))
+    assert await get() == name
+
+
+@contextlib.asynccontextmanager
+async def guarded(tls, **options):
+    """A listener for a backend that asks for a certificate but does not insist, and its open connections."""
+    pod, connections = ISSUER.scripted_pod("web.default.svc", ssl.CERT_OPTIONAL), []
+
+    async def handler(stream):
+        connections.append(stream)
+        await pod(stream)
+        connections.remove(stream)
+
+    async with cluster_of(handler) as (api, cluster):
+        api.put(secret("client", ALICE, "default"))
+        target = Target.service("web", port=80, scheme="https", tls=tls, **options)
+
+        async def caller():
+            try:
+                return (await cluster.request("GET", target)).json()["caller"]
+            except forward.ForwardError as error:
+                return str(error)
+
+        async with cluster.forward_http(target):
+            assert await caller() == "alice"
+            yield api, caller, connections
+
+
+@pytest.mark.parametrize("source", ["secret", "emptied secret", "key file", "ca file", "token file"])
+async def test_what_is_deleted_serves_for_30_seconds_more_and_again_once_it_is_back(
+    mock_clock, source, tmp_path, token
+):
+    key, ca = (replace_file(tmp_path / name, ALICE[name]) for name in ("tls.key", "ca.crt"))
+    file = {"key file": key, "ca file": ca, "token file": token}.get(source)
+    tls = Tls(ca_file=ca, cert=ALICE["tls.crt"], key_file=key) if file else Tls(secret="client")
+    async with guarded(tls, token_file=token) as (api, caller, connections):
+        if file:
+            file.rename(tmp_path / "away")
+        elif source == "secret":
+            api.delete("secrets", "client")
+        else:
+            api.put(secret("client", {}, "default"))
+        await trio.sleep(29)  # with no request, which must not be what starts the clock
+        assert await caller() == "alice" and connections
+        await trio.sleep(6)
+        assert not connections
+        assert (str(file) if file else "Secret") in await caller()
+        if file:
+            (tmp_path / "away").rename(file)
+        else:
+            api.put(secret("client", ALICE, "default"))
+        await trio.sleep(2)
+        assert await caller() == "alice"
+
+
+async def test_a_secret_that_is_created_again_in_time_is_never_missed_unless_it_is_broken(mock_clock):
+    async with guarded(Tls(secret="client")) as (api, caller, _):
+        for content, expected in [(BOB, "bob"), (BOB | {"tls.key": "junk"}, "no Secret is named client")]:
+            api.delete("secrets", "client")
+            await trio.sleep(20)
+            api.put(secret("client", content, "default"))
+            await trio.sleep(20)
+            assert expected in await caller()
+
+
+@pytest.mark.parametrize(("status", "expected"), [(403, 'resource "secrets"'), (503, "alice")])
+async def test_a_lost_right_revokes_a_secret_and_an_outage_does_not(mock_clock, status, expected):
+    async with guarded(Tls(secret="client")) as (api, caller, _):
+        api.fail(status, None, "secrets", times=math.inf)
+        await trio.sleep(50)
+        assert expected in await caller()
 
 
 def test_a_secret_that_may_only_be_got_is_polled(api, seen):
