@@ -3,9 +3,10 @@
 import re
 from functools import partial
 
-from forward.forwarders.gateway import addresses, browsers
+from forward.forwarders.gateway import addresses
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
+from forward.forwarders.http import browsers
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.forwarder import to_origin_form
 from forward.http.messages import Header, Headers, Request, end_to_end, header, without
