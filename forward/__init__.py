@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from forward.model.errors import Unauthorized as Unauthorized
     from forward.model.errors import Unavailable as Unavailable
     from forward.model.errors import Unsupported as Unsupported
+    from forward.model.filter import PodPort as PodPort
     from forward.model.spec import ForwardSpec as ForwardSpec
     from forward.model.target import Target as Target
     from forward.model.tls import Tls as Tls
@@ -64,6 +65,7 @@ else:
         "manifests.publish": "reconcile_ingress",
         "net.proxy_env": "read_proxy_vars_from_env",
         "net.pump": "pump",
+        "model.filter": "PodPort",
         "model.spec": "ForwardSpec",
         "model.target": "Target",
         "model.tls": "Tls",

@@ -16,6 +16,7 @@ from forward.dial.dialers import Dialers
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
 from forward.model.errors import ClientCut, ConfigError, ForwardError, printable
+from forward.model.filter import DefaultPort, Filter, Objection, with_filter
 from forward.model.spec import ForwardSpec, clusters_needed
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
@@ -106,6 +107,17 @@ class Context:
             more = f" (no more is logged for up to {LOG_SECONDS} s)" if self._logged == LOG_LINES else ""
             extra = {"forward": self.spec.name, "reason": error.reason}
             log.warning("%s: %s%s", self.spec.name, printable(str(error)), more, extra=extra)
+
+    def restrict(
+        self,
+        target: Target,
+        objection: Objection,
+        *,
+        default_port: DefaultPort | None = None,
+        needs_pods: bool = True,
+    ) -> Target:
+        """A copy of the target that leads only to those ports of pods for which `objection` returns None."""
+        return with_filter(target, Filter(objection, default_port, needs_pods))
 
     async def open_stream(self, target: Target | None = None) -> Stream:
         """Connect to the forward's target, or to another."""

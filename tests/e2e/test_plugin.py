@@ -34,12 +34,8 @@ def installed(tmp_path):
         "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".format_map(project)
     )
     [(group, points)] = project["entry-points"].items()
-    lines = [
-        f"{name} = {value}"
-        for name, value in (
-            points | {"broken": "banner:Broken", "lookup": "banner:Lookup", "tail": "banner:Tail"}
-        ).items()
-    ]
+    points |= {name.lower(): f"banner:{name}" for name in ("Broken", "Lookup", "Tail", "Switchboard")}
+    lines = [f"{name} = {value}" for name, value in points.items()]
     (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *lines]))
     (info.parent / "banner.py").write_text("".join(examples("plugins.md", "python")) + OTHERS)
     return {"PYTHONPATH": info.parent}
@@ -72,6 +68,16 @@ def test_a_plug_in_sends_requests_and_its_log_lines_appear(forward, installed, t
     running.process.wait_for_log(
         '"level": "info", "message": "lookup: /orders gave 200", "forward": "lookup"'
     )
+
+
+def test_a_plug_in_restricts_the_targets_that_its_clients_choose(forward, installed, tmp_path):
+    config = {"forwards": [{"name": "any", "listen": 0, "protocol": "switchboard"}]}
+    running = Running(forward, tmp_path, config, env=installed)
+    with connect(running.port("any"), b"app 7001\n") as connection:
+        assert read_until(connection).startswith(b"app-")
+    with pytest.raises(ConnectionResetError), connect(running.port("any"), b"web 80\n") as refused:
+        refused.recv(1)
+    running.process.wait_for_log(r"port 8080 of pod/web-\S+ is not one of the app's")
 
 
 def test_check_asks_the_plug_in_and_knows_it_only_when_installed(forward, installed, tmp_path):
