@@ -4,7 +4,7 @@ import gc
 import os
 import resource
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
@@ -13,6 +13,7 @@ import trio
 
 from forward.cli import heap
 from forward.concurrency.nurseries import open_background
+from forward.concurrency.signals import Signals, is_ignored, receive_signals
 from forward.model.errors import ConfigError
 from forward.model.spec import MEMORY_BUDGET, parse_size
 from forward.net.budget import budget
@@ -20,7 +21,6 @@ from forward.net.sockets import describe
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-Signals = AsyncIterator[int]
 
 WANTED_DESCRIPTORS = 65536
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -40,7 +40,8 @@ def interrupt_on_sigterm() -> None:
     def interrupt(number: int, _frame: object) -> None:
         raise Interrupted(number)
 
-    signal.signal(signal.SIGTERM, interrupt)
+    if not is_ignored(signal.SIGTERM):
+        signal.signal(signal.SIGTERM, interrupt)
 
 
 def _set_budget(ctx: click.Context, param: click.Parameter, size: str) -> None:
@@ -113,7 +114,7 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
             if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
                 child.send_signal(number)
 
-    with trio.open_signal_receiver(*_PASSED_ON) as signals:
+    with receive_signals(*_PASSED_ON) as signals:
         try:
             child = await trio.lowlevel.open_process(command, env={**os.environ, **environment})
         except OSError as error:

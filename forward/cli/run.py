@@ -2,24 +2,29 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
 from forward.cli import logs, options
-from forward.cli.arguments import KubectlCommand
-from forward.cli.process import run_server
+from forward.cli.arguments import CommandRunner
+from forward.cli.process import interruptibly, run_child, run_server
+from forward.concurrency.nurseries import open_background
+from forward.concurrency.signals import receive_signals
 from forward.model.errors import printable
 from forward.model.spec import ClusterSpec
 
 if TYPE_CHECKING:
     from forward.daemon.serve import Display
+    from forward.daemon.source import Source
 
 
-@click.command(cls=KubectlCommand)
+@click.command(cls=CommandRunner)
 @click.option("-f", "--file", required=True, type=click.Path(), help="The config file, YAML or JSON.")
 @click.option("--check", is_flag=True, help="Validate the file and exit. Needs no cluster.")
 @click.option(
@@ -27,20 +32,27 @@ if TYPE_CHECKING:
     type=options.one_of("text", "json"),
     help="Log lines in this format. Default: a live table on a terminal, else text.",
 )
+@options.duration_option("--pod-running-timeout", "1m", "How long COMMAND waits for the required forwards.")
 @options.cluster_options
-def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) -> None:
+def run(
+    file: str, check: bool, log_format: str | None, pod_running_timeout: float, cluster: ClusterSpec
+) -> None:
     """Run the forwards of a config file, and follow its changes.
 
     \b
     Examples:
       forward run -f forward.yaml
       forward run -f forward.yaml --check
+      forward run -f forward.yaml -- ./migrate
     """
     # Not at the top, since `forward --help` imports this module.
     from forward.daemon.source import Source
 
     source = Source(file)
+    command = click.get_current_context().meta["command"]
     if check:
+        if command:
+            raise click.UsageError("--check runs no command; drop one of the two")
         config = source.load().with_relay(cluster.relay)
         click.echo(f"{printable(file)} is valid: {len(config.forwards)} forward(s)")
         return
@@ -48,8 +60,28 @@ def run(file: str, check: bool, log_format: str | None, cluster: ClusterSpec) ->
 
     if log_format == "json":
         logs.handler.setFormatter(logs.JsonFormatter())
+    if command:
+        sys.exit(run_server(_serve_command, source, cluster, command, pod_running_timeout))
     with _live_table() if log_format is None and _has_terminal() else nullcontext() as display:
         run_server(serve, source, cluster, display)
+
+
+async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[str], timeout: float) -> int:
+    """Serve for as long as `command` runs, and return its status."""
+    from forward.cli.serve import port_variables
+    from forward.daemon.serve import open_daemon
+
+    with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
+        async with open_daemon(source, cluster) as daemon:
+            engine = daemon.state.engine
+            async with open_background() as nursery:
+                nursery.start_soon(daemon.run)
+                await interruptibly(signals, partial(daemon.wait_ready, timeout))
+                status = await run_child(command, port_variables(engine))
+            daemon.state.stopping.set()
+            engine.stop(daemon.state.config.shutdown.drain, patient=False)
+            await interruptibly(signals, engine.wait_drained)
+    return status
 
 
 def _has_terminal() -> bool:

@@ -4,10 +4,9 @@ import signal
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-import trio
-
 from forward.cli.process import interruptibly, run_child, unless_signalled
 from forward.cli.stdout import announce
+from forward.concurrency.signals import receive_signals
 from forward.dial.clusters import ClusterSpecs
 from forward.engine import Engine, open_engine
 from forward.model.spec import Shutdown
@@ -25,7 +24,7 @@ async def serve_forwards(
     """
     # A signal is how a plain forward ends. With a command, it may keep the command's work from being done.
     wait_for = interruptibly if command else unless_signalled
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_engine(clusters) as engine:
             lines = await wait_for(signals, partial(start, engine))
             if lines is None:
@@ -33,12 +32,15 @@ async def serve_forwards(
             announce(lines, err=command is not None)
             status, patient = 0, False
             if command:
-                ports = [str(forward.listener.port) for forward in engine.forwards.values()]
-                status = await run_child(
-                    command, {"FORWARD_LOCAL_PORT": ports[0], "FORWARD_LOCAL_PORTS": " ".join(ports)}
-                )
+                status = await run_child(command, port_variables(engine))
             else:
                 patient = await anext(signals) == signal.SIGTERM
             engine.stop(drain, patient=patient)
             await wait_for(signals, engine.wait_drained)
     return status
+
+
+def port_variables(engine: Engine) -> dict[str, str]:
+    """Tells a command the local TCP ports."""
+    ports = [str(each.listener.port) for each in engine.forwards.values() if each.spec.listen.path is None]
+    return {"FORWARD_LOCAL_PORT": "".join(ports[:1]), "FORWARD_LOCAL_PORTS": " ".join(ports)}

@@ -15,6 +15,7 @@ import trio
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.process import run_server, unless_signalled
+from forward.concurrency.signals import receive_signals
 from forward.dial.dialers import open_dialers
 from forward.model.errors import ClientCut, ConfigError, Cut
 from forward.model.names import target_for_host
@@ -67,7 +68,7 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
 
 async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool | None:
     """True after a clean end. A signal is a cut that needs no message: ssh ends its proxy with SIGHUP."""
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with receive_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         return await unless_signalled(signals, partial(_connect, cluster, target, timeouts))
 
 

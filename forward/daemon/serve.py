@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.concurrency.signals import Signals, receive_signals
 from forward.concurrency.threads import in_thread
 from forward.daemon.ingress import IngressKeeper
 from forward.daemon.missing import report_missing_hostnames, report_missing_targets
@@ -16,13 +17,16 @@ from forward.daemon.monitor import monitor_clusters
 from forward.daemon.reload import Reloader
 from forward.daemon.source import Source
 from forward.daemon.state import State
+from forward.daemon.status import objections
 from forward.engine import open_engine
+from forward.model.errors import ForwardError, Timeout
 from forward.model.spec import ClusterSpec
 
 log = logging.getLogger("forward")
 
 Display = Callable[[State], Awaitable[None]]
 
+READY_POLL_SECONDS = 0.05
 _STDERR = 2
 
 
@@ -45,7 +49,17 @@ class Daemon:
         engine.stop(shutdown.drain, patient=self._signal not in (signal.SIGINT, signal.SIGHUP))
         await engine.wait_drained()
 
-    async def obey(self, signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
+    async def wait_ready(self, timeout: float) -> None:
+        """Return once `/readyz` would pass. A `timeout` of 0 is no limit."""
+        started = trio.current_time()
+        while reasons := objections(self.state):
+            if self.state.stopping.is_set():
+                raise ForwardError("told to quit before the required forwards were ready")
+            if timeout and trio.current_time() - started > timeout:
+                raise Timeout(f"not ready after {timeout:g} s: {'; '.join(reasons)}")
+            await trio.sleep(READY_POLL_SECONDS)
+
+    async def obey(self, signals: Signals, everything: trio.CancelScope) -> None:
         had_terminal = os.isatty(_STDERR)
         async for number in signals:
             # SIGHUP asks for a reload, but a terminal that closes sends it too. That leaves nobody to stop
@@ -75,7 +89,7 @@ async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Dae
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
     """Be the process. Only a config that is wrong at the start raises."""
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with receive_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:
             nursery.start_soon(daemon.obey, signals, nursery.cancel_scope)
             if display:

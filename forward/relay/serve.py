@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.concurrency.signals import receive_signals
 from forward.model.spec import Listen
 from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
@@ -47,7 +48,7 @@ async def serve(policy: Policy, limits: Limits, port: int, admin: Listen | None,
                 patience.relative_deadline = drain
                 server.drain()
 
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_server(policy, limits) as server, open_background() as nursery:
             # Loopback alone, so that the only way in is a port-forward. In a drain it stays open, to resume.
             listener = Listener(Listen(port, ("127.0.0.1",)), nursery, server.accept)

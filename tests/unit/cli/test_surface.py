@@ -31,7 +31,7 @@ SURFACE = {
     "tcp": PORTS,
     "http": f"{PORTS} {BACKEND} --access-log --forwarded-headers",
     "stdio": f"{TARGET} {PODS} remote --connect-timeout --half-close-timeout",
-    "run": f"{KUBECTL} -f --file --check --log-format",
+    "run": f"{KUBECTL} -f --file --check --log-format --pod-running-timeout",
     "discover": f"{KUBECTL} -l --selector",
     "hosts": "-f --file --write --remove -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
