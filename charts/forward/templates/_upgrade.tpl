@@ -23,13 +23,14 @@ argocd.argoproj.io/sync-options: PruneLast=true
 {{- end -}}
 {{- end }}
 
-{{/* Given {root, name, account}: a JSON list of what pods of that revision name use. */}}
+{{/* A JSON list of what this revision's pods use. */}}
 {{- define "forward.uses" -}}
-{{- $home := .root.Release.Namespace -}}
-{{- $uses := list (printf "ConfigMap/%s/%s" $home .name) -}}
-{{- if .root.Values.serviceAccount.create }}{{ $uses = append $uses (printf "ServiceAccount/%s/%s" $home .account) }}{{ end -}}
-{{- range $namespace, $_ := ternary (include "forward.rulesByNamespace" .root | fromJson) dict .root.Values.rbac.create -}}
-  {{- $role := include "forward.role" (dict "name" $.name "namespace" $namespace "home" $home) | fromJson -}}
+{{- $home := .Release.Namespace -}}
+{{- $name := include "forward.revisionName" . -}}
+{{- $uses := list (printf "ConfigMap/%s/%s" $home $name) -}}
+{{- if .Values.serviceAccount.create }}{{ $uses = append $uses (printf "ServiceAccount/%s/%s" $home (include "forward.serviceAccountName" .)) }}{{ end -}}
+{{- range $namespace, $_ := ternary (include "forward.rulesByNamespace" . | fromJson) dict .Values.rbac.create -}}
+  {{- $role := include "forward.role" (dict "name" $name "namespace" $namespace "home" $home) | fromJson -}}
   {{- range list "" "Binding" }}{{ $uses = append $uses (printf "%s%s/%s/%s" $role.kind . $role.namespace $role.name) }}{{ end -}}
 {{- end -}}
 {{- toJson $uses -}}
@@ -37,23 +38,13 @@ argocd.argoproj.io/sync-options: PruneLast=true
 
 {{/* A JSON list of what the pods that run now may use. It is empty with no cluster, as in `helm template`. */}}
 {{- define "forward.inUse" -}}
-{{- $name := include "forward.fullname" . -}}
 {{- $inUse := list -}}
-{{- with $live := and .Release.IsUpgrade (lookup "apps/v1" "Deployment" .Release.Namespace $name) -}}
+{{- with and .Release.IsUpgrade (lookup "apps/v1" "Deployment" .Release.Namespace (include "forward.fullname" .)) -}}
   {{- $annotations := .metadata.annotations | default dict -}}
   {{- $status := .status | default dict -}}
-  {{- if hasKey $annotations "kube-forward/uses" -}}
-    {{- $inUse = get $annotations "kube-forward/uses" | splitList " " -}}
-    {{- if or (ne (int $status.observedGeneration) (int .metadata.generation)) (ne (int $status.updatedReplicas) (int $status.replicas)) -}}
-      {{- $inUse = get $annotations "kube-forward/keeps" | splitList " " | concat $inUse -}}
-    {{- end -}}
-  {{- else -}}
-    {{- /* The chart's first version kept no list, and named all after the Deployment. Its config tells where. */ -}}
-    {{- with (lookup "v1" "ConfigMap" $.Release.Namespace $name).data -}}
-      {{- $values := set (deepCopy $.Values) "forwards" (get . "forward.yaml" | fromYaml).forwards -}}
-      {{- $then := merge (dict "Values" $values) (omit $ "Values") -}}
-      {{- $inUse = include "forward.uses" (dict "root" $then "name" $name "account" $live.spec.template.spec.serviceAccountName) | fromJsonArray -}}
-    {{- end -}}
+  {{- $inUse = get $annotations "kube-forward/uses" | splitList " " -}}
+  {{- if or (ne (int $status.observedGeneration) (int .metadata.generation)) (ne (int $status.updatedReplicas) (int $status.replicas)) -}}
+    {{- $inUse = get $annotations "kube-forward/keeps" | splitList " " | concat $inUse -}}
   {{- end -}}
 {{- end -}}
 {{- compact $inUse | uniq | toJson -}}

@@ -1,7 +1,6 @@
 {{- if not .Values.sidecar.enabled }}
 {{- /* _upgrade.tpl says what these are for. */}}
-{{- $revision := dict "root" . "name" (include "forward.revisionName" .) "account" (include "forward.serviceAccountName" .) }}
-{{- $uses := include "forward.uses" $revision | fromJsonArray }}
+{{- $uses := include "forward.uses" . | fromJsonArray }}
 {{- $keeps := list }}
 {{- range $key := include "forward.inUse" . | fromJsonArray }}
   {{- with and (not (has $key $uses)) (include "forward.liveObject" (dict "root" $ "key" $key)) }}
