@@ -1,7 +1,7 @@
 """The library under trio: `connect()`, and what it yields."""
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -131,13 +131,18 @@ class Cluster:
         port: int = 0,
         host: str = "127.0.0.1",
         timeout: float | None = DEFAULT_TIMEOUT,
+        allow_origins: Collection[str] = (),
     ) -> AbstractAsyncContextManager[LocalPort]:
-        """As `forward_tcp`, but it spreads HTTP requests over the pods."""
-        return self._forward("http", target, Listen(port, (host,)), seconds(timeout))
+        """As `forward_tcp`, but it spreads HTTP requests over the pods.
+
+        If the target has credentials, web pages may use the port only from `allow_origins`.
+        """
+        listen = Listen(port, (host,))
+        return self._forward("http", target, listen, seconds(timeout), allowOrigins=allow_origins)
 
     @asynccontextmanager
     async def _forward(
-        self, protocol: str, target: Target, listen: Listen, timeout: float
+        self, protocol: str, target: Target, listen: Listen, timeout: float, **options: object
     ) -> AsyncIterator[LocalPort]:
         check_target(target)
         check_type("host", listen.hosts[0], str, "an address as text")
@@ -147,7 +152,12 @@ class Cluster:
         target = like_kubectl(target) if protocol == "tcp" else target
         name = f"{target} #{next(self._numbers)}"
         spec = ForwardSpec(
-            name, listen=listen, protocol=protocol, target=target, timeouts=Timeouts(connect=timeout)
+            name,
+            listen=listen,
+            protocol=protocol,
+            target=target,
+            timeouts=Timeouts(connect=timeout),
+            options=options,
         )
         with self._lifetime.scope():
             self._lifetime.dialer(target)  # refuses a wrong target before a port is bound

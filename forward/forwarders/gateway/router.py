@@ -6,7 +6,7 @@ from functools import partial
 from forward.forwarders.gateway import addresses
 from forward.forwarders.gateway.policy import Policy
 from forward.forwarders.gateway.token import Token
-from forward.forwarders.http import browsers
+from forward.forwarders.http.browsers import foreign_page
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.forwarder import to_origin_form
 from forward.http.messages import Header, Headers, Request, end_to_end, header, without
@@ -57,7 +57,7 @@ class GatewayRouter:
         host, port = addresses.parse_authority(request.target)
         if port is None:
             raise Rejection("CONNECT needs a port, as in web.default.svc:80")
-        browsers.refuse_other_origins(request.headers, request.target)
+        _refuse_other_origins(request.headers, request.target)
         return addresses.cluster_host(host, port)
 
     def _by_url(self, request: Request) -> Target:
@@ -66,14 +66,14 @@ class GatewayRouter:
         to_origin_form(request)
         authority = header(request.headers, b"host") or b""
         host, port = addresses.parse_authority(authority)
-        browsers.refuse_other_origins(request.headers, authority)
+        _refuse_other_origins(request.headers, authority)
         if is_https:
             return addresses.cluster_host(host, port or 443, "https")
         return addresses.cluster_host(host, port or 80)
 
     def _by_browser_host(self, request: Request, authority: bytes, host: str) -> Target:
         """The whole path is the app's, so its pages cannot reach the proxy paths."""
-        browsers.refuse_other_origins(request.headers, authority)
+        _refuse_other_origins(request.headers, authority)
         self._authenticate(request, 401, _AS_APP)
         return addresses.browser_host(host)
 
@@ -82,8 +82,8 @@ class GatewayRouter:
             raise Rejection(
                 f"the gateway does not answer to the host {host[:260]}; call it localhost or 127.0.0.1", 403
             )
-        browsers.refuse_other_origins(request.headers, authority)
-        browsers.refuse_pages(request.headers)
+        _refuse_other_origins(request.headers, authority)
+        _refuse_pages(request.headers)
         self._authenticate(request, 401, _AS_API)
         target, prefix, request.target = addresses.proxy_path(request.target)
         request.headers = [item for item in request.headers if not _is_api_credential(item)]
@@ -99,6 +99,26 @@ class GatewayRouter:
             where = "the proxy's password" if status == 407 else "a bearer token, or as the password"
             raise Rejection(f"the gateway needs its token; send it as {where}", status, [challenge])
         request.headers = [item for item in request.headers if item not in shown]
+
+
+def _refuse_other_origins(headers: Headers, authority: bytes) -> None:
+    if page := foreign_page(headers, authority):
+        raise Rejection(
+            f"the gateway refuses a request from a page of {page};"
+            " to open this address, paste it into the address bar",
+            403,
+        )
+
+
+def _refuse_pages(headers: Headers) -> None:
+    """Under the proxy paths all apps have one origin, so any one's script could reach all the others."""
+    site = header(headers, b"sec-fetch-site")
+    # WebSocket libraries send an `Origin` too.
+    is_browser = (header(headers, b"user-agent") or b"").startswith(b"Mozilla/")
+    if site not in (None, b"none") or (is_browser and header(headers, b"origin")):
+        raise Rejection(
+            "a web page may not use the proxy paths; browse to SERVICE.NAMESPACE.localhost on this port", 403
+        )
 
 
 def _is_api_credential(item: Header) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import trio
 
 from forward.forwarders.context import Context
+from forward.forwarders.http.browsers import BrowserGuard
 from forward.forwarders.http.downstream import Downstream
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.forwarders.http.handler import Handler, Router
@@ -16,6 +17,7 @@ from forward.forwarders.registry import read_options
 from forward.http.messages import Request, end_to_end, header, without
 from forward.http.server import lingering_close
 from forward.model.errors import ConfigError, ForwardError
+from forward.model.plan import has_credentials
 from forward.model.spec import ForwardSpec
 from forward.model.target import Target
 from forward.net.sockets import SocketStream
@@ -54,13 +56,14 @@ class HttpServer:
 
 class HttpForwarder(HttpServer):
     def __init__(self, spec: ForwardSpec) -> None:
-        options = read_options(spec, {"accessLog": False, "forwardedHeaders": False})
+        options = read_options(spec, {"accessLog": False, "allowOrigins": (), "forwardedHeaders": False})
         if not spec.targets:
             raise ConfigError("an http forward needs a target or routes")
         super().__init__(self._route, log_access=options["accessLog"])
         self._target = spec.target
         self._routes = Routes(spec.routes) if spec.routes else None
         self._adds_forwarded = options["forwardedHeaders"]
+        self._browsers = BrowserGuard(spec, options["allowOrigins"])
 
     def _route(self, request: Request, client: Stream) -> Target:
         if request.method == b"CONNECT":
@@ -70,6 +73,12 @@ class HttpForwarder(HttpServer):
             to_origin_form(request)
         if self._adds_forwarded:
             _add_forwarded(request, client)
+        target = self._pick_target(request)
+        if has_credentials(target):
+            self._browsers.check(request.headers, client)
+        return target
+
+    def _pick_target(self, request: Request) -> Target:
         if self._routes and (
             match := self._routes.match(host_name(header(request.headers, b"host")), request.target)
         ):
