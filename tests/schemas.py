@@ -84,7 +84,11 @@ def values_schema():
         tokenFile={"type": ["string", "null"]},
         transport=one_of("auto", "portforward", "relay", "proxy"),
     )
-    options = [options_for("tcp"), options_for("http", accessLog=FLAG, forwardedHeaders=FLAG), gateway]
+    options = [
+        options_for("tcp"),
+        options_for("http", accessLog=FLAG, allowOrigins=TEXTS, forwardedHeaders=FLAG),
+        gateway,
+    ]
     relay = TEXT | {"pattern": "^$|" + config["Cluster"]["properties"]["relay"]["pattern"]}
     domain = TEXT | {"pattern": "^$|" + config["Cluster"]["properties"]["clusterDomain"]["pattern"]}
     cluster = section(
@@ -102,6 +106,7 @@ def values_schema():
         namespace=TEXT | {"pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"},
         **dict.fromkeys(["apiGroups", "resources", "resourceNames", "verbs"], TEXTS),
     )
+    peers = MAPS | {"type": ["array", "null"]}
     values = section(
         image=section(
             repository=TEXT,
@@ -139,7 +144,7 @@ def values_schema():
         podDisruptionBudget=section(enabled=FLAG, maxUnavailable={"type": ["integer", "string"]}),
         service=section(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=LABELS),
         ingress=section(enabled=FLAG, service=TEXT, className=TEXT, secretName=TEXT, annotations=MAP),
-        networkPolicy=section(enabled=FLAG, **{"from": MAPS}, metricsFrom=MAPS),
+        networkPolicy=section(enabled={"type": ["boolean", "null"]}, **{"from": peers}, metricsFrom=peers),
         serviceMonitor=section(enabled=FLAG, interval=TEXT, labels=LABELS),
         prometheusRule=section(enabled=FLAG, selector=TEXT, labels=LABELS),
         test=section(path=TEXT | {"pattern": "^/"}),

@@ -56,11 +56,11 @@ ingress:
   className: ""
   secretName: ""
   annotations: {}
+# These have no value, since leaving one unset differs from both false and an empty list.
 networkPolicy:
-  enabled: false
+  enabled:
   from:
-    - podSelector: {}
-  metricsFrom: []
+  metricsFrom:
 serviceMonitor:
   enabled: false
   interval: 30s

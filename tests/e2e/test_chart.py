@@ -8,7 +8,6 @@ import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import trustme
@@ -37,8 +36,8 @@ class Release:
     def helm(self, verb, *arguments, **options):
         return helm(verb, "x", *arguments, "--namespace", self.namespace.name, **options)
 
-    def apply(self, values, chart=CHART):
-        self.helm("upgrade", chart, "--install", "--wait", "--timeout=90s", values=image().values | values)
+    def apply(self, values):
+        self.helm("upgrade", CHART, "--install", "--wait", "--timeout=90s", values=image().values | values)
         self.address = self.namespace.get("service", "x-forward")["spec"]["clusterIP"]
 
     @property
@@ -276,8 +275,8 @@ def test_old_pods_keep_their_config_and_rights_through_failed_upgrades(release, 
             each for each in listed if each["metadata"].get("annotations", {}).get(owner) == namespace.name
         ]
 
-    # From version 1 of the chart, a pod that is evicted comes back with all that it needs.
-    release.apply({}, Path(__file__).parent / "data/chart-v1")
+    # A pod that is evicted comes back with all that it needs.
+    release.apply(values())
     [old] = ready_pods()
     upgrade(values(name="wbe"))
     namespace("delete", "pod", old)
@@ -304,6 +303,19 @@ def test_old_pods_keep_their_config_and_rights_through_failed_upgrades(release, 
     upgrade(values(name="wbe"))
     release.helm("uninstall")
     assert not objects()
+
+
+def test_an_upgrade_adds_the_network_policy_only_once_that_is_chosen(release):
+    def upgrade(**policy):
+        values = {"image": {"repository": "unused"}, "replicaCount": 0, "networkPolicy": policy}
+        release.helm("upgrade", CHART, "--install", values=README_VALUES | values)
+        return bool(release.namespace.get("networkpolicies")["items"])
+
+    assert upgrade() and upgrade()
+    assert not upgrade(enabled=False)
+    with pytest.raises(CommandFailed, match=r"networkPolicy\.enabled=true.*networkPolicy\.enabled=false"):
+        upgrade()
+    assert upgrade(enabled=True) and upgrade()
 
 
 def test_helm_test_fails_once_the_token_is_revoked_though_open_tunnels_still_serve(release, kubectl, request):

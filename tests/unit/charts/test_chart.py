@@ -62,8 +62,8 @@ def test_lint_and_the_kubernetes_schemas_are_clean(values):
 
 def test_forwards_and_an_image_are_enough():
     objects = render(forward())
-    kinds = ["ConfigMap", "Deployment", "Pod", "Role", "RoleBinding", "Service", "ServiceAccount"]
-    assert sorted(each["kind"] for each in objects) == kinds
+    kinds = ["ConfigMap", "Deployment", "NetworkPolicy", "Pod", "Role", "RoleBinding", "Service"]
+    assert sorted(each["kind"] for each in objects) == [*kinds, "ServiceAccount"]
     assert config_of(objects).shutdown == Shutdown(delay=5, drain=25)
     assert pod_of(objects)["terminationGracePeriodSeconds"] == 35
     assert only(objects, "Service")["spec"]["ports"] == [{"name": "a", "port": 8080, "targetPort": 8080}]
@@ -146,6 +146,35 @@ def test_version_1_values_keep_their_meaning():
         "prometheus",
     )
     assert only(objects, "Pod")["spec"]["containers"][0]["args"][1] == "/health"
+
+
+def admitted(values):
+    """Each port that the NetworkPolicy opens, and to whom. None is everyone."""
+    rules = only(render(values), "NetworkPolicy")["spec"]["ingress"]
+    assert all(rule["ports"] and rule.get("from") != [] for rule in rules)  # an empty list means all
+    return {port["port"]: rule.get("from") for rule in rules for port in rule["ports"]}
+
+
+def test_the_network_policy_keeps_other_namespaces_off_ports_that_are_neither_guarded_nor_published():
+    guarded = {"allowNamespaces": ["a"], "tokenFile": "/token"}
+    lending = {"protocol": "http", "target": {"name": "a", "tokenFile": "/token"}}
+    forwards = {
+        "plain": {"listen": "0.0.0.0:1", "target": {"name": "a"}},
+        "lending": {"listen": "0.0.0.0:2", **lending},
+        "guarded": {"listen": "0.0.0.0:3", "protocol": "gateway", "options": guarded},
+        "published": {"listen": "0.0.0.0:4", **PUBLISHED},
+        "local": {"listen": 5, "target": {"name": "a"}},
+    }
+    values, namespace = {"forwards": forwards}, [{"podSelector": {}}]
+    for policy in ({}, {"networkPolicy": {"enabled": True}}):
+        assert admitted(values | policy) == {1: namespace, 2: namespace, 3: None, 4: None, 9091: None}
+    for kind in ("NodePort", "LoadBalancer"):
+        assert admitted(values | {"service": {"type": kind}}) == dict.fromkeys([1, 2, 3, 4, 9091])
+    test_pod = [{"podSelector": {"matchLabels": {"kube-forward/test": "x-forward"}}}]
+    nobody = {"networkPolicy": {"from": [], "metricsFrom": []}}
+    assert admitted(values | nobody) == dict.fromkeys([1, 2, 3, 4], test_pod)
+    for off in ({"networkPolicy": {"enabled": False}}, {"sidecar": {"enabled": True}}):
+        assert not of_kind(render(forward() | off), "NetworkPolicy")
 
 
 def test_a_digest_pins_the_image():
