@@ -1,6 +1,5 @@
 """`forward gateway`: one local port for every target."""
 
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from forward.engine import Engine
 from forward.forwarders.gateway.policy import gateway_transports
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from forward.model.words import suggestion
 
 
 @click.command(cls=KubectlCommand)
@@ -72,9 +72,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
     """Impersonation carries over. A --server or --token does not: it belongs to one cluster."""
     if name not in (names := context_names(cluster)):
-        near = get_close_matches(name, names, n=1)
-        cure = f"did you mean {near[0]}?" if near else f"there are: {', '.join(names) or 'none'}"
-        raise ConfigError(printable(f"the kubeconfig has no context {name!r}; {cure}"))
+        raise ConfigError(printable(f"the kubeconfig has no context {name!r}; {suggestion(name, names)}"))
     impersonation = {key: value for key, value in vars(cluster).items() if key.startswith("as_")}
     return ClusterSpec(cluster.kubeconfig, name, **impersonation)
 

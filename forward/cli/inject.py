@@ -11,6 +11,7 @@ import click
 from forward.cli.arguments import KubectlCommand
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec, parse_quantity
+from forward.model.words import DNS_LABEL
 
 _EXAMPLE = """\b
 Example:
@@ -108,7 +109,7 @@ def inject(
     from forward.manifests.inject import Injection, inject_sidecar
     from forward.net.proxy_env import read_proxy_vars_from_env
 
-    if namespace is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+    if namespace is not None and not re.fullmatch(DNS_LABEL, namespace):
         raise click.BadParameter(f"{namespace!r} is not a namespace's name", param_hint="--namespace")
     injection = Injection(
         bundle=load_bundle(config),

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from forward.model.names import spellings
 from forward.model.plan import TRANSPORTS
 from forward.model.target import Target
 from forward.model.tls import Tls
+from forward.model.words import suggestion
 
 
 class Builder:
@@ -165,8 +165,7 @@ class Builder:
 
     def _check_cluster(self, name: str, at: Place) -> None:
         if name not in self._file.clusters:
-            near = get_close_matches(name, self._file.clusters, n=1)
-            cure = f"did you mean {near[0]}?" if near else "add it under clusters"
+            cure = suggestion(name, self._file.clusters, "add it under clusters")
             raise at.error(f"there is no cluster {name!r}; {cure}")
 
     def _listen(self, listen: spec.Listen, at: Place) -> spec.Listen:

@@ -6,10 +6,11 @@ from typing import Annotated, Any, get_args
 
 from forward.config.sections import Syntax
 from forward.model import dns, spec, target
+from forward.model.arguments import OBJECT_NAME
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS
+from forward.model.words import DNS_LABEL
 
-_DNS_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
 
@@ -76,7 +77,6 @@ def _number_or(pattern: str, parse: Callable[[Any], object], **bounds: int) -> S
 
 
 _NAME = "[A-Za-z0-9][-A-Za-z0-9_.]{0,62}"
-_OBJECT_NAME = "[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _LOWER_CASE_ONLY = "use lower-case letters, digits and -"
 _ADDRESS = "unix:.+|(.*:)?[0-9]{1,5}"
 _DOMAIN = r"^\.?([A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?(\.|$))+$"
@@ -87,11 +87,11 @@ Scalar = Annotated[str, Syntax(_text, **_SCALAR)]
 Name = Annotated[
     str, _matching(_NAME, "use up to 63 letters, digits, -, _ and ., starting with a letter or digit")
 ]
-ObjectName = Annotated[str, _matching(_OBJECT_NAME, _LOWER_CASE_ONLY)]
+ObjectName = Annotated[str, _matching(OBJECT_NAME.pattern, _LOWER_CASE_ONLY)]
 TargetName = Annotated[
-    str, _matching(rf"{_OBJECT_NAME}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", _LOWER_CASE_ONLY)
+    str, _matching(rf"{OBJECT_NAME.pattern}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", _LOWER_CASE_ONLY)
 ]
-Namespace = Annotated[str, _matching(_DNS_LABEL, _LOWER_CASE_ONLY)]
+Namespace = Annotated[str, _matching(DNS_LABEL, _LOWER_CASE_ONLY)]
 Hostname = Annotated[str, Syntax(lambda v: dns.parse_hostname(_text(v)), type="string")]
 Domain = Annotated[str, Syntax(lambda v: dns.parse_domain(_text(v)), type="string", pattern=_DOMAIN)]
 Flag = Annotated[bool, Syntax(_flag, type="boolean")]
@@ -103,7 +103,7 @@ Balance = Annotated[target.Balance, _one_of(*get_args(target.Balance))]
 Scheme = Annotated[target.Scheme, _one_of(*get_args(target.Scheme))]
 Transport = Annotated[str, _one_of("auto", *TRANSPORTS)]
 Port = Annotated[
-    int | str, _number_or(_DNS_LABEL, lambda v: target.parse_port(_text(v).strip()), minimum=1, maximum=65535)
+    int | str, _number_or(DNS_LABEL, lambda v: target.parse_port(_text(v).strip()), minimum=1, maximum=65535)
 ]
 Listen = Annotated[
     spec.Listen, _number_or(_ADDRESS, lambda v: spec.Listen.parse(_text(v)), minimum=0, maximum=65535)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable
-from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, NamedTuple, get_args, get_origin
 
 from forward.config.place import Place, PlacedError
+from forward.model.words import suggestion
 
 
 class Syntax:
@@ -38,9 +38,7 @@ class Section:
             raise at.error(f"this takes a map, with keys from: {', '.join(self.keys)}")
         for key in at.node or ():
             if key not in self.keys:
-                known = {each.lower(): each for each in self.keys}
-                near = get_close_matches(str(key).lower(), known, n=1)
-                cure = f"did you mean {known[near[0]]}?" if near else f"use one of {', '.join(self.keys)}"
+                cure = suggestion(key, self.keys, f"use one of {', '.join(self.keys)}")
                 raise (at / key).error(f"unknown key; {cure}")
         errors = []
         for key, (name, kind, declared) in self.keys.items():

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forward.model.errors import ConfigError
+from forward.model.spec import BOOLEANS
 from forward.text.files import MAX_BYTES, decode_text, read_text
+
+_FLAGS = {**BOOLEANS, "y": True, "n": False, "": False}  # kubectl reads YAML 1.1
 
 
 class Files:
@@ -52,10 +55,9 @@ class Entry:
         return [self._as_text(key, item) for item in self._list(key)]
 
     def flag(self, key: str) -> bool:
-        word = self.text(key).lower()
-        if word not in ("", "false", "no", "n", "off", "true", "yes", "y", "on"):
+        if (flag := _FLAGS.get(self.text(key).lower())) is None:
             raise self.error(f"{key} must be true or false")
-        return word in ("true", "yes", "y", "on")
+        return flag
 
     def child(self, key: str) -> "Entry":
         return self._as_entry(key, self.values.get(key))

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from difflib import get_close_matches
 from typing import Any
 
 from forward.credentials.entry import Entry, Files, Selection
 from forward.credentials.flags import apply_flags
-from forward.model.errors import ConfigError
+from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec
 from forward.model.target import join_host_port
+from forward.model.words import some_of, suggestion
 from forward.text.files import MAX_KUBECONFIG_BYTES
 from forward.text.mistakes import no_break_space_hint
 
@@ -102,7 +102,8 @@ class Kubeconfig:
         if name:
             raise context.error("it names no cluster; add one, or pass --cluster")
         if contexts:
-            raise ConfigError(f"{self._name} sets no current-context; choose one of {_listed(contexts)}")
+            names = printable(some_of(sorted(contexts)))
+            raise ConfigError(f"{self._name} sets no current-context; choose one of {names}")
         if not pinned and may_use_pod:
             self._in_pod = True
             return self._service_account()
@@ -136,9 +137,8 @@ class Kubeconfig:
             return Entry({}, f"the {kind}'s flags")
         if not entries:
             raise ConfigError(f"no {kind} {name!r} in {self._name}, which is missing or has no {kind}s")
-        near = get_close_matches(name, entries, n=1)
-        hint = f"did you mean {near[0]!r}? It" if near else "it"
-        raise ConfigError(f"no {kind} {name!r} in {self._name}; {hint} has {_listed(entries)}")
+        hint = printable(suggestion(name, sorted(entries)))
+        raise ConfigError(f"no {kind} {name!r} in {self._name}; {hint}")
 
     @property
     def _name(self) -> str:
@@ -199,8 +199,3 @@ def _refuse_local_access(entry: Entry) -> None:
 
 def _in_a_pod() -> bool:
     return bool(os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT"))
-
-
-def _listed(entries: Mapping[str, Entry]) -> str:
-    names = sorted(entries)
-    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

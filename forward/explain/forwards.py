@@ -1,7 +1,6 @@
 """The explanation of each target of a config's forwards, by its own cluster and protocol."""
 
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 
 import trio
 
@@ -11,6 +10,7 @@ from forward.model.errors import ConfigError
 from forward.model.plan import plan
 from forward.model.spec import ClusterSpec, Config, ForwardSpec
 from forward.model.target import Target
+from forward.model.words import suggestion
 
 # Most of an explanation's time is the wait for a refusal, and a config may have hundreds of targets.
 AT_ONCE = 4
@@ -65,7 +65,6 @@ def _chosen(config: Config, name: str | None) -> list[ForwardSpec]:
     if name is None:
         return list(config.forwards)
     if name not in by_name:
-        near = get_close_matches(name, by_name, n=1)
-        cure = f"did you mean {near[0]}?" if near else "leave the name out to explain them all"
+        cure = suggestion(name, by_name, "leave the name out to explain them all")
         raise ConfigError(f"the config has no forward named {name!r}; {cure}")
     return [by_name[name]]

@@ -1,7 +1,6 @@
 """Finds forwarders by their protocol's name, and helps them check their settings."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from forward.forwarders.context import Forwarder
 from forward.model.errors import ConfigError
 from forward.model.spec import BOOLEANS, ForwardSpec
+from forward.model.words import suggestion
 
 GROUP = "forward.forwarders"
 
@@ -17,9 +17,8 @@ def make_forwarder(spec: ForwardSpec) -> Forwarder:
     """Blocks, since it may import a package."""
     installed = _installed()
     if spec.protocol not in installed.names:
-        raise ConfigError(
-            f"no forwarder has the protocol {spec.protocol!r}; {_choices(spec.protocol, installed.names)}"
-        )
+        cure = suggestion(spec.protocol, sorted(installed.names))
+        raise ConfigError(f"no forwarder has the protocol {spec.protocol!r}; {cure}")
     try:
         forwarder: Forwarder = installed[spec.protocol].load()(spec)
     except ConfigError:
@@ -34,9 +33,8 @@ def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, An
     options = dict(defaults)
     for key, value in spec.options.items():
         if key not in defaults:
-            raise ConfigError(
-                f"the protocol {spec.protocol} has no option {key!r}; {_choices(key, set(defaults))}"
-            )
+            cure = suggestion(key, sorted(defaults)) if defaults else "it takes none"
+            raise ConfigError(f"the protocol {spec.protocol} has no option {key!r}; {cure}")
         if value is None:
             continue
         if isinstance(defaults[key], bool):
@@ -50,9 +48,3 @@ def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, An
 @cache
 def _installed() -> EntryPoints:
     return entry_points(group=GROUP)
-
-
-def _choices(wrong: str, names: set[str]) -> str:
-    if near := get_close_matches(str(wrong), names, n=1):
-        return f"did you mean {near[0]}?"
-    return f"there are: {', '.join(sorted(names))}" if names else "it takes none"

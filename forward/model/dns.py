@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from forward.model.arguments import check_type
 from forward.model.errors import ConfigError
+from forward.model.words import DNS_LABEL
 
 CLUSTER_DOMAIN = "cluster.local"
 """The default."""
 
-_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
-_SERVICE = re.compile(rf"(?:({_LABEL})\.)?({_LABEL})\.({_LABEL})\.svc((?:\.{_LABEL})*)")
-_NAME = re.compile(rf"(?:{_LABEL}\.)*(?![0-9]+\.?$){_LABEL}\.?", re.ASCII | re.IGNORECASE)
+_SERVICE = re.compile(rf"(?:({DNS_LABEL})\.)?({DNS_LABEL})\.({DNS_LABEL})\.svc((?:\.{DNS_LABEL})*)")
+_NAME = re.compile(rf"(?:{DNS_LABEL}\.)*(?![0-9]+\.?$){DNS_LABEL}\.?", re.ASCII | re.IGNORECASE)
 
 
 class ServiceName(NamedTuple):

@@ -7,7 +7,6 @@ import binascii
 import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from difflib import get_close_matches
 from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
@@ -15,6 +14,7 @@ from forward.model.arguments import OBJECT_NAME, FilePath, Model, as_dict, check
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
 from forward.model.tls import Tls, check_tls
+from forward.model.words import DNS_LABEL, suggestion
 
 Scheme = Literal["http", "https"]
 Balance = Literal["auto", "spread", "one"]
@@ -33,7 +33,7 @@ KINDS = {
     "job": ("batch", "job"),
 }
 
-_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_LABEL = re.compile(DNS_LABEL)
 _HOST = re.compile(r"[\w.:-]{1,253}", re.ASCII)
 _WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
 _KEY = rf"(?:{OBJECT_NAME.pattern}/)?{_WORD}"
@@ -248,8 +248,7 @@ def parse_kind(text: str) -> str:
     for kind, (group, short) in KINDS.items():
         if word in (kind, f"{kind}s", short) and group.startswith(typed_group):
             return kind
-    near = get_close_matches(word, KINDS, n=1)
-    hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(KINDS)}, host"
+    hint = suggestion(word, KINDS, f"use one of {', '.join(KINDS)}, host")
     raise ConfigError(f"cannot forward to the kind {text!r}; {hint}")
 
 

@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from forward.kube.client import ApiClient, Object
 from forward.model.errors import NotFound, printable
 from forward.model.target import Target
+from forward.model.words import some_of, suggestion
 from forward.resolve.lookups import collection
 
 HINT_SECONDS = 3
-MAX_LISTED = 8
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
@@ -30,18 +30,14 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
     if not metadata:
         return NotFound(f"{error}, which has no {target.kind}s at all; check the namespace and the context")
     if target.name:
-        names = [item["name"] for item in metadata]
-        near = (
-            get_close_matches(target.name, names, n=3) or [n for n in names if n.startswith(target.name)][:3]
-        )
-        hint = f"did you mean {' or '.join(near)}?" if near else f"there are: {_some(names)}"
+        hint = suggestion(target.name, [item["name"] for item in metadata], most=3)
     else:
         labels = sorted(
             {f"{key}={value}" for item in metadata for key, value in (item.get("labels") or {}).items()}
         )
         ranked = get_close_matches(str(target.selector), labels, n=len(labels) or 1, cutoff=0)
         whose = "the Services' own labels (not their pods')" if target.kind == "service" else "their labels"
-        hint = f"{whose} are: {_some(ranked) or 'none'}"
+        hint = f"{whose} are: {some_of(ranked) or 'none'}"
     return NotFound(f"{error}; {printable(hint)}")
 
 
@@ -52,8 +48,3 @@ async def _is_a_service(api: ApiClient, target: Target) -> bool:
             path = f"{collection('service', target.namespace)}/{target.name}"
             return bool(await api.call("GET", path, timeout=HINT_SECONDS))
     return False
-
-
-def _some(words: list[str]) -> str:
-    more = f" and {len(words) - MAX_LISTED} more" if len(words) > MAX_LISTED else ""
-    return ", ".join(words[:MAX_LISTED]) + more
