@@ -77,10 +77,16 @@ def tcp(**params: Any) -> None:
 @click.command(cls=CommandRunner)
 @options.transport_option()
 @backend_options
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    metavar="ORIGIN",
+    help="Let the web pages of this origin use a port that adds a token or a client certificate.",
+)
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @click.option("--forwarded-headers", is_flag=True, help="Add X-Forwarded-For, -Host and -Proto.")
 @_COMMON
-def http(access_log: bool, forwarded_headers: bool, **params: Any) -> None:
+def http(access_log: bool, allow_origin: tuple[str, ...], forwarded_headers: bool, **params: Any) -> None:
     """Forward local HTTP ports, spreading the requests over all ready pods.
 
     \b
@@ -89,7 +95,8 @@ def http(access_log: bool, forwarded_headers: bool, **params: Any) -> None:
       forward http svc/hook 8443:443 --scheme https
       forward http svc/api 8080:443 --backend-secret api-client --backend-token-file token
     """
-    _forward("http", {"accessLog": access_log, "forwardedHeaders": forwarded_headers}, **params)
+    settings = {"accessLog": access_log, "allowOrigins": allow_origin, "forwardedHeaders": forwarded_headers}
+    _forward("http", settings, **params)
 
 
 def parse_port_pair(text: str) -> tuple[int | None, int | str]:

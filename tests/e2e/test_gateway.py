@@ -296,7 +296,7 @@ def browser(spawn, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --no-proxy-server --remote-debugging-port=0"
     flags += " --no-sandbox" * (os.geteuid() == 0)
-    nowhere = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE *.localhost, EXCLUDE 127.0.0.1"
+    nowhere = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE *localhost, EXCLUDE 127.0.0.1"
     process = spawn("chromium", *flags.split(), nowhere, f"--user-data-dir={tmp_path}", "about:blank")
     debugger = int(process.wait_for_log(r"listening on ws://127.0.0.1:(\d+)", 90)[1])
     tab = fetch(debugger, "/json/new", "PUT").json()["webSocketDebuggerUrl"]
@@ -340,6 +340,21 @@ def test_chromium_runs_an_app_and_its_page_reaches_no_other(browser, forward):
     run = browser(f"http://127.0.0.1:{port}{path}/html")
     assert run("said.textContent") == "nothing"
     assert try_from_page(run, f"127.0.0.1:{port}{PREFIX}/services/web/proxy", "sibling") == ["403"] * 3
+
+
+def test_chromium_borrows_an_http_forwards_token_only_for_the_origin_that_is_named(
+    browser, forward, token_file
+):
+    pages = forward("http", "svc/app", ":80").port
+    flags = ["--backend-token-file", token_file, "--allow-origin", f"http://localhost:{pages}"]
+    lender = forward("http", "svc/app", ":80", "--access-log", *flags)
+    for host, status in {"localhost": "200", "127.0.0.1": "403"}.items():
+        run, url = browser(f"http://{host}:{pages}/html"), f"localhost:{lender.port}/from-{host}"
+        run(f"fetch('http://{url}', {{mode: 'no-cors'}})")
+        run(f"fetch('http://{url}', {{mode: 'no-cors', method: 'POST'}})")
+        run(f"new Promise(done => new WebSocket('ws://{url}').onclose = done)")
+        lender.wait_for(lambda host=host: lender.stderr.count(f"/from-{host} ") >= 3, "three requests")
+        assert re.findall(rf"/from-{host} (\d+)", lender.stderr) == [status] * 3
 
 
 def test_prometheus_scrapes_pods_as_the_docs_show(namespace, forward, spawn, tmp_path):

@@ -29,7 +29,7 @@ BACKEND = """--scheme --backend-ca --backend-name --backend-cert --backend-key -
 ADMIN = "--admin -v --verbose"
 SURFACE = {
     "tcp": PORTS,
-    "http": f"{PORTS} {BACKEND} --access-log --forwarded-headers",
+    "http": f"{PORTS} {BACKEND} --access-log --allow-origin --forwarded-headers",
     "stdio": f"{TARGET} {PODS} remote --connect-timeout --half-close-timeout",
     "run": f"{KUBECTL} -f --file --check --log-format --pod-running-timeout",
     "discover": f"{KUBECTL} -l --selector",
