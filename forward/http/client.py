@@ -12,7 +12,7 @@ from forward.http.messages import Body, Headers, Request, header, without
 from forward.model.errors import ConfigError, Cut, ForwardError
 from forward.net.stream import REPLAY_LIMIT, SLICE, Stream
 from forward.net.tls import TlsStream
-from forward.wire.http1 import BodyWriter, Head, Malformed, Reader, Truncated, request_head
+from forward.wire.http1 import BodyWriter, Head, Malformed, NotHttp, Reader, Truncated, request_head
 
 if TYPE_CHECKING:
     from forward.http.pool import ConnectionPool
@@ -98,8 +98,10 @@ class Connection:
     def _parse_head(self, request: Request) -> Head | None:
         try:
             head = self._reader.head(answers_head=request.method == b"HEAD")
+        except NotHttp as error:
+            raise Cut("the answer is not HTTP/1.1", cure="does this port speak TLS or gRPC?") from error
         except Malformed as error:
-            raise Cut(f"the answer is not HTTP/1.1 ({error}); does this port speak TLS or gRPC?") from error
+            raise Cut(f"the response's head is not valid HTTP/1.1 ({error})") from error
         except Truncated:
             raise Cut("the connection closed in the middle of the response's head") from None
         if head is None and self._reader.ended:

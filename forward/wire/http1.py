@@ -4,12 +4,13 @@ h11 is the judge of what is valid, and reads chunked bodies. But a proxy that dr
 spends most of its time in them, and copies each body three times. So a head that is plainly valid is split
 here, a body of known length is only counted, and what is passed on is written directly.
 
-Two things that h11 refuses are let through, as servers and browsers take them: bytes beyond ASCII in a
-request's target, which are passed on, and a space before the colon of a response's header, which is not.
+Requests stay strict, since a lenient reading of those is how smuggling starts. The one exception is bytes
+beyond ASCII in a target. A response that h11 refuses is mended where curl and browsers would take it.
 """
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import h11
@@ -25,8 +26,8 @@ _PLAIN_REQUEST = re.compile(rb"(%s) ([!-~]+) HTTP/1\.1\r\n%s" % (_TOKEN, _PLAIN_
 _PLAIN_RESPONSE = re.compile(rb"HTTP/1\.1 ([2-5][0-9][0-9]) ([ -~]*)\r\n%s" % _PLAIN_FIELDS)
 _STATUS_AT = len(b"HTTP/1.1 ")
 _HEAD_END = re.compile(rb"\n\r?\n")
-_SPACED_NAME = re.compile(rb"(\n%s)[ \t]+:" % _TOKEN)
-_SPACED_FRAMING = re.compile(rb"\n(?:content-length|transfer-encoding)[ \t]+:", re.IGNORECASE)
+_FIELD_END = re.compile(rb"\r?\n(?![ \t])")  # a line that starts with a space continues the one before
+_LIKE_FRAMING = re.compile(rb"content.length|transfer.encoding", re.IGNORECASE)
 # h11 takes a question mark in a target, and nowhere else in a request line.
 _MASK_NON_ASCII = bytes(range(128)) + b"?" * 128
 
@@ -37,6 +38,10 @@ class Malformed(Exception):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
+
+
+class NotHttp(Malformed):
+    """The very first bytes are those of another protocol."""
 
 
 class Truncated(Exception):
@@ -146,20 +151,17 @@ class Reader:
     def _any_head(self) -> Head | None:
         if (text := self._take_head()) is None:
             return None
-        self._parser = h11.Connection(h11.SERVER if self._of_requests else h11.CLIENT, self._max_head)
         if self._of_requests:
             line, newline, fields = text.partition(b"\n")
             head = self._parse_head(line.translate(_MASK_NON_ASCII) + newline + fields)
             head.target = line.split(b" ")[1]
             return head
-        if text[_STATUS_AT:].startswith(b"1"):
-            # h11 takes any response out of the blue but a 1xx.
-            self._parser.send(
-                h11.Request(method="GET", target="/", headers=[("Host", "_"), ("Upgrade", "_")])
-            )
-        head = self._parse_head(_SPACED_NAME.sub(rb"\1:", text))
-        # If the server did not mean that header as its framing, the rest must not pass for the next response.
-        head.keep_alive &= not _SPACED_FRAMING.search(text)
+        with suppress(Malformed):
+            return self._parse_head(text)
+        mended, has_clear_end = _mend_response(text)
+        head = self._parse_head(mended)
+        # If the server meant another framing, the rest of its body must not pass for the next response.
+        head.keep_alive &= has_clear_end
         return head
 
     def _take_head(self) -> bytes | None:
@@ -167,8 +169,11 @@ class Reader:
             self.pending = self.pending.lstrip(b"\r\n")  # some clients end a body with a spare one
         if not self.pending:
             return None
-        if self.pending[0] <= ord(" "):  # such as a TLS handshake, which would never end in a blank line
-            raise Malformed(f"illegal {'request' if self._of_requests else 'status'} line")
+        # Another protocol, such as a TLS handshake, might never send the blank line that ends a head.
+        if self._of_requests and self.pending[0] <= ord(" "):
+            raise NotHttp("illegal request line")
+        if not (self._of_requests or b"HTTP/".startswith(self.pending[:5])):
+            raise NotHttp("illegal status line")
         if end := _HEAD_END.search(self.pending, self._searched, self._max_head):
             text, self.pending, self._searched = self.pending[: end.end()], self.pending[end.end() :], 0
             return text
@@ -180,10 +185,18 @@ class Reader:
         return None
 
     def _parse_head(self, text: bytes) -> Head:
+        self._parser = h11.Connection(h11.SERVER if self._of_requests else h11.CLIENT, self._max_head)
+        if not self._of_requests and text[_STATUS_AT:].startswith(b"1"):
+            # h11 takes any response out of the blue but a 1xx.
+            self._parser.send(
+                h11.Request(method="GET", target="/", headers=[("Host", "_"), ("Upgrade", "_")])
+            )
         body, self.pending = self.pending, text
-        event = self._next_event()
+        try:
+            event = self._next_event()
+        finally:
+            self.pending = body
         assert isinstance(event, h11.Request | h11.Response | h11.InformationalResponse)
-        self.pending = body
         return _describe(event)
 
     def _chunks(self, parser: h11.Connection) -> bytes | None:
@@ -205,7 +218,7 @@ class Reader:
         except h11.RemoteProtocolError as error:
             if error.error_status_hint == 431:
                 raise self._too_large() from None
-            what = re.split(r":|bytearray|b'", str(error))[0].strip()
+            what = re.split(r"(?<!Encoding):|bytearray|b'", str(error))[0].strip()
             raise Malformed(what, error.error_status_hint) from None
         if event is h11.NEED_DATA and self.ended and not may_wait:
             raise Truncated
@@ -213,6 +226,33 @@ class Reader:
 
     def _too_large(self) -> Malformed:
         return Malformed(f"its head is over {self._max_head // 1024} KiB", 431)
+
+
+def _mend_response(text: bytes) -> tuple[bytes, bool]:
+    """The head without the faults that clients overlook, and whether its body's end is beyond doubt.
+
+    A space before a colon goes, and so does a header whose name is no token. Of the transfer codings,
+    `identity` goes, and a repeated one counts once.
+    """
+    status_line, *fields = _FIELD_END.split(text.rstrip(b"\r\n"))
+    lines, codings, has_clear_end = [status_line], [], True
+    for field in fields:
+        written, colon, value = field.partition(b":")
+        name = written.rstrip(b" \t")
+        is_token = bool(re.fullmatch(_TOKEN, name))
+        if _LIKE_FRAMING.search(name) and not (is_token and name == written):
+            has_clear_end = False
+        if not colon:
+            lines.append(field)  # for h11 to refuse: it may be the start of the body
+        elif name.lower() == b"transfer-encoding":
+            codings += [coding.strip().lower() for coding in value.split(b",")]
+        elif is_token:
+            lines.append(name + colon + value)
+    if real := [coding for coding in dict.fromkeys(codings) if coding not in (b"", b"identity")]:
+        lines.append(b"Transfer-Encoding: " + b", ".join(real))
+    elif codings:
+        has_clear_end = False
+    return b"\r\n".join([*lines, b"\r\n"]), has_clear_end
 
 
 def _describe(event: h11.Request | h11.Response | h11.InformationalResponse) -> Head:

@@ -74,6 +74,9 @@ def test_garbage_gives_no_more_than_was_fed_or_one_of_two_errors(pieces, of_requ
         (b"Content-Length: 1\r\nContent-Length: 2", 400),
         (b"Content-Length: +1", 400),
         (b"Transfer-Encoding: gzip, chunked", 501),
+        (b"Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked", 501),
+        (b"Transfer-Encoding: identity\r\nContent-Length: 1", 501),
+        (b"Cache Control: secret", 400),
         (b"Authorization : secret", 400),
         (b"Cookie: " + b"secret" * 200, 431),
     ],
@@ -194,6 +197,19 @@ def test_space_before_a_responses_colon_is_dropped(fields, is_reused):
     [(head, body, _)] = whole_and_bytewise(first_line(False) + fields + b"\r\n\r\n\nY : z\n", False)
     assert head.headers == [(b"X", b"a : b"), (b"Content-Length", b"7")]
     assert (body, head.keep_alive) == (b"\nY : z\n", is_reused)
+
+
+@given(messages, st.lists(st.sampled_from([b"A B: c", b"A/B: c\r\n d", b"\xe9: c", b": c"]), min_size=1))
+def test_a_response_reads_as_if_its_misnamed_headers_were_not_there(message, misnamed):
+    sloppy = encode(first_line(False) + b"".join(field + b"\r\n" for field in misnamed), *message)
+    [(head, body, _), _] = whole_and_bytewise(sloppy * 2, False)
+    assert (len(head.headers), head.keep_alive, body) == (1, True, b"".join(message[0]))
+
+
+@pytest.mark.parametrize("field", [b"Transfer-Encoding: identity", b"Transfer Encoding: chunked"])
+def test_a_connection_is_not_reused_after_a_response_whose_end_is_in_doubt(field):
+    [(head, body, _)] = read([first_line(False) + field + b"\r\nContent-Length: 2\r\n\r\nab"], False)
+    assert (body, head.keep_alive) == (b"ab", False)
 
 
 def test_a_tls_handshake_is_refused_at_its_first_byte():
