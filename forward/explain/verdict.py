@@ -1,5 +1,6 @@
 """From what was found to the transport to use, or to the one fault to mend first."""
 
+import ssl
 from collections import Counter
 from collections.abc import Mapping
 
@@ -57,7 +58,7 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
         cause = f"{error.fact}; the Role below would do"
     elif (
         isinstance(error, Cut | Timeout)
-        and "certificate" not in cause
+        and not isinstance(error.__cause__, ssl.SSLError)  # a TLS alert shows that the scheme is right
         and protocol == "http"
         and outcomes[first][0].trial.endpoint
     ):

@@ -8,9 +8,10 @@ import pytest
 
 from tests.support.backends import Issuer, deploy_rest, secret
 from tests.support.clients import fetch
-from tests.support.cluster import account_objects, kubeconfig
+from tests.support.cluster import account_objects, kubeconfig, state
 from tests.support.credentials import replace_file
 from tests.support.running import Running, examples
+from tests.support.waiting import wait_until
 
 ISSUER = Issuer()
 BY_LABEL = ("service", "-l", "app=api-rest")
@@ -34,6 +35,23 @@ def test_the_manuals_command_works(forward, rest, token):
     process = forward.run(*words, "-n", rest.name, cwd=token.parent)
     seen = {"caller": "alice", "authorization": "Bearer sesame", "target": "/v0/volumes"}
     assert (process.status, json.loads(process.stdout)) == (0, seen)
+
+
+def test_a_deleted_secret_is_revoked(forward, rest):
+    rest.apply(secret("short-lived", ISSUER.issue("dave")))
+    process = forward("http", "-n", rest.name, *BY_LABEL, ":https", "--backend-secret", "short-lived")
+    assert fetch(process.port).json()["caller"] == "dave"
+    rest("delete", "secret", "short-lived")
+    process.wait_for_log("for 30 s at most: no Secret is named short-lived")
+    assert fetch(process.port).json()["caller"] == "dave"
+    wait_until(lambda: "no Secret is named" in fetch(process.port).text, 45)
+
+
+def test_a_service_whose_endpoints_are_not_pods_is_verified(forward):
+    words = ("request", "svc/kubernetes", "https", "/livez", "--scheme", "https", "--transport", "direct")
+    refused = forward.run(*words)
+    assert refused.status == 1 and "not trusted" in refused.stderr and "--backend-ca" in refused.stderr
+    assert forward.run(*words, "--backend-ca", state("ca.crt")).stdout == "ok"
 
 
 def test_http_follows_its_files_and_logs_no_key(forward, rest, token, tmp_path):

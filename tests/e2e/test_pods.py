@@ -8,7 +8,7 @@ import time
 import pytest
 
 from forward import Target, sync
-from tests.support.clients import free_port, greeting, read_to_end
+from tests.support.clients import fetch, free_port, greeting, read_to_end
 from tests.support.waiting import wait_until
 
 # Each pod says its name on port 8080, and as a page on 8000, and on 9000 of its pod IP alone.
@@ -104,9 +104,15 @@ def test_services_affinity_is_obeyed(forward, shop, arguments):
     assert "--balance" not in process.stderr
 
 
-def test_account_that_may_proxy_only_to_the_service_is_served_and_told(forward, shop, account):
+def test_account_that_may_proxy_only_to_the_service_must_choose_to_give_up_the_affinity(
+    forward, shop, account
+):
     rights = {"services": "get", "pods": "get list", "services/proxy": "get"}
-    process = forward("http", "svc/sticky", ":http", "--kubeconfig", account(rights, shop.name))
+    words = ("http", "svc/sticky", ":http", "--kubeconfig", account(rights, shop.name))
+    response = fetch(forward(*words).port)
+    assert response.status == 502 and "sessionAffinity" in response.text and "pods/proxy" in response.text
+    assert pages(forward(*words, "--balance", "spread").port) <= {"pair-0", "pair-1"}
+    process = forward(*words, "--transport", "proxy")
     assert pages(process.port) <= {"pair-0", "pair-1"}
     assert process.wait_for_log("sessionAffinity is not obeyed .* pods/proxy")
 
