@@ -114,7 +114,11 @@ class Balancer:
         return pods, target.port, target.transport, client_address()
 
     def _may_leave(self, endpoint: Endpoint, failure: ForwardError) -> bool:
-        """Trouble on the way says nothing of the pod, and a kubelet that is just back calls any pod gone."""
+        """Only a refusal ends a pin, since trouble on the way says nothing about the pod."""
+        if not isinstance(failure, Refused):
+            return False
         if endpoint.readiness is Readiness.TERMINATING:
-            return isinstance(failure, Refused)
-        return self._balance != "one" and isinstance(failure, Refused) and not isinstance(failure, PodGone)
+            return True
+        if self._pins_client:  # a kubelet that has just restarted wrongly reports live pods as gone
+            return not isinstance(failure, PodGone)
+        return self._balance == "sticky"
