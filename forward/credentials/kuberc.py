@@ -22,7 +22,6 @@ def permitted(command: str) -> str:
         raise preferences.error(f"the policy Allowlist, and no other, takes a {_ALLOWLIST} of commands")
     if policy == "AllowAll":
         return command
-    # What was checked is what runs, even if the plugin's `env` sets another PATH.
     program = _locate(command)
     if program in map(_locate, allowed):
         return program

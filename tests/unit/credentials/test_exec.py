@@ -27,7 +27,7 @@ CA = inline(certificate_authority=AUTHORITY.pem)
 
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "on_terminal", lambda: False)
+    monkeypatch.setattr(command, "_has_terminal", lambda: False)
     return Plugin(tmp_path)
 
 
@@ -242,6 +242,35 @@ def test_the_terminal_is_lent_as_the_mode_says(plugin, tmp_path, mode, typed):
         keys.write(b"123456\n")
         subprocess.run([sys.executable, "-c", program, path], stdin=stdin, start_new_session=True, check=True)
     assert ((tmp_path / "typed").read_text(), plugin.runs[0]["spec"]) == (typed, {"interactive": bool(typed)})
+
+
+def test_a_plugin_can_prompt_on_the_terminal_while_stdin_is_a_pipe(plugin, tmp_path):
+    plugin.answers(token="one", first=f'read code < /dev/tty; printf %s "$code" > {tmp_path}/typed')
+    path = replace_file(tmp_path / "config", document(plugin.user(interactiveMode="IfAvailable"), **CA))
+    program = (
+        "import fcntl, sys, termios, trio; from forward.credentials.cache import *\n"
+        "fcntl.ioctl(1, termios.TIOCSCTTY, 0); trio.run(Credentials(ClusterSpec(sys.argv[1])).current)"
+    )
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as screen:
+        keys.write(b"123456\n")
+        argv = [sys.executable, "-c", program, path]
+        subprocess.run(argv, input=b"data\n", stdout=screen, start_new_session=True, check=True)
+    assert ((tmp_path / "typed").read_text(), plugin.runs[0]["spec"]) == ("123456", {"interactive": False})
+
+
+async def test_the_command_is_looked_up_in_our_path_and_not_in_the_one_that_it_is_given(
+    plugin, tmp_path, monkeypatch
+):
+    def with_path(path):
+        user = plugin.user(command="plugin", env=[{"name": "PATH", "value": path}])
+        return Credentials(ClusterSpec(document(user, **CA)))
+
+    plugin.answers(token="$PATH")
+    with pytest.raises(CredentialsError, match="was not found"):
+        await with_path(f"{tmp_path}:/bin").current()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert authorization(await with_path("/bin").current()) == "Bearer /bin"
 
 
 async def test_a_kubeconfig_cut_off_among_the_plugins_arguments_keeps_the_last_good_token(
