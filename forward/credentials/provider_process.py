@@ -19,6 +19,7 @@ _EXPIRED = "e30." + base64.urlsafe_b64encode(b'{"exp":1}').decode() + "."
 
 def renew(name: str, config: dict[str, str]) -> dict[str, str]:
     """Return the keys of `config` that a renewal changes."""
+    from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
     with ExitStack() as stack:
@@ -32,7 +33,9 @@ def renew(name: str, config: dict[str, str]) -> dict[str, str]:
             "clusters": [{"name": "it", "cluster": {}}],
             "users": [{"name": "it", "user": {"auth-provider": {"name": name, "config": config}}}],
         }
-        KubeConfigLoader(document, "it")._load_auth_provider_token()
+        KubeConfigLoader(document, "it").load_and_set(
+            Configuration()
+        )  # it writes the new token into `config`
     if config.get("id-token") == _EXPIRED:
         raise ValueError("the issuer gave no new token; log in again")
     keys = ("id-token", "refresh-token") if name == "oidc" else ("access-token", "expiry")
