@@ -1,5 +1,6 @@
 """A TLS context from PEM text, with no key ever written to a disk."""
 
+import errno
 import os
 import ssl
 from collections.abc import Iterator
@@ -7,7 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from forward.model.errors import ConfigError, TlsError
-from forward.net.tls import client_context
+from forward.net import pem
+from forward.net.tls import UNFIT_CLIENT, client_context
+
+_NOT_PEM = "the client certificate or its key is not valid PEM"
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,12 +32,23 @@ class Certificates:
 
 
 def load_client_certificate(context: ssl.SSLContext, certificate: str, key: str) -> None:
+    keys = pem.read_blocks(key, "(RSA |EC )?PRIVATE KEY")
+    if not keys and "ENCRYPTED" in key:
+        raise ConfigError("the client key is encrypted; save it without a passphrase")
+    blocks = pem.read_blocks(certificate, "(X509 |TRUSTED )?CERTIFICATE")
+    if blocks and pem.is_cut_off(certificate):
+        raise ConfigError("the client certificate's chain is cut off")
+    chain = "".join(pem.write_block(der, "CERTIFICATE") for der in blocks)
+    if not (chain and keys):
+        raise ConfigError(_NOT_PEM)
     try:
-        with memory_file(certificate) as certificate_path, memory_file(key) as key_path:
-            context.load_cert_chain(certificate_path, key_path, _refuse_passphrase)
+        with memory_file(chain) as chain_path, memory_file(pem.write_key(keys[0])) as key_path:
+            context.load_cert_chain(chain_path, key_path)
     except ssl.SSLError as error:
-        raise ConfigError(_explain(error)) from None
+        raise ConfigError(_explain(error, chain)) from None
     except OSError as error:
+        if error.errno == errno.ESPIPE:  # OpenSSL's harmless seek on a pipe hides the real error from Python
+            raise ConfigError("the client key is not valid, or does not belong to the certificate") from None
         raise ConfigError(f"cannot load the client certificate from /dev/fd: {error.strerror}") from None
 
 
@@ -54,13 +69,11 @@ def memory_file(text: str) -> Iterator[str]:
         os.close(reader)
 
 
-def _refuse_passphrase() -> str:
-    raise ConfigError("the client key is encrypted; save it without a passphrase")
-
-
-def _explain(error: ssl.SSLError) -> str:
+def _explain(error: ssl.SSLError, chain: str) -> str:
     if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
         return "the client key does not belong to the client certificate"
-    if error.reason and error.reason.endswith(("TOO_SMALL", "TOO_WEAK")):
-        return "the client certificate's key or signature is too weak; have a new one issued"
-    return "the client certificate or its key is not valid PEM"
+    if not (fault := UNFIT_CLIENT.get(error.reason)):
+        return _NOT_PEM
+    pem.trust(authorities := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), chain)
+    weak = pem.weak_authorities(authorities)
+    return f"{fault}{weak and f' ({weak})'}; have that certificate replaced"

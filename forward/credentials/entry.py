@@ -20,10 +20,10 @@ class Files:
         self.seen: set[str] = set()
         self._pipes: dict[str, str] = {}
 
-    def read(self, path: str, limit: int = MAX_BYTES) -> str:
+    def read(self, path: str, limit: int = MAX_BYTES, *, lossy: bool = False) -> str:
         if path in self._pipes:
             return self._pipes[path]
-        text = read_text(path, limit)
+        text = read_text(path, limit, lossy=lossy)
         self.seen.add(path)
         if os.path.exists(path) and not os.path.isfile(path):
             self._pipes[path] = text
@@ -75,21 +75,21 @@ class Entry:
         if data and self.has(key):
             raise self.error(f"{key} and {key}-data are both set; remove one")
         if self.has(key):
-            if not (text := self.read(key, files)).strip():
+            if not (text := self.read(key, files, lossy=True)).strip():
                 raise self.error(f"{key}: {self.path(key)} is empty")
             return text
         if not data or "-----BEGIN" in data:
             return data or None
         try:
-            return decode_text(base64.b64decode("".join(data.split()), validate=True), key)
+            return decode_text(base64.b64decode("".join(data.split()), validate=True), key, lossy=True)
         except (ValueError, ConfigError):
             raise self.error(f"{key}-data is not base64 of PEM text") from None
 
-    def read(self, key: str, files: Files) -> str:
+    def read(self, key: str, files: Files, *, lossy: bool = False) -> str:
         if "-----BEGIN" in self.text(key) or len(self.text(key)) > 400:
             raise self.error(f"{key} takes a file's path, not its content")
         try:
-            return files.read(self.path(key))
+            return files.read(self.path(key), lossy=lossy)
         except ConfigError as error:
             raise self.error(f"{key}: {error}") from None
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 import trio
 
 from forward.model.errors import Cut, TlsError
+from forward.net import pem
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 
@@ -16,6 +17,22 @@ _RECORD = 16 * 1024
 _FEED = 64 * 1024
 # macOS keeps the system's authorities in the Keychain, which kubectl reads and OpenSSL does not.
 _HAS_KEYCHAIN = sys.platform == "darwin"
+# Two of OpenSSL's codes for a chain that does not verify.
+_CA_KEY_TOO_SMALL, _SIGNATURE_FAILURE = 67, 7
+# And those for a certificate that no choice of authority would make acceptable. Go takes some of them.
+_UNFIT = {
+    26: "the server's certificate is not meant for a server, by the nsCertType, keyUsage or "
+    "extendedKeyUsage in it or in an authority above it",
+    66: "the server's own certificate has a key that is too weak",
+    _CA_KEY_TOO_SMALL: "an authority above the server's certificate has a key that is too weak",
+    68: "the server's certificate, or an authority above it, is signed with MD5 or SHA-1",
+}
+# OpenSSL's reasons for refusing to present a certificate.
+UNFIT_CLIENT = {
+    "EE_KEY_TOO_SMALL": "the client certificate has a key that is too weak",
+    "CA_KEY_TOO_SMALL": "an authority above the client certificate has a key that is too weak",
+    "CA_MD_TOO_WEAK": "the client certificate, or an authority above it, is signed with MD5 or SHA-1",
+}
 
 
 class TlsStream(Layer):
@@ -117,13 +134,16 @@ async def start_tls(
     stream: Stream, context: ssl.SSLContext, server_name: str, session: ssl.SSLSession | None = None
 ) -> TlsStream:
     """Shake hands over `stream`, which is aborted if that fails. The caller bounds the wait."""
+    if type(context).__module__.startswith("truststore"):
+        session = None  # it checks the chain at every handshake, and a resumed one may have no chain
     try:
-        secured = TlsStream(stream, context, server_name, session)
+        # A final dot is for DNS alone. Certificates and SNI do not have it.
+        secured = TlsStream(stream, context, server_name.removesuffix("."), session)
         await secured._handshake()
     except BaseException as error:
         stream.abort()
         if isinstance(error, ssl.SSLError | ValueError):
-            raise TlsError(f"TLS to {server_name} failed: {_describe(error)}") from error
+            raise _handshake_error(error, context, server_name) from error
         raise
     return secured
 
@@ -144,11 +164,24 @@ def client_context(ca: str | None = None, *, verify: bool = True) -> ssl.SSLCont
         context.load_default_certs()
     else:
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, an intermediate can be the anchor
-        try:
-            context.load_verify_locations(cadata=ca.encode("ascii", "ignore").decode())
-        except (ssl.SSLError, ValueError) as error:
-            raise TlsError("the certificate authority holds no PEM certificate") from error
+        if not pem.trust(context, ca):
+            raise TlsError("the certificate authority holds no PEM certificate")
+        if pem.is_cut_off(ca):
+            raise TlsError("the certificate authority's last certificate is cut off")
     return context
+
+
+def _handshake_error(error: Exception, context: ssl.SSLContext, server_name: str) -> TlsError:
+    code, reason = getattr(error, "verify_code", 0), getattr(error, "reason", "")
+    if not (fault := _UNFIT.get(code) or UNFIT_CLIENT.get(reason)):
+        same_name = "another authority of the same name may have signed it; check the certificate authority"
+        cure = same_name if code == _SIGNATURE_FAILURE else None
+        return TlsError(f"TLS to {server_name} failed: {_describe(error)}", cure=cure)
+    if (code == _CA_KEY_TOO_SMALL or reason == "CA_KEY_TOO_SMALL") and (
+        weak := pem.weak_authorities(context)
+    ):
+        fault += f" (of the trusted authorities, {weak})"
+    return TlsError(f"TLS to {server_name} failed: {fault}", cure="have that certificate replaced")
 
 
 def _describe(error: Exception) -> str:

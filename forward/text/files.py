@@ -9,7 +9,7 @@ MAX_BYTES = 1024 * 1024
 MAX_KUBECONFIG_BYTES = 64 * MAX_BYTES
 
 
-def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES) -> str:
+def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, *, lossy: bool = False) -> str:
     """Read and decode a file of at most `limit` bytes. Blocks."""
     try:
         with open(path, "rb") as file:
@@ -18,18 +18,21 @@ def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES) -> str:
         raise ConfigError(f"cannot read {path}: {str(error.strerror).lower()}") from error
     except ValueError:
         raise ConfigError(f"{os.fspath(path)!r} is not a file's name") from None
-    return decode_text(data, os.fspath(path), limit)
+    return decode_text(data, os.fspath(path), limit, lossy=lossy)
 
 
-def decode_text(data: bytes, source: str, limit: int = MAX_BYTES) -> str:
-    """Decode UTF-8, -16 or -32, with or without a byte order mark, and end every line with `\\n`."""
+def decode_text(data: bytes, source: str, limit: int = MAX_BYTES, *, lossy: bool = False) -> str:
+    """Decode UTF-8, -16 or -32, with or without a byte order mark, and end every line with `\\n`.
+
+    `lossy` lets through bytes that are not text. It is for PEM, where they can only be in comments.
+    """
     if len(data) > limit:
         raise ConfigError(f"{source} is larger than the limit of {limit >> 20} MiB; is it the right file?")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data), "replace" if lossy else "strict")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise ConfigError(f"{source}:{line}: this is not Unicode text; save the file as UTF-8") from None
-    if "\0" in text:
+    if "\0" in text and not lossy:
         raise ConfigError(f"{source} holds binary data, not text; is it the right file?")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
