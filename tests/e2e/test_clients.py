@@ -1,8 +1,10 @@
-"""Real database clients, against real servers in pods."""
+"""Real clients, against real servers in pods."""
 
 import csv
 import hashlib
+import json
 import re
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -103,3 +105,36 @@ def test_redis_benchmark_counts_every_command_once(forward, servers):
         assert [row[0] for row in csv.reader(report.splitlines())][-1] == "incr counted"
     assert run("redis-cli", "-p", process.port, "get", "counted") == "10000\n"
     assert " warning " not in process.stderr
+
+
+REGISTRY = """
+    echo '{version: 0.1, storage: {inmemory: {}}, http: {addr: ":5000"}}' >/tmp/config.yml &&
+    exec docker-registry serve /tmp/config.yml
+"""
+
+
+def test_skopeo_pushes_to_a_registry_with_two_replicas(forward, namespace, spawn, tmp_path):
+    """An upload takes several connections, and only the replica that began it can go on with it."""
+    replicas = [pod(name, REGISTRY, ["socat", "/dev/null", "TCP:127.0.0.1:5000"]) for name in ("a", "b")]
+    namespace.apply(manifest("app")["Secret"], *replicas)
+    namespace("expose", "pod/a", "--name=registry", "--port=5000")
+    wait_until(lambda: len(namespace.endpoints("registry")) == 2, 120, what="both replicas")
+    with tarfile.open(layer := tmp_path / "layer.tar", "w") as archive:
+        archive.add(__file__, "file")
+
+    def skopeo(*arguments):
+        process = spawn("skopeo", "--insecure-policy", *arguments, env={"HOME": tmp_path})
+        process.wait(60)
+        return process
+
+    def push(*flags):
+        port = forward("tcp", "-n", namespace.name, "svc/registry", ":5000", *flags).port
+        image = f"docker://127.0.0.1:{port}/pushed{port}"
+        return image, skopeo("copy", "--dest-tls-verify=false", f"tarball:{layer}", image)
+
+    image, pushed = push()
+    assert pushed.status == 0, pushed
+    config = json.loads(skopeo("inspect", "--tls-verify=false", "--config", image).stdout)
+    assert config["rootfs"]["diff_ids"] == [f"sha256:{hashlib.sha256(layer.read_bytes()).hexdigest()}"]
+    _, spread = push("--balance=spread")
+    assert spread.status != 0 and "blob upload" in spread.stderr
