@@ -18,7 +18,6 @@ from forward.cli.process import run_server, unless_signalled
 from forward.concurrency.signals import receive_signals
 from forward.dial.dialers import open_dialers
 from forward.model.errors import ClientCut, ConfigError, Cut
-from forward.model.names import target_for_host
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, Timeouts
 from forward.model.target import Target
@@ -40,8 +39,6 @@ STDIN, STDOUT = 0, 1
 def stdio(cluster: ClusterSpec, **flags: Any) -> None:
     """Join standard input and output to one connection. Exits 0 at a clean end, and 1 at a cut.
 
-    TARGET may also be a cluster DNS name, such as git.tools.svc.
-
     \b
     Examples:
       forward stdio svc/git 22
@@ -54,15 +51,13 @@ def stdio(cluster: ClusterSpec, **flags: Any) -> None:
 
 
 def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
-    fields = {"transport": flags["transport"], **options.pod_settings(flags)}
-    if flags["selector"] is None and (target := target_for_host(flags["target"], flags["remote"], **fields)):
-        return target
     return Target.parse(
         flags["target"],
         selector=flags["selector"],
         namespace=cluster.namespace or None,
         port=flags["remote"],
-        **fields,
+        transport=flags["transport"],
+        **options.pod_settings(flags),
     )
 
 

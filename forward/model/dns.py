@@ -19,6 +19,9 @@ class ServiceName(NamedTuple):
     service: str
     namespace: str
 
+    def __str__(self) -> str:
+        return ".".join(filter(None, (*self, "svc")))
+
 
 def parse_service_name(host: str, domain: str | None) -> ServiceName | None:
     """Read `[MEMBER.]SERVICE.NAMESPACE.svc[.DOMAIN]`. With `domain` None, any domain will do."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
 from forward.model.arguments import OBJECT_NAME, FilePath, Model, as_dict, check_path, check_text, check_type
+from forward.model.dns import parse_service_name
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
 from forward.model.tls import Tls, check_tls
@@ -139,7 +140,8 @@ class Target:
     def __str__(self) -> str:
         if self.kind == "url":
             return f"{self.scheme}://{join_host_port(str(self.name), self.port)}{self.path}"
-        return f"{self.kind}/{self.name}" if self.name else f"{self.kind} -l {self.selector}"
+        whole = f"{self.kind}/{self.name}" if self.name else f"{self.kind} -l {self.selector}"
+        return f"member {self.hostname} of {whole}" if self.hostname else whole
 
     @classmethod
     def service(
@@ -189,9 +191,12 @@ class Target:
 
     @classmethod
     def parse(cls, text: str, *, selector: Selector | None = None, **options: Unpack[_Options]) -> Target:
-        """Read kubectl's `kind/name` or bare pod name; beside `selector`, a bare kind."""
+        """Read `kind/name`, a cluster DNS name in any domain, or a pod's name; beside `selector`, a kind."""
         check_type("text", text, str, "text such as svc/web")
         kind, slash, name = text.partition("/")
+        if selector is None and (dns := parse_service_name(text, None)):
+            options["namespace"] = dns.namespace
+            return cls("service", dns.service, hostname=dns.member, **options)
         if selector is None:
             return cls(kind, name, **options) if slash else cls("pod", text, **options)
         if slash:

@@ -70,8 +70,7 @@ class Resolver:
         except Exception as error:
             self._publish((), as_forward_error(error))
         else:
-            member = f" with the hostname {target.hostname}" if target.hostname else ""
-            none_ready = NoEndpoint(f"{target} has no ready pod{member} in namespace {target.namespace}")
+            none_ready = NoEndpoint(f"{target} has no ready pod in namespace {target.namespace}")
             self._publish(endpoints, None if endpoints else none_ready)
         view.drop_unseen()
 

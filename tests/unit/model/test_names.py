@@ -43,3 +43,16 @@ def test_every_spelling_of_a_name_gives_its_target(hostname, service, namespace,
 )
 def test_any_other_host_is_no_target(host):
     assert target_for_host(host, 80) is None
+
+
+@pytest.mark.parametrize("end", ["", ".", ".cluster.local", ".Corp.Internal."])
+def test_a_name_in_any_domain_is_a_target_and_has_its_own_namespace(end):
+    assert Target.parse(f"db.data.svc{end}", namespace="other") == Target.service("db", namespace="data")
+    member = Target.parse(f"db-0.db.data.svc{end}", port=80)
+    assert member == Target("service", "db", namespace="data", hostname="db-0", port=80)
+    assert str(member) == "member db-0 of service/db"
+
+
+@pytest.mark.parametrize("text", ["db.data", "etcd-node.svc.example", "pod/db.data.svc"])
+def test_other_words_with_dots_are_pods(text):
+    assert Target.parse(text) == Target.pod(text.removeprefix("pod/"))
