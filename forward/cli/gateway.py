@@ -1,12 +1,13 @@
 """`forward gateway`: one local port for every target."""
 
+import sys
 from functools import partial
 from typing import Any
 
 import click
 
 from forward.cli import options
-from forward.cli.arguments import KubectlCommand
+from forward.cli.arguments import CommandRunner
 from forward.cli.process import memory_budget_option, run_server
 from forward.cli.serve import serve_forwards
 from forward.credentials.cache import context_names
@@ -17,7 +18,7 @@ from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
 from forward.model.words import suggestion
 
 
-@click.command(cls=KubectlCommand)
+@click.command(cls=CommandRunner)
 @click.option("--listen", default="127.0.0.1:8001", show_default=True, help="PORT, HOST:PORT or unix:PATH.")
 @click.option(
     "--allow-namespace",
@@ -46,6 +47,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
       forward gateway --allow-namespace default
       curl -x 127.0.0.1:8001 http://web.default.svc/
       curl http://web.default.localhost:8001/
+      forward gateway --listen 0 -- sh -c 'curl -x localhost:$FORWARD_LOCAL_PORT web.default.svc'
     """
     if cluster.namespace is not None:
         raise click.UsageError("each request names its namespace; to narrow them, use --allow-namespace")
@@ -55,6 +57,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
         listen=Listen.parse(flags["listen"]),
         protocol="gateway",
         timeouts=Timeouts(connect=flags["connect_timeout"]),
+        domains={None: cluster.cluster_domain},
         options={
             "allowNamespaces": namespaces or None,
             "allowClusters": flags["allow_context"],
@@ -66,15 +69,16 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
         },
     )
     clusters = {None: cluster, **{name: _other_context(cluster, name) for name in flags["allow_context"]}}
-    run_server(serve_forwards, clusters, partial(_start, spec))
+    command = click.get_current_context().meta["command"]
+    sys.exit(run_server(serve_forwards, clusters, partial(_start, spec), command))
 
 
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
-    """Impersonation carries over. A --server or --token does not: it belongs to one cluster."""
+    """Impersonation and the domain carry over. A --server or --token does not: it belongs to one cluster."""
     if name not in (names := context_names(cluster)):
         raise ConfigError(printable(f"the kubeconfig has no context {name!r}; {suggestion(name, names)}"))
     impersonation = {key: value for key, value in vars(cluster).items() if key.startswith("as_")}
-    return ClusterSpec(cluster.kubeconfig, name, **impersonation)
+    return ClusterSpec(cluster.kubeconfig, name, cluster_domain=cluster.cluster_domain, **impersonation)
 
 
 async def _start(spec: ForwardSpec, engine: Engine) -> list[str]:
