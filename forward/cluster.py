@@ -18,6 +18,7 @@ from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
 from forward.library.resource import Resource
 from forward.model.arguments import check_text, check_type
+from forward.model.dns import CLUSTER_DOMAIN
 from forward.model.errors import ConfigError
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.model.target import Target, join_host_port, like_kubectl
@@ -194,12 +195,14 @@ def connect(
     configuration: object | None = None,
     trusted: bool | None = None,
     relay: str | None = None,
+    cluster_domain: str = CLUSTER_DOMAIN,
 ) -> AbstractAsyncContextManager[Cluster]:
     """Load a cluster's credentials. Every watch, tunnel and listener ends with the block.
 
     `kubeconfig` is a path or a parsed file; by default kubectl's, else the pod's service account.
     `configuration` is the official client's `Configuration` or `ApiClient`. A parsed file may not run a
     command or read a local file unless it is `trusted`. `relay` is the namespace in which the relay runs.
+    `cluster_domain` is what follows `.svc` in the cluster's DNS names.
     """
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
     # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
@@ -207,7 +210,11 @@ def connect(
         raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
     check_text(context=context, namespace=namespace)
     trusted = not isinstance(source, Mapping) if trusted is None else trusted
-    return open_cluster(ClusterSpec(source, context, configuration, trusted, namespace, relay=relay))
+    return open_cluster(
+        ClusterSpec(
+            source, context, configuration, trusted, namespace, relay=relay, cluster_domain=cluster_domain
+        )
+    )
 
 
 @asynccontextmanager

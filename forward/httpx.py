@@ -23,6 +23,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["AsyncTransport", "Transport"]
 
+_AnyCluster = cluster.Cluster | sync.Cluster | aio.Cluster
+
 _TIMEOUTS = {
     "connect": httpx.ConnectTimeout,
     "write": httpx.WriteTimeout,
@@ -47,7 +49,7 @@ class Transport(httpx.BaseTransport):
         tls: Tls | None = None,
         token_file: FilePath | None = None,
     ) -> None:
-        self._cluster, self._caller = cluster, _Caller(transport, tls, token_file)
+        self._cluster, self._caller = cluster, _Caller(cluster, transport, tls, token_file)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         stack = ExitStack()
@@ -68,7 +70,7 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         tls: Tls | None = None,
         token_file: FilePath | None = None,
     ) -> None:
-        self._cluster, self._caller = cluster, _Caller(transport, tls, token_file)
+        self._cluster, self._caller = cluster, _Caller(cluster, transport, tls, token_file)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         stack = AsyncExitStack()
@@ -115,7 +117,10 @@ class _AsyncBody(httpx.AsyncByteStream):
 class _Caller:
     """Turns httpx's requests into ours."""
 
-    def __init__(self, transport: str, tls: Tls | None, token_file: FilePath | None) -> None:
+    def __init__(
+        self, cluster: _AnyCluster, transport: str, tls: Tls | None, token_file: FilePath | None
+    ) -> None:
+        self._domain = cluster._lifetime.api.credentials.spec.cluster_domain
         check_tls(tls)
         self._transport, self._tls = transport, tls or Tls()
         self._token_file = check_path("token_file", token_file)
@@ -138,13 +143,16 @@ class _Caller:
         found = target_for_host(
             url.host,
             url.port or _PORTS[url.scheme],
+            self._domain,
             scheme=url.scheme,
             transport=self._transport,
             tls=self._tls if url.scheme == "https" else None,
             token_file=self._token_file if url.host == first_host else None,
         )
         if found is None:
-            raise httpx.ConnectError(f"{url.host!r} is not a Service's name; write it like web.default.svc")
+            raise httpx.ConnectError(
+                f"{url.host!r} is not a Service's name; write it like web.default.svc[.{self._domain}]"
+            )
         return found
 
 

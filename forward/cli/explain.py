@@ -92,7 +92,7 @@ def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
         if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
             written = "REMOTE" if name == "remote" else f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{written} does not go with -f, where the config says what to reach")
-    config = Source(flags["file"]).load()
+    config = Source(flags["file"], options.given_cluster_domain()).load()
     findings = trio.run(explain_forwards, config, cluster, flags["target"], flags["timeout"] or math.inf)
     if flags["output"] == "json":
         click.echo(json.dumps([asdict(finding) for finding in findings], indent=2))

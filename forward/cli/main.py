@@ -21,7 +21,7 @@ _COMMANDS = {
     "http": "ports",
     "stdio": "stdio",
     "run": "run",
-    "discover": "hostnames",
+    "discover": "discover",
     "hosts": "hostnames",
     "gateway": "gateway",
     "request": "request",

@@ -5,10 +5,11 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import click
 
+from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, ForwardError
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, Timeouts, parse_duration
@@ -127,8 +128,20 @@ timeout_options: Decorator = combine(
     ),
 )
 
-_CLUSTER_FLAGS = combine(
-    click.option("-n", "--namespace", shell_complete=complete_namespace, help="Default: the context's."),
+cluster_domain_option: Decorator = click.option(
+    "--cluster-domain",
+    type=parse_domain,
+    metavar="DOMAIN",
+    help=f"What follows .svc in the cluster's DNS names. Default: {CLUSTER_DOMAIN}.",
+)
+
+
+def given_cluster_domain() -> str | None:
+    """The flag's value, which replaces a config's. None if the flag was left out."""
+    return cast(str | None, click.get_current_context().params["cluster_domain"])
+
+
+_CONNECTION_FLAGS = combine(
     click.option("--context", shell_complete=complete_context, help="The kubeconfig context."),
     click.option(
         "--kubeconfig", type=click.Path(), help="Default: $KUBECONFIG, ~/.kube/config, the pod's account."
@@ -138,6 +151,7 @@ _CLUSTER_FLAGS = combine(
     click.option(
         "--relay", metavar="NAMESPACE", shell_complete=complete_namespace, help="Where the relay runs."
     ),
+    cluster_domain_option,
     click.option("--as", "as_user", help="A user to impersonate."),
     click.option("--as-group", "as_groups", multiple=True, hidden=True),
     click.option("--as-user-extra", multiple=True, hidden=True),
@@ -166,12 +180,19 @@ _CLUSTER_FLAGS = combine(
 )
 
 
-def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add kubectl's connection flags, and pass them to `command` as one `cluster: ClusterSpec`."""
+def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add kubectl's connection flags but `-n`, and pass them to `command` as one `cluster: ClusterSpec`."""
 
     @functools.wraps(command)
     def with_cluster(**params: Any) -> Any:
         flags = {field.name: params.pop(field.name) for field in fields(ClusterSpec) if field.name in params}
-        return command(cluster=ClusterSpec(**flags), **params)
+        given = {name: value for name, value in flags.items() if value is not None}
+        return command(cluster=ClusterSpec(**given), **params)
 
-    return _CLUSTER_FLAGS(with_cluster)
+    return _CONNECTION_FLAGS(with_cluster)
+
+
+cluster_options: Decorator = combine(
+    click.option("-n", "--namespace", shell_complete=complete_namespace, help="Default: the context's."),
+    connection_options,
+)

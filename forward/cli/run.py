@@ -48,7 +48,7 @@ def run(
     # Not at the top, since `forward --help` imports this module.
     from forward.daemon.source import Source
 
-    source = Source(file)
+    source = Source(file, options.given_cluster_domain())
     command = click.get_current_context().meta["command"]
     if check:
         if command:

@@ -41,6 +41,7 @@ def parse_config(
     folder: Path,
     check: Check | None = None,
     *,
+    cluster_domain: str | None = None,
     read_ca: Callable[[Path], str] = read_ca,
     check_file: Callable[[Path], None] = check_file,
 ) -> Config:
@@ -53,7 +54,9 @@ def parse_config(
         document.value = {key: item for key, item in document.value.items() if not str(key).startswith("x-")}
     top = Place(source, document.value, document)
     with no_break_space_hint({source: text}):
-        config = Builder(model.File(top), folder, read_ca, check_file).config(top)
+        file = model.File(top)
+        file.cluster_domain = cluster_domain or file.cluster_domain
+        config = Builder(file, folder, read_ca, check_file).config(top)
     for index, forward in enumerate(config.forwards):
         try:
             if check:

@@ -50,7 +50,8 @@ class Reloader:
         state, engine = self._state, self._state.engine
         config = config.with_relay(self._default.relay)
         before, admin = dict(engine.forwards), await self._admin_binding(config.admin)
-        clusters: dict[str | None, ClusterSpec] = {None: replace(self._default, relay=config.relay)}
+        default = replace(self._default, relay=config.relay, cluster_domain=config.cluster_domain)
+        clusters: dict[str | None, ClusterSpec] = {None: default}
         clusters |= {name: spec.beside(self._default) for name, spec in config.clusters.items()}
         await engine.apply(config.forwards, clusters=clusters, admin=admin, drain=config.shutdown.drain)
         if admin and config.admin != state.config.admin:

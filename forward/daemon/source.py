@@ -20,8 +20,9 @@ class Source:
     Every method blocks.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, cluster_domain: str | None = None) -> None:
+        """`cluster_domain` replaces the file's top-level `clusterDomain`."""
+        self.path, self._cluster_domain = path, cluster_domain
         self.loaded: Contents = {}
         """What the last `load` read, whether or not it succeeded."""
         # Not resolved: the folder behind a ConfigMap's symlinks changes with every update.
@@ -37,6 +38,7 @@ class Source:
             self.path,
             self._file.parent,
             make_forwarder,
+            cluster_domain=self._cluster_domain,
             read_ca=self._read_ca,
             check_file=self._check_file,
         )

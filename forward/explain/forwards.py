@@ -33,7 +33,7 @@ async def explain_forwards(
 ) -> list[Finding]:
     """In the config's order. Raises only for a name that no forward has."""
     findings = []
-    default = replace(default, relay=default.relay or config.relay)
+    default = replace(default, relay=default.relay or config.relay, cluster_domain=config.cluster_domain)
     limiter = trio.CapacityLimiter(AT_ONCE)
 
     async def examine(finding: Finding, target: Target, protocol: str) -> None:

@@ -132,6 +132,7 @@ class View:
 
     def __init__(self, mirrors: Mirrors, on_change: Callable[[], None]) -> None:
         self.on_change = on_change
+        self.cluster_domain = mirrors.api.credentials.spec.cluster_domain
         self._mirrors = mirrors
         self._joined: set[tuple[Query, _Topic]] = set()
         self._seen: set[tuple[Query, _Topic]] = set()

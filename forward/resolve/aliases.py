@@ -10,12 +10,15 @@ from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.ports import find_port, number_of
 
+MAX_ALIASES = 8
+"""In a row."""
+
 
 def is_alias(service: Object) -> bool:
     return bool(service["spec"].get("type") == "ExternalName")
 
 
-def follow_alias(target: Target, service: Object) -> Target:
+def follow_alias(target: Target, service: Object, cluster_domain: str) -> Target:
     """Another Service of the cluster, or a host. An alias maps no ports, but may give their names."""
     owner, name = f"service/{service['metadata']['name']}", service["spec"].get("externalName", "")
     if filter_of(target) or not name:
@@ -24,7 +27,7 @@ def follow_alias(target: Target, service: Object) -> Target:
     port = target.port
     if declared and not isinstance(port, int):
         port = number_of(find_port(owner, declared, port))
-    if other := target_for_host(name, None):
+    if other := target_for_host(name, None, cluster_domain):
         return replace(
             target,
             name=other.name,

@@ -10,15 +10,13 @@ from forward.model.errors import ConfigError
 from forward.model.filter import needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
-from forward.resolve.aliases import follow_alias, is_alias
+from forward.resolve.aliases import MAX_ALIASES, follow_alias, is_alias
 from forward.resolve.lookups import each_with, matching, name_of
 from forward.resolve.pods import in_kubectl_order, pod_endpoints, usable, workload_pods
 from forward.resolve.ports import number_of
 from forward.resolve.services import service_endpoints, service_port, slices_query, trusts_slices
 
 Rule = Callable[[Target, View], list[Endpoint]]
-
-_MAX_ALIASES = 8
 
 
 def rule_for(target: Target) -> Rule:
@@ -76,15 +74,15 @@ def _findable_by_apiserver(target: Target) -> Endpoint | None:
 
 
 def _past_aliases(target: Target, view: View) -> list[Endpoint]:
-    for _ in range(_MAX_ALIASES):
+    for _ in range(MAX_ALIASES):
         if target.name and trusts_slices(target):
             view.expect(slices_query(target, [target.name]))
         services = matching(target, view)
         if len(services) > 1 or not is_alias(services[0]):
             return service_endpoints(target, services, view)
-        if (target := follow_alias(target, services[0])).kind == "host":
+        if (target := follow_alias(target, services[0], view.cluster_domain)).kind == "host":
             return stream_endpoints(target, view)
-    raise ConfigError(f"{target} is one of over {_MAX_ALIASES} aliases (ExternalName) in a row, or in a loop")
+    raise ConfigError(f"{target} is one of over {MAX_ALIASES} aliases (ExternalName) in a row, or in a loop")
 
 
 def _node_endpoint(target: Target, node: Object) -> Endpoint:

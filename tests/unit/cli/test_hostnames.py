@@ -1,4 +1,4 @@
-"""`hostnames` in a config, and `forward discover` and `forward hosts` against the scripted apiserver."""
+"""`hostnames` in a config, and the lines that `forward hosts` makes of them."""
 
 import errno
 import ipaddress
@@ -18,12 +18,11 @@ from forward.daemon import missing
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.model.dns import parse_hostname
-from forward.model.errors import ConfigError, ListenError, NotFound
+from forward.model.errors import ConfigError, ListenError
 from forward.model.names import address_for, host_aliases
 from forward.model.spec import ClusterSpec, Listen
 from forward.model.target import Target
 from forward.net.listen import Listener
-from tests.support.apiserver import Apiserver
 from tests.support.running import examples, save
 
 FROZEN = Path(__file__).parents[1] / "data/config-v1-hostnames.yaml"
@@ -114,6 +113,18 @@ def test_a_forwards_names_are_in_the_domain_of_its_targets_cluster():
     }
 
 
+def test_the_flag_replaces_the_configs_domain_but_not_a_clusters_own(tmp_path):
+    text = FROZEN.with_name("config-v1-domains.yaml").read_text().replace("a.x.svc.corp.internal", "a.x.svc")
+    lines = run(
+        "hosts", "-f", save(tmp_path / "f.yaml", text), "--cluster-domain", "cluster.local"
+    ).splitlines()
+    assert [line.split()[3] for line in lines] == [
+        "a.x.svc.cluster.local",
+        "b.x.svc.cluster.local",
+        "c.x.svc.k8s",
+    ]
+
+
 @pytest.mark.parametrize("domain", ["", ".", "a b", "a..b", "*.local", "10.0.0.1", "a/b"])
 def test_a_wrong_cluster_domain_is_refused_at_its_place(domain):
     with pytest.raises(ConfigError, match=r"clusterDomain: .* is not a cluster domain"):
@@ -198,38 +209,3 @@ async def test_a_reload_that_adds_a_name_says_that_it_leads_nowhere_yet(
         nursery.cancel_scope.cancel()
     [warning] = [line for line in caplog.messages if "new pod" in line]
     assert "does not lead here for new;" in warning
-
-
-@pytest.fixture
-def api():
-    with Apiserver().in_thread() as api:
-        yield api
-
-
-@pytest.fixture
-def discover(api, tmp_path):
-    kubeconfig = api.write_kubeconfig(tmp_path / "kubeconfig")
-    return lambda *flags: parse(run("discover", "--kubeconfig", kubeconfig, *flags))
-
-
-def test_discover_writes_a_valid_config_whatever_the_names(api, discover):
-    names = ["s3157", "s6858", "a" * 63, "a" * 62 + "b", "null", "1e"]
-    api.page_size = 2
-    for name in [*names, "$(x)"]:
-        api.call(api.add_service, name, {"a": "b"}, {("a", 5): 1, ("b", 65535): 1}, namespace="data")
-    found = discover("-n", "data")
-    assert [(each.target.name, each.target.port, each.listen.port) for each in found] == [
-        (name, port, port) for name in sorted(names) for port in (5, 65535)
-    ]
-    assert len(host_aliases(found)) == len(names)
-
-
-def test_discover_says_so_when_it_finds_nothing(api, discover):
-    api.call(api.add_service, "kubernetes", {"a": "b"}, {443: 6443}, {"tier": "api"})
-    with pytest.raises(NotFound, match="namespace default has no service"):
-        discover()
-    with pytest.raises(NotFound, match=r"no service has the labels tier=apj.*tier=api"):
-        discover("-l", "tier=apj")
-    for flags in (["-l", "a b c"], ["-n", "../x"]):
-        with pytest.raises(ConfigError):
-            discover(*flags)

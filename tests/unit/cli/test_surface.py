@@ -15,7 +15,7 @@ from forward.cli.main import group
 from tests.support.apiserver import Apiserver
 
 DOCS = Path(__file__).parents[3] / "docs"
-SHOWN = "-n --namespace --context --kubeconfig -s --server --token --relay --as -v --verbose"
+SHOWN = "-n --namespace --context --kubeconfig -s --server --token --relay --cluster-domain --as -v --verbose"
 KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password --tls-server-name
     --certificate-authority --client-certificate --client-key --insecure-skip-tls-verify --request-timeout
     --cache-dir --disable-compression --match-server-version --warnings-as-errors --as-user-extra --kuberc
@@ -32,8 +32,8 @@ SURFACE = {
     "http": f"{PORTS} {BACKEND} --access-log --allow-origin --forwarded-headers",
     "stdio": f"{TARGET} {PODS} remote --connect-timeout --half-close-timeout",
     "run": f"{KUBECTL} -f --file --check --log-format --pod-running-timeout",
-    "discover": f"{KUBECTL} -l --selector",
-    "hosts": "-f --file --write --remove -v --verbose",
+    "discover": f"{KUBECTL} -A --all-namespaces -l --selector",
+    "hosts": "-f --file --write --remove --cluster-domain -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
         --access-log --connect-timeout --memory-budget""",
     "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include

@@ -19,6 +19,8 @@ SELECTOR = {"app": "web"}
 class View:
     """Holds the collections that it is given, and forbids the others."""
 
+    cluster_domain = "cluster.local"
+
     def __init__(self, **collections):
         self._collections = collections
 

@@ -1,0 +1,111 @@
+"""`forward discover`: a config that gives this machine the Services of some namespaces, by their names."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+import click
+import trio
+
+from forward.cli import options
+from forward.cli.arguments import KubectlCommand
+from forward.model.dns import CLUSTER_DOMAIN, parse_hostname
+from forward.model.errors import ConfigError
+from forward.model.names import address_for
+from forward.model.spec import ClusterSpec
+
+if TYPE_CHECKING:
+    from forward.resolve.survey import Record
+
+MAX_NAME = 63
+
+
+@click.command(cls=KubectlCommand)
+@click.option(
+    "-n",
+    "--namespace",
+    "namespaces",
+    multiple=True,
+    shell_complete=options.complete_namespace,
+    help="May be repeated. Default: the context's.",
+)
+@click.option("-A", "--all-namespaces", is_flag=True, help="Every namespace.")
+@click.option("-l", "--selector", help="Only the Services with these labels of their own.")
+@options.connection_options
+def discover(
+    namespaces: tuple[str, ...], all_namespaces: bool, selector: str | None, cluster: ClusterSpec
+) -> None:
+    """Print a config for all Services of some namespaces.
+
+    \b
+    Examples:
+      forward discover -n data > forward.yaml
+      forward discover -n shop -n data -l tier=backend
+    """
+    named = sorted({name.strip() for names in namespaces for name in names.split(",")} - {""})
+    if all_namespaces and named:
+        raise click.UsageError("give -A or -n, not both")
+    records = trio.run(_survey, cluster, [None] if all_namespaces else named, selector or None)
+    forwards = _forwards(records, is_one_namespace=not all_namespaces and len(named) <= 1)
+    click.echo("\n".join([*_settings(cluster), "forwards:", *forwards]))
+
+
+async def _survey(
+    cluster: ClusterSpec, namespaces: Sequence[str | None], selector: str | None
+) -> list["Record"]:
+    # Not at the top, since `forward --help` imports this module.
+    from forward.dial.dialers import open_dialers
+    from forward.resolve.survey import survey
+
+    async with open_dialers(cluster) as dialers:
+        return await survey(dialers.api, namespaces or [await dialers.api.default_namespace()], selector)
+
+
+def _settings(cluster: ClusterSpec) -> Iterator[str]:
+    yield "admin: {}  # for forward wait, status and quit"
+    if cluster.cluster_domain != CLUSTER_DOMAIN:
+        yield f"clusterDomain: {_scalar(cluster.cluster_domain)}"
+    if cluster.relay:
+        yield f"relay: {_scalar(cluster.relay)}"
+
+
+def _forwards(records: list["Record"], *, is_one_namespace: bool) -> Iterator[str]:
+    addresses: set[str] = set()
+    implied = {str(record.name).removesuffix(".svc") for record in records}  # `a.b.svc` stands for `a.b` too
+    for name, ports in records:
+        hostnames, label = [str(name)], str(name).removesuffix(".svc")
+        if is_one_namespace:
+            label = label.rpartition(".")[0]
+            if label not in implied:
+                with suppress(ConfigError):  # a Service may be called localhost
+                    hostnames.append(parse_hostname(label))
+        address = own = address_for(hostnames[0])
+        while address in addresses:
+            address = address_for(address)
+        addresses.add(address)
+        for port, service_port in sorted(ports.items()):
+            listen = port if address == own else f'"{address}:{port}"'
+            keys = [
+                f"name: {_scalar(_forward_name(label, port))}",
+                f"listen: {listen}",
+                f"hostnames: [{', '.join(map(_scalar, hostnames))}]",
+            ]
+            if service_port != port:
+                keys.append(f"target: {{port: {service_port}}}")
+            yield f"  - {{{', '.join(keys)}}}"
+
+
+def _forward_name(label: str, port: int) -> str:
+    name = f"{label}-{port}"
+    if len(name) <= MAX_NAME:
+        return name
+    end = f"-{sha256(label.encode()).hexdigest()[:6]}-{port}"
+    return name[: MAX_NAME - len(end)] + end
+
+
+def _scalar(name: str) -> str:
+    """In quotes where YAML might take it for a number, a boolean or null."""
+    return json.dumps(name) if re.fullmatch(r"[0-9].*|null|true|false|yes|no|on|off|y|n", name) else name
