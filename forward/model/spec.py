@@ -204,7 +204,7 @@ def clusters_of(spec: ForwardSpec) -> set[str]:
     """The named clusters that a forward's connections may go to."""
     allowed = spec.options.get("allowClusters") if spec.protocol == "gateway" else None
     names = {target.cluster for target in spec.targets if target.cluster}
-    return names | set(map(str, allowed)) if isinstance(allowed, list) else names
+    return names | set(map(str, allowed)) if isinstance(allowed, list | tuple) else names
 
 
 def clusters_needed(spec: ForwardSpec) -> set[str | None]:
