@@ -116,6 +116,9 @@ class Target:
         if has_credentials(self) and (reason := objection(plan(self, http=True).transports[0], self)):
             cure = "; use the transport direct" * (self.kind == "node" and self.transport == "auto")
             raise ConfigError(f"cannot send credentials to {self} this way: {reason}{cure}")
+        if self.transport != "auto" and (reason := objection(TRANSPORTS[self.transport], self)):
+            cure = "use another transport, or accept any with Tls(verify=False) or --backend-insecure"
+            raise ConfigError(f"cannot reach {self} this way: {reason}", cure=cure)
 
     def _check_host(self) -> None:
         if self.selector is not None or not isinstance(self.name, str):

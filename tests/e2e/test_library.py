@@ -110,7 +110,8 @@ def test_webhook_service_is_verified_against_its_bundle(cluster):
     other = trustme.CA().cert_pem.bytes()
     with pytest.raises(forward.TlsError, match="not trusted"):
         cluster.request("POST", hook(other))
-    assert cluster.request("POST", hook(other, transport="proxy")).status == 200
+    with pytest.raises(forward.ConfigError, match="/proxy would not verify"):
+        hook(other, transport="proxy")
 
 
 def test_webhook_url_is_called_directly_and_verified(cluster):

@@ -214,6 +214,8 @@ def test_credentials_never_go_by_proxy(api, seen, token):
     ("make", "message"),
     [
         (partial(rest, AS_ALICE, transport="proxy"), "/proxy"),
+        (partial(rest, Tls(ISSUER.pem), transport="proxy"), "/proxy would not verify"),
+        (partial(rest, Tls(), transport="proxy"), "/proxy would not verify"),
         (partial(rest, Tls(secret="a"), transport="proxy"), "/proxy"),
         (partial(rest, token_file="t", transport="proxy"), "/proxy"),
         (partial(Target.node, "a", scheme="https", tls=AS_ALICE), "direct"),
