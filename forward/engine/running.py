@@ -10,13 +10,12 @@ from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
 from forward.engine.binding import Binding
 from forward.forwarders.context import Context, Forwarder
-from forward.model.errors import Cut, ForwardError, Overloaded, Timeout
+from forward.model.errors import ClientCut, Cut, ForwardError, Overloaded, Timeout
 from forward.model.spec import Listen
 from forward.model.target import Target
 from forward.net.listen import Listener
-from forward.net.peer import is_reset
 from forward.net.poller import Poller
-from forward.net.sockets import SocketStream
+from forward.net.sockets import SMALLEST_READ, SocketStream
 
 log = logging.getLogger("forward")
 
@@ -26,6 +25,8 @@ MAX_REFUSING = 128
 MAX_DEPARTED = 256
 # Nobody reads from a client whose upload is stalled, so its reset is looked for after this many still ticks.
 RESET_TICKS = 5
+# More than the socket buffers hold, so a far client that sends this much after the stop has not left.
+MAX_LEFT_BEHIND = 32 * 1024 * 1024
 
 
 @dataclass(slots=True)
@@ -33,6 +34,8 @@ class _Connection:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     moved: int = 0
     still_ticks: int = 0
+    unread: int | None = None
+    """Once the forward waits only for its upload: how much of that was last seen waiting in its socket."""
 
 
 class Forward:
@@ -48,9 +51,12 @@ class Forward:
         self.binding = Binding(self.spec.name, self.spec.listen, resolved, self.accept)
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
+        self.has_lost_upload = False
+        """Whether it has given up on what a client had left behind, since `cut_connected`."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _Connection] = {}
         self._refusing = 0
+        self._drain = 0.0
 
     @property
     def listener(self) -> Listener:
@@ -66,7 +72,7 @@ class Forward:
             connection = self._connections[client] = _Connection()
             client.poller = self._poller
             self.stats.opened(client)
-            self._nursery.start_soon(self._serve, client, connection.scope)
+            self._nursery.start_soon(self._serve, client, connection)
             return
         error = Overloaded(f"the limit of {self.spec.max_connections} connections is reached")
         self.context.report(error)
@@ -79,7 +85,7 @@ class Forward:
     def stop(self, drain: float) -> None:
         """Give the open connections `drain` seconds, or less if an earlier call did."""
         self.context.draining = True
-        deadline = trio.current_time() + drain
+        self._drain, deadline = drain, trio.current_time() + drain
         for connection in self._connections.values():
             connection.scope.deadline = min(connection.scope.deadline, deadline)
         self._end_if_done()
@@ -94,9 +100,11 @@ class Forward:
         """Reset the clients that are still there. What the others sent before leaving is delivered."""
         for client, connection in self._connections.items():
             left = client.closed or client.peer_has_left()
-            if not left:
-                grace = 1 if left is None else 0
-                connection.scope.deadline = min(connection.scope.deadline, trio.current_time() + grace)
+            if left is False:
+                connection.scope.cancel()
+            else:
+                connection.unread = client.waiting()
+                self._nursery.start_soon(self._await_upload, client, connection, left is None)
 
     def tick(self) -> None:
         """Once a second."""
@@ -115,9 +123,7 @@ class Forward:
             if 0 < idle <= connection.still_ticks - (not moved):
                 self.context.report(Timeout(f"a connection was idle for {idle:g} s"))
                 connection.scope.cancel()
-            elif (
-                connection.still_ticks % RESET_TICKS == 0 and not client.has_ended and is_reset(client.socket)
-            ):
+            elif connection.still_ticks % RESET_TICKS == 0 and not client.has_ended and client.is_reset():
                 connection.scope.cancel()
 
     def _has_room(self) -> bool:
@@ -125,14 +131,35 @@ class Forward:
             return True
         return excess < MAX_DEPARTED and excess < sum(client.is_far for client in self._connections)
 
-    async def _serve(self, client: SocketStream, scope: trio.CancelScope) -> None:
+    async def _await_upload(self, client: SocketStream, connection: _Connection, is_far: bool) -> None:
+        """Keep a connection past the time to drain, for as long as its upload moves.
+
+        A far client's FIN waits behind its upload. So it may have left if it has anything for us to read.
+        """
+        scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
+        while client in self._connections:
+            before = client.bytes_received
+            await trio.sleep(1)
+            moved, connection.unread = client.bytes_received - before, client.waiting()
+            if moved or client.is_delivering:  # a delivery gives up by itself when it stands still
+                scope.deadline = trio.current_time() + self._drain
+            if is_far and not client.closed:
+                client.presume_gone()
+                if not (client.has_input() or moved >= SMALLEST_READ) or client.bytes_received > limit:
+                    scope.cancel()
+
+    async def _serve(self, client: SocketStream, connection: _Connection) -> None:
         client_socket.set(client.socket)
         try:
-            with scope:
+            with connection.scope as scope:
                 await self._forwarder.handle(client, self.context)
                 client.close()
+            if scope.cancelled_caught and connection.unread:
+                raise Cut(f"an upload is given up at the stop; {connection.unread} bytes or more are lost")
         except Exception as error:
             self._report(error)
+            if connection.unread is not None and not isinstance(error, ClientCut):
+                self.has_lost_upload |= bool(connection.unread or client.is_delivering)
         finally:
             if not client.closed:
                 client.abort()

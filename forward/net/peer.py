@@ -32,13 +32,6 @@ def peer_has_closed(sock: socket.socket) -> bool | None:
         return None
 
 
-def is_reset(sock: socket.socket) -> bool:
-    """Whether the connection has failed, even if unread bytes still stand before the error."""
-    # A failed `send` clears the error and leaves the hang-up, which on a Unix socket is just a close.
-    failed = select.POLLERR if sock.family == socket.AF_UNIX else select.POLLERR | select.POLLHUP
-    return sock.fileno() >= 0 and bool(_events(sock) & failed)
-
-
 def _events(sock: socket.socket) -> int:
     poller = select.poll()
     poller.register(sock, select.POLLHUP)  # macOS reports nothing for an empty mask

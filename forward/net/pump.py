@@ -8,7 +8,6 @@ import trio
 
 from forward.model.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
-from forward.net.peer import is_reset
 from forward.net.poller import Registration
 from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
@@ -95,12 +94,14 @@ class _Pump:
                 self._client.abort()
             if isinstance(self._failure, ClientCut):
                 self._client.abort()  # or the engine would find its reset, and cancel the delivery
+                self._client.is_delivering = True
                 await self._upstream.deliver()
             if self._failure:
                 raise self._failure
         finally:
             # An error's traceback holds these objects and their buffers, so keeping it would be a cycle.
             self._failure = up.read_error = down.read_error = None
+        self._client.is_delivering = True
         for stream in (self._upstream, self._client):
             if isinstance(stream, ForeignStream):
                 await stream.aclose()
@@ -146,6 +147,7 @@ class _Pump:
             delivered = await self._copy(direction)
         except ForwardError as error:
             self._fail(source, error)
+            sink.abandon()
             both.cancel()
             return
         self._open_directions -= 1
@@ -203,6 +205,6 @@ class _Pump:
 async def _wait_acknowledged(client: Stream) -> None:
     """A reset destroys what the kernel has yet to send, so a client that only listens gets that first."""
     pause = FIRST_LOOK
-    while isinstance(client, SocketStream) and client.unsent() and not is_reset(client.socket):
+    while isinstance(client, SocketStream) and client.unsent() and not client.has_failed():
         await trio.sleep(pause)
         pause = min(pause * 2, SLOWEST_LOOK)

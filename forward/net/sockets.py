@@ -47,6 +47,7 @@ class SocketStream(Stream):
         self._has_dropped = False
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
+        self._has_failed = self._is_presumed_gone = False
         self._registration: Registration | None = None
         self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
@@ -138,8 +139,9 @@ class SocketStream(Stream):
             raise self._translate(error) from error
 
     def close(self) -> None:
-        if self._queue:
-            self.abort()  # part of what was written will never arrive
+        # Part of what was written will never arrive, or the peer may still be waiting for more.
+        if self._queue or (self._is_presumed_gone and not self._sent_eof):
+            self.abort()
         else:
             reset_on_close(self.socket, False)
             self._release()
@@ -167,7 +169,31 @@ class SocketStream(Stream):
     def peer_has_left(self) -> bool | None:
         left = peer_has_closed(self.socket)
         self.is_far = left is None
-        return left
+        return True if self.is_far and self._is_presumed_gone else left
+
+    def presume_gone(self) -> None:
+        """Take a far peer's FIN for a close. It may have been a half-close, so our own close then resets."""
+        self._is_presumed_gone = True
+
+    def has_failed(self) -> bool:
+        """Whether the peer takes no more bytes, because it has reset the connection or closed its socket."""
+        if not self.closed and (code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
+            self._translate(OSError(code, ""))
+        return self._has_failed
+
+    def is_reset(self) -> bool:
+        """Whether the peer has broken off without ending its stream, even behind bytes still unread."""
+        return self.has_failed() and self._failure is not None
+
+    def has_input(self) -> bool:
+        """Whether bytes or the end are waiting to be read."""
+        try:
+            self.socket.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            self._translate(error)
+        return self._failure is None
 
     def waiting(self) -> int:
         """How many bytes have arrived, and lie unread in the kernel."""
@@ -186,6 +212,7 @@ class SocketStream(Stream):
     def _translate(self, error: OSError) -> Exception:
         if self.closed:
             return trio.ClosedResourceError("the stream is closed")
+        self._has_failed = True
         # The kernel tells of a reset once, to whichever call comes first, and reads then find a clean end.
         # A broken pipe is not one: there the peer did end in good order.
         if error.errno not in (errno.EPIPE, errno.ENOTCONN):

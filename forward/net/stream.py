@@ -34,6 +34,8 @@ class Stream(trio.abc.HalfCloseableStream):
     can_half_close = True
     poller: Poller | None = None
     """Set on a client's stream by the engine, for the pump."""
+    is_delivering = False
+    """Set on a client's stream by the pump, for the engine: only the delivery of its upload is left."""
     _sent_eof = False
     _unread = b""
     _sending = _receiving = False
@@ -106,6 +108,9 @@ class Stream(trio.abc.HalfCloseableStream):
 
     async def deliver(self) -> None:
         """Wait until what was written has arrived, if closing could lose it. May drop input meanwhile."""
+
+    def abandon(self) -> None:
+        """The source of what was written has broken off. It may still arrive now, but is never sent again."""
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and range(max_bytes).stop < 1:  # `range` rejects what is not an integer
@@ -207,6 +212,9 @@ class Layer(Stream):
 
     async def deliver(self) -> None:
         await self.inner.deliver()
+
+    def abandon(self) -> None:
+        self.inner.abandon()
 
     def peer_has_left(self) -> bool | None:
         return self.inner.peer_has_left()

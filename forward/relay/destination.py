@@ -2,19 +2,22 @@
 
 import errno
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
 
 import trio
 
-from forward.model.errors import Overloaded, Refused, Timeout
+from forward.model.errors import Cut, Overloaded, Refused, Timeout
 from forward.net.sockets import SMALLEST_READ, SocketStream, describe, keep_alive, reset_on_close
 from forward.relay.policy import Address, Policy
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.session import Connection
 
 MAX_CONNECT_SECONDS = 60
+# Clients often send a last word, such as TLS's close, to a server that has closed. That is no lost upload.
+LAST_WORD = 1024
 
 LookUp = Callable[[str], Awaitable[list[Address]]]
 
@@ -25,6 +28,7 @@ class DestinationStream(SocketStream):
     def __init__(self, sock: socket.socket, connection: Connection) -> None:
         super().__init__(sock)
         self._connection = connection
+        self._delivered = 0
 
     def _read(self) -> bytes | None:
         if self._read_size > SMALLEST_READ:
@@ -40,6 +44,42 @@ class DestinationStream(SocketStream):
     def peer_has_left(self) -> None:
         """The kernel cannot tell of a peer in another pod, so it is not asked."""
 
+    def delivered(self) -> int:
+        """How many bytes the destination has acknowledged."""
+        if not self.closed:
+            unsent = max(self.unsent() - self._sent_eof, 0)  # the kernel counts a FIN as one byte
+            self._delivered = self.bytes_sent - unsent
+        return self._delivered
+
+    def has_stopped_reading(self) -> bool:
+        """Whether the destination has gone, with no real loss. Raises `Cut` if it left an upload unread."""
+        if not self.has_failed():
+            return False
+        sent = max(self._connection.arrived, self._connection.awaited)
+        if sent - self.delivered() > (0 if self.is_reset() else LAST_WORD):
+            raise Cut("the destination closed the connection before it had read everything")
+        return True
+
+    async def deliver(self) -> None:
+        """The relay's exit destroys its sockets, and so does any byte that arrives after a close."""
+        if not self.unsent():
+            return
+        if self._connection.peer_ended:
+            with suppress(Cut):
+                await self.send_eof()
+        for pause in polling_pauses():
+            if self.has_stopped_reading() or not self.unsent():
+                return
+            with trio.move_on_after(pause):
+                with suppress(Cut):
+                    while await self.receive():  # it may answer as it reads, and must not be held up
+                        pass
+                await trio.sleep_forever()
+
+    def _release(self) -> None:
+        self.delivered()  # a closed socket can no longer tell
+        super()._release()
+
     async def connect(self, address: Address, port: int) -> None:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(self.socket, idle=30, interval=10)
@@ -52,6 +92,14 @@ class DestinationStream(SocketStream):
             self._translate(OSError(code, ""))
         elif code:
             raise OSError(code, "")
+
+
+def polling_pauses() -> Iterator[float]:
+    """The kernel has no event for an acknowledgement, so it is asked: soon at first, and then more rarely."""
+    pause = 0.001
+    while True:
+        yield pause
+        pause = min(pause * 2, 0.25)
 
 
 async def dial(connection: Connection, policy: Policy, look_up: LookUp) -> DestinationStream:

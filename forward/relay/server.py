@@ -5,7 +5,7 @@ import resource
 import secrets
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import trio
@@ -13,8 +13,8 @@ import trio
 from forward.model.errors import Cut, ForwardError, Overloaded, printable
 from forward.model.target import join_host_port
 from forward.net.poller import Poller
-from forward.net.pump import pump
 from forward.net.sockets import SocketStream
+from forward.relay.bridge import Bridge
 from forward.relay.destination import DestinationStream, LookUp, dial
 from forward.relay.lookups import SESSION_LOOKUPS, Lookups
 from forward.relay.policy import Policy
@@ -33,9 +33,6 @@ MAX_GREETING = 256
 GREETING_SECONDS = 10
 # Kept from connections, or a full relay could neither resume a session nor answer a probe.
 RESERVED_DESCRIPTORS = 768
-# Once the client has closed or reset a connection: how long its destination gets to read what is left.
-CLOSED_SECONDS = 60
-RESET_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,7 @@ class Server:
     def __init__(self, policy: Policy, limits: Limits, nursery: trio.Nursery, poller: Poller | None) -> None:
         self.sessions: dict[str, Carrier] = {}
         """By token."""
-        self.destinations: set[DestinationStream] = set()
-        self.connections = 0
+        self._bridges: set[Bridge] = set()
         self.budget = Budget(window_budget())
         self.totals = Totals()
         self.is_draining = False
@@ -78,6 +74,14 @@ class Server:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = min(limits.connections, descriptors - min(RESERVED_DESCRIPTORS, descriptors // 2))
         self._is_stopping = False
+
+    @property
+    def connections(self) -> int:
+        return len(self._bridges)
+
+    @property
+    def destinations(self) -> list[DestinationStream]:
+        return [bridge.destination for bridge in self._bridges if bridge.destination]
 
     def accept(self, link: SocketStream) -> None:
         if len(self._greeting) >= MAX_GREETING:
@@ -97,12 +101,16 @@ class Server:
         """End every session now, and tell its client, which would else wait for the relay to return."""
         self.drain()
         self._is_stopping = True
+        for bridge in self._bridges:
+            bridge.cut(Cut("the relay has stopped"))
         for token, carrier in list(self.sessions.items()):
             carrier.say_goodbye()
             if not carrier.is_linked:
                 self._end(token, "stopped", "the relay has stopped")
 
     def tick(self) -> None:
+        for bridge in self._bridges:
+            bridge.tick()
         for token, carrier in list(self.sessions.items()):
             carrier.tick()
             if carrier.has_waited(self._limits.resume_seconds):
@@ -135,11 +143,11 @@ class Server:
         token = hello.token or self._begin()
         carrier = self.sessions[token]
         # Nothing waits from here until `carry` has dropped the old link, so the count stays true.
-        carrier.session.resume(hello.received if hello.token else 0)
+        carrier.session.resume(hello if hello.token else replace(hello, received=0))
         self.totals.resumptions += bool(hello.token)
         carrier.drop_link("a new link took its place")
         resume_ms = round(self._limits.resume_seconds * 1000)
-        link.write(Greeting(token=token, received=carrier.session.received, resume_ms=resume_ms).encode())
+        link.write(replace(carrier.greeting(), token=token, resume_ms=resume_ms).encode())
         try:
             why = await carrier.carry(link)
         except ProtocolError as error:
@@ -206,24 +214,15 @@ class Server:
             client.refuse(error)
             self._record(carrier, client, None, error, 0)
         else:
-            self.connections += 1
             client.poller = self._poller
-            self._nursery.start_soon(self._serve_connection, carrier, client, look_up)
+            self._bridges.add(bridge := Bridge(carrier, client, self._nursery))
+            self._nursery.start_soon(self._serve_connection, bridge, look_up)
 
-    async def _serve_connection(self, carrier: Carrier, client: RelayStream, look_up: LookUp) -> None:
-        started, destination = trio.current_time(), None
+    async def _serve_connection(self, bridge: Bridge, look_up: LookUp) -> None:
+        started, carrier, client = trio.current_time(), bridge.carrier, bridge.client
         failure: ForwardError | None = None
         try:
-            with trio.CancelScope() as scope:
-                client.on_peer_gone = partial(_wind_up, client, scope)
-                client.on_change()
-                destination = await dial(client.connection, self._policy, look_up)
-                self.destinations.add(destination)
-                client.accept()
-                await pump(client, destination)
-            if scope.cancelled_caught:
-                reset = client.connection.reset
-                failure = Cut(printable(reset.message) if reset and reset.message else "the client broke off")
+            await bridge.run(partial(dial, client.connection, self._policy, look_up))
         except ForwardError as error:
             failure = error
         except Exception as error:
@@ -231,8 +230,11 @@ class Server:
             failure = ForwardError(f"the relay failed: {error!r}")
         finally:
             client.refuse(failure or Cut("the relay has stopped"))  # unless the pump has closed it
-            self.connections -= 1
-        self._record(carrier, client, destination, failure, trio.current_time() - started)
+            self._bridges.remove(bridge)
+        if failure and bridge.lost > 0:
+            target = printable(join_host_port(*client.connection.destination[:2]))
+            log.warning("%s to %s: %d bytes are lost: %s", carrier.name, target, bridge.lost, failure)
+        self._record(carrier, client, bridge.destination, failure, trio.current_time() - started)
         self._check_drained()
 
     def _record(
@@ -244,8 +246,6 @@ class Server:
         seconds: float,
     ) -> None:
         sent, received = (destination.bytes_sent, destination.bytes_received) if destination else (0, 0)
-        if destination:
-            self.destinations.remove(destination)
         self.totals.bytes_sent += sent
         self.totals.bytes_received += received
         self.totals.connections[reason := failure.reason if failure else "ok"] += 1
@@ -261,9 +261,3 @@ class Server:
                     "seconds": round(seconds, 3),
                 },
             )
-
-
-def _wind_up(client: RelayStream, scope: trio.CancelScope) -> None:
-    """The pump does not hear of a client's end while it waits for a destination that reads nothing."""
-    seconds = RESET_SECONDS if client.connection.reset else CLOSED_SECONDS
-    scope.deadline = min(scope.deadline, trio.current_time() + seconds)

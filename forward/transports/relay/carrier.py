@@ -57,7 +57,13 @@ class Carrier:
         self.streams: dict[int, RelayStream] = {}
         self.awaiting_ack: set[RelayStream] = set()
         self.has_ended = False
-        self._unlinked_ticks = self._silent_ticks = self._last_talker = 0
+        self.links = 0
+        """How many it has had."""
+        self._silent_ticks = self._last_talker = 0
+        # Since the session last made progress: all ticks, and those without a link.
+        self._stuck_ticks = self._unlinked_ticks = 0
+        self._moved = 0
+        self._has_heard = False
         self._on_open, self._on_draining = on_open, on_draining
         self._link: Stream | None = None
         self._link_scope: trio.CancelScope | None = None
@@ -72,8 +78,8 @@ class Carrier:
 
     @property
     def seconds_without_link(self) -> int:
-        """For how long it has had no working link."""
-        return max(self._unlinked_ticks, self._silent_ticks - SILENT_TICKS)
+        """For how long it has had no working link. One that is greeted and carries nothing does not count."""
+        return max(self._unlinked_ticks, self._stuck_ticks - SILENT_TICKS)
 
     def open(self, destination: Destination, name: str) -> RelayStream:
         stream = RelayStream(self, self.session.open(destination), name)
@@ -81,13 +87,20 @@ class Carrier:
         self.flush()
         return stream
 
+    def greeting(self) -> Greeting:
+        """This end's for a new link, less what only its owner knows."""
+        for stream in list(self.streams.values()):
+            stream.before_greeting()
+        return self.session.greeting()
+
     async def carry(self, link: Stream, on_linked: Callable[[], None] = lambda: None) -> str:
         """Use a link on which the session has just been resumed, and return why it is of no more use.
 
         It takes the place of any other. The caller closes it. A `ProtocolError` must end the session.
         """
         self.drop_link("a new link took its place")
-        self._silent_ticks = self._unlinked_ticks = 0
+        self._silent_ticks = 0
+        self.links += 1
         try:
             async with open_background() as nursery:
                 self._link, self._link_scope = link, nursery.cancel_scope
@@ -138,7 +151,11 @@ class Carrier:
     def tick(self) -> None:
         self.session.tick()
         self.flush()
+        for stream in [each for each in self.streams.values() if not each.connection.is_open]:
+            stream.check_deadline()
+        self._note_progress()
         self._silent_ticks += 1
+        self._stuck_ticks += 1
         if not self.is_linked:
             self._unlinked_ticks += 1
         elif self._silent_ticks > self._silence_limit:
@@ -156,6 +173,14 @@ class Carrier:
             self.session.end(why)
             self._announce_changes()
 
+    def _note_progress(self) -> None:
+        """Progress is bytes that have arrived at either end, or a heartbeat while none are on their way."""
+        session = self.session
+        moved = session.received + session.acknowledged
+        if moved != self._moved or (self._has_heard and session.acknowledged == session.written):
+            self._stuck_ticks = self._unlinked_ticks = 0
+        self._moved, self._has_heard = moved, False
+
     async def _read(self, link: Stream, scope: trio.CancelScope) -> None:
         """Never waits on a connection: credit bounds what each can be sent."""
         session = self.session
@@ -169,7 +194,7 @@ class Carrier:
                 return  # the count that the next link started from does not include this
             if not (data or session.has_held_frames):
                 raise Cut("it was closed")
-            self._silent_ticks, was_draining = 0, session.peer_is_draining
+            self._silent_ticks, self._has_heard, was_draining = 0, True, session.peer_is_draining
             session.receive(data, CONTROL_FRAMES_PER_TURN)
             self._announce_changes()
             self.flush()

@@ -1,8 +1,10 @@
 """The client's end of one session: gets it a link, and another whenever that is lost."""
 
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import trio
 
@@ -19,10 +21,11 @@ from forward.model.errors import (
     printable,
 )
 from forward.net.stream import Stream
-from forward.transports.relay.carrier import Carrier, read_greeting
+from forward.transports.relay.carrier import SILENT_TICKS, Carrier, read_greeting
+from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
 from forward.wire.relay.frames import ProtocolError
-from forward.wire.relay.greeting import Greeting, VersionError
+from forward.wire.relay.greeting import VersionError
 from forward.wire.relay.windows import Budget
 
 log = logging.getLogger("forward")
@@ -33,6 +36,7 @@ GOODBYE_SECONDS = 1
 STEADY_SECONDS = 1
 
 OnChange = Callable[[ForwardError | None], None]
+Recheck = Callable[[list[RelayStream]], Awaitable[None]]
 
 _REFUSALS = {greeting.DRAINING: "is stopping", greeting.FULL: "has as many clients as it takes"}
 
@@ -41,12 +45,23 @@ class Client:
     """Its owner runs `run`, and calls `tick` every second."""
 
     def __init__(
-        self, name: str, open_link: Callable[[], Awaitable[Stream]], budget: Budget, on_change: OnChange
+        self,
+        name: str,
+        open_link: Callable[[], Awaitable[Stream]],
+        budget: Budget,
+        on_change: OnChange,
+        recheck: Recheck | None = None,
     ) -> None:
-        """`name` is the relay's, for messages. `on_change` hears of each link that comes, goes or fails."""
+        """`name` is the relay's, for messages. `on_change` hears of each link that comes, goes or fails.
+
+        `recheck` gets the streams that the relay has not heard of, before they are sent on a new link. It
+        fails those whose destination is out of date.
+        """
         self.carrier = Carrier(budget, name, on_draining=lambda: on_change(None))
         self.resumptions = 0
         self._name, self._open_link, self._on_change = name, open_link, on_change
+        self._recheck = recheck
+        self._ticked_at = time.time()
         self._token = ""
         self._resume_seconds = 0.0
         self._is_leaving = False
@@ -58,7 +73,13 @@ class Client:
 
     @property
     def takes_connections(self) -> bool:
-        return self.carrier.is_linked and not (self.carrier.session.peer_is_draining or self._is_leaving)
+        is_ending = self.carrier.session.peer_is_draining or self._is_leaving
+        return self.carrier.is_linked and not (is_ending or self._has_slept)
+
+    @property
+    def _has_slept(self) -> bool:
+        """If so, the relay may have ended the session. Only the wall clock runs while a machine sleeps."""
+        return time.time() - self._ticked_at > SILENT_TICKS
 
     async def run(self) -> None:
         """Return when the session has ended. If cancelled, say goodbye first."""
@@ -93,6 +114,9 @@ class Client:
         self._scope.cancel()
 
     def tick(self) -> None:
+        if self._has_slept:
+            self.carrier.drop_link("this process has been asleep")
+        self._ticked_at = time.time()
         self.carrier.tick()
         if self.has_begun and self.carrier.has_waited(self._resume_seconds):
             self.end(f"no link to {self._name} returned within {self._resume_seconds:g} s")
@@ -138,7 +162,7 @@ class Client:
     async def _greet(self, link: Stream) -> bool:
         """Returns False if the session is no more."""
         session = self.carrier.session
-        link.write(Greeting(token=self._token, received=session.received).encode())
+        link.write(replace(self.carrier.greeting(), token=self._token).encode())
         with trio.move_on_after(GREETING_SECONDS) as wait:
             answer = await read_greeting(link)
         if wait.cancelled_caught:
@@ -149,7 +173,11 @@ class Client:
         if answer.refusal or not answer.token:
             why = _REFUSALS.get(answer.refusal) or f"turned the link down: {printable(answer.refusal, 100)}"
             raise Unavailable(f"{self._name} {why}")
-        session.resume(answer.received)
+        streams = self.carrier.streams.values()
+        unseen = [each for each in streams if each.connection.opened_until > answer.received]
+        if unseen and self._recheck:
+            await self._recheck(unseen)
+        session.resume(answer)
         if self.has_begun:
             self.resumptions += 1
             log.info("the link to %s is back, with %d connection(s)", self._name, len(self.carrier.streams))

@@ -1,11 +1,11 @@
-"""The relay's pods in one namespace, kept current."""
+"""The relay's pods in one namespace, kept current, and a fresh look at a destination's pod."""
 
 from collections.abc import Callable
 from contextlib import closing
 
 from forward.kube.client import ApiClient, Object
 from forward.kube.endpoint import Endpoint
-from forward.kube.watch import Query, Watch
+from forward.kube.watch import Query, Watch, list_all
 from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
 from forward.model.plan import RELAY_LABEL, RELAY_PORT
 
@@ -56,9 +56,28 @@ class RelayPods:
             )
 
 
+async def still_exists(api: ApiClient, pod: Endpoint) -> bool:
+    """Whether that very pod still has its address. It asks the apiserver, since a watch may be behind."""
+    try:
+        with closing(Watch(api, Query(f"/api/v1/namespaces/{pod.namespace}/pods", pod.name))) as watch:
+            found = [event.object for event in await watch.changes()]
+    except Forbidden:
+        if not pod.service:
+            raise
+        path = f"/apis/discovery.k8s.io/v1/namespaces/{pod.namespace}/endpointslices"
+        query = Query(path, labels=f"kubernetes.io/service-name={pod.service.partition('.')[0]}")
+        entries = [entry for each in (await list_all(api, query))[0] for entry in each.get("endpoints") or ()]
+        return any((entry.get("targetRef") or {}).get("uid") == pod.uid for entry in entries)
+    return any(each["metadata"]["uid"] == pod.uid and _is_running(each) for each in found)
+
+
 def with_cure(error: ForwardError) -> ForwardError:
     cure = "add that user to the `users` of the relay's chart" if isinstance(error, Forbidden) else None
     return copy_error(error, cure=cure)
+
+
+def _is_running(pod: Object) -> bool:
+    return (pod.get("status") or {}).get("phase") not in ("Succeeded", "Failed")
 
 
 def _trim(pod: Object) -> Object:
@@ -69,7 +88,7 @@ def _trim(pod: Object) -> Object:
         "metadata": {
             key: pod["metadata"].get(key) for key in ("name", "namespace", "uid", "resourceVersion")
         },
-        "running": status.get("phase") not in ("Succeeded", "Failed"),
+        "running": _is_running(pod),
         "ready": ("Ready", "True") in conditions and not pod["metadata"].get("deletionTimestamp"),
         "port": next((port["containerPort"] for port in ports if port.get("name") == RELAY_PORT), None),
     }

@@ -1,11 +1,15 @@
 """One connection of a session, as a stream."""
 
+import logging
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import trio
 
+from forward.kube.endpoint import Endpoint
 from forward.model.errors import (
+    ClientCut,
     Cut,
     ForwardError,
     NotAllowed,
@@ -14,18 +18,24 @@ from forward.model.errors import (
     Refused,
     Timeout,
     TunnelLost,
+    copy_error,
     printable,
 )
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Stream
 from forward.wire.relay.frames import Cause, Reset
 from forward.wire.relay.session import Connection
+from forward.wire.relay.windows import INITIAL_CREDIT
 
 if TYPE_CHECKING:
     from forward.transports.relay.carrier import Carrier
 
+log = logging.getLogger("forward")
+
 # On closing: how long the peer may take none of what is left to deliver, while there is a link to it.
 DELIVERY_SECONDS = 60
+# The peer reports a timeout of its own, with the news that nothing has arrived. It gets this long to do so.
+TIMEOUT_GRACE = 0.5
 
 _ERRORS: dict[Cause, type[ForwardError]] = {
     Cause.BROKEN: Cut,
@@ -42,12 +52,18 @@ class RelayStream(Stream):
     def __init__(self, carrier: "Carrier", connection: Connection, name: str) -> None:
         """`name` is the other end's, for messages."""
         self.connection = connection
-        self.on_peer_gone: Callable[[], None] | None = None
-        """Called once the peer has closed or reset it, even while nobody reads."""
+        self.on_ending: Callable[[], None] | None = None
+        """Called once the peer has closed or reset it, or awaits a receipt, even while nobody reads."""
+        self.endpoint: Endpoint | None = None
+        """What its destination's address stands for, at the end that opened it."""
+        self.connect_deadline = math.inf
+        """When it fails, if the destination is still not known to have taken it."""
         self._carrier, self._name = carrier, name
         self._sleepers: list[trio.lowlevel.Task] = []
         self._registered: tuple[Registration, Step] | None = None
-        self._has_raised = False
+        self._failure: ForwardError | None = None
+        self._has_raised = self._is_abandoned = False
+        self._is_left_behind = False  # its sender has finished and may be gone, so it cannot be told to retry
 
     @property
     def is_expiring(self) -> bool:
@@ -106,6 +122,7 @@ class RelayStream(Stream):
             await super().send_eof()
 
     def write_eof(self, *, maybe_closed: bool = False) -> None:
+        self._is_left_behind |= maybe_closed
         self.connection.end()
         self._carrier.flush()
 
@@ -113,24 +130,43 @@ class RelayStream(Stream):
         return self.connection.peer_closed or bool(self.connection.reset)
 
     async def deliver(self) -> None:
-        """Wait until the destination has taken the connection, and the peer all that was written."""
-        connection = self.connection
-        while connection.outbox:
-            await self._send_outbox()
+        """Wait until the destination has taken the connection, and has acknowledged all that was written.
+
+        A peer that gives no receipts can only say that it has the bytes itself. That is also enough for a
+        small upload that the peer has acknowledged already, since it fits into the destination's socket.
+        """
+        connection, carrier = self.connection, self._carrier
+        if connection.written > connection.delivered and not self.peer_has_left():
+            self._is_left_behind = True
+            if connection.written > INITIAL_CREDIT or self._awaits_ack():
+                connection.ask_for_receipt()
+                carrier.flush()
+        while self._awaits_destination():
+            await self._await_progress()
         while not (connection.is_open or connection.reset):
             await self._sleep()
-        if self._awaits_ack():
+        if self._awaits_ack() and not connection.awaited:
             await self._await_ack()
-        if connection.reset and not (self._has_raised or self.closed):
-            raise self._error()
+        has_receipt = 0 < connection.written <= connection.delivered and connection.is_ours
+        if connection.reset and not (has_receipt or self._has_raised or self.closed):
+            error = self._error()
+            raise copy_error(error, self._loss()) if error.may_have_arrived else error
+        self._is_left_behind = False
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
 
     def close(self) -> None:
-        if not self.closed:
+        if self.connection.is_ours and not self.connection.is_open:
+            self.abort()  # nobody would be left to take it back, if it waited for a link and its pod went
+        elif not self.closed:
             self.connection.close()
             self._release()
 
     def abort(self) -> None:
         if not self.closed:
+            if self._awaits_destination() and self._is_left_behind and not self._is_abandoned:
+                log.warning("an upload to %s is given up%s", self._name, self._loss())
             self.connection.abort(Reset(Cause.BROKEN))
             self._release()
 
@@ -144,6 +180,29 @@ class RelayStream(Stream):
         self.connection.confirm()
         self._carrier.flush()
 
+    def fail(self, error: ForwardError) -> None:
+        """Reset it from this end, so that its own user gets `error`."""
+        if not self.peer_has_left():
+            self._failure = error
+            self.connection.abort(Reset(Cause.BROKEN))
+            self._carrier.flush()
+            self.on_change()
+
+    def check_deadline(self) -> None:
+        is_waited_for = self._is_abandoned or not self._is_left_behind
+        is_late = trio.current_time() > self.connect_deadline + TIMEOUT_GRACE
+        if is_late and is_waited_for and not self.connection.is_open:
+            fact = f"{self._carrier.name} did not confirm the connection to {self._name} in time"
+            self.fail(Timeout(fact, may_have_arrived=bool(self.connection.written)))
+
+    def before_greeting(self) -> None:
+        """Fail it now if it must not be sent again on the link that is being opened."""
+        connection = self.connection
+        self.check_deadline()
+        is_arriving = connection.outbox or not connection.is_open or self._awaits_ack()
+        if self._is_abandoned and connection.is_ours and is_arriving:
+            self.fail(ClientCut("the client broke off while the relay was out of reach"))
+
     def on_change(self) -> None:
         if self._registered and self._has_news():
             registration, step = self._registered
@@ -153,8 +212,8 @@ class RelayStream(Stream):
                 registration.end()
         if self._sleepers:
             self.wake()
-        if self.on_peer_gone and self.peer_has_left():
-            self.on_peer_gone()
+        if self.on_ending and (self.peer_has_left() or self.connection.awaited > self.connection.delivered):
+            self.on_ending()
 
     def wake(self) -> None:
         while self._sleepers:
@@ -171,17 +230,31 @@ class RelayStream(Stream):
         self._sleepers.append(task)
         await trio.lowlevel.wait_task_rescheduled(abort)
 
-    async def _send_outbox(self) -> None:
-        """Wait until some has left. A peer that answers as it reads must not run out of credit meanwhile."""
-        outbox = self.connection.outbox
-        first = outbox[0]
-        with trio.move_on_after(DELIVERY_SECONDS) as wait:
-            while outbox and outbox[0] is first:
-                self.connection.read()
+    def _awaits_destination(self) -> bool:
+        connection = self.connection
+        awaits_receipt = connection.is_ours and connection.delivered < connection.awaited
+        return bool(connection.outbox) or (awaits_receipt and not self.peer_has_left())
+
+    async def _await_progress(self) -> None:
+        """Drops what arrives meanwhile: a destination that answers as it reads must not run out of credit."""
+        connection, before = self.connection, self._progress()
+        with trio.move_on_after(DELIVERY_SECONDS):
+            while self._awaits_destination() and self._progress() == before:
+                connection.read()
                 self._settle()
                 await self._sleep()
-        if wait.cancelled_caught and self._carrier.is_linked:
-            raise Cut(f"{self._name} did not read the rest for {DELIVERY_SECONDS} s")
+            return
+        if self._carrier.is_linked and self._progress() == before:
+            self.fail(Cut(f"{self._name} has read nothing for {DELIVERY_SECONDS} s"))
+
+    def _progress(self) -> tuple[int, ...]:
+        """A new link counts too, since the time without one was not the destination's fault."""
+        connection = self.connection
+        return connection.delivered, sum(map(len, connection.outbox)), self._carrier.links
+
+    def _loss(self) -> str:
+        lost = self.connection.written - self.connection.delivered
+        return f"; up to {lost} bytes are lost" if lost > 0 and self.connection.is_ours else ""
 
     async def _await_ack(self) -> None:
         carrier = self._carrier
@@ -210,7 +283,7 @@ class RelayStream(Stream):
             raise trio.ClosedResourceError("the stream is closed")
 
     def _release(self) -> None:
-        self.closed, self.on_peer_gone = True, None
+        self.closed, self.on_ending = True, None
         del self._carrier.streams[self.connection.id]
         self._carrier.flush()
         if self._registered:
@@ -220,6 +293,8 @@ class RelayStream(Stream):
 
     def _error(self) -> ForwardError:
         self._has_raised = True
+        if self._failure:
+            return copy_error(self._failure)
         if not (reset := self.connection.reset):
             return Cut(f"{self._name} has closed the connection")
         if not reset.message:

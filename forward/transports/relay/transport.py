@@ -1,7 +1,10 @@
 """The relay as a transport: picks a relay pod, and keeps a session with it."""
 
+import math
 import random
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +17,7 @@ from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import Right
 from forward.kube.status import is_transient
-from forward.model.errors import ForwardError, NotFound, copy_error
+from forward.model.errors import ForwardError, NotFound, PodGone, copy_error
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.stream import Layer, Stream
@@ -22,7 +25,7 @@ from forward.transports.interface import StreamTransport
 from forward.transports.portforward import PortForward
 from forward.transports.relay.carrier import Carrier, window_budget
 from forward.transports.relay.client import Client
-from forward.transports.relay.pods import RelayPods, with_cure
+from forward.transports.relay.pods import RelayPods, still_exists, with_cure
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.windows import Budget
@@ -31,6 +34,9 @@ from forward.wire.relay.windows import Budget
 CONNECT_SECONDS = 10
 # How long no session is begun unasked, after a failure that will not pass by itself.
 REST_SECONDS = 30
+# How long a session that is resuming waits to hear whether a pod still exists, and how many answers are kept.
+RECHECK_SECONDS = 3
+MAX_GONE = 256
 
 # Of all clusters' sessions, in whichever thread.
 _budget = Budget(0)
@@ -70,6 +76,7 @@ class Relay(StreamTransport):
         self._pods = RelayPods(api, api.credentials.spec.relay, self._on_pods)
         self._clients: dict[Endpoint, Client] = {}
         self._failed_at: dict[Endpoint, float] = {}
+        self._gone: deque[str] = deque(maxlen=MAX_GONE)  # the UIDs of pods that a watch may still list
         self._warm: set[object] = set()
         self._problem: ForwardError | None = None
         self._changed = trio.Event()
@@ -88,7 +95,17 @@ class Relay(StreamTransport):
             raise NotFound(f"{endpoint} has no address for the relay to connect to")
         seconds = min(timeouts.connect or CONNECT_SECONDS, CONNECT_SECONDS)
         name = f"{endpoint} at {endpoint.address}" if endpoint.kind != "host" else str(endpoint)
-        return (await self._carrier()).open(Destination(endpoint.address, endpoint.port, seconds), name)
+        started = trio.current_time()
+        carrier = await self._carrier()
+        # The choice of pod is as old as that wait for a link.
+        is_stale = trio.current_time() > started + RECHECK_SECONDS
+        if endpoint.uid in self._gone or (is_stale and not await self._is_current(endpoint)):
+            raise _may_have_gone(endpoint)
+        if is_stale:
+            carrier = await self._carrier()
+        stream = carrier.open(Destination(endpoint.address, endpoint.port, seconds), name)
+        stream.connect_deadline, stream.endpoint = started + (timeouts.connect or math.inf), endpoint
+        return stream
 
     async def check(self, endpoint: Endpoint) -> None:
         await self._carrier()
@@ -165,7 +182,8 @@ class Relay(StreamTransport):
         if pods and all(client.has_begun for client in self._clients.values()):
             pod = min(pods, key=lambda pod: (self._failed_at.get(pod, float("-inf")), random.random()))
             name = f"the relay {pod.namespace}/{pod.name}"
-            self._clients[pod] = Client(name, partial(self._open_link, pod), _budget, self._on_link)
+            open_link = partial(self._open_link, pod)
+            self._clients[pod] = Client(name, open_link, _budget, self._on_link, self._recheck)
             self.nursery.start_soon(self._run, pod)
 
     async def _run(self, pod: Endpoint) -> None:
@@ -178,6 +196,30 @@ class Relay(StreamTransport):
     async def _open_link(self, pod: Endpoint) -> Stream:
         self._tunnels.forget(pod)  # the tunnel of a link that went silent must not be lent again
         return await self._tunnels.open(pod, Timeouts())
+
+    async def _recheck(self, streams: list[RelayStream]) -> None:
+        """Take back the streams to pods that may have gone, since another pod may have the address by now."""
+
+        async def check(endpoint: Endpoint) -> None:
+            if not await self._is_current(endpoint):
+                for stream in streams:
+                    if stream.endpoint == endpoint:
+                        stream.fail(_may_have_gone(endpoint))
+
+        self.api.drop_idle()  # what silenced the link may have silenced those connections too
+        async with trio.open_nursery() as nursery:
+            for endpoint in {stream.endpoint for stream in streams if stream.endpoint}:
+                nursery.start_soon(check, endpoint)
+
+    async def _is_current(self, endpoint: Endpoint) -> bool:
+        """False if it is a pod that has gone, or if the apiserver does not say."""
+        if endpoint.kind != "pod":
+            return True
+        with trio.move_on_after(RECHECK_SECONDS), suppress(ForwardError):
+            if await still_exists(self.api, endpoint):
+                return True
+            self._gone.append(endpoint.uid)
+        return False
 
     def _on_link(self, error: ForwardError | None) -> None:
         self._problem = error and with_cure(error)
@@ -194,6 +236,10 @@ class Relay(StreamTransport):
     def _announce(self) -> None:
         self._changed.set()
         self._changed = trio.Event()
+
+
+def _may_have_gone(endpoint: Endpoint) -> PodGone:
+    return PodGone(f"{endpoint} may have gone while the relay was out of reach")
 
 
 def _is_expiring(connection: Connection) -> bool:

@@ -16,6 +16,8 @@ MAX_CONTROL_LENGTH = 512
 
 # Plain numbers, as the members of an enum take several times as long to look up.
 DATA, OPEN, OPENED, END, CLOSE, RESET, CREDIT, BLOCKED, RETURN, DRAINING, GOODBYE = range(11)
+# With the feature `receipts`.
+AWAIT, RECEIPT = 11, 12
 # These two concern the link, so they are neither counted nor resent.
 ACK, PING = 0x80, 0x81
 

@@ -13,6 +13,12 @@ _MAGIC = b"forward-relay\n"
 _HEADER = struct.Struct(f"!{len(_MAGIC)}sHH")  # the version, and the length of the JSON that follows
 _MAX_LENGTH = 4096
 
+# The frames AWAIT and RECEIPT, which tell a sender how much its destination has acknowledged.
+RECEIPTS = "receipts"
+FEATURES = [RECEIPTS]
+# As many numbers of connections as fit into a greeting.
+MAX_GIVEN_UP = 256
+
 # Why a relay turns a link down.
 UNKNOWN_SESSION, DRAINING, FULL, OTHER_VERSION = "unknown-session", "draining", "full", "other-version"
 
@@ -31,6 +37,8 @@ class Greeting:
     received: int = 0
     """How many of the session's bytes have arrived."""
     features: list[str] = field(default_factory=list)
+    given_up: list[int] = field(default_factory=list)
+    """Connections that the sender opened and has reset, where the RESET may not have arrived."""
     resume_ms: int = 0
     """From the relay: how long it keeps a session that has no link."""
     refusal: str = ""
@@ -65,4 +73,6 @@ def parse_greeting(data: bytes) -> tuple[Greeting, bytes] | None:
         if type(sent[key]) is not type(fields[key]):
             raise ProtocolError(f"the {key} in its greeting has the wrong type")
         fields[key] = sent[key]
+    if any(type(number) is not int for number in fields["given_up"]):
+        raise ProtocolError("the given_up in its greeting has the wrong type")
     return Greeting(**fields), data[end:]

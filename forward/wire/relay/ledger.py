@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from forward.wire.relay.frames import ProtocolError
+from forward.wire.relay.frames import ACK, HEADER, MAX_LENGTH, ProtocolError
 
 
 class Flight(NamedTuple):
@@ -52,6 +52,28 @@ class Ledger:
         while self._flights and self._flights[0].end <= count:
             flight = self._flights.popleft()
         return flight
+
+    def take_unseen(self) -> list[tuple[int, int, bytes]]:
+        """Remove the frames of which the peer has seen nothing, so that the caller can add only some again.
+
+        That is safe only between links, once the peer's greeting has been acknowledged. Each is returned as
+        (kind, connection, the whole frame).
+        """
+        self.take_flight(b"", 0)
+        flights, self._flights, unseen = self._flights, deque(), []
+        self.written = self.sent = self.acknowledged
+        for flight in flights:
+            data, at = flight.data, 0
+            while at < len(data):
+                word, connection = HEADER.unpack_from(data, at)
+                kind, start = word >> 24, flight.end - len(data) + at
+                whole = data[at : (at := at + HEADER.size + (word & MAX_LENGTH))]
+                if kind < ACK and start >= self.acknowledged:
+                    unseen.append((kind, connection, whole))
+                elif kind < ACK and start + len(whole) > self.acknowledged:  # the peer expects the rest
+                    self.written = self.sent = start + len(whole)
+                    self._flights.append(flight._replace(data=whole, end=self.sent))
+        return unseen
 
     def rewind(self) -> None:
         """Send all that is unacknowledged again."""

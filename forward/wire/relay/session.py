@@ -1,16 +1,18 @@
 """One end of a session: bytes from the link go in, bytes for the link come out, and connections change.
 
 All frames but ACK and PING form one stream each way, which arrives once and in order whatever becomes of the
-links. So nothing here but `resume` knows that a link can break.
+links. So nothing here but `resume` knows that a link can break. `resume` also takes back what the peer has
+not seen of the connections that this end opened and has since given up.
 
 An end forgets a connection as soon as it has closed or reset it, and drops whatever else arrives for it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from forward.wire.relay import frames
 from forward.wire.relay.frames import AMOUNT, COUNT, HEADER, Cause, Destination, ProtocolError, Reset
+from forward.wire.relay.greeting import FEATURES, MAX_GIVEN_UP, RECEIPTS, Greeting
 from forward.wire.relay.ledger import Ledger
 from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MAX_WINDOW, MIB, Budget, ReceiveWindow, SendWindow
 
@@ -28,6 +30,7 @@ HEARTBEAT_TICKS = 2
 IDLE_TICKS = 2
 
 _LAST_ID = 0xFFFF_FFFF
+_RECEIPT_KINDS = (frames.AWAIT, frames.RECEIPT)
 
 
 class Connection:
@@ -36,13 +39,15 @@ class Connection:
     __slots__ = (
         *("_ends_after_outbox", "_inbox", "_session", "_taken", "_window", "_written_at_tick"),
         *("credit", "destination", "id", "is_open", "outbox", "peer_closed", "peer_ended", "reset"),
-        "sent_until",
+        *("arrived", "awaited", "delivered", "is_ours", "opened_until", "sent_until", "written"),
     )
 
     def __init__(self, session: "Session", id_: int, destination: Destination) -> None:
         self.id, self.destination = id_, destination
+        self.is_ours = session._is_ours(id_)
+        """Whether this end opened it. The other end connects to the destination."""
         self.is_open = False
-        """Whether the relay has reached the destination."""
+        """Whether the destination has been reached."""
         self.peer_ended = False
         """The peer will send no more."""
         self.peer_closed = False
@@ -53,6 +58,12 @@ class Connection:
         """Written, and waiting for credit or for its turn."""
         self.sent_until = 0
         """Once the session has this count acknowledged, all that has left the outbox has arrived."""
+        self.opened_until = 0
+        """The same for its OPEN."""
+        self.written = self.arrived = 0
+        """How many bytes this end has written, and how many it has got from the peer."""
+        self.awaited = self.delivered = 0
+        """Of the bytes from the end that opened it: for how many a receipt is wanted, and has been given."""
         self._session = session
         self._window = ReceiveWindow(session.budget)
         self._inbox: bytes | bytearray = b""
@@ -91,6 +102,7 @@ class Connection:
         if not data or self.peer_closed or self.reset:
             return
         self._written_at_tick = session._ticks
+        self.written += len(data)
         if len(data) <= SMALL and len(data) < self.credit and not self.outbox and session._room > -OVERDRAFT:
             self._send(data)
         else:
@@ -100,6 +112,20 @@ class Connection:
     def confirm(self) -> None:
         self.is_open = True
         self._say(frames.OPENED)
+
+    def ask_for_receipt(self) -> bool:
+        """Have `delivered` kept current until it covers all that is written. False if the peer cannot."""
+        if not (self.is_ours and RECEIPTS in self._session.features):
+            return False
+        self.awaited = self.written
+        self._say(frames.AWAIT, COUNT.pack(self.awaited))
+        return True
+
+    def give_receipt(self, delivered: int) -> None:
+        """The destination has acknowledged that many bytes in all."""
+        if delivered > self.delivered:
+            self.delivered = delivered
+            self._say(frames.RECEIPT, COUNT.pack(delivered))
 
     def end(self) -> None:
         """Half-close."""
@@ -117,6 +143,9 @@ class Connection:
 
     def abort(self, reset: Reset) -> None:
         self._say(frames.RESET, reset.encode())
+        if self.is_ours and not (self.peer_closed or self.reset):
+            self._session._given_up[self.id] = self._session.written
+        self.reset = self.reset or reset
         self._forget()
 
     def _say(self, kind: int, payload: bytes = b"") -> None:
@@ -160,6 +189,7 @@ class Connection:
         self._session.connections.pop(self.id, None)
 
     def _on_data(self, payload: bytes) -> None:
+        self.arrived += len(payload)
         self._window.credit -= len(payload)
         if self._window.credit < 0 or self.peer_ended:
             raise ProtocolError("it sent data after its end" if self.peer_ended else "it ignored its credit")
@@ -176,6 +206,8 @@ class Connection:
         match kind:
             case frames.OPENED:
                 self.is_open = True
+            case frames.END | frames.CLOSE if self.is_ours and not self.is_open:
+                self.abort(Reset(Cause.BROKEN, "it was ended before it had opened"))
             case frames.END:
                 self.peer_ended = True
             case frames.CLOSE:
@@ -200,6 +232,10 @@ class Connection:
                 if amount > self._window.credit:
                     raise ProtocolError("it returned credit that it never had")
                 self._window.take_back(amount)
+            case frames.AWAIT if not self.is_ours:
+                (self.awaited,) = frames.unpack(COUNT, payload)
+            case frames.RECEIPT if self.is_ours:
+                (self.delivered,) = frames.unpack(COUNT, payload)
 
 
 class Session:
@@ -211,12 +247,15 @@ class Session:
         self.peer_is_draining = False
         """The relay asks that new connections go elsewhere."""
         self.peer_said_goodbye = False
+        self.features: Collection[str] = ()
+        """Those that the peer has listed in its greeting."""
         self._is_relay = is_relay
         self._decoder = frames.Decoder()
         self._ledger = Ledger()
         self._send_window = SendWindow(budget)
         self._turns: dict[Connection, None] = {}  # in order: those with an outbox and credit for it
         self._grown: set[Connection] = set()  # those with credit to return
+        self._given_up: dict[int, int] = {}  # connections of ours, and the count at which their RESET ends
         self._changed: dict[Connection, None] = {}
         self._reported = 0  # the count in our last ACK
         self._owes_ack = self._wants_ack = False
@@ -243,9 +282,22 @@ class Session:
         """Whether `receive` stopped at its limit, and should be called again with no new bytes."""
         return self._decoder.has_held_frames
 
-    def resume(self, peer_received: int) -> None:
+    def greeting(self) -> Greeting:
+        """This end's for a new link, less what only its owner knows."""
+        given_up = list(self._given_up)[:MAX_GIVEN_UP]
+        return Greeting(received=self.received, features=FEATURES, given_up=given_up)
+
+    def resume(self, greeting: Greeting) -> None:
         """A new link has been greeted. If the count cannot be right, it raises and changes nothing."""
-        self._ledger.acknowledge(peer_received)
+        self._ledger.acknowledge(greeting.received)
+        self.features = greeting.features
+        # The rest of a DATA frame that was cut in two comes before any RESET, and must not be passed on.
+        for id_ in greeting.given_up:
+            if (connection := self.connections.get(id_)) and not (connection.is_ours or connection.reset):
+                connection._on_control(frames.RESET, Reset(Cause.BROKEN).encode())
+                self._changed[connection] = None
+        if self._given_up:
+            self._take_back()
         self._ledger.rewind()
         self._decoder.change_link()
         self._send_window.forget_delay()
@@ -260,6 +312,7 @@ class Session:
         payload = destination.encode()
         connection = self.connections[self._last_id] = Connection(self, self._last_id, destination)
         connection._say(frames.OPEN, payload)
+        connection.opened_until = self._ledger.written
         return connection
 
     def announce_draining(self) -> None:
@@ -290,7 +343,7 @@ class Session:
     def receive(self, data: bytes, max_control_frames: float = math.inf) -> None:
         """After a `ProtocolError`, all that is left to do is `end`."""
         for kind, id_, payload in self._decoder.feed(data, max_control_frames):
-            if kind == frames.OPEN or kind >= frames.DRAINING:
+            if kind == frames.OPEN or (kind >= frames.DRAINING and kind not in _RECEIPT_KINDS):
                 self._on_session_frame(kind, id_, payload)
             elif (connection := self.connections.get(id_)) and not connection.reset:
                 self._changed[connection] = None
@@ -310,6 +363,7 @@ class Session:
 
     def tick(self) -> None:
         self._ticks += 1
+        self._given_up = {id_: end for id_, end in self._given_up.items() if end > self.acknowledged}
         self._owes_ack |= self.received > self._reported or self._ticks % HEARTBEAT_TICKS == 0
         idle_since = self._ticks - IDLE_TICKS
         for connection in [each for each in self._grown if each._written_at_tick <= idle_since]:
@@ -332,6 +386,27 @@ class Session:
     @property
     def _room(self) -> int:
         return self._send_window.size - self._ledger.backlog
+
+    def _is_ours(self, id_: int) -> bool:
+        """Whether that number is for a connection that this end opens. Only clients open any."""
+        return id_ != 0 and not self._is_relay
+
+    def _take_back(self) -> None:
+        """Send no more of the connections that are given up, so that no request runs long after it failed.
+
+        Their RESET stays, in case the peer knows of them. The frames of the others move up.
+        """
+        ledger, unseen = self._ledger, self._ledger.take_unseen()
+        for kind, id_, whole in unseen:
+            if id_ in self._given_up and kind != frames.RESET:
+                continue
+            ledger.add(whole)
+            if kind == frames.RESET and id_ in self._given_up:
+                self._given_up[id_] = ledger.written
+            elif kind == frames.DATA and id_ in self.connections:
+                self.connections[id_].sent_until = ledger.written
+            elif kind == frames.OPEN and id_ in self.connections:
+                self.connections[id_].opened_until = ledger.written
 
     def _give_turn(self, connection: Connection) -> None:
         if connection.outbox and connection.credit:

@@ -33,7 +33,9 @@ class Ends:
     def open(self):
         near = self.client.open(DB)
         self.exchange()
-        return near, self.relay.connections[near.id]
+        (far := self.relay.connections[near.id]).confirm()
+        self.exchange()
+        return near, far
 
     def move(self, to, size=None):
         wire = self.wires[to]
@@ -49,9 +51,10 @@ class Ends:
             pass
 
     def cut(self):
+        greetings = {end: end.greeting() for end in self.other}
         for end, other in self.other.items():
             self.wires[end].clear()
-            end.resume(other.received)
+            end.resume(greetings[other])
 
     def tick(self, count=1):
         for _ in range(count):
@@ -136,6 +139,52 @@ def test_a_cut_at_any_byte_of_a_short_connection_loses_and_repeats_nothing():
             False,
             (0, "why"),
         )
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_nothing_more_arrives_of_a_connection_that_was_given_up_wherever_the_link_was_cut(is_new):
+    for point in range(130):
+        ends = Ends()
+        kept, far_kept = ends.open()
+        near = ends.client.open(DB) if is_new else ends.open()[0]
+        kept.write(b"before ")
+        near.write(b"POST /pay")
+        near.end()
+        late = ends.client.open(DB)
+        late.write(b"late")
+        kept.write(b"after")
+        ends.move(ends.relay, point)
+        far = ends.relay.connections.get(near.id)
+        before = far and (far.arrived, far.peer_ended)
+        near.abort(Reset(Cause.BROKEN))
+        for size in (point % 7, point % 11, None):
+            ends.cut()
+            ends.move(ends.relay, size)
+        assert ends.relay.connections.get(near.id) is far
+        assert not far or (far.reset and (far.arrived, far.peer_ended) == before)
+        assert (far_kept.read(), ends.relay.connections[late.id].read()) == (b"before after", b"late")
+        assert max(kept.sent_until, late.sent_until, late.opened_until) <= ends.relay.received
+
+
+@pytest.mark.parametrize("kind", [frames.END, frames.CLOSE])
+def test_an_end_that_comes_before_opened_is_a_reset(kind):
+    client = Ends().client
+    near = client.open(DB)
+    client.receive(frame(kind, near.id))
+    assert near.reset and not near.peer_ended
+
+
+def test_a_receipt_is_asked_only_of_a_peer_that_lists_the_feature():
+    ends = Ends()
+    near, far = ends.open()
+    near.write(b"upload")
+    assert not near.ask_for_receipt()
+    ends.cut()
+    assert near.ask_for_receipt() and not far.ask_for_receipt()
+    ends.exchange()
+    far.give_receipt(4)
+    ends.exchange()
+    assert (far.awaited, near.delivered) == (6, 4)
 
 
 def test_the_bytes_of_version_1_are_these():
@@ -310,7 +359,7 @@ def test_a_relay_cannot_open_a_connection_to_its_client():
 
 plausible = st.builds(
     frame,
-    st.sampled_from([*range(12), frames.ACK, frames.PING]),
+    st.sampled_from([*range(14), frames.ACK, frames.PING]),
     st.integers(0, 2),
     st.binary(max_size=12) | st.integers(0, 2 * INITIAL_CREDIT).map(AMOUNT.pack) | st.just(b""),
 )
@@ -360,7 +409,9 @@ def test_garbage_for_a_greeting_is_a_protocol_error_at_worst(data):
         assert parse_greeting(data) in (None, (Greeting(), b""))
 
 
-@pytest.mark.parametrize("body", [b'{"received": "7"}', b'{"token": []}', b"[" * 4000, b"{}" + b" " * 5000])
+@pytest.mark.parametrize(
+    "body", [b'{"received": "7"}', b'{"given_up": [[]]}', b'{"token": []}', b"[" * 4000, b"{}" + b" " * 5000]
+)
 def test_a_greeting_of_the_wrong_shape_is_refused(body):
     with pytest.raises(ProtocolError):
         parse_greeting(greeting_of(body))

@@ -1,0 +1,87 @@
+"""One connection at the end that dials: joins it to its destination, and sees its upload through."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from forward.model.errors import Cut, ForwardError, printable
+from forward.net.pump import pump
+from forward.relay.destination import DestinationStream, polling_pauses
+from forward.transports.relay.carrier import Carrier
+from forward.transports.relay.stream import DELIVERY_SECONDS, RelayStream
+
+# Once a connection is cut: how long what had arrived before that gets to reach the other side.
+RESET_SECONDS = 0.25
+
+
+class Bridge:
+    """Its owner runs `run`, and calls `tick` every second."""
+
+    def __init__(self, carrier: Carrier, client: RelayStream, nursery: trio.Nursery) -> None:
+        self.carrier, self.client = carrier, client
+        self.destination: DestinationStream | None = None
+        self._nursery = nursery
+        self._scope = trio.CancelScope()
+        self._failure: ForwardError | None = None
+        self._is_reporting = False
+        self._delivered_at_tick = self._still_ticks = 0
+
+    @property
+    def lost(self) -> int:
+        """After a failure: how much never reached the destination, of an upload that was complete."""
+        connection = self.client.connection
+        if not (self.destination and (connection.peer_ended or connection.awaited)):
+            return 0
+        return max(connection.arrived, connection.awaited) - self.destination.delivered()
+
+    async def run(self, dial: Callable[[], Awaitable[DestinationStream]]) -> None:
+        """Raises what went wrong, which the caller passes on to the client."""
+        with self._scope:
+            self.client.on_ending = self._on_ending
+            self.client.on_change()
+            self.destination = await dial()
+            self.client.accept()
+            await pump(self.client, self.destination)
+            return
+        assert self._failure
+        raise self._failure
+
+    def cut(self, error: ForwardError) -> None:
+        if not self._failure:
+            self._failure = error
+            self._scope.relative_deadline = RESET_SECONDS if self.destination else 0
+
+    def tick(self) -> None:
+        """An upload outlives its client for as long as the destination goes on reading it."""
+        if self.destination and self.client.peer_has_left():
+            before, self._delivered_at_tick = self._delivered_at_tick, self.destination.delivered()
+            self._still_ticks = self._still_ticks + 1 if before == self._delivered_at_tick else 0
+            if self._still_ticks > DELIVERY_SECONDS:
+                self.cut(Cut(f"the destination has read nothing for {DELIVERY_SECONDS} s"))
+
+    def _on_ending(self) -> None:
+        """The pump does not hear of a client's end while it waits for a destination that reads nothing."""
+        connection = self.client.connection
+        if reset := connection.reset:
+            # The end of a session resets its connections, but an upload that was complete by then goes on.
+            if not (self.carrier.has_ended and connection.peer_ended):
+                self.cut(Cut(printable(reset.message) or "the client broke off"))
+        elif not (connection.peer_closed or self._is_reporting):
+            self._is_reporting = True
+            self._nursery.start_soon(self._give_receipts)
+
+    async def _give_receipts(self) -> None:
+        connection = self.client.connection
+        for pause in polling_pauses():
+            await trio.sleep(pause)
+            if destination := self.destination:
+                try:
+                    is_over = not destination.closed and destination.has_stopped_reading()
+                except Cut as error:
+                    self.cut(error)
+                    return
+                connection.give_receipt(connection.awaited if is_over else destination.delivered())
+                self.carrier.flush()
+            if self.client.peer_has_left() or connection.delivered >= connection.awaited:
+                break
+        self._is_reporting = False
