@@ -41,9 +41,11 @@ def test_signals_that_were_ignored_at_the_start_stay_ignored(spawn, folder, line
     assert ignores_all(process.pid)
 
 
-@pytest.mark.parametrize("line", ["tcp svc/web :80", "gateway --listen 0", "run -f f.yaml"])
+@pytest.mark.parametrize(
+    "line", ["tcp svc/web :80", "gateway --listen 0 --cluster-domain k8s", "run -f f.yaml"]
+)
 def test_a_command_under_nohup_outlives_a_hangup_and_gives_its_status(spawn, kubectl, folder, line):
-    proxy = "-x localhost:$FORWARD_LOCAL_PORT web.default.svc"
+    proxy = "-x localhost:$FORWARD_LOCAL_PORT web.default.svc.k8s"
     url = proxy if "gateway" in line else "--noproxy '*' localhost:$FORWARD_LOCAL_PORT"
     script = f"kill -HUP $PPID $$; curl -qsS {url}; exit 7"
     env = {"no_proxy": None, "NO_PROXY": None}

@@ -40,14 +40,14 @@ def parse_authority(text: bytes) -> Authority:
     return Authority((match[1] or match[2]).decode().lower(), int(match[3]) if match[3] else None)
 
 
-def cluster_host(host: str, port: int, scheme: Scheme = "http") -> Target:
+def cluster_host(host: str, port: int, domain: str, scheme: Scheme = "http") -> Target:
     """The target of a proxy request, a CONNECT or a SOCKS request."""
     with _blaming_the_client():
-        target = target_for_host(host, port, scheme=scheme)
+        target = target_for_host(host, port, domain, scheme=scheme)
     if target is None:
         raise Rejection(
             f"{printable(host, 260)} is not a name in the cluster, and the gateway reaches no other host;"
-            " ask for SERVICE.NAMESPACE.svc (with SOCKS, let the gateway resolve it: socks5h)",
+            f" ask for SERVICE.NAMESPACE.svc[.{domain}] (with SOCKS, let the gateway resolve it: socks5h)",
             403,
         )
     return target

@@ -35,7 +35,7 @@ class GatewayForwarder(HttpServer):
             raise ConfigError("a gateway takes its target from each request; drop the target")
         self._policy = Policy.from_options(options)
         self._token = _load_token(spec, options["tokenFile"])
-        router = GatewayRouter(self._policy, self._token, spec.listen)
+        router = GatewayRouter(self._policy, self._token, spec)
         super().__init__(router, log_access=options["accessLog"])
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:

@@ -10,7 +10,7 @@ from forward.forwarders.http.browsers import foreign_page
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.forwarder import to_origin_form
 from forward.http.messages import Header, Headers, Request, end_to_end, header, without
-from forward.model.spec import Listen, is_loopback
+from forward.model.spec import ForwardSpec, is_loopback
 from forward.model.target import Target
 from forward.net.stream import Stream
 
@@ -25,18 +25,19 @@ _AS_API = (b"WWW-Authenticate", b'Bearer realm="forward"')
 
 
 class GatewayRouter:
-    def __init__(self, policy: Policy, token: Token | None, listen: Listen) -> None:
-        self._policy, self._token = policy, token
+    def __init__(self, policy: Policy, token: Token | None, spec: ForwardSpec) -> None:
+        self._policy, self._token, self._spec = policy, token, spec
         # No page reaches a Unix socket. Off loopback the gateway has names that it cannot know, and the
         # token, which a page that rebinds its own name lacks, is the guard.
-        self._takes_any_host = listen.path is not None or not listen.is_local
+        self._takes_any_host = spec.listen.path is not None or not spec.listen.is_local
 
     def __call__(self, request: Request, client: Stream) -> Target:
         clusters = {value.decode("latin-1") for name, value in request.headers if name.lower() == _CLUSTER}
+        cluster = min(clusters, default=None)
         if request.method == b"CONNECT":
-            target = self._by_connect(request)
+            target = self._by_connect(request, self._spec.domain_of(cluster))
         elif not request.target.startswith(b"/"):
-            target = self._by_url(request)
+            target = self._by_url(request, self._spec.domain_of(cluster))
         else:
             authority = header(request.headers, b"host") or b"localhost"
             host = addresses.parse_authority(authority).host
@@ -50,17 +51,17 @@ class GatewayRouter:
         if path and path.partition(b"?")[0] == b"/readyz":
             # A sidecar would take us for its own pod, and give the messages that /status is refused for.
             request.headers.append((b"Via", b"1.1 forward"))
-        return self._policy.admit(target, clusters.pop() if clusters else None, path=path)
+        return self._policy.admit(target, cluster, path=path)
 
-    def _by_connect(self, request: Request) -> Target:
+    def _by_connect(self, request: Request, domain: str) -> Target:
         self._authenticate(request, 407, _AS_PROXY)
         host, port = addresses.parse_authority(request.target)
         if port is None:
             raise Rejection("CONNECT needs a port, as in web.default.svc:80")
         _refuse_other_origins(request.headers, request.target)
-        return addresses.cluster_host(host, port)
+        return addresses.cluster_host(host, port, domain)
 
-    def _by_url(self, request: Request) -> Target:
+    def _by_url(self, request: Request, domain: str) -> Target:
         self._authenticate(request, 407, _AS_PROXY)
         is_https = request.target.lower().startswith(b"https:")
         to_origin_form(request)
@@ -68,8 +69,8 @@ class GatewayRouter:
         host, port = addresses.parse_authority(authority)
         _refuse_other_origins(request.headers, authority)
         if is_https:
-            return addresses.cluster_host(host, port or 443, "https")
-        return addresses.cluster_host(host, port or 80)
+            return addresses.cluster_host(host, port or 443, domain, "https")
+        return addresses.cluster_host(host, port or 80, domain)
 
     def _by_browser_host(self, request: Request, authority: bytes, host: str) -> Target:
         """The whole path is the app's, so its pages cannot reach the proxy paths."""

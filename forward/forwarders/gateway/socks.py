@@ -42,7 +42,7 @@ async def serve_socks(
         return await lingering_close(client, handshake.data_to_send())
     target, reply = None, Reply.GENERAL_FAILURE
     try:
-        target = policy.admit(cluster_host(handshake.host, handshake.port))
+        target = policy.admit(cluster_host(handshake.host, handshake.port, context.spec.domain_of(None)))
         upstream = await context.open_confirmed(target)
         reply = Reply.SUCCEEDED
     except ForwardError as error:

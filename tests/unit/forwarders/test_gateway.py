@@ -48,7 +48,8 @@ def route(line, host="localhost:8001", *headers, token=None, listen="8001", **po
     method, _, target = line.encode().partition(b" ")
     pairs = [tuple(header.encode().split(b": ", 1)) for header in (f"Host: {host}", *headers)]
     request = Request(method, target, pairs)
-    return GatewayRouter(Policy(**policy), token, Listen.parse(listen))(request, None), request
+    spec = ForwardSpec("any", listen=Listen.parse(listen))
+    return GatewayRouter(Policy(**policy), token, spec)(request, None), request
 
 
 def status(*arguments, **options):
@@ -268,13 +269,14 @@ def test_an_option_with_no_value_counts_as_left_out():
 
 
 @contextlib.asynccontextmanager
-async def running(**options):
+async def running(domains=None, **options):
     async with Apiserver().running() as api:
         api.add_pod("web-0", {8080: web(b"hello"), 7: echo}, labels={"app": "web"})
         api.add_service("web", {"app": "web"}, {("echo", 7): 7, ("www", 80): 8080})
         clusters = dict.fromkeys([None, *options.get("allowClusters", ())], ClusterSpec(api.kubeconfig()))
         async with open_engine(clusters) as engine:
-            forward = await engine.add(ForwardSpec("any", protocol="gateway", options=options))
+            spec = ForwardSpec("any", protocol="gateway", options=options)
+            forward = await engine.add(replace(spec, domains=domains or spec.domains))
             yield api, forward.listener.port
 
 
@@ -428,6 +430,19 @@ async def test_a_gateway_that_lists_its_clusters_serves_nothing_from_the_default
         assert await status_of(port, f"GET {PATH}/", "X-Cluster-ID: north") == (200 if clusters else 403)
     async with running(allowClusters=clusters, allowDefaultCluster=True) as (_, port):
         assert await status_of(port, f"GET {PATH}/") == 200
+
+
+async def test_a_full_name_must_be_in_the_domain_of_the_cluster_that_is_asked_for():
+    domains = {None: "corp.internal", "north": "k8s"}
+    async with running(domains, allowClusters=["north", "south"], allowDefaultCluster=True) as (_, port):
+        for cluster, own in (domains | {"south": "corp.internal"}).items():
+            headers = [f"X-Cluster-ID: {cluster}"] if cluster else []
+            for domain in ("corp.internal", "k8s", "cluster.local"):
+                found = await status_of(port, f"GET http://web.default.svc.{domain}/", *headers)
+                assert found == (200 if domain == own else 403)
+        assert (await talk(port, socks_request(b"web.default.svc.k8s", 7)))[2:4] == b"\5\2"
+        echoed = await talk(port, socks_request(b"web.default.svc.corp.internal", 7) + b"hi", until=b"hi")
+        assert echoed.endswith(b"hi")
 
 
 async def test_readyz_arrives_marked_as_passed_on_and_no_other_path_does():

@@ -132,3 +132,13 @@ def test_a_token_does_not_follow_a_redirect_to_another_service(api, tmp_path):
             assert client.get("http://own.default.svc/to//home").text == "Bearer sesame"
             assert client.get("http://own.default.svc/to/http://other.default.svc/").text == "nothing"
             assert client.get("http://other.default.svc/").text == "Bearer sesame"
+
+
+def test_a_full_name_must_be_in_the_clusters_domain(api):
+    with (
+        forward.sync.connect(kubeconfig=api.kubeconfig(), cluster_domain="Corp.Internal") as cluster,
+        httpx.Client(transport=forward.httpx.Transport(cluster)) as client,
+    ):
+        assert client.get("http://db-1.db.data.svc.corp.internal/").json()[0] == "db-1"
+        with pytest.raises(httpx.ConnectError, match=r"not a Service's name.*corp\.internal"):
+            client.get("http://db.data.svc.cluster.local/")
