@@ -140,14 +140,16 @@ class Builder:
             return Target(**written | implied, tls=tls, token_file=token_file)
 
     def _tls(self, tls: model.Tls, at: Place) -> Tls:
-        with (at / "caFile").blamed():
-            ca = None if tls.ca_file is None else self._read_ca(self._path(tls.ca_file))
+        ca_file = None if tls.ca_file is None else self._path(tls.ca_file)
+        if ca_file:
+            with (at / "caFile").blamed():
+                self._read_ca(ca_file)  # only to find a mistake now, since the forward follows the file
         cert_file = self._credential_file(tls.cert_file, at / "certFile")
         key_file = self._credential_file(tls.key_file, at / "keyFile")
         with at.blamed():
             return Tls(
-                ca,
-                tls.server_name,
+                server_name=tls.server_name,
+                ca_file=ca_file,
                 cert_file=cert_file,
                 key_file=key_file,
                 secret=tls.secret,

@@ -45,9 +45,9 @@ def parse_config(
     read_ca: Callable[[Path], str] = read_ca,
     check_file: Callable[[Path], None] = check_file,
 ) -> Config:
-    """Read a config, which errors call `source`, and the CA files that it names from `folder`. Blocks.
+    """Read a config, which errors call `source`, and check the files that it names from `folder`. Blocks.
 
-    `check` is called for each forward, and a `ConfigError` from it is placed at that forward.
+    `check` is called for each forward, and a `ConfigError` from it is placed at its `key` in that forward.
     """
     document = load_config_tree(text, source)
     if isinstance(document.value, dict):
@@ -62,14 +62,8 @@ def parse_config(
             if check:
                 check(forward)
         except ConfigError as error:
-            raise _key_named_in(str(error), forward, top / "forwards" / index).error(str(error)) from None
+            at = top / "forwards" / index
+            for step in error.key.split(".", 1) if error.key else ():
+                at /= step
+            raise at.error(str(error)) from None
     return config
-
-
-def _key_named_in(message: str, forward: ForwardSpec, at: Place) -> Place:
-    """The place of the option or protocol that a message speaks of first, or else the forward's."""
-    words: list[str] = re.findall(r"[\w-]+", message)
-    for word in words:
-        if word in forward.options:
-            return at / "options" / word
-    return at / "protocol" if repr(forward.protocol) in message else at

@@ -47,8 +47,15 @@ class Source:
         return {path: _digest(path) for path in self.loaded}
 
     def _read_ca(self, path: Path) -> str:
-        self.loaded.setdefault(path, _digest(path))
-        return read_ca(path)
+        """A good one is followed by its forward, so only a missing or broken one is watched here."""
+        if path.is_fifo():
+            return ""  # reading it would leave nothing for the forward
+        digest = _digest(path)
+        try:
+            return read_ca(path)
+        except ConfigError:
+            self.loaded[path] = digest
+            raise
 
     def _check_file(self, path: Path) -> None:
         """A key or token is followed by its forward, so only a missing one is watched here."""

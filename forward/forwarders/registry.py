@@ -18,7 +18,7 @@ def make_forwarder(spec: ForwardSpec) -> Forwarder:
     installed = _installed()
     if spec.protocol not in installed.names:
         cure = suggestion(spec.protocol, sorted(installed.names))
-        raise ConfigError(f"no forwarder has the protocol {spec.protocol!r}; {cure}")
+        raise ConfigError(f"no forwarder has the protocol {spec.protocol!r}", cure=cure, key="protocol")
     try:
         forwarder: Forwarder = installed[spec.protocol].load()(spec)
     except ConfigError:
@@ -34,13 +34,16 @@ def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, An
     for key, value in spec.options.items():
         if key not in defaults:
             cure = suggestion(key, sorted(defaults)) if defaults else "it takes none"
-            raise ConfigError(f"the protocol {spec.protocol} has no option {key!r}; {cure}")
+            fact = f"the protocol {spec.protocol} has no option {key!r}"
+            raise ConfigError(fact, cure=cure, key=f"options.{key}")
         if value is None:
             continue
         if isinstance(defaults[key], bool):
             value = BOOLEANS.get(str(value).lower())
             if value is None:
-                raise ConfigError(f"the option {key} is true or false, not {spec.options[key]!r}")
+                raise ConfigError(
+                    f"the option {key} is true or false, not {spec.options[key]!r}", key=f"options.{key}"
+                )
         options[key] = value
     return options
 

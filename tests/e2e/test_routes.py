@@ -143,5 +143,5 @@ def test_a_new_ca_file_comes_into_force_by_itself(forward, tmp_path):
     port = running.port("a")
     assert fetch(port).status == 502
     shutil.copy(cluster.state("ca.crt"), tmp_path)
-    running.process.wait_for_log("info reloaded")
-    assert fetch(port).status == 200
+    running.process.wait_for_log("new certificates are in use")
+    assert fetch(port).status == 200 and "reloaded" not in running.process.stderr

@@ -36,15 +36,22 @@ class Policy:
     def from_options(cls, options: Mapping[str, Any]) -> "Policy":
         namespaces = _names(options, "allowNamespaces")
         if options["allowNamespaces"] is not None and not namespaces:
-            raise ConfigError("the option allowNamespaces is empty; name some, or leave it out to allow all")
+            raise ConfigError(
+                "the option allowNamespaces is empty; name some, or leave it out to allow all",
+                key="options.allowNamespaces",
+            )
         for namespace in namespaces:
             Target("service", "any", namespace=namespace)  # checks the name
         if (transport := str(options["transport"] or "auto").lower()) not in (known := gateway_transports()):
             raise ConfigError(
-                f"a gateway's transport is one of {', '.join(known)}, not {options['transport']!r}"
+                f"a gateway's transport is one of {', '.join(known)}, not {options['transport']!r}",
+                key="options.transport",
             )
         if options["allowClusters"] is None and not options["allowDefaultCluster"]:
-            raise ConfigError("with allowDefaultCluster off it would reach no cluster; set allowClusters")
+            raise ConfigError(
+                "with allowDefaultCluster off it would reach no cluster; set allowClusters",
+                key="options.allowDefaultCluster",
+            )
         clusters = _names(options, "allowClusters")
         return cls(namespaces, clusters, options["allowDefaultCluster"], options["allowNodes"], transport)
 
@@ -76,7 +83,9 @@ class Policy:
 def _names(options: Mapping[str, Any], key: str) -> tuple[str, ...]:
     names = [] if options[key] is None else options[key]
     if not isinstance(names, list | tuple) or not all(isinstance(name, str | int) for name in names):
-        raise ConfigError(f"the option {key} is a list of names, like [a, b], not {names!r}")
+        raise ConfigError(
+            f"the option {key} is a list of names, like [a, b], not {names!r}", key=f"options.{key}"
+        )
     return tuple(map(str, names))
 
 

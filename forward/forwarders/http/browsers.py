@@ -101,10 +101,14 @@ def _origin_of(url: bytes | None) -> bytes | None:
 
 def _read_origins(listed: object) -> frozenset[bytes]:
     if not isinstance(listed, list | tuple | set | frozenset):
-        raise ConfigError(f"the option allowOrigins is a list, like [http://localhost:3000], not {listed!r}")
+        raise ConfigError(
+            f"the option allowOrigins is a list, like [http://localhost:3000], not {listed!r}",
+            key="options.allowOrigins",
+        )
     for text in listed:
         if not (isinstance(text, str) and _ORIGIN.fullmatch(text)):
             raise ConfigError(
-                f"{text!r} is not an origin for allowOrigins; write it like http://localhost:3000"
+                f"{text!r} is not an origin for allowOrigins; write it like http://localhost:3000",
+                key="options.allowOrigins",
             )
     return frozenset(filter(None, (_origin_of(text.encode()) for text in listed)))

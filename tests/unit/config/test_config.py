@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from forward.config.load import parse_config
 from forward.daemon.source import Source
+from forward.forwarders.registry import make_forwarder
 from forward.model.errors import ConfigError
 from forward.model.spec import (
     ClusterSpec,
@@ -52,7 +53,9 @@ def one(keys):
 def test_a_version_1_file_keeps_its_meaning(tmp_path):
     (tmp_path / "forward.yaml").write_text(FROZEN)
     (tmp_path / "ca.crt").write_text(CA)
-    api = Target("service", "api", port=443, scheme="https", tls=Tls(CA, "api.x"))
+    api = Target(
+        "service", "api", port=443, scheme="https", tls=Tls(None, "api.x", ca_file=tmp_path / "ca.crt")
+    )
     shop = Target("service", "shop", port=80)
     assert load_config(tmp_path / "forward.yaml") == Config(
         admin=Listen(9091, ("0.0.0.0",)),
@@ -328,20 +331,48 @@ def test_listeners_may_not_overlap(first, second, clash):
 
 
 @pytest.mark.parametrize(
-    ("problem", "place"),
+    ("problem", "key", "place"),
     [
-        ("it needs a target", "5: forwards[1]"),
-        ("there is no protocol 'ftp'", "7: forwards[1].protocol"),
-        ("unknown option 'colour'; use size", "10: forwards[1].options.colour"),
+        ("it needs a target, whatever its size", None, "5: forwards[1]"),
+        ("there is no protocol 'ftp'", "protocol", "7: forwards[1].protocol"),
+        ("unknown option 'colour'; use size", "options.colour", "10: forwards[1].options.colour"),
     ],
 )
-def test_a_forwarders_complaint_is_placed_in_the_file(problem, place):
+def test_a_forwarders_complaint_is_placed_in_the_file(problem, key, place):
     def check(forward):
         if forward.name == "b":
-            raise ConfigError(problem)
+            raise ConfigError(problem, key=key)
 
     second = "  - name: b\n    listen: 81\n    protocol: ftp\n    options:\n      size: 1\n      colour: red"
     assert error_of(one("") + second, check) == f"f.yaml:{place}: {problem}"
+
+
+@pytest.mark.parametrize(
+    ("keys", "place"),
+    [
+        ("protocol: ftp", "protocol"),
+        ("protocol: gateway\n    options: {colour: red}", "options.colour"),
+        ("protocol: gateway\n    options: {allowNodes: maybe}", "options.allowNodes"),
+        ("protocol: gateway\n    options: {allowNamespaces: a}", "options.allowNamespaces"),
+        ("protocol: gateway\n    options: {transport: direct}", "options.transport"),
+    ],
+)
+def test_the_built_in_forwarders_name_the_key_that_is_wrong(keys, place):
+    assert f" forwards[0].{place}: " in error_of(one(keys), make_forwarder)
+
+
+def test_only_a_broken_ca_file_is_watched_for_a_reload(tmp_path):
+    text = one("target: {name: a, scheme: https, tls: {caFile: ca.crt}}\n    protocol: http")
+    (tmp_path / "forward.yaml").write_text(text)
+    (tmp_path / "ca.crt").write_text("junk")
+    source = Source(str(tmp_path / "forward.yaml"))
+    with pytest.raises(ConfigError):
+        source.load()
+    (tmp_path / "ca.crt").write_text(CA)
+    assert source.look() != source.loaded
+    source.load()
+    (tmp_path / "ca.crt").write_text(CA * 2)
+    assert source.look() == source.loaded
 
 
 def test_aliases_that_expand_past_the_limit_are_refused():
