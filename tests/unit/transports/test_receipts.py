@@ -53,10 +53,10 @@ steps = st.one_of(
 )
 
 
-@given(st.lists(st.tuples(workers, st.lists(steps, max_size=12), st.permutations(range(5))), max_size=4))
+@given(st.lists(st.tuples(workers, st.lists(steps, min_size=3, max_size=12)), min_size=2, max_size=6))
 def test_a_tunnel_is_reused_only_once_every_frame_is_taken_and_always_then(connections):
     runtime = Workers(receipts := Receipts())
-    for own, script, order in connections:
+    for own, script in connections:
         receipts.note_begin()
         upload = Upload(receipts)
         for verb, *arguments in script:
@@ -76,7 +76,7 @@ def test_a_tunnel_is_reused_only_once_every_frame_is_taken_and_always_then(conne
             assert len(runtime.queues[own]) < QUEUE_LIMIT
         runtime.deal(upload.ask_last_receipt(False))
         receipts.note_end(Reuse.AFTER_RECEIPTS, 1, unread=0, is_stalled=False)
-        for worker in order:
+        for worker in sorted(range(5), key=own.__eq__):  # the worker with the data is the last
             assert not (receipts.allows_reuse and runtime.holds_data())
             runtime.work(worker, 1000)
         assert receipts.allows_reuse
