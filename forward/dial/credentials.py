@@ -42,6 +42,10 @@ class BackendCredentials:
         loss = self._result.loss
         return loss if loss and trio.current_time() >= self._revoked_at else None
 
+    @property
+    def is_usable(self) -> bool:
+        return self._result is not None and self.problem is None
+
     async def current(self, timeout: float) -> BackendAccess:
         """Not a checkpoint while the answer is at hand."""
         self.prepare()

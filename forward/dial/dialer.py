@@ -67,7 +67,9 @@ class Dialer:
             for spec in self._request_plan.transports
         }
         self._preferred = next(iter(self._upstreams.values()))
+        self._preferred.on_change = self._look_ahead
         self._fallback = Fallback(target)
+        self._is_held_for_http = False
         self._calls = 0
 
     @property
@@ -122,38 +124,52 @@ class Dialer:
             self._fallback.remember(fallback, error)
         return await fallback.wait_ready(timeout)
 
-    def hold(self) -> None:
+    def hold(self, *, http: bool = False) -> None:
+        """Keep the target ready for a listener's clients, and its `status` current, until `release`."""
         self.holders += 1
+        self._is_held_for_http |= http
         self._preferred.keep_warm(True)
+        self._look_ahead()
 
     def release(self) -> None:
         self.holders -= 1
         self._preferred.keep_warm(self.holders > 0)
 
     def status(self, *, http: bool) -> TargetStatus:
-        upstream, why = self._preferred, self._request_plan.why
-        reason = self._fallback.reason or upstream.resolver.problem
-        fallbacks = self._planned(http=http)[1:] if http or self._stream_plan.transports else []
-        if reason and (fallback := _first_called_for(fallbacks, reason)):
-            upstream = self._fallback.upstream if self._fallback.upstream in fallbacks else fallback
-            why = f"{self._preferred.title} failed: {getattr(reason, 'fact', reason)}"
-        upstream.start()
-        if http and (credentials := self._backend.credentials):
-            credentials.prepare()
-            if credentials.problem:
-                return TargetStatus((), credentials.problem, upstream.name, why)
+        """What is known now. It looks nothing up, so it is current only for a dialer that is held."""
+        upstream, reason = self._serving(http=http)
+        why = f"{self._preferred.title} failed: {reason.fact}" if reason else self._request_plan.why
+        if http and (credentials := self._backend.credentials) and not credentials.is_usable:
+            return TargetStatus((), credentials.problem or upstream.resolver.problem, upstream.name, why)
         return TargetStatus(upstream.resolver.endpoints, upstream.resolver.problem, upstream.name, why)
 
     def tick(self) -> None:
         for upstream in self._upstreams.values():
             upstream.tick()
         self._backend.tick()
+        self._look_ahead()
         self.idle_ticks = 0 if self.is_busy else self.idle_ticks + 1
 
     def close(self) -> None:
         for upstream in self._upstreams.values():
             upstream.close()
         self._backend.close()
+
+    def _look_ahead(self) -> None:
+        """Start the lookups and loads that a listener's next client would need."""
+        if self.holders:
+            upstream, _ = self._serving(http=self._is_held_for_http)
+            upstream.start()
+            if self._is_held_for_http and self._backend.credentials:
+                self._backend.credentials.prepare()
+
+    def _serving(self, *, http: bool) -> tuple[Upstream, ForwardError | None]:
+        """The upstream that would serve a client now. For a fallback, also the reason."""
+        reason = self._fallback.reason or self._preferred.resolver.problem
+        fallbacks = self._planned(http=http)[1:] if http or self._stream_plan.transports else []
+        if not (reason and (first := _first_called_for(fallbacks, reason))):
+            return self._preferred, None
+        return self._fallback.upstream if self._fallback.upstream in fallbacks else first, reason
 
     def _planned(self, *, http: bool) -> list[Upstream]:
         planned = self._request_plan if http else self._stream_plan

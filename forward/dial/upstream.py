@@ -1,6 +1,7 @@
 """One target as one transport sees it: its endpoints, and the streams and requests to them."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import trio
@@ -41,6 +42,8 @@ class Upstream:
             replace(target, transport=name, tls=None, token_file=None), self._on_endpoints
         )
         self.balancer = Balancer(self.resolver, pins)
+        self.on_change: Callable[[], None] | None = None
+        """Called when its endpoints or its problem have changed."""
         self._target, self._transport, self._mirrors = target, transport, mirrors
         self._requests = PooledRequests(backend)
         self._resolving: trio.CancelScope | None = None
@@ -108,6 +111,7 @@ class Upstream:
     def close(self) -> None:
         if self._resolving:
             self._resolving.cancel()
+        self.on_change = None
         self._requests.keep_only(())
         self.keep_warm(False)
 
@@ -178,3 +182,5 @@ class Upstream:
         for endpoint in before:
             if endpoint.uid not in staying:
                 self._transport.forget(endpoint)
+        if self.on_change:
+            self.on_change()

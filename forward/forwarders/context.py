@@ -147,7 +147,7 @@ class Context:
         """Keep its own targets' endpoints current, and tunnels to them open."""
         for target in self.spec.targets:
             self._held[target] = self.dialer(target)
-            self._held[target].hold()
+            self._held[target].hold(http=self.spec.protocol == "http")
 
     def close(self) -> None:
         """Let go of its targets and its clusters."""

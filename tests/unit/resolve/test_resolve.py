@@ -5,6 +5,7 @@ import math
 
 import pytest
 import trio
+import trio.testing
 
 from forward.credentials import cache as credentials
 from forward.dial.dialers import open_dialers
@@ -59,6 +60,8 @@ def found(dialer):
 
 
 async def finds(dialer, *endpoints):
+    if not dialer.holders:
+        dialer.hold()
     await until(lambda: found(dialer) == set(endpoints))
 
 
@@ -137,7 +140,7 @@ async def test_last_endpoints_stand_while_every_lookup_fails(api, web):
 async def test_403_that_was_first_excused_as_a_warm_up_still_leads_to_the_pods(api, dialers, monkeypatch):
     api.forbid(resource="endpointslices")
     monkeypatch.setattr(dialers.api, "allow_for_warm_up", lambda error: Unavailable(str(error)))
-    web = dialers.get(WEB)
+    (web := dialers.get(WEB)).hold()
     await until(lambda: web.status(http=False).problem)
     monkeypatch.undo()
     await finds(web, "a:8080")
@@ -274,9 +277,25 @@ async def test_a_relabelled_pod_moves_between_targets_that_share_a_watch(api, di
     monkeypatch.setattr(mirrors, "MAX_NARROW_WATCHES", 0)
     web, other = (dialers.get(Target.pod(selector=f"app={app}", port=8080)) for app in ("web", "other"))
     await finds(web, "a:8080")
+    other.hold()
     await until(lambda: other.status(http=False).problem)
     pod = api.get("pods", "a")
     pod["metadata"]["labels"] = {"app": "other"}
     api.put(pod)
     await finds(other, "a:8080")
     await finds(web)
+
+
+async def test_asking_for_a_status_looks_nothing_up(api, dialers):
+    await dialers.api.credentials.current()
+    assert dialers.get(WEB).status(http=True).endpoints == ()
+    await trio.testing.wait_all_tasks_blocked(0.05)
+    assert not api.requests
+
+
+async def test_a_held_target_looks_up_its_fallback_before_anyone_asks(api, dialers):
+    for resource in ("endpointslices", "pods"):
+        api.forbid(resource=resource)
+    (web := dialers.get(WEB)).hold(http=True)
+    await until(lambda: web.status(http=True).endpoints)
+    assert web.status(http=True).transport == "proxy"
