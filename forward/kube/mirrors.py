@@ -8,7 +8,6 @@ from typing import NamedTuple
 import trio
 
 from forward.kube.client import ApiClient, Object
-from forward.kube.status import is_transient
 from forward.kube.trim import trim
 from forward.kube.watch import Event, Query, Watch
 from forward.model.errors import Forbidden, ForwardError, copy_error
@@ -72,7 +71,7 @@ class _Mirror:
         except ForwardError as error:
             # The last answer stands while the apiserver is away: the objects, or the refusal that a rule
             # has found a way round.
-            if isinstance(self.error, Forbidden) and is_transient(error):
+            if isinstance(self.error, Forbidden) and error.is_transient:
                 return set()
             is_news, self.error = self.objects is None and repr(error) != repr(self.error), error
             return set(self.views) if is_news else set()

@@ -10,7 +10,6 @@ from forward.model.errors import (
     ApiError,
     Conflict,
     Forbidden,
-    ForwardError,
     Invalid,
     NotFound,
     Unauthorized,
@@ -63,8 +62,3 @@ def retry_after(response: ClientResponse) -> float | None:
     wait = header(response.headers, b"retry-after") or b""
     is_busy = response.status == 429 or response.status >= 500
     return min(float(wait), MAX_RETRY_AFTER) if is_busy and wait.isdigit() else None
-
-
-def is_transient(error: Exception) -> bool:
-    """Whether the same request may well succeed in a moment."""
-    return isinstance(error, ForwardError) and error.is_transient

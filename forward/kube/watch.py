@@ -10,7 +10,7 @@ import trio
 from forward.concurrency.backoff import Backoff
 from forward.http.client import ClientResponse
 from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, Object, parse_object
-from forward.kube.status import api_error, is_transient
+from forward.kube.status import api_error
 from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
 
 # Small enough that parsing a page does not hold up connections noticeably.
@@ -129,7 +129,7 @@ class Watch:
             if self._list_was_refused or self._watch_was_refused:
                 self._may_list = not self._list_was_refused
                 self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
-            backoff = self._backoff if is_transient(error) else self._refusal_backoff
+            backoff = self._backoff if error.is_transient else self._refusal_backoff
             self._resume_at = trio.current_time() + max(backoff.next(), error.retry_after or 0)
             raise error from error.__cause__
 

@@ -19,7 +19,6 @@ from forward.calls.call import encode_json
 from forward.calls.lifetime import Lifetime, seconds
 from forward.kube.client import Object
 from forward.kube.discovery import ResourceType, parse_api_version
-from forward.kube.status import is_transient
 from forward.kube.watch import PAGE_SIZE, Event, Query, Watch, list_all
 from forward.model.arguments import Model, as_dict, check_text, check_type
 from forward.model.errors import ConfigError, ForwardError, NotFound, Timeout, copy_error
@@ -232,7 +231,7 @@ class Events:
                     try:
                         self._pending += await self._watch.changes()
                     except ForwardError as error:
-                        if not is_transient(error):
+                        if not error.is_transient:
                             raise
                         if trouble is None:
                             log.info("the watch of %s will resume: %s", self._name, error)

@@ -11,7 +11,6 @@ import trio
 
 from forward.concurrency.breaker import CircuitBreaker
 from forward.kube.endpoint import Endpoint
-from forward.kube.status import is_transient
 from forward.model.errors import ForwardError, PodGone, as_forward_error, copy_error
 from forward.transports.portforward.channel import Channel
 from forward.transports.portforward.lingering import Lingering
@@ -167,8 +166,8 @@ class TunnelPool:
             link = await self._upgrader.open_link(self._pod)
         except Exception as failure:
             error = as_forward_error(failure)
-            self._ticks_without_spares = 1 if is_transient(error) else REFUSAL_TICKS
-            if is_transient(error) or isinstance(error, PodGone):
+            self._ticks_without_spares = 1 if error.is_transient else REFUSAL_TICKS
+            if error.is_transient or isinstance(error, PodGone):
                 self._breaker.trip(copy_error(error))
             else:
                 self._breaker.reset()

@@ -16,7 +16,6 @@ from forward.http.pool import ConnectionPool
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import Right
-from forward.kube.status import is_transient
 from forward.model.errors import ForwardError, NotFound, PodGone, copy_error
 from forward.model.spec import Timeouts
 from forward.model.target import Target
@@ -168,7 +167,7 @@ class Relay(StreamTransport):
         return client.carrier
 
     def _warm_up(self) -> None:
-        rest = 1 if self._problem is None or is_transient(self._problem) else REST_SECONDS
+        rest = 1 if self._problem is None or self._problem.is_transient else REST_SECONDS
         is_rested = all(trio.current_time() > at + rest for at in self._failed_at.values())
         if self._warm and is_rested and not self._current():
             self._begin_session()
