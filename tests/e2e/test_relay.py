@@ -190,6 +190,9 @@ def test_the_gateway_relays_to_pods_alone_and_tells_of_a_closed_port(
     relay.namespace.apply(
         service("door", selector={"app.kubernetes.io/name": "forward-relay"}, ports=[{"port": 9099}])
     )
+    script = "/busybox httpd -p 127.0.0.1:9000; exec /busybox httpd -f -p 9001"  # it declares neither port
+    namespace("run", "lender", "--image=localhost/host:1", "--", "/busybox", "sh", "-c", script)
+    namespace("expose", "pod", "lender", "--cluster-ip=None")
     for transport in ("relay", "auto"):
         port = free_port()
         flags = ("--listen", port, "--relay", relay.name, "--transport", transport, "--allow-nodes")
@@ -199,6 +202,9 @@ def test_the_gateway_relays_to_pods_alone_and_tells_of_a_closed_port(
         assert transport == "auto" or status(port, "app.default.svc:7009") == 502
         for name in ("managed", "named", "inner", *["posing"] * (transport == "relay")):
             assert status(port, f"{name}.{namespace.name}.svc:5432") == 502
+        lender = f"lender.{namespace.name}.svc"
+        wait_until(lambda port=port, lender=lender: status(port, f"{lender}:9001") == 200, 60, what="the pod")
+        assert status(port, f"{lender}:9000") == (403 if transport == "auto" else 502)
         assert status(port, f"door.{relay.name}.svc:9099") == 403
         assert status(port, f"{DB_NAME}:{bait.getsockname()[1]}") in (400, 403)
     bait.setblocking(False)
