@@ -39,6 +39,9 @@ class KubectlCommand(click.Command):
 class CommandRunner(KubectlCommand):
     """Takes `-- COMMAND` after its arguments, and keeps that as `ctx.meta["command"]`."""
 
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
     def late_arguments(self, ctx: click.Context, words: list[str], missing: int) -> list[str]:
         late: list[str] = []
         # kubectl takes its arguments after `--` too. The last one, the port, may be left out here.

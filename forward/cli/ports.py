@@ -29,7 +29,7 @@ SHORTEST_WAIT = 1
 
 _COMMON = options.combine(
     options.target_argument,
-    click.argument("ports", nargs=-1, metavar="[[LOCAL:]REMOTE...] [-- COMMAND...]"),
+    click.argument("ports", nargs=-1, metavar="[[LOCAL:]REMOTE...]"),
     options.selector_option,
     options.pod_options,
     click.option(
