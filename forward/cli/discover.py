@@ -1,7 +1,10 @@
 """`forward discover`: a config that gives this machine the Services of some namespaces, by their names."""
 
 import json
+import logging
+import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -19,6 +22,8 @@ from forward.model.spec import ClusterSpec
 
 if TYPE_CHECKING:
     from forward.resolve.survey import Record
+
+log = logging.getLogger("forward")
 
 MAX_NAME = 63
 
@@ -48,31 +53,41 @@ def discover(
     named = sorted({name.strip() for names in namespaces for name in names.split(",")} - {""})
     if all_namespaces and named:
         raise click.UsageError("give -A or -n, not both")
-    records = trio.run(_survey, cluster, [None] if all_namespaces else named, selector or None)
-    forwards = _forwards(records, is_one_namespace=not all_namespaces and len(named) <= 1)
-    click.echo("\n".join([*_settings(cluster), "forwards:", *forwards]))
+    context, records = trio.run(_survey, cluster, [None] if all_namespaces else named, selector or None)
+    if cluster.server or cluster.cluster:
+        flag, context = "--server" if cluster.server else "--cluster", None
+        log.warning("a config cannot name this cluster, so give forward run the same %s", flag)
+    forwards = _forwards(records, context, is_one_namespace=not all_namespaces and len(named) <= 1)
+    click.echo("\n".join([*_settings(cluster, context), "forwards:", *forwards]))
 
 
 async def _survey(
     cluster: ClusterSpec, namespaces: Sequence[str | None], selector: str | None
-) -> list["Record"]:
+) -> tuple[str | None, list["Record"]]:
+    """Also returns the context that was used. A pod's service account has none."""
     # Not at the top, since `forward --help` imports this module.
     from forward.dial.dialers import open_dialers
     from forward.resolve.survey import survey
 
     async with open_dialers(cluster) as dialers:
-        return await survey(dialers.api, namespaces or [await dialers.api.default_namespace()], selector)
+        access = await dialers.api.credentials.current()
+        return access.context, await survey(dialers.api, namespaces or [access.namespace], selector)
 
 
-def _settings(cluster: ClusterSpec) -> Iterator[str]:
+def _settings(cluster: ClusterSpec, context: str | None) -> Iterator[str]:
     yield "admin: {}  # for forward wait, status and quit"
     if cluster.cluster_domain != CLUSTER_DOMAIN:
         yield f"clusterDomain: {_scalar(cluster.cluster_domain)}"
+    if context:
+        yield from ("clusters:", f"  {_cluster_name(context)}:", f"    context: {_quoted(context)}")
+        if isinstance(cluster.kubeconfig, str) and cluster.kubeconfig:
+            yield f"    kubeconfig: {_quoted(os.path.abspath(os.path.expanduser(cluster.kubeconfig)))}"
+            yield "    trusted: true"
     if cluster.relay:
-        yield f"relay: {_scalar(cluster.relay)}"
+        yield f"{'    ' if context else ''}relay: {_scalar(cluster.relay)}"
 
 
-def _forwards(records: list["Record"], *, is_one_namespace: bool) -> Iterator[str]:
+def _forwards(records: list["Record"], context: str | None, *, is_one_namespace: bool) -> Iterator[str]:
     addresses: set[str] = set()
     implied = {str(record.name).removesuffix(".svc") for record in records}  # `a.b.svc` stands for `a.b` too
     for name, ports in records:
@@ -93,8 +108,11 @@ def _forwards(records: list["Record"], *, is_one_namespace: bool) -> Iterator[st
                 f"listen: {listen}",
                 f"hostnames: [{', '.join(map(_scalar, hostnames))}]",
             ]
+            target = [f"cluster: {_cluster_name(context)}"] if context else []
             if service_port != port:
-                keys.append(f"target: {{port: {service_port}}}")
+                target.append(f"port: {service_port}")
+            if target:
+                keys.append(f"target: {{{', '.join(target)}}}")
             yield f"  - {{{', '.join(keys)}}}"
 
 
@@ -106,6 +124,20 @@ def _forward_name(label: str, port: int) -> str:
     return name[: MAX_NAME - len(end)] + end
 
 
+def _cluster_name(context: str) -> str:
+    """A context may have any name, such as an ARN, and a config's cluster may not."""
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", context).lstrip("-_.")
+    return _scalar(name[:MAX_NAME] or "cluster")
+
+
+def _quoted(text: str) -> str:
+    import yaml
+
+    return str(yaml.safe_dump(text, default_style='"', width=sys.maxsize)).strip()
+
+
 def _scalar(name: str) -> str:
     """In quotes where YAML might take it for a number, a boolean or null."""
-    return json.dumps(name) if re.fullmatch(r"[0-9].*|null|true|false|yes|no|on|off|y|n", name) else name
+    return (
+        json.dumps(name) if re.fullmatch(r"[0-9].*|null|true|false|yes|no|on|off|y|n", name, re.I) else name
+    )

@@ -110,7 +110,8 @@ pod_options: Decorator = combine(
         "--balance",
         type=one_of(*get_args(Balance)),
         default="auto",
-        help="one keeps to one pod, as kubectl does. auto spreads, unless the Service has an affinity.",
+        help="one keeps to one pod, and spread uses all. "
+        "auto obeys a Service's affinity; otherwise only tcp to a named target keeps to a pod.",
     ),
     click.option("--include-unready", is_flag=True, help="Use pods that run but are not ready, too."),
 )

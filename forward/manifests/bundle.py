@@ -47,6 +47,14 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         return files[str(relative)]
 
     config = parse_config(text, source, CONFIG.parent, _check, read_ca=take_ca, check_file=outside.append)
+    for name, cluster in config.clusters.items():
+        if not isinstance(cluster.kubeconfig, str):
+            raise ConfigError(
+                f"{source}: the cluster {name} is a context of your own kubeconfig, which is not in the pod",
+                cure=f"set clusters.{name}.kubeconfig to a file that --secret mounts, or, if it is the pod's"
+                f" own cluster, delete clusters.{name} and each target's `cluster: {name}`",
+            )
+        outside.append(Path(cluster.kubeconfig))
     if config.admin is None:
         text = _with_admin(text, source, config)
         config = parse_config(
@@ -57,12 +65,6 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
             f"{source}: the kubelet probes the pod's own address; "
             f'set admin.listen to "0.0.0.0:{ADMIN_PORT}", or leave admin out'
         )
-    for name, cluster in config.clusters.items():
-        if not isinstance(cluster.kubeconfig, str):
-            raise ConfigError(
-                f"{source}: your own kubeconfig is not in the pod; set clusters.{name}.kubeconfig"
-            )
-        outside.append(Path(cluster.kubeconfig))
     for forward in config.forwards:
         if config.ingress and forward.listen.is_local and any(each.external_url for each in forward.routes):
             raise ConfigError(

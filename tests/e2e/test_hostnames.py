@@ -92,7 +92,8 @@ def test_unchanged_clients_reach_a_namespace_by_its_names(forward, spawn, accoun
     admin = free_port()
     config.write_text(found.stdout.replace("admin: {}", f"admin: {{listen: {admin}}}"))
     assert forward.run("hosts", "-f", config, "--write", hosts).status == 0
-    process = spawn(*with_hosts(hosts), FORWARD, "run", "-f", config, "--kubeconfig", kubeconfig)
+    # The config alone must lead to the cluster that it came from.
+    process = spawn(*with_hosts(hosts), FORWARD, "run", "-f", config, env={"KUBECONFIG": tmp_path / "none"})
     assert forward.run("wait", "--admin", admin).status == 0
     assert f"db-1.db.{data}.svc:8080" in forward.run("status", "--admin", admin).stdout
 

@@ -1,5 +1,6 @@
 """`forward discover` against the scripted apiserver."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from click.testing import CliRunner
 
 from forward.cli.main import group
 from forward.config.load import parse_config
+from forward.manifests.bundle import load_bundle
 from forward.model.errors import ConfigError, NotFound
 from forward.model.names import host_aliases
 from tests.support.apiserver import Apiserver
@@ -108,7 +110,60 @@ def test_an_alias_is_listed_if_it_can_be_reached(api, discover, caplog):
     config = discover("--cluster-domain", "corp.internal")
     assert (names(config), config.cluster_domain) == (["corp-5432"], "corp.internal")
     config = discover("--relay", "tools")
-    assert (names(config), config.relay) == (
+    assert (names(config), config.clusters["scripted"].relay) == (
         ["corp-5432", "outside-443", "portless-5432", "via-443"],
         "tools",
     )
+
+
+def output_of(*flags, **env):
+    return CliRunner().invoke(group, ["discover", *flags], env=env, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize("is_current", [False, True])
+@pytest.mark.parametrize(
+    ("context", "name"),
+    [
+        ("prod", "prod"),
+        ("no", "no"),
+        ("arn:aws:eks:eu-west-1:1:cluster/prod", "arn-aws-eks-eu-west-1-1-cluster-prod"),
+        ('_a"}, b: {\n# \x85\N{ROCKET}' + "c" * 200, "a-b-" + "c" * 59),
+        ("本番", "cluster"),
+    ],
+    ids=["plain", "boolean", "arn", "syntax", "not ASCII"],
+)
+def test_the_config_names_the_context_that_it_came_from(api, tmp_path, context, name, is_current):
+    api.call(api.add_service, "web", {"a": "b"}, {80: 80})
+    document = api.kubeconfig()
+    document["contexts"].append(document["contexts"][0] | {"name": context})
+    document["current-context"] = context if is_current else "scripted"
+    (path := tmp_path / "kubeconfig").write_text(
+        json.dumps(document, ensure_ascii=False).replace("\x85", "\\u0085")
+    )
+    config = parse_config(
+        output_of(*["--context", context] * (not is_current), KUBECONFIG=str(path)), "", Path()
+    )
+    assert {key: (each.context, each.kubeconfig) for key, each in config.clusters.items()} == {
+        name: (context, None)
+    }
+    assert [each.target.cluster for each in config.forwards] == [name]
+
+
+def test_the_config_names_a_kubeconfig_that_was_given_as_a_flag(api, discover, tmp_path):
+    api.call(api.add_service, "web", {"a": "b"}, {80: 80})
+    [cluster] = discover().clusters.values()
+    assert (cluster.kubeconfig, cluster.trusted) == (str(tmp_path / "kubeconfig"), True)
+
+
+def test_a_context_whose_server_was_overridden_is_not_named(api, discover, caplog):
+    api.call(api.add_service, "web", {"a": "b"}, {80: 80})
+    config = discover("--server", api.url, "--relay", "tools")
+    assert (dict(config.clusters), config.relay) == ({}, "tools")
+    assert "give forward run the same --server" in caplog.text
+
+
+def test_inject_says_what_to_change_in_such_a_config(api, tmp_path):
+    api.call(api.add_service, "web", {"a": "b"}, {80: 80})
+    (path := tmp_path / "f.yaml").write_text(output_of(KUBECONFIG=str(api.write_kubeconfig(tmp_path / "k"))))
+    with pytest.raises(ConfigError, match=r"set clusters.scripted.kubeconfig.* delete .*`cluster: scripted`"):
+        load_bundle(path)
