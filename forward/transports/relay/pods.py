@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from contextlib import closing
 
+import trio
+
 from forward.kube.client import ApiClient, Object
 from forward.kube.endpoint import Endpoint
+from forward.kube.mirrors import Mirrors, View
 from forward.kube.watch import Query, Watch, list_all
 from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
 from forward.model.plan import RELAY_LABEL, RELAY_PORT
@@ -20,31 +23,35 @@ class RelayPods:
         if namespace is None:
             self.problem = NeedsRelay("the target is reached by the relay, and none is named")
         self._api, self._namespace, self._on_change = api, namespace or "", on_change
-        self._is_known = self._has_had_pods = False
+        self._has_had_pods = False
 
-    async def run(self) -> None:
-        if not self._namespace:
-            return
-        query = Query(f"/api/v1/namespaces/{self._namespace}/pods", labels="=".join(RELAY_LABEL))
-        with closing(Watch(self._api, query, _trim)) as watch:
-            while True:
-                try:
-                    if await watch.changes() or not self._is_known:
-                        self._take(list(watch.objects.values()))
-                        self._on_change()
-                except ForwardError as error:
-                    if not self._is_known:  # else the last answer stands while the apiserver is away
-                        self.problem = with_cure(error)
-                        self._on_change()
+    def watch(self, nursery: trio.Nursery) -> None:
+        """Keep them current for as long as `nursery` lasts."""
+
+        def refresh() -> None:
+            try:
+                self._take(view.objects(query))
+            except ForwardError as error:
+                self.problem = with_cure(error)
+            self._on_change()
+
+        if self._namespace:
+            query = Query(f"/api/v1/namespaces/{self._namespace}/pods", labels="=".join(RELAY_LABEL))
+            view = View(Mirrors(self._api, nursery), refresh)
+            view.expect(query)
 
     def _take(self, pods: list[Object]) -> None:
-        self._is_known = True
         self._has_had_pods |= bool(pods)
-        self.running = {pod["metadata"]["uid"] for pod in pods if pod["running"]}
+        running = list(filter(_is_running, pods))
+        self.running = {pod["metadata"]["uid"] for pod in running}
         self.ready = [
-            Endpoint("pod", pod["metadata"]["name"], pod["port"], self._namespace, pod["metadata"]["uid"])
-            for pod in pods
-            if pod["running"] and pod["ready"] and pod["port"]
+            Endpoint(
+                "pod", pod["metadata"]["name"], port["containerPort"], self._namespace, pod["metadata"]["uid"]
+            )
+            for pod in running
+            if pod["status"]["ready"] and not pod["metadata"].get("deletionTimestamp")
+            for port in pod["spec"]["ports"]
+            if port.get("name") == RELAY_PORT
         ]
         if self.ready:
             self.problem = None
@@ -78,17 +85,3 @@ def with_cure(error: ForwardError) -> ForwardError:
 
 def _is_running(pod: Object) -> bool:
     return (pod.get("status") or {}).get("phase") not in ("Succeeded", "Failed")
-
-
-def _trim(pod: Object) -> Object:
-    status = pod.get("status") or {}
-    conditions = {(each.get("type"), each.get("status")) for each in status.get("conditions") or ()}
-    ports = [port for container in pod["spec"]["containers"] for port in container.get("ports") or ()]
-    return {
-        "metadata": {
-            key: pod["metadata"].get(key) for key in ("name", "namespace", "uid", "resourceVersion")
-        },
-        "running": _is_running(pod),
-        "ready": ("Ready", "True") in conditions and not pod["metadata"].get("deletionTimestamp"),
-        "port": next((port["containerPort"] for port in ports if port.get("name") == RELAY_PORT), None),
-    }

@@ -176,7 +176,7 @@ class Relay(StreamTransport):
         """With a pod that has none, unless one is being begun. Pods that have failed come last."""
         if not self._is_watching:
             self._is_watching = True
-            self.nursery.start_soon(self._pods.run)
+            self._pods.watch(self.nursery)
         pods = [pod for pod in self._pods.ready if pod not in self._clients]
         if pods and all(client.has_begun for client in self._clients.values()):
             pod = min(pods, key=lambda pod: (self._failed_at.get(pod, float("-inf")), random.random()))
