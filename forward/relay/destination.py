@@ -41,8 +41,9 @@ class DestinationStream(SocketStream):
         Counted in the memory budget too, one stalled upload would shrink the reads of every client.
         """
 
-    def peer_has_left(self) -> None:
-        """The kernel cannot tell of a peer in another pod, so it is not asked."""
+    def peer_has_left(self) -> bool | None:
+        """Another pod's close looks like a half-close, until it refuses a write or a keep-alive probe."""
+        return self.has_failed() or None
 
     def delivered(self) -> int:
         """How many bytes the destination has acknowledged."""

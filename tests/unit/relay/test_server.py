@@ -540,3 +540,13 @@ async def test_a_burst_of_opens_is_taken_a_few_at_a_time_and_all_are_answered():
             await trio.lowlevel.checkpoint()  # this task stands for any other client's
             before, answered = answered, rig.server.totals.connections["overloaded"]
             assert answered - before <= 100
+
+
+async def test_a_client_hears_that_the_destination_has_closed_once_that_refuses_a_single_write():
+    async with open_rig() as rig:
+        near, far = await rig.pair(await rig.client())
+        far.close()
+        assert await read_all(near) == b"" and not near.peer_has_left()
+        await near.send_all(b"anyone there?")
+        with trio.fail_after(10):
+            await until(near.peer_has_left)
