@@ -23,6 +23,9 @@ log = logging.getLogger("forward")
 MAX_REFUSING = 128
 # A far client that has sent FIN has most likely left, so up to this many do not count toward the limit.
 MAX_DEPARTED = 256
+# Once this many of those places are taken, each new client evicts the oldest such client. The other places
+# give the evicted ones time to deliver what they had sent.
+EVICT_FROM = MAX_DEPARTED // 2
 # Nobody reads from a client whose upload is stalled, so its reset is looked for after this many still ticks.
 RESET_TICKS = 5
 # More than the socket buffers hold, so a far client that sends this much after the stop has not left.
@@ -68,6 +71,8 @@ class Forward:
         return {target: self.context.dialer(target).status(http=http) for target in self.spec.targets}
 
     def accept(self, client: SocketStream) -> None:
+        if self.stats.active >= self.spec.max_connections + EVICT_FROM:
+            self._evict_departed()
         if self._has_room():
             connection = self._connections[client] = _Connection()
             client.poller = self._poller
@@ -125,6 +130,11 @@ class Forward:
                 connection.scope.cancel()
             elif connection.still_ticks % RESET_TICKS == 0 and not client.has_ended and client.is_reset():
                 connection.scope.cancel()
+
+    def _evict_departed(self) -> None:
+        """By the relay, a server that ignores a FIN would hold the place of a client that has left."""
+        if oldest := next((client for client in self._connections if client.seems_gone), None):
+            oldest.presume_gone()
 
     def _has_room(self) -> bool:
         if (excess := self.stats.active - self.spec.max_connections) < 0:

@@ -10,11 +10,8 @@ from forward.model.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
 from forward.net.poller import Registration
 from forward.net.sockets import SocketStream
-from forward.net.stream import Stream
+from forward.net.stream import FIRST_LOOK, SLOWEST_LOOK, Stream
 
-# After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
-FIRST_LOOK = 0.05
-SLOWEST_LOOK = 1.0
 SMALL = 16 * 1024
 
 
@@ -187,10 +184,7 @@ class _Pump:
         except ForwardError as error:
             self._fail(sink, error)
             await trio.sleep_forever()
-        pause = FIRST_LOOK
-        while not left:
-            await trio.sleep(pause)
-            left, pause = source.peer_has_left(), min(pause * 2, SLOWEST_LOOK)
+        await source.wait_for_peer_to_leave()
 
     def _abandons_answer(self, down: _Direction) -> bool:
         """An upstream that cannot be half-closed is closed instead, which cuts any answer still to come."""

@@ -48,6 +48,8 @@ class SocketStream(Stream):
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
         self._has_failed = self._is_presumed_gone = False
+        self._departure: trio.CancelScope | None = None  # around the wait for the peer to leave
+        self._sent_at_end = 0
         self._registration: Registration | None = None
         self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
 
@@ -171,9 +173,22 @@ class SocketStream(Stream):
         self.is_far = left is None
         return True if self.is_far and self._is_presumed_gone else left
 
+    async def wait_for_peer_to_leave(self) -> None:
+        self._sent_at_end = self.bytes_sent
+        with trio.CancelScope() as self._departure:
+            await super().wait_for_peer_to_leave()
+
+    @property
+    def seems_gone(self) -> bool:
+        """Whether a far peer has sent FIN, and has not shown by taking bytes since then that it listens."""
+        is_awaited = self.is_far and self._departure is not None and not self._is_presumed_gone
+        return is_awaited and self.bytes_sent == self._sent_at_end
+
     def presume_gone(self) -> None:
         """Take a far peer's FIN for a close. It may have been a half-close, so our own close then resets."""
         self._is_presumed_gone = True
+        if self.is_far and self._departure:
+            self._departure.cancel()
 
     def has_failed(self) -> bool:
         """Whether the peer takes no more bytes, because it has reset the connection or closed its socket."""

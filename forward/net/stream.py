@@ -21,6 +21,9 @@ Data = bytes | bytearray | memoryview
 SLICE = 256 * 1024
 # How much of what was sent is kept, so that it can be sent to another endpoint after a late refusal.
 REPLAY_LIMIT = 64 * 1024
+# After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
+FIRST_LOOK = 0.05
+SLOWEST_LOOK = 1.0
 
 
 class Stream(trio.abc.HalfCloseableStream):
@@ -105,6 +108,13 @@ class Stream(trio.abc.HalfCloseableStream):
     def peer_has_left(self) -> bool | None:
         """After the end was read: whether the peer closed, rather than half-closed. None if unknown."""
         return None
+
+    async def wait_for_peer_to_leave(self) -> None:
+        """After the end was read. No event tells of a close then, so it asks `peer_has_left` now and then."""
+        pause, left = FIRST_LOOK, None
+        while not left:
+            await trio.sleep(pause)
+            left, pause = self.peer_has_left(), min(pause * 2, SLOWEST_LOOK)
 
     async def deliver(self) -> None:
         """Wait until what was written has arrived, if closing could lose it. May drop input meanwhile."""

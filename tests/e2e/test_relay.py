@@ -10,6 +10,7 @@ import re
 import signal
 import socket
 import struct
+import subprocess
 import time
 
 import psycopg
@@ -25,9 +26,11 @@ from forward.wire.relay import frames
 from forward.wire.relay.frames import Destination, frame
 from forward.wire.relay.greeting import Greeting
 from tests.soak.relay import Relay as Middlebox
+from tests.support import network
 from tests.support.clients import connect, fetch, free_port, read_exactly, read_to_end, read_until
 from tests.support.cluster import NODE_IP, CommandFailed
 from tests.support.postgres import address, node_postgres, psql
+from tests.support.process import FORWARD
 from tests.support.relay import DB_NAME, alias, installed_relay, selectorless, service
 from tests.support.waiting import wait_until
 
@@ -83,6 +86,31 @@ def test_a_server_that_waits_for_the_end_answers_a_half_close(forward, relay):
     with connect(forward("tcp", "svc/tcp", ":digest", *relay.flags).port, data) as connection:
         connection.shutdown(socket.SHUT_WR)
         assert read_to_end(connection).split()[0].decode() == hashlib.sha256(data).hexdigest()
+
+
+def test_far_clients_that_have_left_make_way_for_new_ones(forward, relay, stack):
+    process = forward("tcp", "svc/app", ":script", "--max-connections=20", *relay.flags)
+    with network.at("far"):
+        talking = stack.enter_context(connect(process.port, b"echo\n"))
+        half_closed = stack.enter_context(connect(process.port, b"late 30\n"))
+        half_closed.shutdown(socket.SHUT_WR)
+        for _ in range(300):
+            connect(process.port, b"late 30\n").close()  # the pod does not notice its end
+            talking.sendall(b"!")
+            assert talking.recv(1) == b"!"
+        assert read_exactly(stack.enter_context(connect(process.port, b"send 1\n")), 33)
+    with pytest.raises(ConnectionResetError):
+        half_closed.recv(1)
+    assert "the limit of" not in process.stderr
+
+
+def test_stdio_exits_when_a_server_that_has_closed_refuses_a_write(relay):
+    argv = [FORWARD, "stdio", "svc/app", "script", *relay.flags]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(b"send 10\n")
+        assert len(process.stdout.read()) == 42
+        process.stdin.write(b"anyone there?\n")
+        assert process.wait(15) == 0
 
 
 @settings(max_examples=3, phases=[Phase.generate], suppress_health_check=list(HealthCheck))

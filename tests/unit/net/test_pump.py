@@ -337,3 +337,23 @@ async def test_a_half_close_that_the_upstream_cannot_take_is_a_cut(poller):
         assert await read_all(server) == b"question"
         with pytest.raises(Cut):
             await read_all(client)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+async def test_a_far_peer_seems_gone_after_its_end_unless_it_takes_more_bytes(listens, monkeypatch):
+    monkeypatch.setattr("forward.net.sockets.peer_has_closed", lambda _: None)
+    monkeypatch.setattr("forward.net.stream.FIRST_LOOK", 1000)
+    (client, near), (far, server) = unix_pair(), unix_pair()
+    with trio.fail_after(30):
+        async with client, server, trio.open_nursery() as nursery:
+            nursery.start_soon(pump, near, far)
+            await client.send_all(b"last words")
+            await client.send_eof()
+            assert await read_all(server) == b"last words"
+            await trio.testing.wait_all_tasks_blocked()
+            if listens:
+                await server.send_all(b"!")
+                assert await client.receive_some() == b"!"
+            assert near.seems_gone != listens
+            near.presume_gone()
+    assert near.closed and far.closed
