@@ -178,7 +178,7 @@ async def test_a_right_that_is_taken_away_ends_the_use_of_the_relay(http, monkey
         assert await ask() == "by relay"
         scene.api.forbid(resource="pods/portforward")
         scene.api.forbid(resource="services/proxy")
-        for pool in lifetime_of(scene.cluster).dialers.tunnels._pools.values():
+        for pool in lifetime_of(scene.cluster)._dialers.tunnels._pools.values():
             pool.close_idle()  # an open tunnel outlives its right
         for _ in range(2):
             with pytest.raises(Forbidden):
@@ -233,7 +233,7 @@ async def test_a_session_is_not_left_for_another_pods_until_it_has_delivered_all
         target = Target.host(scene.pod_ip, port=scene.port)
         stream = await scene.cluster.open_stream(target)
         await stream.receive_some()
-        relay = lifetime_of(scene.cluster).dialers.relay
+        relay = lifetime_of(scene.cluster)._dialers.relay
         scene.unreachable.add("relay-0")
         scene.add_relay("relay-1")
         scene.api.cut_connections()
