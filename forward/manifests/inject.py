@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from forward.kube.rights import EVERYWHERE, Right
@@ -166,9 +167,10 @@ def _inject_into(
     # A plug-in with no target may pick its own, with rights that the user gives to the pod's account.
     roams = any(each.protocol not in BUILT_IN and not each.targets for each in bundle.config.forwards)
     volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, bool(rights) or roams)
+    clusters = {Path(str(each.kubeconfig)): key for key, each in bundle.config.clusters.items()}
     for path in bundle.outside_paths:
         if not any(path.is_relative_to(mount["mountPath"]) for mount in mounts):
-            mounts.append(workload.mount_holding(path))
+            mounts.append(workload.mount_holding(path, clusters.get(path)))
     resources = fit.resources(workload, bundle, injection.resources)
     sidecar = container.sidecar_container(
         injection.image, bundle.admin_port, injection.env, mounts, resources

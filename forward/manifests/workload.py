@@ -112,14 +112,18 @@ class Workload:
                 return str(dig(volume, "configMap", "name"))
         return None
 
-    def mount_holding(self, path: Path) -> dict[str, Any]:
-        """The mount through which one of the pod's own containers sees `path`."""
+    def mount_holding(self, path: Path, cluster: str | None) -> dict[str, Any]:
+        """The mount through which one of the pod's own containers sees `path`.
+
+        `cluster` names the config's cluster if `path` is its kubeconfig.
+        """
         mounts = [mount for each in self.own_containers for mount in self.listed(each, "volumeMounts")]
         if holding := [mount for mount in mounts if path.is_relative_to(str(mount.get("mountPath")))]:
             return dict(max(holding, key=lambda mount: len(mount["mountPath"])))
-        raise self.error(
-            f"no volume holds {path}; pass --secret NAME:{path.parent}, or mount a volume there in the app"
-        )
+        cure = f"pass --secret NAME:{path.parent}, or mount a volume there in the app"
+        if cluster:
+            cure += f"; for the pod's own cluster, delete clusters.{cluster} and each `cluster: {cluster}`"
+        raise self.error(f"no volume holds {path}; {cure}")
 
     def add(self, sidecar: dict[str, Any], volumes: list[dict[str, Any]]) -> None:
         """Put the sidecar first, so that other init containers can use it, or update it in place."""

@@ -56,6 +56,7 @@ def data(module_namespace):
 def in_app(module_namespace, module_forward, data, tmp_path_factory):
     """Runs a command in the injected pod. Its config is `discover`'s, turned to another cluster."""
     config = yaml.safe_load(module_forward.run("discover", "-n", data).stdout)
+    del config["admin"]  # on loopback, where the kubelet cannot probe it
     config["clusters"] = {"prod": {"kubeconfig": "/etc/prod/value"}}
     for each in config["forwards"]:
         each["target"] = each.get("target", {}) | {"cluster": "prod"}

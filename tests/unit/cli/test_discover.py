@@ -8,10 +8,10 @@ from click.testing import CliRunner
 
 from forward.cli.main import group
 from forward.config.load import parse_config
-from forward.manifests.bundle import load_bundle
 from forward.model.errors import ConfigError, NotFound
 from forward.model.names import host_aliases
 from tests.support.apiserver import Apiserver
+from tests.support.inject import Inject, pod
 
 
 @pytest.fixture
@@ -162,8 +162,10 @@ def test_a_context_whose_server_was_overridden_is_not_named(api, discover, caplo
     assert "give forward run the same --server" in caplog.text
 
 
-def test_inject_says_what_to_change_in_such_a_config(api, tmp_path):
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_inject_says_what_to_change_in_such_a_config(api, tmp_path, by_flag):
     api.call(api.add_service, "web", {"a": "b"}, {80: 80})
-    (path := tmp_path / "f.yaml").write_text(output_of(KUBECONFIG=str(api.write_kubeconfig(tmp_path / "k"))))
-    with pytest.raises(ConfigError, match=r"set clusters.scripted.kubeconfig.* delete .*`cluster: scripted`"):
-        load_bundle(path)
+    kubeconfig = str(api.write_kubeconfig(tmp_path / "mine"))
+    config = output_of(*["--kubeconfig", kubeconfig] * by_flag, KUBECONFIG=kubeconfig)
+    with pytest.raises(ConfigError, match=r"--secret .* delete clusters.scripted .*`cluster: scripted`"):
+        Inject(tmp_path)(pod(), config=config.replace("admin: {}", ""))
