@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from forward.cluster import connect as connect
     from forward.forwarders.context import Context as Context
     from forward.forwarders.context import Forwarder as Forwarder
+    from forward.forwarders.needs import Needs as Needs
+    from forward.kube.rights import Right as Right
     from forward.kube.watch import Event as Event
     from forward.library.resource import Resource as Resource
     from forward.manifests.publish import reconcile_ingress as reconcile_ingress
@@ -58,6 +60,8 @@ else:
             " Unsupported"
         ),
         "forwarders.context": "Context Forwarder",
+        "forwarders.needs": "Needs",
+        "kube.rights": "Right",
         "kube.watch": "Event",
         "calls.exchange": "StreamResponse",
         "library.resource": "Resource",

@@ -61,7 +61,7 @@ class Builder:
         domains = self._domains(forward)
         domain = domains.get(forward.target.cluster if forward.target else None, domains[None])
         listen = self._listen(self._addresses.assign(forward, domain, at), at / "listen")
-        if forward.routes and forward.protocol in ("tcp", "gateway"):
+        if forward.routes and forward.protocol == "tcp":
             raise (at / "routes").error("routes need `protocol: http`")
         if forward.protocol == "tcp" and forward.target and forward.target.tls:
             raise (at / "target" / "tls").error(
@@ -71,9 +71,6 @@ class Builder:
             raise (at / "target" / "tokenFile").error(
                 "a tcp forward passes bytes as they are, and adds no token; use `protocol: http`"
             )
-        allowed = forward.options.get("allowClusters") if forward.protocol == "gateway" else None
-        for index, name in enumerate(allowed if isinstance(allowed, list) else ()):
-            self._check_cluster(str(name), at / "options" / "allowClusters" / index)
         return spec.ForwardSpec(
             forward.name,
             listen=listen,
@@ -97,7 +94,7 @@ class Builder:
         return {None: self._file.cluster_domain} | {
             name: cluster.cluster_domain
             for name, cluster in self._file.clusters.items()
-            if cluster.cluster_domain and (name == own or forward.protocol == "gateway")
+            if cluster.cluster_domain and name == own
         }
 
     def _own_target(self, forward: model.Forward, domain: str, at: Place) -> Target | None:

@@ -69,7 +69,7 @@ def _selector(value: object) -> str:
 
 def _protocol(value: object) -> str:
     name = _text(value)
-    return name.lower() if name.lower() in ("tcp", "http", "gateway") else name
+    return name.lower() if name.lower() in ("tcp", "http") else name
 
 
 def _number_or(pattern: str, parse: Callable[[Any], object], **bounds: int) -> Syntax:

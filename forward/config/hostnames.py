@@ -52,7 +52,7 @@ class Addresses:
 def implied_by_hostnames(forward: model.Forward, target: model.Target, domain: str) -> dict[str, Any]:
     """The fields of the target that the first cluster DNS name fills in."""
     named = next(filter(None, (target_for_host(name, None, domain) for name in forward.hostnames)), None)
-    if named is None or forward.protocol == "gateway" or target.url or target.kind in ("node", "host"):
+    if named is None or target.url or target.kind in ("node", "host"):
         return {}
     implied = {
         "namespace": target.namespace or named.namespace,

@@ -4,11 +4,13 @@ import os
 import re
 import ssl
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from forward.config import model
 from forward.config.build import Builder
-from forward.config.place import Place
+from forward.config.needs import Declaration, meet_needs
+from forward.config.place import Place, PlacedError
 from forward.model.errors import ConfigError
 from forward.model.spec import Config, ForwardSpec
 from forward.text.files import read_text
@@ -42,12 +44,13 @@ def parse_config(
     check: Check | None = None,
     *,
     cluster_domain: str | None = None,
+    needs_of: Callable[[ForwardSpec], Declaration] | None = None,
     read_ca: Callable[[Path], str] = read_ca,
     check_file: Callable[[Path], None] = check_file,
 ) -> Config:
     """Read a config, which errors call `source`, and check the files that it names from `folder`. Blocks.
 
-    `check` is called for each forward, and a `ConfigError` from it is placed at its `key` in that forward.
+    `needs_of` and `check` are called for each forward. Their `ConfigError` is placed at its `key` there.
     """
     document = load_config_tree(text, source)
     if isinstance(document.value, dict):
@@ -57,13 +60,19 @@ def parse_config(
         file = model.File(top)
         file.cluster_domain = cluster_domain or file.cluster_domain
         config = Builder(file, folder, read_ca, check_file).config(top)
+    forwards = []
     for index, forward in enumerate(config.forwards):
+        at = top / "forwards" / index
         try:
+            if needs_of:
+                forward = meet_needs(forward, needs_of(forward), config, at, check_file)
             if check:
                 check(forward)
+        except PlacedError:
+            raise
         except ConfigError as error:
-            at = top / "forwards" / index
             for step in error.key.split(".", 1) if error.key else ():
                 at /= step
             raise at.error(str(error)) from None
-    return config
+        forwards.append(forward)
+    return replace(config, forwards=tuple(forwards))

@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from forward.config.load import check_file, parse_config, read_ca
-from forward.forwarders.registry import make_forwarder
+from forward.forwarders.registry import make_forwarder, needs_of
 from forward.model.errors import ConfigError
 from forward.model.spec import Config
 from forward.text.files import read_text
@@ -39,6 +39,7 @@ class Source:
             self._file.parent,
             make_forwarder,
             cluster_domain=self._cluster_domain,
+            needs_of=needs_of,
             read_ca=self._read_ca,
             check_file=self._check_file,
         )

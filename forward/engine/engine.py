@@ -13,7 +13,7 @@ from forward.dial.clusters import Clusters, ClusterSpecs
 from forward.engine.binding import Binding, rebind
 from forward.engine.running import Forward
 from forward.forwarders.context import Context
-from forward.forwarders.registry import make_forwarder
+from forward.forwarders.registry import make_forwarder, needs_of
 from forward.forwarders.stats import Stats
 from forward.model.errors import ConfigError
 from forward.model.spec import ForwardSpec, Shutdown
@@ -131,12 +131,12 @@ class Engine:
         self, specs: Sequence[ForwardSpec], clusters: ClusterSpecs, undo: ExitStack
     ) -> list[Forward]:
         """Make forwards that hold their clusters, but do not listen yet. `undo` lets go of the clusters."""
-        forwarders = await in_thread(lambda: [make_forwarder(spec) for spec in specs])
+        made = await in_thread(lambda: [(make_forwarder(spec), needs_of(spec)) for spec in specs])
         # A forward shares the counters of the one that it replaces.
         stats = {forward.spec.name: forward.stats for forward in self._alive()}
         forwards = []
-        for spec, forwarder in zip(specs, forwarders, strict=True):
-            context = Context(spec, self.clusters, stats.get(spec.name) or Stats())
+        for spec, (forwarder, needs) in zip(specs, made, strict=True):
+            context = Context(spec, needs, self.clusters, stats.get(spec.name) or Stats())
             undo.callback(context.close)
             await context.hold_clusters(clusters)
             resolved = await resolve_hosts(spec.listen)

@@ -13,11 +13,12 @@ import trio
 from forward.dial.clusters import Clusters, ClusterSpecs, OpenCluster
 from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
+from forward.forwarders.needs import Needs
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
 from forward.model.errors import ClientCut, ConfigError, ForwardError, printable
 from forward.model.filter import DefaultPort, Filter, Objection, with_filter
-from forward.model.spec import ForwardSpec, clusters_needed
+from forward.model.spec import ForwardSpec
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
 
@@ -37,11 +38,11 @@ LOG_SECONDS = 10
 class Context:
     """What a forward's connections can use. The engine makes one for each forward."""
 
-    def __init__(self, spec: ForwardSpec, clusters: Clusters, stats: Stats) -> None:
+    def __init__(self, spec: ForwardSpec, needs: Needs, clusters: Clusters, stats: Stats) -> None:
         self.spec, self.stats, self._all_clusters = spec, stats, clusters
         self.clusters: dict[str | None, OpenCluster] = {}
         """Those that it holds a reference to."""
-        self.needed_clusters = clusters_needed(spec)
+        self.needed_clusters = needs.clusters_with(spec.targets)
         """Those that it cannot serve without."""
         self.picked_clusters: set[str | None] = set()
         """The others that its connections have gone to."""
@@ -184,8 +185,9 @@ class _ForwardLog(logging.LoggerAdapter[logging.Logger]):
 class Forwarder(Protocol):
     """A class that is registered under its protocol's name in the entry-point group `forward.forwarders`.
 
-    Two more methods are used if they exist: `tick()`, once a second while there are connections, and
-    `async refuse(client, error)`, to tell a client that is over the limit so in the protocol's own words.
+    Three more methods are used if they exist. The static `needs(spec)` returns its `Needs`. `tick()` is
+    called once a second while there are connections. `async refuse(client, error)` tells a client that is
+    over the limit so, in the protocol's own words.
     """
 
     def __init__(self, spec: ForwardSpec) -> None:

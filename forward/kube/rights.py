@@ -1,7 +1,9 @@
 """A permission, as RBAC grants it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from forward.model.arguments import check_type
 from forward.model.filter import needs_pods
 from forward.model.target import Target
 
@@ -11,13 +13,19 @@ EVERYWHERE = "*"
 
 @dataclass(frozen=True)
 class Right:
+    """One rule of a Role. The core API group is the empty string."""
+
     group: str
     resource: str
-    verbs: tuple[str, ...]
+    verbs: Sequence[str]
     name: str | None = None
     """None for every object."""
     namespace: str | None = None
     """None for the caller's own namespace."""
+
+    def __post_init__(self) -> None:
+        check_type("verbs", self.verbs, list | tuple, "a list")
+        object.__setattr__(self, "verbs", tuple(self.verbs))
 
 
 def is_fully_named(target: Target) -> bool:

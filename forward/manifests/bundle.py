@@ -1,18 +1,17 @@
 """A config file as a pod will see it: what goes into its ConfigMap, and what else it needs there."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from forward.config.load import parse_config, read_ca
-from forward.forwarders.registry import make_forwarder
+from forward.forwarders.registry import is_built_in, make_forwarder, needs_of
 from forward.manifests.container import ADMIN_PORT, CONFIG
 from forward.model.errors import ConfigError
-from forward.model.spec import Config, ForwardSpec, Listen
+from forward.model.spec import Config, ForwardSpec
 from forward.text.files import read_text
 from forward.text.yaml import load_config_tree
-
-BUILT_IN = ("tcp", "http", "gateway")
 
 _MOVE_ADMIN = 'move that with admin: {listen: "0.0.0.0:PORT"}'
 _MOVE_FORWARD = "listen on another"
@@ -46,7 +45,8 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         files[str(relative)] = read_ca(Path(path).parent / relative)
         return files[str(relative)]
 
-    config = parse_config(text, source, CONFIG.parent, _check, read_ca=take_ca, check_file=outside.append)
+    parse = partial(parse_config, needs_of=needs_of, read_ca=take_ca, check_file=outside.append)
+    config = parse(text, source, CONFIG.parent, _check)
     for name, cluster in config.clusters.items():
         if not isinstance(cluster.kubeconfig, str):
             raise ConfigError(
@@ -57,9 +57,7 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
         outside.append(Path(cluster.kubeconfig))
     if config.admin is None:
         text = _with_admin(text, source, config)
-        config = parse_config(
-            text, f"{source} (with admin added)", CONFIG.parent, read_ca=take_ca, check_file=outside.append
-        )
+        config = parse(text, f"{source} (with admin added)", CONFIG.parent)
     if not (config.admin and config.admin.port and {"0.0.0.0", "::"} & {*config.admin.hosts}):
         raise ConfigError(
             f"{source}: the kubelet probes the pod's own address; "
@@ -71,8 +69,8 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
                 f"{source}: an Ingress cannot reach the forward {forward.name} on the pod's loopback; "
                 f'listen on "0.0.0.0:{forward.listen.port}"'
             )
-        token_file = forward.options.get("tokenFile") if forward.protocol == "gateway" else None
-        outside += [forward.folder / str(each) for each in (forward.listen.path, token_file) if each]
+        if forward.listen.path:
+            outside.append(forward.folder / forward.listen.path)
     for file in outside:
         if file.is_relative_to(CONFIG.parent):
             raise ConfigError(
@@ -89,10 +87,8 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 
 def _check(forward: ForwardSpec) -> None:
-    """As far as it can be done here: a token file, and perhaps a plug-in, exist only in the pod."""
-    if forward.protocol == "gateway" and forward.options.get("tokenFile"):
-        forward = replace(forward, listen=Listen(), options={**forward.options, "tokenFile": None})
-    if forward.protocol in BUILT_IN:
+    """Only a built-in forwarder is made here, and not if it reads files: those exist only in the pod."""
+    if is_built_in(forward.protocol) and not needs_of(forward).files:
         make_forwarder(forward)
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from forward.forwarders.registry import is_built_in, is_installed
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests import companions, container, fit
-from forward.manifests.bundle import BUILT_IN, Bundle
+from forward.manifests.bundle import Bundle
 from forward.manifests.documents import Document, join_documents, split_documents
 from forward.manifests.objects import dig, is_list, objects_in, set_namespace
 from forward.manifests.rbac import forward_rights, ingress_rights
@@ -165,7 +166,7 @@ def _inject_into(
     companions.follow_hooks(objects, workload)
 
     # A plug-in with no target may pick its own, with rights that the user gives to the pod's account.
-    roams = any(each.protocol not in BUILT_IN and not each.targets for each in bundle.config.forwards)
+    roams = any(not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards)
     volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, bool(rights) or roams)
     clusters = {Path(str(each.kubeconfig)): key for key, each in bundle.config.clusters.items()}
     for path in bundle.outside_paths:
@@ -188,13 +189,18 @@ def _rights(injection: Injection) -> list[Right]:
     for forward in config.forwards:
         needed = forward_rights(forward, config.relay)
         rights += needed
+        if injection.rbac and not is_installed(forward.protocol):
+            injection.warn(
+                f"the plug-in {forward.protocol} is not installed here, so the forward {forward.name} gets "
+                "only the rights for its target; install it to grant what it declares"
+            )
         for right in needed if injection.rbac else ():
             if right.namespace == EVERYWHERE and right.name is None:
                 raise ConfigError(
                     f"the forward {forward.name} needs {right.resource} in the whole cluster; name its node "
                     "or set allowNamespaces, or grant the rights yourself and pass --no-rbac"
                 )
-            if right.namespace == EVERYWHERE and not injection.allow_nodes:
+            if right.resource.partition("/")[0] == "nodes" and not injection.allow_nodes:
                 raise ConfigError(
                     f"the forward {forward.name} reaches a node, and nodes/proxy amounts to running commands "
                     "there; pass --allow-nodes to grant it"

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from forward.forwarders.registry import needs_of
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.model.plan import plan
-from forward.model.spec import ForwardSpec, IngressSpec, clusters_needed
+from forward.model.spec import ForwardSpec, IngressSpec
 from forward.model.target import KINDS, Target
 from forward.transports.interface import transport_class
 
@@ -27,10 +28,19 @@ def target_rights(target: Target, protocol: str, relay: str | None = None) -> li
 
 def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right]:
     """What a forward needs in the default cluster. Other clusters come with credentials of their own."""
-    if forward.protocol == "gateway":
-        return _gateway_rights(forward, relay) if None in clusters_needed(forward) else []
-    local = [target for target in forward.targets if target.cluster is None]
-    return [right for target in local for right in target_rights(target, forward.protocol, relay)]
+    needs = needs_of(forward)
+    rights = list(needs.rights)
+    for target in forward.targets:
+        if target.cluster is None:
+            rights += target_rights(target, forward.protocol, relay)
+    for target in needs.targets:
+        # A forwarder may open streams as well as send requests, and the rights for requests cover both.
+        for right in target_rights(target, "http", relay) if target.cluster is None else ():
+            if right.namespace is None and needs.namespaces:
+                rights += [replace(right, namespace=each) for each in needs.namespaces]
+            else:
+                rights.append(right)
+    return list(dict.fromkeys(rights))
 
 
 def ingress_rights(ingress: IngressSpec) -> list[Right]:
@@ -46,7 +56,7 @@ def role_rules(rights: Iterable[Right]) -> list[dict[str, Any]]:
     """The `rules` of one Role that grants these rights, whatever their namespace."""
     names: dict[tuple[str, str, tuple[str, ...]], set[str | None]] = {}
     for right in rights:
-        names.setdefault((right.group, right.resource, right.verbs), set()).add(right.name)
+        names.setdefault((right.group, right.resource, tuple(right.verbs)), set()).add(right.name)
     return [
         {"apiGroups": [group], "resources": [resource], "verbs": list(verbs)}
         | ({} if None in some else {"resourceNames": sorted(map(str, some))})
@@ -64,24 +74,3 @@ def _lookups(target: Target, needs_pods: bool) -> list[Right]:
     if target.kind not in ("service", "pod", "node"):
         rights.append(Right("", "pods", LOOKUP, None, namespace))
     return rights
-
-
-def _gateway_rights(forward: ForwardSpec, relay: str | None) -> list[Right]:
-    """Its clients name any pod or Service. Only with `allowNodes` does the apiserver pick a pod."""
-    transport = str(forward.options.get("transport") or "auto").lower()
-    allows_nodes = str(forward.options.get("allowNodes")).lower() in ("true", "yes", "on")
-    rights = []
-    for namespace in map(str, forward.options.get("allowNamespaces") or [EVERYWHERE]):
-        rights += [Right("", resource, LOOKUP, None, namespace) for resource in ("services", "pods")]
-        for kind in ("pod", "service") if allows_nodes else ("pod",):
-            anything = Target(kind, selector="any", transport=transport)
-            for right in target_rights(anything, "http", relay):
-                if right.namespace:  # the relay's
-                    rights.append(right)
-                elif right.verbs != LOOKUP:
-                    rights.append(replace(right, namespace=namespace))
-    if allows_nodes:
-        rights += [
-            right for right in target_rights(Target.node(selector="any"), "http") if right.verbs != LOOKUP
-        ]
-    return list(dict.fromkeys(rights))

@@ -200,23 +200,6 @@ class Config:
         return replace(self, relay=relays[None])
 
 
-def clusters_of(spec: ForwardSpec) -> set[str]:
-    """The named clusters that a forward's connections may go to."""
-    allowed = spec.options.get("allowClusters") if spec.protocol == "gateway" else None
-    names = {target.cluster for target in spec.targets if target.cluster}
-    return names | set(map(str, allowed)) if isinstance(allowed, list | tuple) else names
-
-
-def clusters_needed(spec: ForwardSpec) -> set[str | None]:
-    """Those that it cannot do without. None is the default cluster."""
-    targets = (target for target in spec.targets if target.kind != "url")
-    needs_default = any(target.cluster is None for target in targets)
-    if spec.protocol == "gateway":
-        lists_no_clusters = spec.options.get("allowClusters") is None
-        needs_default = BOOLEANS.get(str(spec.options.get("allowDefaultCluster")).lower(), lists_no_clusters)
-    return {None, *clusters_of(spec)} if needs_default else {*clusters_of(spec)}
-
-
 def parse_duration(value: str | float) -> float:
     """Read `30s`, `1m30s`, `250ms` or a bare number of seconds."""
     text = str(value).replace(" ", "").lower()

@@ -1,6 +1,8 @@
 """The gateway as a forwarder: its settings, and which protocol a client speaks."""
 
 import os
+from dataclasses import replace
+from typing import Any
 
 import trio
 
@@ -11,6 +13,7 @@ from forward.forwarders.gateway.socks import serve_socks
 from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.forwarder import HttpServer
 from forward.forwarders.http.handler import DRAINING_TICKS, FIRST_REQUEST_TICKS
+from forward.forwarders.needs import Needs
 from forward.forwarders.registry import read_options
 from forward.model.errors import ConfigError
 from forward.model.spec import ForwardSpec
@@ -29,14 +32,19 @@ _DEFAULTS = {
 
 class GatewayForwarder(HttpServer):
     def __init__(self, spec: ForwardSpec) -> None:
-        lists_no_clusters = spec.options.get("allowClusters") is None
-        options = read_options(spec, _DEFAULTS | {"allowDefaultCluster": lists_no_clusters})
-        if spec.targets:
-            raise ConfigError("a gateway takes its target from each request; drop the target")
+        options = _read_options(spec)
         self._policy = Policy.from_options(options)
-        self._token = _load_token(spec, options["tokenFile"])
+        path = _token_path(spec, options["tokenFile"])
+        self._token = Token(spec.folder / os.path.expanduser(path)) if path else None
         router = GatewayRouter(self._policy, self._token, spec)
         super().__init__(router, log_access=options["accessLog"])
+
+    @staticmethod
+    def needs(spec: ForwardSpec) -> Needs:
+        options = _read_options(spec)
+        needs = Policy.from_options(options).needs()
+        path = _token_path(spec, options["tokenFile"])
+        return replace(needs, files=[path] if path else [], takes_target=False)
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
         assert isinstance(client, Stream)
@@ -55,7 +63,12 @@ class GatewayForwarder(HttpServer):
             self._token.refresh_soon()
 
 
-def _load_token(spec: ForwardSpec, path: object) -> Token | None:
+def _read_options(spec: ForwardSpec) -> dict[str, Any]:
+    lists_no_clusters = spec.options.get("allowClusters") is None
+    return read_options(spec, _DEFAULTS | {"allowDefaultCluster": lists_no_clusters})
+
+
+def _token_path(spec: ForwardSpec, path: object) -> str | None:
     if path is None:
         if not spec.listen.is_local:
             raise ConfigError(
@@ -65,7 +78,7 @@ def _load_token(spec: ForwardSpec, path: object) -> Token | None:
         return None
     if not isinstance(path, str) or not path:
         raise ConfigError(f"the token file is given by its path, not as {path!r}")
-    return Token(spec.folder / os.path.expanduser(path))
+    return path
 
 
 async def _peek(client: Stream, context: Context) -> bytes:

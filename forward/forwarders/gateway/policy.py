@@ -6,11 +6,13 @@ from typing import Any
 
 from forward.forwarders.gateway.ports import PortRules, usual_port
 from forward.forwarders.http.failures import Rejection
+from forward.forwarders.needs import Needs
+from forward.kube.rights import EVERYWHERE, Right
 from forward.model.errors import ConfigError, printable
 from forward.model.filter import Filter, with_filter
 from forward.model.plan import TRANSPORTS, transports_reaching
 from forward.model.target import Target
-from forward.transports.apiproxy import confine
+from forward.transports.apiproxy import ApiProxy, confine
 
 # What a sidecar's admin server keeps for its own pod.
 _ADMIN_PATHS = (b"/quit", b"/status")
@@ -54,6 +56,21 @@ class Policy:
             )
         clusters = _names(options, "allowClusters")
         return cls(namespaces, clusters, options["allowDefaultCluster"], options["allowNodes"], transport)
+
+    def needs(self) -> Needs:
+        """The clusters and the rights that it takes to reach all that the policy admits."""
+        if not self.default_cluster:
+            return Needs(clusters=self.clusters)
+        namespaces = self.namespaces or (EVERYWHERE,)
+        rights = [Right("", "services", ("list", "watch"), None, each) for each in namespaces]
+        if self.nodes:
+            # Only with nodes allowed is the choice of a Service's pod left to the apiserver.
+            if self.transport in ("auto", "proxy"):
+                [right] = ApiProxy.rights(Target.service(selector="any"), None)
+                rights += [replace(right, namespace=each) for each in namespaces]
+            rights += ApiProxy.rights(Target.node(selector="any"), None)
+        any_pod = Target.pod(selector="any", transport=self.transport)
+        return Needs(clusters=self.clusters, targets=[any_pod], namespaces=namespaces, rights=rights)
 
     def admit(self, target: Target, cluster: str | None = None, *, path: bytes | None = None) -> Target:
         """Return the target as it is to be dialed, or raise `Rejection`. A raw stream has no `path`."""

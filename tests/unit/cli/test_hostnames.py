@@ -17,6 +17,7 @@ from forward.config.load import parse_config
 from forward.daemon import missing
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
+from forward.forwarders.registry import needs_of
 from forward.model.dns import parse_hostname
 from forward.model.errors import ConfigError, ListenError
 from forward.model.names import address_for, host_aliases
@@ -30,7 +31,7 @@ RIVALS = "s3157.data.svc", "s6858.data.svc"  # both come to 127.190.244.78
 
 
 def parse(text):
-    return parse_config(text, "f.yaml", Path()).forwards
+    return parse_config(text, "f.yaml", Path(), needs_of=needs_of).forwards
 
 
 def forwards(*entries):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from forward.config.load import parse_config
 from forward.daemon.source import Source
-from forward.forwarders.registry import make_forwarder
+from forward.forwarders.registry import make_forwarder, needs_of
 from forward.model.errors import ConfigError
 from forward.model.spec import (
     ClusterSpec,
@@ -33,7 +33,9 @@ FOLDER = Path("/etc/forward")
 
 
 def parse(text, check=None):
-    return parse_config(text, "f.yaml", FOLDER, check, read_ca=lambda _: CA)
+    return parse_config(
+        text, "f.yaml", FOLDER, check, needs_of=needs_of, read_ca=lambda _: CA, check_file=lambda _: None
+    )
 
 
 def error_of(text, check=None):
@@ -252,6 +254,14 @@ def routes(*keys):
         (
             one("") + "  - {name: a, listen: 81}",
             "5: forwards[1].name: the name a is taken by forwards[0].name on line 2",
+        ),
+        (
+            one("protocol: gateway\n    target: {name: a}"),
+            "5: forwards[0].target: a gateway forward takes its target from each request; drop the target",
+        ),
+        (
+            one("protocol: gateway\n    routes: [{target: {name: a}}]"),
+            "5: forwards[0].routes: routes need `protocol: http`",
         ),
         (one("routes: [{target: {name: a}}]"), "4: forwards[0].routes: routes need `protocol: http`"),
         (one("target: {name: a, scheme: https, tls: {}}"), "4: forwards[0].target.tls: a tcp forward passes"),

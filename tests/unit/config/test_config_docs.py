@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from forward.config.load import parse_config
-from forward.forwarders.registry import make_forwarder
+from forward.forwarders.registry import make_forwarder, needs_of
 from forward.model.errors import ConfigError
 from tests.schemas import ROOT, generated
 
@@ -21,7 +21,13 @@ SCHEMA = json.loads((ROOT / "docs/forward.schema.json").read_text())
 
 def parse(text):
     return parse_config(
-        text, "forward.yaml", Path(), make_forwarder, read_ca=lambda _: "ca", check_file=lambda _: None
+        text,
+        "forward.yaml",
+        Path(),
+        make_forwarder,
+        needs_of=needs_of,
+        read_ca=lambda _: "ca",
+        check_file=lambda _: None,
     )
 
 

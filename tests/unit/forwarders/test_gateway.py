@@ -245,7 +245,6 @@ def test_a_redirect_stays_under_its_proxy_path(location, expected):
     ("fields", "words"),
     [
         ({"listen": Listen.parse("0.0.0.0:1")}, "--token-file"),
-        ({"target": Target.service("web")}, "drop the target"),
         ({"options": {"allowNamespace": ["a"]}}, "did you mean allowNamespaces"),
         ({"options": {"allowNamespaces": "default"}}, "is a list"),
         ({"options": {"allowNamespaces": []}}, "is empty"),

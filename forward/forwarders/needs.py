@@ -1,0 +1,40 @@
+"""What a forwarder declares that it needs, beyond the targets in its forward's spec."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forward.kube.rights import EVERYWHERE, Right
+from forward.model.arguments import FilePath, check_type
+from forward.model.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    clusters: Sequence[str | None] = ()
+    """The clusters that it goes to, by their names in the config. None is the default one."""
+    targets: Sequence[Target] = ()
+    """What it reaches. The rights are derived from these, and their clusters need not be listed."""
+    namespaces: Sequence[str] = ()
+    """Where it reaches those `targets` that name no namespace. `*` is all. By default, its own."""
+    rights: Sequence[Right] = ()
+    """Any further rights in the default cluster."""
+    files: Sequence[FilePath] = ()
+    """The files that it reads. A relative path starts at the config's folder."""
+    takes_target: bool = True
+    """False if only its clients choose where to go, so that its forward can have no target or routes."""
+
+    def __post_init__(self) -> None:
+        for name in ("clusters", "targets", "namespaces", "rights", "files"):
+            check_type(name, getattr(self, name), list | tuple, "a list")
+        for target in self.targets:
+            check_type("each of targets", target, Target, "a forward.Target")
+        for right in self.rights:
+            check_type("each of rights", right, Right, "a forward.Right")
+        for namespace in self.namespaces:
+            if namespace != EVERYWHERE:
+                Target.pod("any", namespace=namespace)  # checks the name
+
+    def clusters_with(self, own_targets: Sequence[Target]) -> set[str | None]:
+        """All that a forward cannot serve without, given the targets in its spec. A URL is in no cluster."""
+        targets = (*own_targets, *self.targets)
+        return {*self.clusters, *(target.cluster for target in targets if target.kind != "url")}
