@@ -34,7 +34,9 @@ def installed(tmp_path):
         "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".format_map(project)
     )
     [(group, points)] = project["entry-points"].items()
-    points |= {name.lower(): f"banner:{name}" for name in ("Broken", "Lookup", "Tail", "Switchboard")}
+    points |= {
+        name.lower(): f"banner:{name}" for name in ("Broken", "Lookup", "Tail", "Switchboard", "Regions")
+    }
     lines = [f"{name} = {value}" for name, value in points.items()]
     (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *lines]))
     (info.parent / "banner.py").write_text("".join(examples("plugins.md", "python")) + OTHERS)
@@ -86,3 +88,18 @@ def test_check_asks_the_plug_in_and_knows_it_only_when_installed(forward, instal
     assert [asked.wait(), unknown.wait()] == [2, 2]
     assert asked.stderr == f"error: {file}:2: forwards[0].options.text: the option text takes a string\n"
     assert "no forwarder has the protocol 'banner'" in unknown.stderr
+
+
+def test_a_plug_in_reaches_the_clusters_that_it_declares(forward, installed, tmp_path):
+    (tmp_path / "greeting").write_text("which region?\n")
+    options = {"clusters": ["east"], "namespace": "default", "greetingFile": "greeting"}
+    regions = {"name": "regions", "listen": 0, "protocol": "regions", "options": options}
+    running = Running(forward, tmp_path, {"clusters": {"east": {}}, "forwards": [regions]}, env=installed)
+    running.wait_for(lambda status: sum(each["up"] for each in status["clusters"]) == 2, "both clusters")
+    with connect(running.port("regions"), b"east\n") as connection:
+        assert read_until(connection) == b"which region?\n"
+        running.process.wait_for(
+            lambda: running.metric('forward_tunnels{cluster="east",state="in_use"}'), "a tunnel to east"
+        )
+        connection.sendall(b"ping\n")
+        assert read_until(connection) == b"ping\n"
