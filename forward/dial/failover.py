@@ -103,10 +103,10 @@ class FailoverStream(Layer):
             if self._kept:  # a pod that never answers has at least taken these bytes
                 self._attempts.accepted()
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         self._sent_eof, self._maybe_closed = True, maybe_closed
         if not self._refusal:
-            self.inner.write_eof(maybe_closed=maybe_closed)
+            self.inner._write_eof(maybe_closed=maybe_closed)
 
     def close(self) -> None:
         if self._move_scope:
@@ -170,7 +170,7 @@ class FailoverStream(Layer):
         if not may_refuse:
             self._kept = None
         if self._sent_eof:
-            self.inner.write_eof(maybe_closed=self._maybe_closed)
+            self.inner._write_eof(maybe_closed=self._maybe_closed)
 
     async def _next_stream(self, refusal: ForwardError) -> tuple[Stream, bool]:
         """Also returns whether it may yet be refused."""

@@ -42,7 +42,7 @@ class ForeignStream(Stream):
             with _as_cut():
                 await self._inner.send_eof()
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         raise NotImplementedError("a foreign stream ends through send_eof")
 
     def peer_has_left(self) -> bool | None:

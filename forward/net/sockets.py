@@ -133,7 +133,7 @@ class SocketStream(Stream):
         self.bytes_sent += sent
         return sent
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         self._flush()  # after a drain only a failed send leaves bytes queued, and this raises it
         try:
             self.socket.shutdown(socket.SHUT_WR)

@@ -58,7 +58,7 @@ class Stream(trio.abc.HalfCloseableStream):
         """Wait until there is room to write more. Not a checkpoint if there is."""
 
     @abstractmethod
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         """End this direction, once drained. `maybe_closed` marks a relayed FIN that may be a close."""
 
     @abstractmethod
@@ -155,7 +155,7 @@ class Stream(trio.abc.HalfCloseableStream):
                 with suppress(Cut):  # the peer's own end is for the receiver to hear
                     await self.drain()
                 self._sent_eof = True
-                self.write_eof(maybe_closed=maybe_closed)
+                self._write_eof(maybe_closed=maybe_closed)
 
     async def aclose(self) -> None:
         try:
@@ -209,8 +209,8 @@ class Layer(Stream):
     def is_drained(self) -> bool:
         return self.inner.is_drained()
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
-        self.inner.write_eof(maybe_closed=maybe_closed)
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
+        self.inner._write_eof(maybe_closed=maybe_closed)
 
     def close(self) -> None:
         self.closed = True

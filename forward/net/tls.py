@@ -124,10 +124,10 @@ class TlsStream(Layer):
             raise Cut(f"TLS failed: {_describe(error)}") from error
         self.inner.write(self._outgoing.read())
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         # Most servers take close_notify for the end of both directions, so only the layer below is told.
         with suppress(Cut):
-            self.inner.write_eof(maybe_closed=maybe_closed)
+            self.inner._write_eof(maybe_closed=maybe_closed)
 
 
 async def start_tls(

@@ -122,7 +122,7 @@ class Channel(Stream):
         else:
             self.tunnel.register(registration, lambda: step() and self._ending.pod_listens)
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         self._ending.handle(Event.CLOSE_OR_HALF_CLOSE if maybe_closed else Event.HALF_CLOSE)
         self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
         if maybe_closed:

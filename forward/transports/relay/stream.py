@@ -121,7 +121,7 @@ class RelayStream(Stream):
         else:
             await super().send_eof()
 
-    def write_eof(self, *, maybe_closed: bool = False) -> None:
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
         self._is_left_behind |= maybe_closed
         self.connection.end()
         self._carrier.flush()
