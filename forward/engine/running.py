@@ -139,7 +139,8 @@ class Forward:
     def _has_room(self) -> bool:
         if (excess := self.stats.active - self.spec.max_connections) < 0:
             return True
-        return excess < MAX_DEPARTED and excess < sum(client.is_far for client in self._connections)
+        departed = (client.has_ended and client.is_far for client in self._connections)
+        return excess < MAX_DEPARTED and excess < sum(departed)
 
     async def _await_upload(self, client: SocketStream, connection: _Connection, is_far: bool) -> None:
         """Keep a connection past the time to drain, for as long as its upload moves.

@@ -9,6 +9,7 @@ import sys
 import termios
 from collections import deque
 from contextlib import suppress
+from functools import cached_property
 
 import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
@@ -39,8 +40,6 @@ class SocketStream(Stream):
         self.bytes_sent = 0
         self.has_ended = False
         """Whether its end has been read."""
-        self.is_far = False
-        """Whether `peer_has_left` was asked, and could not tell."""
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
         self._held = 0  # of the budget
@@ -168,10 +167,14 @@ class SocketStream(Stream):
         if self._registration:
             self._registration.end()
 
+    @cached_property
+    def is_far(self) -> bool:
+        """Whether the peer is out of this kernel's sight, so that `peer_has_left` cannot tell."""
+        return peer_has_closed(self.socket) is None
+
     def peer_has_left(self) -> bool | None:
         left = peer_has_closed(self.socket)
-        self.is_far = left is None
-        return True if self.is_far and self._is_presumed_gone else left
+        return True if left is None and self._is_presumed_gone else left
 
     async def wait_for_peer_to_leave(self) -> None:
         self._sent_at_end = self.bytes_sent
@@ -181,13 +184,13 @@ class SocketStream(Stream):
     @property
     def seems_gone(self) -> bool:
         """Whether a far peer has sent FIN, and has not shown by taking bytes since then that it listens."""
-        is_awaited = self.is_far and self._departure is not None and not self._is_presumed_gone
+        is_awaited = self._departure is not None and self.is_far and not self._is_presumed_gone
         return is_awaited and self.bytes_sent == self._sent_at_end
 
     def presume_gone(self) -> None:
         """Take a far peer's FIN for a close. It may have been a half-close, so our own close then resets."""
         self._is_presumed_gone = True
-        if self.is_far and self._departure:
+        if self._departure and self.is_far:
             self._departure.cancel()
 
     def has_failed(self) -> bool:

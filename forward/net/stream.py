@@ -1,9 +1,38 @@
-"""The one currency: a trio stream whose layers never wait on each other.
+"""The base class of all streams, and the contract between a stream and its callers.
 
-A layer (TLS, WebSocket, a port-forward) implements `_read` and `write`, which return at once, and `_readable`
-and `drain`, which wait on the socket at the bottom. So a byte crosses the whole stack in one step of one
-task, cancellation cannot leave half a frame on the wire, and an idle stream can be looked at with no task
-behind it. trio's own interface is built on those four, for everyone outside the hot path.
+Streams are stacked: a port-forward in a WebSocket in TLS on a socket. No layer's `read` or `write` ever
+blocks, and only the socket at the bottom is awaited. So a byte crosses the whole stack in one step of one
+task, a cancellation cannot leave half a frame on the wire, and an idle stream needs no task.
+
+Who calls what
+--------------
+A stream has one owner, who must end it. At any time it has at most one reader and one writer.
+
+- Plug-ins and the library's users call only trio's methods: `receive_some`, `send_all`, `send_eof` and
+  `aclose`. Those check that the stream is open and that no other task is on the same side.
+- The pump, HTTP and the transports call the methods underneath, which leave such checks to the caller.
+- A subclass implements the abstract methods. Those with an underscore are called only by this class, and by
+  a layer on the stream inside it.
+
+In which order
+--------------
+Reading: `read` returns bytes, None for "nothing yet", or `b""` at the peer's end. After None, await
+`readable` and read again; `receive` is that loop. In place of `readable`, the pump may `register` a callback.
+A broken stream first gives the bytes that had arrived, and then raises `Cut`.
+
+Writing: `write` takes all that it is given, and may keep the buffer. Before the next `write`, await `drain`,
+unless `is_drained` is true. Either may raise `Cut`.
+
+Half-closing: `send_eof` follows the last write. The stream is still open, and can be read.
+
+Ending: there are two ways. Both wake a waiting task with `ClosedResourceError`, and may be repeated.
+
+- In good order: await `deliver`, and then `close`. `aclose` does both. `close` alone is for a stream on which
+  nothing that matters is still on its way, such as an idle pooled connection.
+- As a cut: `abort`. The peer sees an error, if the transport can show one. Abort after any failure or
+  cancellation, since a clean end would make a part pass for the whole.
+
+Queries: `is_drained` and `peer_has_left` change nothing, so anyone may ask them, however often.
 """
 
 from abc import abstractmethod
@@ -27,11 +56,7 @@ SLOWEST_LOOK = 1.0
 
 
 class Stream(trio.abc.HalfCloseableStream):
-    """A byte stream that raises `Cut` when it breaks.
-
-    It ends in one of three ways: `send_eof` (no more to say), `aclose` (done; what was sent is delivered)
-    or `abort` (cut; the peer must see an error).
-    """
+    """A byte stream that raises `Cut` when it breaks. The module's docstring has the contract."""
 
     closed = False
     can_half_close = True
@@ -59,7 +84,7 @@ class Stream(trio.abc.HalfCloseableStream):
 
     @abstractmethod
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
-        """End this direction, once drained. `maybe_closed` marks a relayed FIN that may be a close."""
+        """Send the end of this direction. `send_eof` has drained the stream first."""
 
     @abstractmethod
     def close(self) -> None:
@@ -149,6 +174,7 @@ class Stream(trio.abc.HalfCloseableStream):
             await self.drain()
 
     async def send_eof(self, *, maybe_closed: bool = False) -> None:
+        """Half-close. The pump sets `maybe_closed` when it passes on a FIN that may have been a close."""
         with self._exclusive("_sending"):
             await trio.lowlevel.checkpoint()
             if not self._sent_eof:

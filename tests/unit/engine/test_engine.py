@@ -121,3 +121,25 @@ async def test_a_unix_socket_is_private_replaces_a_stale_one_and_is_removed(tmp_
         async with await trio.open_unix_socket("s") as client:
             assert await read_exactly(client, 2) == b"a\n"
     assert not (tmp_path / "s").exists()
+
+
+async def test_a_far_client_that_has_sent_fin_frees_its_place_whoever_has_asked_about_it(monkeypatch):
+    monkeypatch.setattr("forward.net.sockets.peer_has_closed", lambda _: None)  # as for another machine's
+    ended = []
+
+    async def handle(_forwarder, client, _context):
+        await client.send_all(b"a\n")
+        ended.append(await read_all(client))
+        await trio.sleep_forever()
+
+    monkeypatch.setattr("forward.forwarders.tcp.TcpForwarder.handle", handle)
+    async with running() as engine:
+        await engine.add(one := spec("one", "a", max_connections=1))
+        async with await greeted(one, "a") as first:
+            with pytest.raises((trio.BrokenResourceError, OSError)):
+                async with await trio.open_tcp_stream("127.0.0.1", one.listen.port) as refused:
+                    await refused.receive_some()
+            await first.send_eof()
+            while not ended:  # noqa: ASYNC110
+                await trio.sleep(0.01)
+            await (await greeted(one, "a")).aclose()

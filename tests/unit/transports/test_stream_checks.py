@@ -1,6 +1,7 @@
-"""trio's own checks of a stream, on what `open_stream` gives by each transport."""
+"""The contract of a stream, by trio's own checks and ours, on what `open_stream` gives by each transport."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import trio
@@ -66,3 +67,25 @@ async def test_port_forward_is_a_two_way_stream(websocket):
     """It cannot pass a half-close on."""
     async with forwarded_streams(websocket) as make:
         await trio.testing.check_two_way_stream(make, None)
+
+
+@pytest.mark.parametrize(
+    "streams", [direct_streams, partial(forwarded_streams, False)], ids=["direct", "tunnel"]
+)
+@pytest.mark.parametrize("ending", ["close", "abort"])
+async def test_a_stream_that_has_ended_wakes_its_reader_and_may_be_ended_again(streams, ending):
+    async def read(stream):
+        with pytest.raises(trio.ClosedResourceError):
+            await stream.receive()
+
+    async with streams() as make:
+        stream, peer = await make()
+        async with peer, trio.open_nursery() as nursery:
+            nursery.start_soon(read, stream)
+            await trio.testing.wait_all_tasks_blocked()
+            getattr(stream, ending)()
+        stream.close()
+        stream.abort()
+        await stream.aclose()
+        with pytest.raises(trio.ClosedResourceError):
+            await stream.send_all(b"x")
