@@ -51,6 +51,7 @@ class Upstream:
         self._reviewed: set[str] = set()  # verbs of pods/proxy
         self._warned: set[str] = set()
         self._is_warm = False
+        self._warmed: tuple[Endpoint, ...] = ()
 
     def start(self) -> None:
         """Look the endpoints up, and keep them current. Left until needed, since it takes rights."""
@@ -103,10 +104,13 @@ class Upstream:
         self._is_warm = is_warm
         if is_warm:
             self.start()
-        self._transport.keep_warm(self, self.balancer.expected() if is_warm else ())
+        self._warmed = self.balancer.expected() if is_warm else ()
+        self._transport.keep_warm(self, self._warmed)
 
     def tick(self) -> None:
         self._requests.tick()
+        if self._is_warm and self.balancer.expected() != self._warmed:  # the target's pin has moved
+            self.keep_warm(True)
 
     def close(self) -> None:
         if self._resolving:

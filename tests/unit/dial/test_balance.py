@@ -15,6 +15,7 @@ from forward.model.errors import PodGone, Refused, Unavailable
 from forward.model.spec import ClusterSpec, Timeouts
 from forward.model.target import Target, like_kubectl
 from forward.resolve.resolver import Resolver
+from forward.transports.portforward.transport import SPARES
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import greet
 
@@ -195,3 +196,17 @@ async def test_sticky_moves_all_its_ports_for_good_once_another_pod_accepts(api)
         assert await greeting(dialers, first) == "b"
         ports["a"][8080] = listener
         assert {await greeting(dialers, target) for target in (second, first)} == {"b"}
+
+
+async def test_spare_tunnels_follow_sticky_to_its_new_pod(api):
+    api.add_pod("a", {}, {"app": "web"})
+    api.add_pod("b", {8080: greet("b")}, {"app": "web"})
+    api.add_service("web", {"app": "web"}, {80: 8080})
+    async with open_dialers(ClusterSpec(api.kubeconfig())) as dialers:
+        (dialer := dialers.get(STICKY)).hold()
+        async with await dialer.open_stream(Timeouts()) as stream:
+            assert await stream.receive_some() == b"b\n"
+            dialer.tick()
+            with trio.fail_after(5):
+                while sum(request.name == "b" for request in api.seen("create")) <= SPARES:  # noqa: ASYNC110
+                    await trio.sleep(0.01)
