@@ -12,7 +12,7 @@ from forward.text.tree import Builder, Dialect, Node
 
 # With these limits, and that on workloads, `inject` needs less than 2 GB of memory.
 MAX_BYTES = 32 * 1024 * 1024
-MAX_VALUES = 2_500_000
+MAX_VALUES = 2_000_000
 
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
 _INTEGER = re.compile(r"0|[1-9][0-9]{0,17}")

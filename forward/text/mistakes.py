@@ -40,7 +40,7 @@ def syntax_error(error: Any, text: str) -> Unreadable:
     first = min((error.context_mark or mark).line, last)
     if text.startswith("\t", mark.index):
         return Unreadable(last, "indent with spaces, not tabs")
-    nearby = "\n".join(lines[max(0, min(first, last - 1)) : last + 1])
+    nearby = "\n".join(lines[max(0, min(first, last - 2)) : last + 1])
     cures = [cure for pattern, cure in _PASTED.items() if re.search(pattern, nearby, re.MULTILINE)]
     if text.startswith(("@", "`", "%"), mark.index):
         cures.append("quote a value that starts with a reserved character")

@@ -1,6 +1,9 @@
 """Credentials and rights, as the real apiserver judges them."""
 
 import json
+import os
+import pty
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -263,3 +266,18 @@ def test_kubeconfig_cut_off_before_or_inside_its_token_costs_no_request(forward,
 
         wait_until(has_noticed, what="the warning")
         assert crowd_is_served(process)
+
+
+def test_a_login_prompts_on_the_terminal_while_stdio_carries_a_pipe(tmp_path):
+    plugin = Plugin(tmp_path)
+    prompt = 'echo MFA > /dev/tty; read code < /dev/tty; [ "$code" = 123456 ] || exit 1'
+    plugin.answers(first=prompt, **as_status(*issue("mfa")))
+    path = replace_file(
+        tmp_path / "config", cluster.kubeconfig(plugin.user(), **{"tls-server-name": "localhost."})
+    )
+    keyboard, terminal = pty.openpty()
+    argv = ["setsid", "--wait", "sh", "-c", f'exec 3<>{os.ttyname(terminal)}; exec "$@"', "sh", FORWARD]
+    argv += ["stdio", "--kubeconfig", path, "svc/tcp", "echo"]
+    with open(keyboard, "r+b", buffering=0) as keys, open(terminal), ThreadPoolExecutor() as pool:
+        pool.submit(lambda: keys.readline() and keys.write(b"123456\n"))
+        assert subprocess.run(argv, input=b"hello\n", stdout=subprocess.PIPE, timeout=60).stdout == b"hello\n"

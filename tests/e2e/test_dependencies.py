@@ -2,13 +2,15 @@
 
 import ast
 import sys
+import sysconfig
 import tomllib
 from importlib.metadata import packages_distributions
 
+import trustme
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.support.cluster import ROOT, uv
+from tests.support.cluster import ROOT, outside, run, uv
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECLARED = [Requirement(each) for each in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["httpx"]]
@@ -52,3 +54,15 @@ def test_the_oldest_releases_that_are_allowed_work(spawn, tmp_path):
     assert (probe.wait(), probe.stdout) == (0, "28.1.0\n")
     flags = ("-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}")
     assert spawn(sys.executable, "-m", "pytest", *flags, *SAMPLE, env=env, cwd=ROOT).wait(240) == 0
+
+
+def test_the_newest_python_still_has_the_private_call_that_explain_reads_certificates_with(tmp_path):
+    """The standard library has no public one. All other tests run on one Python, the oldest in CI."""
+    outside("micromamba", "create", "-y", "-q", "-p", tmp_path / "newest", "-c", "conda-forge", "python")
+    program = (
+        "import sys; from forward.explain.certificates import describe_certificate\n"
+        "print(describe_certificate('it', sys.argv[1]).names)"
+    )
+    pem = trustme.CA().issue_cert("app.test").cert_chain_pems[0].bytes().decode()
+    env = {"PYTHONPATH": f"{ROOT}:{sysconfig.get_path('purelib')}", "PYTHONDONTWRITEBYTECODE": "1"}
+    assert run(tmp_path / "newest/bin/python", "-c", program, pem, env=env) == "['app.test']\n"

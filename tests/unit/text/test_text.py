@@ -124,6 +124,7 @@ def test_merged_keys_yield_to_own_ones_and_keep_their_positions():
         ("```yaml\na: hunter2\n```", "f:1: .*remove the ``` lines"),
         ("a:\u00a0hunter2\nb: 1", "f:2: .*no-break space"),
         ('{\n  // hunter2\n  "a": 1\n}', "f:3: .*start a comment with #"),
+        ('// hunter2\n{\n  "a": 1\n}', "f:3: .*start a comment with #"),
         ("a: [hunter2,\n  b\nc: 1", "f:3: .*brackets from line 1 on"),
         ("a: *hunter2", "f:1: .*quote a value"),
         ("a: !hunter2", "f:1: .*quote a value"),
