@@ -1,6 +1,7 @@
 """Forwards added, replaced and removed while the engine runs."""
 
 import contextlib
+import socket
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import trio
 from forward import ConfigError, ListenError, Target
 from forward.engine import open_engine
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from forward.net.listen import Listener
 from tests.support.apiserver import Apiserver
 from tests.support.clients import free_port
 from tests.support.exchange import greet
@@ -79,6 +81,26 @@ async def test_a_change_that_fails_in_part_changes_nothing(fault):
         with pytest.raises((ListenError, ConfigError), match=r"in use|did you mean tcp"):
             await engine.apply([moved, bad])
         assert list(engine.forwards) == ["old"]
+        await (await greeted(old, "a")).aclose()
+
+
+async def test_an_address_that_is_lost_in_a_failed_change_is_bound_by_the_next(monkeypatch, caplog):
+    old = spec("old", "a")
+    squatter = socket.socket()
+
+    def squat_then_listen(*arguments):
+        if not squatter.getsockname()[1]:
+            squatter.bind(("127.0.0.1", old.listen.port))
+            squatter.listen()
+        return Listener(*arguments)
+
+    async with running() as engine:
+        await engine.apply([old])
+        with squatter, monkeypatch.context() as patch, pytest.raises(ListenError):
+            patch.setattr("forward.engine.binding.Listener", squat_then_listen)
+            await engine.apply([replace(old, listen=Listen(old.listen.port, ("127.0.0.1",)))])
+        assert "old: another program took its address" in caplog.text
+        await engine.apply([old])
         await (await greeted(old, "a")).aclose()
 
 
