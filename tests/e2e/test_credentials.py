@@ -277,7 +277,8 @@ def test_a_login_prompts_on_the_terminal_while_stdio_carries_a_pipe(tmp_path):
     )
     keyboard, terminal = pty.openpty()
     argv = ["setsid", "--wait", "sh", "-c", f'exec 3<>{os.ttyname(terminal)}; exec "$@"', "sh", FORWARD]
-    argv += ["stdio", "--kubeconfig", path, "svc/tcp", "echo"]
+    argv += ["stdio", "--kubeconfig", path, "svc/web", "80"]
     with open(keyboard, "r+b", buffering=0) as keys, open(terminal), ThreadPoolExecutor() as pool:
         pool.submit(lambda: keys.readline() and keys.write(b"123456\n"))
-        assert subprocess.run(argv, input=b"hello\n", stdout=subprocess.PIPE, timeout=60).stdout == b"hello\n"
+        answer = subprocess.check_output(argv, input=b"GET / HTTP/1.0\r\n\r\n", timeout=60)
+    assert b"\r\n\r\nweb-" in answer

@@ -385,7 +385,7 @@ async def test_wrong_urls_are_refused_before_any_request(urls):
 @pytest.mark.parametrize(
     ("module", "spared"),
     [
-        ("forward.cli.admin, forward.cli.run", "pydantic ruamel rich prometheus_client kubernetes"),
+        ("forward.cli.admin, forward.cli.run", "pydantic yaml rich prometheus_client kubernetes"),
         ("forward.daemon.serve", "pydantic rich prometheus_client kubernetes"),
     ],
 )
