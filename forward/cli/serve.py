@@ -36,8 +36,10 @@ async def serve_forwards(
             else:
                 patient = await anext(signals) == signal.SIGTERM
             engine.stop(drain, patient=patient)
+            stopped = list(engine.draining)
             await wait_for(signals, engine.wait_drained)
-    return status
+    # A client that has left cannot be told that its upload was lost, so the status has to say it.
+    return status or int(any(forward.has_lost_upload for forward in stopped))
 
 
 def port_variables(engine: Engine) -> dict[str, str]:

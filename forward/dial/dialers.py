@@ -93,10 +93,12 @@ class Dialers:
                 transport.tick()
             self.api.sweep()
 
-    def _close(self) -> None:
+    def _close_dialers(self) -> None:
         self._closed = True
         for dialer in self._dialers.values():
             dialer.close()
+
+    def _close_transports(self) -> None:
         for transport in self._transports.values():
             transport.close()
         self.api.close()
@@ -110,7 +112,11 @@ async def open_dialers(spec: ClusterSpec) -> AsyncIterator[Dialers]:
         async with open_background() as nursery:
             dialers = Dialers(spec, nursery)
             nursery.start_soon(dialers._keep_house)
-            yield dialers
+            try:
+                yield dialers
+            finally:
+                # Idle connections must close before the relay is told goodbye, or it takes them for cut.
+                dialers._close_dialers()
     finally:
         if dialers is not None:
-            dialers._close()
+            dialers._close_transports()

@@ -1,5 +1,6 @@
 """A trio loop in a thread, and jobs for it from any other thread. `blocking` and `awaiting` wait for them."""
 
+import atexit
 import math
 import os
 import socket
@@ -17,6 +18,9 @@ from forward.model.errors import ConfigError
 
 T = TypeVar("T")
 Notify = Callable[[], object]
+
+# How long the interpreter's exit waits for a cluster that was left open.
+EXIT_SECONDS = 2
 
 
 class Job(Generic[T]):
@@ -165,11 +169,19 @@ class Portal:
             job._scope.cancel()
         self._stopped.set()
 
+    def _stop_at_exit(self) -> None:
+        """The thread would die with no goodbye, and a relay would hold its connections open for minutes."""
+        if os.getpid() == self._process:
+            self.stop()
+            self.thread.join(EXIT_SECONDS)
+
     def _run(self) -> None:
+        atexit.register(self._stop_at_exit)
         try:
             trio.run(self._serve)
         except BaseException as error:  # out of descriptors, most likely
             self._crash = error
+        atexit.unregister(self._stop_at_exit)
         with self._lock:
             self.ended = True
             for function in self._early:
