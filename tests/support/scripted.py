@@ -25,11 +25,16 @@ async def cluster_of(*handlers, **options):
         for number, handler in enumerate(handlers):
             api.add_pod(f"web-{number}", {8080: handler} if handler else {}, labels={"app": "web"})
         api.add_service("web", {"app": "web"}, {80: 8080})
-        if isinstance(clock := trio.lowlevel.current_clock(), trio.testing.MockClock):
-            trio.lowlevel.spawn_system_task(_skip_waits, clock, set(threading.enumerate()))
+        skip_waits()
         with trio.fail_after(FOR_EVER):
             async with forward.connect(kubeconfig=api.kubeconfig()) as cluster:
                 yield api, cluster
+
+
+def skip_waits():
+    """From now on, if the clock is a mock one."""
+    if isinstance(clock := trio.lowlevel.current_clock(), trio.testing.MockClock):
+        trio.lowlevel.spawn_system_task(_skip_waits, clock, set(threading.enumerate()))
 
 
 async def _skip_waits(clock, other_threads):

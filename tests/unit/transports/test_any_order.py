@@ -10,8 +10,6 @@ Whatever the order, and behind every runtime:
 
 import contextlib
 import itertools
-import math
-import random
 import socket
 import struct
 
@@ -22,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import forward
+from tests.support.ends import LOUD, End, is_prefix
 from tests.support.exchange import echo
 from tests.support.runtime import MANNERS, RuntimeFailure
 from tests.support.scripted import cluster_of
@@ -29,82 +28,12 @@ from tests.support.streams import read_exactly
 
 CONNECTIONS = 3
 ECHO = 7
-LOUD = (forward.ForwardError, trio.BrokenResourceError)
 # The limits of docs/reliability.md, in seconds.
 # A link's silent death is found within this.
 DISCOVERY = 15
 # A departed client's upload waits at least this long for a pod that reads nothing.
 DELIVERY = 25
 TIME_TO_END = 200
-
-
-class End:
-    """One end of a connection. It reads all the time, unless paused, and carries out its orders in turn."""
-
-    def __init__(self, seed):
-        self.sent, self.received = bytearray(), bytearray()
-        self.ending = self.half_closed_at = self.error = None
-        self.saw_end = False
-        self.paused_at = self.resumed_at = None
-        self.is_reading = trio.Event()
-        self.is_reading.set()
-        self.done = trio.Event()
-        self._random = random.Random(seed)
-        self._order, self._orders = trio.open_memory_channel(math.inf)
-        self._receiving, self._sending = trio.CancelScope(), trio.CancelScope()
-        self._stopped_reading = trio.Event()
-
-    def tell(self, verb, *arguments):
-        if verb == "pause":
-            self.is_reading = trio.Event() if self.is_reading.is_set() else self.is_reading
-            self.paused_at = trio.current_time() if self.paused_at is None else self.paused_at
-            self._receiving.cancel()  # which must lose nothing
-        elif verb == "resume":
-            self.resumed_at = self.resumed_at if self.is_reading.is_set() else trio.current_time()
-            self.is_reading.set()
-        elif verb == "cancel":
-            self._sending.cancel()
-        else:
-            self._order.send_nowait((verb, *arguments))
-
-    async def run(self, stream):
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._read, stream)
-            with self._sending:
-                try:
-                    self.ending = await self._obey(stream)
-                except LOUD as error:
-                    self.error = error
-                    self.ending = "close"
-            self.ending = self.ending or "abort"
-            nursery.cancel_scope.cancel()
-
-    async def _obey(self, stream):
-        async for verb, *arguments in self._orders:
-            if verb == "send" and self.half_closed_at is None:
-                size, times = arguments
-                for _ in range(times):
-                    self.sent += (data := self._random.randbytes(size))
-                    await stream.send_all(data)
-            elif verb == "half-close" and self.half_closed_at is None:
-                self.half_closed_at = trio.current_time()
-                await stream.send_eof()
-            elif verb == "read to the end":
-                await self._stopped_reading.wait()
-            elif verb in ("close", "abort", "fail"):
-                return verb
-        raise AssertionError
-
-    async def _read(self, stream):
-        try:
-            while not self.saw_end:
-                await self.is_reading.wait()
-                with trio.CancelScope() as self._receiving:
-                    self.received += (data := await stream.receive_some())
-                    self.saw_end = not data
-        except LOUD as error:
-            self.error = error
-        self._stopped_reading.set()
 
 
 class Connection:
@@ -150,8 +79,8 @@ class Connection:
     def check(self):
         client, (*former, pod) = self.client, self.pods
         assert not any(each.received for each in former), "bytes reached two pods"
-        assert _is_prefix(pod.received, client.sent)
-        assert _is_prefix(client.received, pod.sent)
+        assert is_prefix(pod.received, client.sent)
+        assert is_prefix(client.received, pod.sent)
         if client.saw_end and not client.error:
             assert len(client.received) == len(pod.sent), "a cut download passed for a whole one"
             assert pod.ending == "close", "a clean end that the pod did not give"
@@ -162,10 +91,6 @@ class Connection:
             assert len(pod.received) == len(client.sent), "an upload was lost"
         if client.half_closed_at is None and len(pod.received) == len(client.sent):
             assert not client.error, "it failed for no reason"
-
-
-def _is_prefix(part, whole):
-    return whole.startswith(part)  # in a function, so that a failure does not print megabytes
 
 
 class World:
