@@ -55,7 +55,8 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     if isinstance(error, NoEndpoint):
         cause += _why_no_pod(path)
     elif isinstance(error, Forbidden):
-        cause = f"{error.fact}; the Role below would do"
+        # The relay's chart has a Role already, so its cure is worth keeping.
+        cause = f"{cause if first == 'relay' else error.fact}; the Role below would do"
     elif (
         isinstance(error, Cut | Timeout)
         and not isinstance(error.__cause__, ssl.SSLError)  # a TLS alert shows that the scheme is right
