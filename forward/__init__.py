@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from forward.calls.response import Response as Response
     from forward.calls.response import ResponseError as ResponseError
     from forward.cluster import Cluster as Cluster
-    from forward.cluster import LocalPort as LocalPort
     from forward.cluster import connect as connect
     from forward.forwarders.context import Context as Context
     from forward.forwarders.context import Forwarder as Forwarder
     from forward.forwarders.needs import Needs as Needs
     from forward.kube.rights import Right as Right
     from forward.kube.watch import Event as Event
+    from forward.library.local_port import LocalPort as LocalPort
     from forward.library.resource import Resource as Resource
     from forward.manifests.publish import reconcile_ingress as reconcile_ingress
     from forward.model.errors import ApiError as ApiError
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from forward.net.pump import pump as pump
 else:
     _EXPORTS = {
-        "cluster": "Cluster LocalPort connect",
+        "cluster": "Cluster connect",
         "model.errors": (
             "ApiError ConfigError Conflict CredentialsError Cut Forbidden ForwardError Invalid ListenError"
             " NoEndpoint NotAllowed NotFound Overloaded Refused Timeout TlsError Unauthorized Unavailable"
@@ -64,6 +64,7 @@ else:
         "kube.rights": "Right",
         "kube.watch": "Event",
         "calls.exchange": "StreamResponse",
+        "library.local_port": "LocalPort",
         "library.resource": "Resource",
         "calls.response": "Headers Response ResponseError",
         "manifests.publish": "reconcile_ingress",

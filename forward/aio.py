@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
@@ -14,27 +14,88 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.calls.response import Response, ResponseHead
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
-from forward.library import resource
-from forward.library.awaiting import enter, lend, open_portal, run
-from forward.library.facade import Facade, Inner, adapt_function, adapt_method
+from forward.library import local_port, resource
+from forward.library.awaiting import close_kept, enter, lend, open_kept, run
+from forward.library.facade import (
+    Facade,
+    Inner,
+    KeptFacade,
+    KeptPort,
+    adapt_method,
+    keep_cluster,
+    keep_method,
+)
+from forward.library.kept import Kept, is_interruption
 from forward.library.portal import Portal
 from forward.library.portal_stream import PortalStream
 from forward.model.target import Selector, Target
 
-__all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
+__all__ = ["Cluster", "LocalPort", "Resource", "Stream", "StreamResponse", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@asynccontextmanager
-async def _open_cluster(manager: AbstractAsyncContextManager[cluster.Cluster]) -> AsyncIterator[Cluster]:
-    """As `forward.connect`. The work is done in a thread, which ends with the block."""
-    async with open_portal() as portal, enter(portal, manager) as inner:
-        yield Cluster(portal, inner)
+class _Closable(KeptFacade[Inner]):
+    async def aclose(self) -> None:
+        """Close, once finished uploads have been delivered. Closing again does nothing."""
+        await close_kept(self._kept)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await close_kept(self._kept, abort=is_interruption(kind))
 
 
-connect = adapt_function(cluster.connect, _open_cluster)
+C = TypeVar("C", bound=_Closable[Any])
+
+
+class _Opening(Coroutine[Any, Any, C]):
+    """A coroutine that opens something. Await it and close the result later, or use it in `async with`."""
+
+    def __init__(self, kept: Kept[T], wrap: Callable[[Kept[T]], C]) -> None:
+        self._coroutine = self._open(kept, wrap)
+
+    @staticmethod
+    async def _open(kept: Kept[T], wrap: Callable[[Kept[T]], C]) -> C:
+        await open_kept(kept)
+        return wrap(kept)
+
+    def __await__(self) -> Generator[Any, None, C]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> C:
+        self._opened = await self._coroutine
+        return self._opened
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._opened.__aexit__(kind)
+
+
+class LocalPort(_Closable[local_port.LocalPort], KeptPort):
+    """A `forward.LocalPort` that listens until it is closed, or its cluster is."""
+
+
+def _open_port(kept: Kept[local_port.LocalPort]) -> _Opening[LocalPort]:
+    return _Opening(kept, LocalPort)
+
+
+def _open_cluster(kept: Kept[cluster.Cluster]) -> _Opening[Cluster]:
+    """As `forward.connect`, for `async with` or to await and `aclose()`. The work is done in one thread."""
+    return _Opening(kept, Cluster)
+
+
+connect = keep_cluster(cluster.connect, _open_cluster)
 
 
 def _verb(
@@ -78,12 +139,12 @@ class _Events(Facade[resource.Events], AsyncIterator[Event]):
         return await run(self._portal, self._inner.receive, self._inner.put_back)
 
 
-class Cluster(Facade[cluster.Cluster]):
-    """One cluster, for as long as its `connect()` block lasts."""
+class Cluster(_Closable[cluster.Cluster]):
+    """One cluster, until it is closed. Closing it closes its local ports first."""
 
-    def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
-        super().__init__(portal, inner)
-        self._lifetime = cluster.lifetime_of(inner)
+    def __init__(self, kept: Kept[cluster.Cluster]) -> None:
+        super().__init__(kept)
+        self._lifetime = cluster.lifetime_of(kept.value)
 
     async def request(
         self,
@@ -119,8 +180,8 @@ class Cluster(Facade[cluster.Cluster]):
         return Stream(self._portal, far)
 
     api = adapt_method(cluster.Cluster.api, Resource)
-    forward_tcp = adapt_method(cluster.Cluster.forward_tcp, enter)
-    forward_http = adapt_method(cluster.Cluster.forward_http, enter)
+    forward_tcp = keep_method(cluster.Cluster.forward_tcp, _open_port)
+    forward_http = keep_method(cluster.Cluster.forward_http, _open_port)
 
 
 @asynccontextmanager
@@ -169,7 +230,7 @@ class Stream(Facade[PortalStream]):
 
     async def aclose(self) -> None:
         """Close, once what was sent has been delivered."""
-        if not self._inner.closed:
+        if not (self._inner.closed or self._portal.is_inherited):
             await run(self._portal, self._inner.aclose)
 
     def __aiter__(self) -> Self:

@@ -1,9 +1,9 @@
 """The library under trio: `connect()`, and what it yields."""
 
 import os
+import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
 from itertools import count
 from typing import Any, Unpack
 
@@ -16,29 +16,18 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open
 from forward.calls.response import Response
 from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
+from forward.library.local_port import LocalPort, serve_here
 from forward.library.resource import Resource
 from forward.model.arguments import check_text, check_type
 from forward.model.dns import CLUSTER_DOMAIN
 from forward.model.errors import ConfigError
-from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
-from forward.model.target import Target, join_host_port, like_kubectl
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from forward.model.target import Target, like_kubectl
 
 Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
 
 # On leaving: for a thread that loads credentials to notice that they are no longer needed.
 _THREAD_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class LocalPort:
-    """Where a forward listens."""
-
-    host: str
-    port: int
-
-    @property
-    def url(self) -> str:
-        return f"http://{join_host_port(self.host, self.port)}"
 
 
 class Cluster:
@@ -141,10 +130,9 @@ class Cluster:
         listen = Listen(port, (host,))
         return self._forward("http", target, listen, seconds(timeout), allowOrigins=allow_origins)
 
-    @asynccontextmanager
-    async def _forward(
+    def _forward(
         self, protocol: str, target: Target, listen: Listen, timeout: float, **options: object
-    ) -> AsyncIterator[LocalPort]:
+    ) -> AbstractAsyncContextManager[LocalPort]:
         check_target(target)
         check_type("host", listen.hosts[0], str, "an address as text")
         check_text(host=listen.hosts[0])
@@ -160,19 +148,7 @@ class Cluster:
             timeouts=Timeouts(connect=timeout),
             options=options,
         )
-        with self._lifetime.scope():
-            self._lifetime.dialer(target)  # refuses a wrong target before a port is bound
-            forward = await self._engine.add(spec)
-        try:
-            with self._lifetime.scope():
-                await self._lifetime.dialer(target).wait_ready(timeout, http=protocol == "http")
-            yield LocalPort(forward.listener.hosts[0], forward.listener.port)
-            self._engine.remove(name, Shutdown.drain).cut_connected()
-            await forward.ended.wait()
-        finally:
-            if name in self._engine.forwards:
-                self._engine.remove(name, 0)
-            forward.stop(0)
+        return serve_here(self._engine, self._lifetime, spec)
 
 
 def lifetime_of(cluster: Cluster) -> Lifetime:
@@ -204,6 +180,7 @@ def connect(
     command or read a local file unless it is `trusted`. `relay` is the namespace in which the relay runs.
     `cluster_domain` is what follows `.svc` in the cluster's DNS names.
     """
+    _refuse_asyncio()
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
     # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
     if not isinstance(source, str | Mapping | None) or (isinstance(source, str) and _is_document(source)):
@@ -231,6 +208,17 @@ async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
         if credentials:
             with trio.move_on_after(_THREAD_SECONDS, shield=True):
                 await credentials.wait_idle()
+
+
+def _refuse_asyncio() -> None:
+    asyncio = sys.modules.get("asyncio")
+    if asyncio and asyncio._get_running_loop():
+        try:
+            trio.lowlevel.current_task()  # trio may run as a guest of that loop
+        except RuntimeError:
+            raise ConfigError(
+                "forward.connect() is for trio; under asyncio, use forward.aio.connect()"
+            ) from None
 
 
 def _is_document(text: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -15,28 +15,58 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.calls.response import Response, ResponseHead
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
-from forward.library import resource
-from forward.library.blocking import Inbox, enter, lend, open_portal, run
-from forward.library.facade import Facade, Inner, adapt_function, adapt_method
+from forward.library import local_port, resource
+from forward.library.blocking import Inbox, close_kept, enter, lend, open_kept, run
+from forward.library.facade import (
+    Facade,
+    Inner,
+    KeptFacade,
+    KeptPort,
+    adapt_method,
+    keep_cluster,
+    keep_method,
+)
+from forward.library.kept import Kept, is_interruption
 from forward.library.portal import Portal
 from forward.library.portal_stream import PortalStream
 from forward.model.target import Selector, Target
 
-__all__ = ["Cluster", "Resource", "Stream", "StreamResponse", "connect"]
+__all__ = ["Cluster", "LocalPort", "Resource", "Stream", "StreamResponse", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Content = bytes | str | Iterable[bytes] | None
 
 
-@contextmanager
-def open_cluster(manager: AbstractAsyncContextManager[cluster.Cluster]) -> Iterator[Cluster]:
-    """As `forward.connect`. The work is done in a thread, which ends with the block."""
-    with open_portal() as portal, enter(portal, manager) as inner:
-        yield Cluster(portal, inner)
+class _Closable(KeptFacade[Inner]):
+    def close(self) -> None:
+        """Close, once finished uploads have been delivered. Closing again does nothing."""
+        close_kept(self._kept)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_kept(self._kept, abort=is_interruption(kind))
 
 
-connect = adapt_function(cluster.connect, open_cluster)
+class LocalPort(_Closable[local_port.LocalPort], KeptPort):
+    """A `forward.LocalPort` that listens until it is closed, or its cluster is."""
+
+
+def _open_port(kept: Kept[local_port.LocalPort]) -> LocalPort:
+    open_kept(kept)
+    return LocalPort(kept)
+
+
+def _open_cluster(kept: Kept[cluster.Cluster]) -> Cluster:
+    """As `forward.connect`, for a `with` block or until `close()`. The work is done in one thread."""
+    open_kept(kept)
+    return Cluster(kept)
+
+
+connect = keep_cluster(cluster.connect, _open_cluster)
+open_cluster = keep_cluster(cluster.open_cluster, _open_cluster)
 
 
 def _verb(
@@ -76,12 +106,12 @@ class Resource(Facade[resource.Resource]):
             yield iter(partial(run, self._portal, inner.receive, inner.put_back), None)
 
 
-class Cluster(Facade[cluster.Cluster]):
-    """One cluster, for as long as its `connect()` block lasts."""
+class Cluster(_Closable[cluster.Cluster]):
+    """One cluster, until it is closed. Closing it closes its local ports first."""
 
-    def __init__(self, portal: Portal, inner: cluster.Cluster) -> None:
-        super().__init__(portal, inner)
-        self._lifetime = cluster.lifetime_of(inner)
+    def __init__(self, kept: Kept[cluster.Cluster]) -> None:
+        super().__init__(kept)
+        self._lifetime = cluster.lifetime_of(kept.value)
 
     def request(
         self,
@@ -121,8 +151,8 @@ class Cluster(Facade[cluster.Cluster]):
         return Stream(self._portal, far)
 
     api = adapt_method(cluster.Cluster.api, Resource)
-    forward_tcp = adapt_method(cluster.Cluster.forward_tcp, enter)
-    forward_http = adapt_method(cluster.Cluster.forward_http, enter)
+    forward_tcp = keep_method(cluster.Cluster.forward_tcp, _open_port)
+    forward_http = keep_method(cluster.Cluster.forward_http, _open_port)
 
 
 @contextmanager
@@ -170,7 +200,7 @@ class Stream(Facade[PortalStream]):
 
     def close(self) -> None:
         """Close, once what was sent has been delivered."""
-        if not self._inner.closed:
+        if not (self._inner.closed or self._portal.is_inherited):
             run(self._portal, self._inner.aclose)
 
     def __iter__(self) -> Self:

@@ -18,7 +18,6 @@ from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.process import interrupt_on_sigterm
-from forward.cluster import open_cluster
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target
@@ -73,7 +72,7 @@ def request(cluster: ClusterSpec, path: str | None, data: str | None, **flags: A
         target = _parse_target(cluster, flags)
         limits = {key: flags[key] or None for key in ("timeout", "body_timeout") if flags[key] is not None}
         call = prepare(method, target, path, content, headers=headers, **limits)
-        connected = stack.enter_context(sync.open_cluster(open_cluster(cluster)))
+        connected = stack.enter_context(sync.open_cluster(cluster))
         response = stack.enter_context(sync.stream_call(connected, call, content))
         if flags["include"]:
             _print([_format_head(response)])

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 
-from forward.model.errors import ForwardError
+from forward.model.errors import ForwardError, copy_error
 from forward.net.sockets import SocketStream
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -29,6 +29,8 @@ class Stats:
         """By `ForwardError.reason`."""
         self.last_error: str | None = None
         self.last_error_at: float | None = None
+        self.latest_connection_error: ForwardError | None = None
+        """The last error, until another client connects."""
         self.connect_seconds = Histogram()
         self.requests: Counter[tuple[str, int]] = Counter()
         """By method, of which there are few, and status."""
@@ -52,6 +54,7 @@ class Stats:
 
     def opened(self, client: SocketStream) -> None:
         self.connections += 1
+        self.latest_connection_error = None
         self._clients.add(client)
 
     def closed(self, client: SocketStream) -> None:
@@ -62,3 +65,4 @@ class Stats:
     def failed(self, error: ForwardError) -> None:
         self.errors[error.reason] += 1
         self.last_error, self.last_error_at = str(error), time.time()
+        self.latest_connection_error = copy_error(error)  # the original's traceback holds buffers

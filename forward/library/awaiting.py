@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from typing import TypeVar
 
 from forward.calls.call import Call
+from forward.library.kept import Kept
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Portal
 from forward.model.errors import ConfigError, Cut
 
@@ -42,19 +43,21 @@ class _Bell:
             raise cancelled
 
 
-@asynccontextmanager
-async def open_portal() -> AsyncIterator[Portal]:
-    bell = _Bell()
-    portal = Portal(bell.ring)
-    portal.thread.start()
+async def open_kept(kept: Kept[T]) -> None:
     try:
-        yield portal
-    finally:
-        portal.stop()
-        try:
-            await bell.outlast(lambda: portal.ended)
-        finally:
-            portal.thread.join()  # it has nothing left to do
+        if not kept.owner:
+            kept.portal.thread.start()
+        await run(kept.portal, kept.open)
+    except BaseException:
+        await close_kept(kept, abort=True)
+        raise
+
+
+async def close_kept(kept: Kept[T], *, abort: bool = False) -> None:
+    if kept.closes_unattended():
+        return
+    with kept.closing():
+        await run(kept.portal, kept.abort if abort else kept.close)
 
 
 async def run(
@@ -81,7 +84,7 @@ async def enter(portal: Portal, manager: AbstractAsyncContextManager[T]) -> Asyn
     try:
         await bell.until(lambda: job.ready)
         yield job.result()
-        portal.soon(job.leave)
+        portal.leave(job)
         await bell.until(lambda: job.ended)
     except BaseException:
         portal.cancel(job)

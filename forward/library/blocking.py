@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from forward.calls.call import Call
+from forward.library.kept import Kept
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Job, Portal
 from forward.model.errors import ConfigError
 
@@ -19,16 +20,21 @@ Inbox = SimpleQueue[Callable[[], None] | None]
 _FILE_CHUNK = 256 * 1024
 
 
-@contextmanager
-def open_portal() -> Iterator[Portal]:
-    portal = Portal(lambda: None)
+def open_kept(kept: Kept[T]) -> None:
     try:
-        portal.thread.start()
-        yield portal
-    finally:
-        portal.stop()
-        if portal.thread.is_alive():
-            portal.thread.join()
+        if not kept.owner:
+            kept.portal.thread.start()
+        run(kept.portal, kept.open)
+    except BaseException:
+        close_kept(kept, abort=True)
+        raise
+
+
+def close_kept(kept: Kept[T], *, abort: bool = False) -> None:
+    if kept.closes_unattended():
+        return
+    with kept.closing():
+        run(kept.portal, kept.abort if abort else kept.close)
 
 
 def run(
@@ -62,7 +68,7 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
         portal.start(job)
         _wait_ready(job, inbox)
         yield job.result()
-        portal.soon(job.leave)
+        portal.leave(job)
         _wait_ended(job, ending)
     except GeneratorExit:
         portal.cancel(job)  # the garbage collector may be running in the very thread that we would wait for

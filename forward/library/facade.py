@@ -1,10 +1,14 @@
 """Lends the trio library's signatures to the blocking and asyncio styles, so that each is written once."""
 
 from collections.abc import Callable
-from functools import wraps
+from contextlib import AbstractAsyncContextManager as Block
+from functools import partial, wraps
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
+from forward.library.kept import Kept
+from forward.library.local_port import LocalPort, ServedPort
 from forward.library.portal import Portal
+from forward.model.errors import ForwardError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,13 +23,43 @@ class Facade(Generic[Inner]):
         self._portal, self._inner = portal, inner
 
 
-def adapt_function(function: Callable[P, T], convert: Callable[[T], U]) -> Callable[P, U]:
-    """`function`, with its result passed through `convert`, whose docstring it takes."""
+class KeptFacade(Facade[Inner]):
+    """Stands for what an open block has yielded."""
+
+    def __init__(self, kept: Kept[Inner]) -> None:
+        super().__init__(kept.portal, kept.value)
+        self._kept = kept
+
+
+class KeptPort(KeptFacade[LocalPort], ServedPort):
+    def __init__(self, kept: Kept[LocalPort]) -> None:
+        KeptFacade.__init__(self, kept)
+        ServedPort.__init__(self, kept.value.host, kept.value.port, self._read_error)
+
+    def _read_error(self) -> ForwardError | None:
+        self._portal.catch_up()  # the step that resets a client also notes why
+        return self._inner.last_error
+
+
+def keep_cluster(function: Callable[P, Block[T]], convert: Callable[[Kept[T]], U]) -> Callable[P, U]:
+    """`connect`, whose block `convert` opens in a new portal. The result has the docstring of `convert`."""
 
     @wraps(function, assigned=("__name__", "__qualname__"))
     @wraps(convert, assigned=("__module__", "__doc__"))
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> U:
-        return convert(function(*args, **kwargs))
+        return convert(Kept(Portal(), partial(function, *args, **kwargs)))
+
+    return wrapper
+
+
+def keep_method(
+    method: Callable[Concatenate[Inner, P], Block[T]], convert: Callable[[Kept[T]], U]
+) -> Callable[Concatenate[KeptFacade[Inner], P], U]:
+    """A method of the cluster that returns a block, which `convert` opens. The cluster's end closes it."""
+
+    @wraps(method, assigned=("__name__", "__doc__"))
+    def wrapper(self: KeptFacade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return convert(Kept(self._portal, partial(method, self._inner, *args, **kwargs), self._kept))
 
     return wrapper
 

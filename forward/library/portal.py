@@ -1,6 +1,5 @@
 """A trio loop in a thread, and jobs for it from any other thread. `blocking` and `awaiting` wait for them."""
 
-import atexit
 import math
 import os
 import socket
@@ -18,9 +17,6 @@ from forward.model.errors import ConfigError
 
 T = TypeVar("T")
 Notify = Callable[[], object]
-
-# How long the interpreter's exit waits for a cluster that was left open.
-EXIT_SECONDS = 2
 
 
 class Job(Generic[T]):
@@ -105,11 +101,9 @@ class BlockJob(Job[T]):
 
 
 class Portal:
-    def __init__(self, notify: Notify) -> None:
-        """`notify` is called once it has `ended`."""
-        self.ended = False
+    def __init__(self) -> None:
+        self._ended = False
         self.thread = threading.Thread(target=self._run, name="forward", daemon=True)
-        self._notify = notify
         self._process = os.getpid()
         self._lock = threading.RLock()  # a signal handler or a finalizer may call in
         self._early: list[Callable[[], object]] = []
@@ -119,26 +113,43 @@ class Portal:
         self._stopped = trio.Event()
         self._crash: BaseException | None = None
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that has the thread."""
+        return os.getpid() != self._process
+
     def soon(self, function: Callable[[], object]) -> bool:
-        """Run it in the trio thread, after all that came before. False if that has ended."""
-        if os.getpid() != self._process:
-            raise ConfigError("a cluster cannot be used after a fork; connect again in the new process")
+        """Run it in the trio thread, after all that came before. False if this process has no such thread."""
+        if self.is_inherited:
+            return False
         with self._lock:
             if self._token is None:
                 self._early.append(function)
-                return not self.ended
+                return not self._ended
         try:
             self._token.run_sync_soon(function)
         except trio.RunFinishedError:
             return False
         return True
 
+    def catch_up(self) -> None:
+        """Block until the trio thread has finished the step that it is in, which is brief."""
+        done = threading.Event()
+        if threading.current_thread() is not self.thread and self.soon(done.set):
+            done.wait()
+
     def start(self, job: Job[Any]) -> None:
+        if self.is_inherited:
+            raise ConfigError("a cluster cannot be used after a fork; connect again in the new process")
         if not self.soon(partial(self._spawn, job)):
             job._end(self._crash)
 
     def cancel(self, job: Job[Any]) -> None:
         if not self.soon(job.cancel) and not job.ended:
+            job._end()
+
+    def leave(self, job: BlockJob[Any]) -> None:
+        if not self.soon(job.leave) and not job.ended:
             job._end()
 
     def stop(self) -> None:
@@ -169,24 +180,15 @@ class Portal:
             job._scope.cancel()
         self._stopped.set()
 
-    def _stop_at_exit(self) -> None:
-        """The thread would die with no goodbye, and a relay would hold its connections open for minutes."""
-        if os.getpid() == self._process:
-            self.stop()
-            self.thread.join(EXIT_SECONDS)
-
     def _run(self) -> None:
-        atexit.register(self._stop_at_exit)
         try:
             trio.run(self._serve)
         except BaseException as error:  # out of descriptors, most likely
             self._crash = error
-        atexit.unregister(self._stop_at_exit)
         with self._lock:
-            self.ended = True
+            self._ended = True
             for function in self._early:
                 function()
-        self._notify()
 
     async def _serve(self) -> None:
         trio.socket.set_custom_hostname_resolver(_ThreadedDns())

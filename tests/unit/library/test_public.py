@@ -75,7 +75,7 @@ def test_every_signature_that_the_manual_shows_still_takes_what_it_took():
 
 def test_three_styles_have_the_same_methods():
     lines = [line.removeprefix("async ") for line in public_lines()]
-    shared = r"(?:connect|Cluster|Resource|StreamResponse)\b.*"
+    shared = r"(?:connect|Cluster(?!\.a?close)|Resource|StreamResponse)\b.*"
     trio, sync, aio = (
         sorted(match[1] for line in lines if (match := re.fullmatch(f"{prefix}({shared})", line)))
         for prefix in ("", r"sync\.", r"aio\.")
@@ -127,6 +127,8 @@ async def use(chunks: AsyncIterator[bytes]) -> None:
             async for event in events:
                 assert_type(event, forward.Event)
         httpx.AsyncClient(transport=forward.httpx.AsyncTransport(cluster))
+        kept = await cluster.forward_tcp(web)  # KEPT
+        await kept.aclose()  # KEPT
         # Strict mode reports an ignore that is not needed, so these must be errors.
         await cluster.request("GET", web, timout=1)  # type: ignore[call-arg]
         forward.conect()  # type: ignore[attr-defined]
@@ -134,8 +136,10 @@ async def use(chunks: AsyncIterator[bytes]) -> None:
 
 
 def test_programs_in_all_three_styles_and_the_examples_pass_strict_mypy(tmp_path):
-    blocking = re.sub(r"async |await |Async(?=Iterator\[|Client|Transport)", "", PROGRAM)
-    (tmp_path / "under_trio.py").write_text(PROGRAM.replace("STYLE.", ""))
+    blocking = re.sub(r"async |await |Async(?=Iterator\[|Client|Transport)", "", PROGRAM).replace(
+        "aclose", "close"
+    )
+    (tmp_path / "under_trio.py").write_text(re.sub(r"STYLE\.|.*# KEPT", "", PROGRAM))
     (tmp_path / "under_asyncio.py").write_text(PROGRAM.replace("STYLE", "aio"))
     (tmp_path / "blocking.py").write_text(blocking.replace("STYLE", "sync"))
     for example in filter(Path.is_file, (ROOT / "docs/examples").iterdir()):

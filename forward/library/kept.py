@@ -1,0 +1,135 @@
+"""Blocks that stay open between two calls, so that a cluster or a port can be kept and closed like a file."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from forward.calls.lifetime import ended
+from forward.library.portal import CallJob, Portal
+from forward.model.errors import ConfigError
+
+T = TypeVar("T")
+
+# The open clusters, with their portals. Only `close` and the interpreter's exit end one, never the collector.
+_clusters: set["Kept[Any]"] = set()
+
+
+class Kept(Generic[T]):
+    """An `async with` block that a job of the portal holds open.
+
+    A cluster's block has no `owner`. It closes the blocks that it owns before it ends, and then its portal.
+    """
+
+    value: T
+
+    def __init__(
+        self,
+        portal: Portal,
+        make_block: Callable[[], AbstractAsyncContextManager[T]],
+        owner: "Kept[Any] | None" = None,
+    ) -> None:
+        self.portal, self.owner = portal, owner
+        self._make_block = make_block
+        self._job = CallJob(self._on_end, self._hold, None)
+        self._owned: set[Kept[Any]] = set()
+        self._settled, self._leaving, self._ended = trio.Event(), trio.Event(), trio.Event()
+
+    def closes_unattended(self) -> bool:
+        """For a caller that is about to wait for `close`. True if it must not, since nobody would wake it."""
+        if self.portal.is_inherited or sys.is_finalizing() or not self.portal.thread.is_alive():
+            return True
+        if threading.current_thread() is not self.portal.thread:
+            return False
+        self.portal.soon(self._leaving.set)  # the collector is running a program's `__del__` in that thread
+        return True
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Around a caller's wait for `close` or `abort`. After a cluster's, its thread has ended too."""
+        try:
+            yield
+        except ConfigError:
+            if not self._job.ended:  # else another caller has closed the cluster first
+                raise
+        finally:
+            if not self.owner:
+                self.portal.stop()
+                self.portal.thread.join()
+
+    async def open(self) -> None:
+        """Enter the block. A caller who gives up on this must still call `abort`."""
+        if self.owner and self.owner._leaving.is_set():
+            raise ended()
+        self._siblings.add(self)
+        self.portal.start(self._job)
+        await self._settled.wait()
+        if self._job.ended:
+            self._job.check()
+            raise ended()
+
+    async def close(self) -> None:
+        """Leave the block in good order. Cancelling this aborts it."""
+        self._leaving.set()
+        try:
+            await self._ended.wait()
+        finally:
+            await self.abort()
+        self._job.check()
+
+    async def abort(self) -> None:
+        """Cancel the block, and wait for its end."""
+        if not self._job.ended:
+            self._job.cancel()
+        with trio.CancelScope(shield=True):
+            await self._ended.wait()
+
+    @property
+    def _siblings(self) -> set["Kept[Any]"]:
+        return self.owner._owned if self.owner else _clusters
+
+    async def _hold(self) -> None:
+        async with self._make_block() as self.value:
+            self._settled.set()
+            try:
+                await self._leaving.wait()
+                for each in self._owned:
+                    each._leaving.set()
+                for each in list(self._owned):
+                    if each._settled.is_set():  # one that is still opening has nothing to deliver
+                        await each._ended.wait()
+            finally:
+                self._leaving.set()
+                for each in list(self._owned):
+                    await each.abort()
+
+    def _on_end(self) -> None:
+        self._siblings.discard(self)
+        self._settled.set()
+        self._ended.set()
+        if not self.owner:
+            self.portal.stop()
+
+
+def is_interruption(kind: type[BaseException] | None) -> bool:
+    """Whether a block that ends with this must end at once, as for Ctrl-C, and not deliver its uploads."""
+    return kind is not None and not issubclass(kind, Exception | SystemExit)
+
+
+@atexit.register
+def _close_clusters() -> None:
+    """The portals' threads are daemons. They would die with uploads on the way, and no goodbye to a relay."""
+    clusters = list(_clusters)
+    for kept in clusters:
+        kept.portal.soon(kept._leaving.set)
+    for kept in clusters:
+        kept.portal.thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_clusters.clear)

@@ -1,0 +1,74 @@
+"""A local port that leads to a target, and how this process serves one."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from forward.calls.lifetime import Lifetime
+from forward.engine import Engine
+from forward.model.errors import ForwardError
+from forward.model.spec import ForwardSpec, Shutdown
+from forward.model.target import join_host_port
+
+
+@dataclass(frozen=True)
+class LocalPort:
+    """Where a forward listens."""
+
+    host: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{join_host_port(self.host, self.port)}"
+
+    @property
+    def last_error(self) -> ForwardError | None:
+        """Why its latest connection failed, or None. The client itself sees only a reset, or a 502."""
+        return None
+
+
+class ServedPort(LocalPort):
+    """A `LocalPort` that knows its forward. A pickled copy is just the address."""
+
+    def __init__(self, host: str, port: int, get_error: Callable[[], ForwardError | None]) -> None:
+        LocalPort.__init__(self, host, port)
+        self._get_error = get_error
+
+    @property
+    def last_error(self) -> ForwardError | None:
+        return self._get_error()
+
+    def __repr__(self) -> str:
+        return repr(LocalPort(self.host, self.port))
+
+    def __reduce__(self) -> tuple[type[LocalPort], tuple[str, int]]:
+        return LocalPort, (self.host, self.port)
+
+
+@asynccontextmanager
+async def serve_here(engine: Engine, lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator[LocalPort]:
+    """Entered once the port works. Its end waits for finished uploads, unless it is interrupted."""
+    assert spec.target
+    with lifetime.scope():
+        lifetime.dialer(spec.target)  # refuses a wrong target before a port is bound
+        forward = await engine.add(spec)
+
+    async def deliver() -> None:
+        engine.remove(spec.name, Shutdown.drain).cut_connected()
+        await forward.ended.wait()
+
+    try:
+        with lifetime.scope():
+            await lifetime.dialer(spec.target).wait_ready(spec.timeouts.connect, http=spec.protocol == "http")
+        listener, stats = forward.listener, forward.stats
+        try:
+            yield ServedPort(listener.hosts[0], listener.port, lambda: stats.latest_connection_error)
+        except (Exception, SystemExit):
+            await deliver()
+            raise
+        await deliver()
+    finally:
+        if spec.name in engine.forwards:
+            engine.remove(spec.name, 0)
+        forward.stop(0)
