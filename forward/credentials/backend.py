@@ -3,30 +3,20 @@
 import logging
 import re
 import ssl
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-from forward.credentials.certificates import Certificates, load_client_certificate
+from forward.credentials.certificates import Certificates, load_certificate
 from forward.credentials.entry import Files
+from forward.credentials.rotation import Gone, LastGood, pointing_to, read_credential
 from forward.model.arguments import FilePath
-from forward.model.errors import ConfigError, Forbidden, ForwardError, NotFound, Unauthorized, copy_error
+from forward.model.errors import ConfigError, ForwardError, copy_error
 from forward.model.plan import is_verified
 from forward.model.target import Target
 from forward.model.tls import SECRET_KEYS, Tls
 from forward.net.tls import client_context
 
 log = logging.getLogger("forward")
-
-T = TypeVar("T")
-
-GRACE_SECONDS = 30
-"""How long credentials stay in use once their source is gone, which leaves time to create it again."""
-
-
-class _Gone(ConfigError):
-    """A file cannot be opened, or a Secret holds nothing of use."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,8 +36,8 @@ class BackendLoader:
     def __init__(self, target: Target) -> None:
         self._target, self._tls = target, target.tls or Tls()
         self._files = Files()
-        self._contexts = _LastGood[tuple[Certificates, ssl.SSLContext]](f"certificates for {target}")
-        self._tokens = _LastGood[bytes](f"token for {target}")
+        self._contexts = LastGood[tuple[Certificates, ssl.SSLContext]](f"certificates for {target}")
+        self._tokens = LastGood[bytes](f"token for {target}")
 
     def load(self, secret: Mapping[str, str] | ForwardError) -> BackendAccess:
         """`secret` holds those of `SECRET_KEYS` that the target's Secret has, or says why it has none."""
@@ -67,12 +57,12 @@ class BackendLoader:
             return last
         tls, in_secret = self._tls, f"the Secret {self._tls.secret}"
         in_ca = in_secret if tls.ca is None else "ca, which takes PEM (a path goes in ca_file)"
-        with _pointing_to(tls.ca_file or in_ca):
+        with pointing_to(tls.ca_file or in_ca):
             context = client_context(certificates.ca, verify=certificates.verify)
         if certificates.certificate and certificates.key:
             given = [tls.cert_file or (tls.cert and "cert"), tls.key_file or (tls.key and "key")]
-            with _pointing_to(" and ".join(str(each) for each in given if each) or in_secret):
-                load_client_certificate(context, certificates.certificate, certificates.key)
+            with pointing_to(" and ".join(str(each) for each in given if each) or in_secret):
+                load_certificate(context, certificates.certificate, certificates.key)
         if last:
             log.info("%s: new certificates are in use", self._target)
         return certificates, context
@@ -80,7 +70,7 @@ class BackendLoader:
     def _certificates(self, secret: Mapping[str, str]) -> Certificates:
         tls = self._tls
         if tls.secret and not secret:
-            raise _Gone(f"the Secret {tls.secret} has none of {', '.join(SECRET_KEYS)}")
+            raise Gone(f"the Secret {tls.secret} has none of {', '.join(SECRET_KEYS)}")
         ca = self._read(tls.ca_file, tls.ca)
         certificate, key = self._read(tls.cert_file, tls.cert), self._read(tls.key_file, tls.key)
         if certificate is None:
@@ -101,47 +91,4 @@ class BackendLoader:
         return f"Bearer {token}".encode()
 
     def _read(self, path: FilePath | None, otherwise: str | None) -> str | None:
-        if path is None:
-            return otherwise
-        try:
-            text = self._files.read(str(path))
-        except ConfigError as error:
-            if isinstance(error.__cause__, OSError):
-                raise _Gone(error.fact) from None
-            raise
-        if not text.strip():
-            raise ConfigError(f"{path} is empty")
-        return text
-
-
-@contextmanager
-def _pointing_to(source: object) -> Iterator[None]:
-    try:
-        yield
-    except ForwardError as error:
-        raise copy_error(error, cure=f"check {source}") from None
-
-
-class _LastGood(Generic[T]):
-    """Files may be caught mid-change, as when a certificate is written a moment before its key."""
-
-    def __init__(self, what: str) -> None:
-        self.value: T | None = None
-        self.loss: ForwardError | None = None
-        """Set when the value's source goes. Only a good load clears it, so a broken replacement does not."""
-        self._what = what
-        self._problem: str | None = None
-
-    def update(self, load: Callable[[], T]) -> T:
-        try:
-            self.value, self.loss, self._problem = load(), None, None
-        except ForwardError as error:
-            if self.value is None:
-                raise
-            if isinstance(error, _Gone | Forbidden | NotFound | Unauthorized):
-                self.loss = copy_error(error)
-            if str(error) != self._problem:
-                self._problem = str(error)
-                limit = f", for {GRACE_SECONDS} s at most" if self.loss else ""
-                log.warning("keeping the last good %s%s: %s", self._what, limit, error)
-        return self.value
+        return otherwise if path is None else read_credential(self._files, path)

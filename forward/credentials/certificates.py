@@ -11,7 +11,7 @@ from forward.model.errors import ConfigError, TlsError
 from forward.net import pem
 from forward.net.tls import UNFIT_CLIENT, client_context
 
-_NOT_PEM = "the client certificate or its key is not valid PEM"
+_NOT_PEM = "the {} certificate or its key is not valid PEM"
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,29 +27,30 @@ class Certificates:
         except TlsError as error:
             raise ConfigError(f"{error}; check certificate-authority") from None
         if self.certificate and self.key:
-            load_client_certificate(context, self.certificate, self.key)
+            load_certificate(context, self.certificate, self.key)
         return context
 
 
-def load_client_certificate(context: ssl.SSLContext, certificate: str, key: str) -> None:
+def load_certificate(context: ssl.SSLContext, certificate: str, key: str, side: str = "client") -> None:
+    """`side` is whose certificate it is, for the errors."""
     keys = pem.read_blocks(key, "(RSA |EC )?PRIVATE KEY")
     if not keys and "ENCRYPTED" in key:
-        raise ConfigError("the client key is encrypted; save it without a passphrase")
+        raise ConfigError(f"the {side} key is encrypted; save it without a passphrase")
     blocks = pem.read_blocks(certificate, "(X509 |TRUSTED )?CERTIFICATE")
     if blocks and pem.is_cut_off(certificate):
-        raise ConfigError("the client certificate's chain is cut off")
+        raise ConfigError(f"the {side} certificate's chain is cut off")
     chain = "".join(pem.write_block(der, "CERTIFICATE") for der in blocks)
     if not (chain and keys):
-        raise ConfigError(_NOT_PEM)
+        raise ConfigError(_NOT_PEM.format(side))
     try:
         with memory_file(chain) as chain_path, memory_file(pem.write_key(keys[0])) as key_path:
             context.load_cert_chain(chain_path, key_path)
     except ssl.SSLError as error:
-        raise ConfigError(_explain(error, chain)) from None
+        raise ConfigError(_explain(error, chain, side)) from None
     except OSError as error:
         if error.errno == errno.ESPIPE:  # OpenSSL's harmless seek on a pipe hides the real error from Python
-            raise ConfigError("the client key is not valid, or does not belong to the certificate") from None
-        raise ConfigError(f"cannot load the client certificate from /dev/fd: {error.strerror}") from None
+            raise ConfigError(f"the {side} key is not valid, or does not belong to the certificate") from None
+        raise ConfigError(f"cannot load the {side} certificate from /dev/fd: {error.strerror}") from None
 
 
 @contextmanager
@@ -69,11 +70,11 @@ def memory_file(text: str) -> Iterator[str]:
         os.close(reader)
 
 
-def _explain(error: ssl.SSLError, chain: str) -> str:
+def _explain(error: ssl.SSLError, chain: str, side: str) -> str:
     if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-        return "the client key does not belong to the client certificate"
+        return f"the {side} key does not belong to the {side} certificate"
     if not (fault := UNFIT_CLIENT.get(error.reason)):
-        return _NOT_PEM
+        return _NOT_PEM.format(side)
     pem.trust(authorities := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), chain)
     weak = pem.weak_authorities(authorities)
-    return f"{fault}{weak and f' ({weak})'}; have that certificate replaced"
+    return f"{fault.replace('client', side)}{weak and f' ({weak})'}; have that certificate replaced"

@@ -1,12 +1,15 @@
-"""Keeps a target's `BackendAccess` current: one load at a time, in a thread, for all who wait."""
+"""Keeps a backend's or a listener's credentials current: one load at a time, in a thread, for all who wait."""
 
 import math
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
 
 import trio
 
 from forward.concurrency.threads import SharedJob
-from forward.credentials.backend import GRACE_SECONDS, BackendAccess, BackendLoader
+from forward.credentials.backend import BackendAccess, BackendLoader
 from forward.credentials.cache import RECHECK
+from forward.credentials.rotation import GRACE_SECONDS
 from forward.kube.secrets import Content, Secret, Secrets
 from forward.model.errors import ForwardError, Timeout, as_forward_error, copy_error
 from forward.model.target import Target
@@ -18,18 +21,34 @@ THREAD_SECONDS = 1
 _NO_SECRET: Content = {}
 
 
-class BackendCredentials:
+class _Loaded(Protocol):
+    @property
+    def loss(self) -> ForwardError | None: ...
+
+
+T = TypeVar("T", bound=_Loaded)
+
+
+class FollowedCredentials(Generic[T]):
     """Loads nothing before its first use. Its owner calls `tick` every second, and `close`."""
 
-    def __init__(self, target: Target, secrets: Secrets) -> None:
-        self._target, self._secrets = target, secrets
-        self._tls = tls = target.tls or Tls()
-        self._has_files = any((tls.ca_file, tls.cert_file, tls.key_file, target.token_file))
-        self._loader = BackendLoader(target)
-        self._loading = SharedJob("forward backend credentials")
+    def __init__(
+        self,
+        owner: object,
+        load: Callable[[Content], T],
+        secrets: Secrets,
+        *,
+        secret: str | None,
+        namespace: str | None = None,
+        has_files: bool,
+    ) -> None:
+        """`load` runs in a thread, and is given the content of the Secret that `secret` names."""
+        self._owner, self._load, self._secrets = owner, load, secrets
+        self._secret_name, self._namespace, self._has_files = secret, namespace, has_files
+        self._loading = SharedJob("forward certificates")
         self._secret: Secret | None = None
         self._loaded_from: Content | None = None
-        self._result: BackendAccess | ForwardError | None = None
+        self._result: T | ForwardError | None = None
         self._good_until = self._overdue_at = -math.inf
         self._revoked_at = math.inf
         self._is_closed = False
@@ -37,7 +56,7 @@ class BackendCredentials:
     @property
     def problem(self) -> ForwardError | None:
         """Why there are none: they have never loaded, or their source has been gone for too long."""
-        if not isinstance(self._result, BackendAccess):
+        if self._result is None or isinstance(self._result, ForwardError):
             return self._result
         loss = self._result.loss
         return loss if loss and trio.current_time() >= self._revoked_at else None
@@ -46,10 +65,10 @@ class BackendCredentials:
     def is_usable(self) -> bool:
         return self._result is not None and self.problem is None
 
-    async def current(self, timeout: float) -> BackendAccess:
+    async def current(self, timeout: float) -> T:
         """Not a checkpoint while the answer is at hand."""
         self.prepare()
-        if not isinstance(self._result, BackendAccess):
+        if self._result is None or isinstance(self._result, ForwardError):
             with trio.move_on_after(timeout or math.inf):
                 if self._secret and self._secret.content is None:
                     await self._secret.settled.wait()
@@ -61,20 +80,20 @@ class BackendCredentials:
                 await self._loading.wait()
         if problem := self.problem:
             raise copy_error(problem)
-        if not isinstance(self._result, BackendAccess):
-            raise Timeout(f"the credentials for {self._target} could not be read within {timeout:g} s")
+        if self._result is None or isinstance(self._result, ForwardError):
+            raise Timeout(f"the credentials for {self._owner} could not be read within {timeout:g} s")
         return self._result
 
     def prepare(self) -> None:
         """Begin a load if one is due."""
         if self._is_closed or self._loading.is_running:
             return
-        if self._tls.secret and self._secret is None:
-            self._secret = self._secrets.hold(self._target.namespace, self._tls.secret)
+        if self._secret_name and self._secret is None:
+            self._secret = self._secrets.hold(self._namespace, self._secret_name)
         now, content = trio.current_time(), self._secret.content if self._secret else _NO_SECRET
         if content is not None and (now >= self._good_until or content is not self._loaded_from):
             self._loaded_from, self._overdue_at = content, now + RECHECK
-            self._loading.start(lambda: self._loader.load(content), self._take)
+            self._loading.start(lambda: self._load(content), self._take)
             self._secrets.nursery.start_soon(self._outlast_thread)
 
     def tick(self) -> None:
@@ -88,10 +107,10 @@ class BackendCredentials:
             self._secrets.release(self._secret)
             self._secret = None
 
-    def _take(self, result: BackendAccess | BaseException) -> None:
+    def _take(self, result: T | BaseException) -> None:
         now = trio.current_time()
         self._good_until = now + RECHECK
-        if not isinstance(result, BackendAccess):
+        if isinstance(result, BaseException):
             self._result = as_forward_error(result)
             return
         self._result = result
@@ -102,3 +121,13 @@ class BackendCredentials:
     async def _outlast_thread(self) -> None:
         with trio.move_on_after(THREAD_SECONDS, shield=True):
             await self._loading.wait()
+
+
+class BackendCredentials(FollowedCredentials[BackendAccess]):
+    def __init__(self, target: Target, secrets: Secrets) -> None:
+        tls = target.tls or Tls()
+        has_files = any((tls.ca_file, tls.cert_file, tls.key_file, target.token_file))
+        load = BackendLoader(target).load
+        super().__init__(
+            target, load, secrets, secret=tls.secret, namespace=target.namespace, has_files=has_files
+        )
