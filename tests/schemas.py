@@ -10,6 +10,7 @@ from forward.model.spec import SIZE
 ROOT = Path(__file__).parents[1]
 
 TEXT, FLAG, MAP = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
+UNSET_OR_FLAG = {"type": ["boolean", "null"]}
 COUNT = {"type": "integer", "minimum": 0}
 TEXTS, MAPS = {"type": "array", "items": TEXT}, {"type": "array", "items": MAP}
 LABELS = {"type": "object", "additionalProperties": TEXT}
@@ -142,12 +143,20 @@ def values_schema():
             enabled=FLAG, minReplicas=COUNT, maxReplicas=COUNT, targetCPUUtilizationPercentage=COUNT
         ),
         podDisruptionBudget=section(enabled=FLAG, maxUnavailable={"type": ["integer", "string"]}),
-        service=section(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=LABELS),
+        strategy=section(type=one_of("RollingUpdate", "Recreate"), rollingUpdate=MAP),
+        service=section(
+            type=one_of("ClusterIP", "NodePort", "LoadBalancer"),
+            annotations=LABELS,
+            loadBalancerSourceRanges=TEXTS,
+        ),
+        httpRoute=section(
+            parentRefs={"type": "array", "items": MAP | {"required": ["name"]}}, annotations=MAP
+        ),
         ingress=section(enabled=FLAG, service=TEXT, className=TEXT, secretName=TEXT, annotations=MAP),
-        networkPolicy=section(enabled={"type": ["boolean", "null"]}, **{"from": peers}, metricsFrom=peers),
+        networkPolicy=section(enabled=UNSET_OR_FLAG, **{"from": peers}, metricsFrom=peers),
         serviceMonitor=section(enabled=FLAG, interval=TEXT, labels=LABELS),
         prometheusRule=section(enabled=FLAG, selector=TEXT, labels=LABELS),
-        test=section(path=TEXT | {"pattern": "^/"}),
+        test=section(enabled=UNSET_OR_FLAG, path=TEXT | {"pattern": "^/"}),
         resources=section(requests=MAP, limits=MAP, claims=MAPS),
         securityContext=MAP,
         podSecurityContext=MAP,
@@ -162,15 +171,18 @@ def values_schema():
         priorityClassName=TEXT,
         extraArgs=TEXTS,
         extraEnv=MAPS,
+        extraInitContainers=MAPS,
         extraVolumes=MAPS,
         extraVolumeMounts=MAPS,
         # Helm passes these two to a dependency.
         enabled=FLAG,
         **{"global": MAP},
     )
-    definitions = {title: config[title] for title in ("Forward", "Route", "Target", "Timeouts", "Tls")}
+    titles = ("Forward", "ListenerTls", "Route", "Target", "Timeouts", "Tls")
+    definitions = {title: config[title] for title in titles}
     definitions["Forward"]["required"].remove("name")  # in a map, its key
-    definitions["Tls"]["properties"]["secret"]["pattern"] += r"|\{\{"  # or a template
+    for title in ("Tls", "ListenerTls"):
+        definitions[title]["properties"]["secret"]["pattern"] += r"|\{\{"  # or a template
     definitions["KnownForward"] = forward
     return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "$defs": definitions}
 
@@ -191,7 +203,10 @@ def relay_values_schema():
         users={"type": "array", "items": subject},
         resumeTimeout=shared["shutdown"]["properties"]["drain"],
         drainSeconds=COUNT,
-        test=section(destinations={"type": "array", "items": TEXT | {"pattern": rf"^{host}:[0-9]{{1,5}}$"}}),
+        test=section(
+            enabled=UNSET_OR_FLAG,
+            destinations={"type": "array", "items": TEXT | {"pattern": rf"^{host}:[0-9]{{1,5}}$"}},
+        ),
         commonAnnotations=LABELS,
         hostAliases=MAPS,
         dnsConfig=MAP,

@@ -15,6 +15,7 @@ from forward.engine import Engine
 from forward.forwarders.gateway.policy import gateway_transports
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from forward.model.tls import ListenerTls
 from forward.model.words import suggestion
 
 
@@ -33,7 +34,14 @@ from forward.model.words import suggestion
     help="A kubeconfig context that X-Cluster-ID may name.",
 )
 @click.option("--allow-nodes", is_flag=True, help="Also reach nodes and hostNetwork pods.")
-@click.option("--token-file", type=click.Path(), help="What clients must send. Required off loopback.")
+@click.option("--token-file", type=click.Path(), help="What clients must send.")
+@click.option("--tls-cert", type=click.Path(), help="Speak TLS, with this certificate.")
+@click.option("--tls-key", type=click.Path(), help="That certificate's key.")
+@click.option(
+    "--tls-client-ca",
+    type=click.Path(),
+    help="Clients need a certificate from this authority. Off loopback, give this or --token-file.",
+)
 @options.transport_option(gateway_transports())
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @options.duration_option("--connect-timeout", Timeouts.connect, "Each request's wait for a ready pod.")
@@ -55,6 +63,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
     spec = ForwardSpec(
         "gateway",
         listen=Listen.parse(flags["listen"]),
+        tls=_listener_tls(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"]),
         protocol="gateway",
         timeouts=Timeouts(connect=flags["connect_timeout"]),
         domains={None: cluster.cluster_domain},
@@ -71,6 +80,14 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
     clusters = {None: cluster, **{name: _other_context(cluster, name) for name in flags["allow_context"]}}
     command = click.get_current_context().meta["command"]
     sys.exit(run_server(serve_forwards, clusters, partial(_start, spec), command))
+
+
+def _listener_tls(cert: str | None, key: str | None, client_ca: str | None) -> ListenerTls | None:
+    if cert is None and key is None and client_ca is None:
+        return None
+    if not cert:
+        raise click.UsageError("for TLS the gateway needs its own certificate; give --tls-cert and --tls-key")
+    return ListenerTls(cert_file=cert, key_file=key, client_ca_file=client_ca)
 
 
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:

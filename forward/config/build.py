@@ -15,7 +15,7 @@ from forward.model.arguments import check_path
 from forward.model.names import spellings
 from forward.model.plan import TRANSPORTS
 from forward.model.target import Target
-from forward.model.tls import Tls
+from forward.model.tls import ListenerTls, Tls
 from forward.model.words import suggestion
 
 
@@ -74,6 +74,7 @@ class Builder:
         return spec.ForwardSpec(
             forward.name,
             listen=listen,
+            tls=self._listener_tls(forward.tls, at / "tls") if forward.tls else None,
             protocol=forward.protocol,
             target=self._own_target(forward, domain, at / "target"),
             routes=tuple(
@@ -137,10 +138,7 @@ class Builder:
             return Target(**written | implied, tls=tls, token_file=token_file)
 
     def _tls(self, tls: model.Tls, at: Place) -> Tls:
-        ca_file = None if tls.ca_file is None else self._path(tls.ca_file)
-        if ca_file:
-            with (at / "caFile").blamed():
-                self._read_ca(ca_file)  # only to find a mistake now, since the forward follows the file
+        ca_file = self._ca_file(tls.ca_file, at / "caFile")
         cert_file = self._credential_file(tls.cert_file, at / "certFile")
         key_file = self._credential_file(tls.key_file, at / "keyFile")
         with at.blamed():
@@ -152,6 +150,22 @@ class Builder:
                 secret=tls.secret,
                 verify=tls.verify,
             )
+
+    def _listener_tls(self, tls: model.ListenerTls, at: Place) -> ListenerTls:
+        cert_file = self._credential_file(tls.cert_file, at / "certFile")
+        key_file = self._credential_file(tls.key_file, at / "keyFile")
+        client_ca = self._ca_file(tls.client_ca_file, at / "clientCaFile")
+        with at.blamed():
+            return ListenerTls(
+                cert_file=cert_file, key_file=key_file, secret=tls.secret, client_ca_file=client_ca
+            )
+
+    def _ca_file(self, text: str | None, at: Place) -> Path | None:
+        if text is None:
+            return None
+        with at.blamed():
+            self._read_ca(self._path(text))  # only to find a mistake now, since the forward follows the file
+        return self._path(text)
 
     def _credential_file(self, text: str | None, at: Place) -> Path | None:
         """It is read when it is used, so that a config holds no key, and a new key replaces no forward."""

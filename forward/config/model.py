@@ -56,9 +56,17 @@ class Timeouts(Section):
     )
 
 
+class ListenerTls(Section):
+    cert_file: fields.Text | None = _key("A PEM file of the certificate to show, and then its chain.")
+    key_file: fields.Text | None = _key("A PEM file of that certificate's key.")
+    secret: fields.ObjectName | None = _key("In place of both: a Secret with tls.crt and tls.key.")
+    client_ca_file: fields.Text | None = _key("A PEM file of authorities. Clients need a certificate by one.")
+
+
 class Forward(Section):
     name: fields.Name = _key("Names it in logs and metrics.", ...)
     listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", ...)
+    tls: ListenerTls | None = _key("Makes the listener speak TLS.")
     hostnames: list[fields.Hostname] = _key(
         "Names that lead here. A bare port gets its own address, and a cluster DNS name implies the target.",
         [],

@@ -31,6 +31,9 @@ def objections(state: State, *, with_causes: bool = True) -> list[str]:
         for cluster, health in state.health.items():
             if (problem := health.lasting_problem) and cluster in forward.context.needed_clusters:
                 found.append(f"{name} needs {health.title}, which is down: {cause(problem)}")
+        if forward.handshakes and not (certificates := forward.handshakes.certificates).is_usable:
+            why = cause(certificates.problem) if certificates.problem else "it is being read"
+            found.append(f"{name} has no certificate: {why}")
         for status in forward.targets().values():
             if not status.endpoints:
                 why = cause(status.problem) if status.problem else "it is being looked up"
@@ -97,6 +100,8 @@ def _forward(forward: Forward) -> Json:
     reachable = [bool(target["endpoints"]) for target in targets]
     if forward.context.draining:
         state = "draining"
+    elif forward.handshakes and not forward.handshakes.certificates.is_usable:
+        state = "waiting"
     else:
         state = "ready" if all(reachable) else "degraded" if any(reachable) else "waiting"
     return {

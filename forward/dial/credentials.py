@@ -1,4 +1,4 @@
-"""Keeps a backend's or a listener's credentials current: one load at a time, in a thread, for all who wait."""
+"""Keeps a backend's or a listener's credentials current, with one load at a time for all who wait."""
 
 import math
 from collections.abc import Callable
@@ -64,6 +64,11 @@ class FollowedCredentials(Generic[T]):
     @property
     def is_usable(self) -> bool:
         return self._result is not None and self.problem is None
+
+    @property
+    def latest(self) -> T | None:
+        """Those in use now, if there are any."""
+        return None if isinstance(self._result, ForwardError) or self.problem else self._result
 
     async def current(self, timeout: float) -> T:
         """Not a checkpoint while the answer is at hand."""

@@ -140,7 +140,10 @@ class Engine:
             undo.callback(context.close)
             await context.hold_clusters(clusters)
             resolved = await resolve_hosts(spec.listen)
-            forwards.append(Forward(forwarder, context, resolved, self.nursery, self._poller))
+            forwards.append(forward := Forward(forwarder, context, resolved, self.nursery, self._poller))
+            if forward.handshakes:
+                undo.callback(forward.handshakes.certificates.close)
+                await forward.handshakes.load()
         return forwards
 
     async def _tick_forever(self) -> None:

@@ -1,8 +1,11 @@
 """One forward while it runs: its connections, their limits, and its end."""
 
+from __future__ import annotations
+
 import logging
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -16,6 +19,10 @@ from forward.model.target import Target
 from forward.net.listen import Listener
 from forward.net.poller import Poller
 from forward.net.sockets import SMALLEST_READ, SocketStream
+from forward.net.tls_server import ServerTlsStream
+
+if TYPE_CHECKING:
+    from forward.engine.handshakes import Handshakes
 
 log = logging.getLogger("forward")
 
@@ -34,6 +41,7 @@ MAX_LEFT_BEHIND = 32 * 1024 * 1024
 
 @dataclass(slots=True)
 class _Connection:
+    secured: ServerTlsStream | None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     moved: int = 0
     still_ticks: int = 0
@@ -59,7 +67,12 @@ class Forward:
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _Connection] = {}
         self._refusing = 0
-        self._drain = 0.0
+        self._drain, self._deadline = 0.0, math.inf
+        self.handshakes: Handshakes | None = None
+        if self.spec.tls:
+            from forward.engine import handshakes  # most processes never need it
+
+            self.handshakes = handshakes.Handshakes(self.spec.tls, context, nursery)
 
     @property
     def listener(self) -> Listener:
@@ -71,11 +84,26 @@ class Forward:
         return {target: self.context.dialer(target).status(http=http) for target in self.spec.targets}
 
     def accept(self, client: SocketStream) -> None:
+        if self.handshakes:
+            self.handshakes.start(client, self._after_handshake)
+        else:
+            self._admit(client, None)
+
+    def _after_handshake(self, secured: ServerTlsStream | None) -> None:
+        if secured and not self.ended.is_set():
+            self._admit(secured.inner, secured)
+        elif secured:
+            secured.abort()
+        self._end_if_done()
+
+    def _admit(self, client: SocketStream, secured: ServerTlsStream | None) -> None:
         if self.stats.active >= self.spec.max_connections + EVICT_FROM:
             self._evict_departed()
         if self._has_room():
-            connection = self._connections[client] = _Connection()
-            client.poller = self._poller
+            connection = self._connections[client] = _Connection(secured)
+            if self.context.draining:
+                connection.scope.deadline = self._deadline
+            (secured or client).poller = self._poller
             self.stats.opened(client)
             self._nursery.start_soon(self._serve, client, connection)
             return
@@ -83,7 +111,7 @@ class Forward:
         self.context.report(error)
         if hasattr(self._forwarder, "refuse") and self._refusing < MAX_REFUSING:
             self._refusing += 1
-            self._nursery.start_soon(self._refuse, client, error)
+            self._nursery.start_soon(self._refuse, secured or client, error)
         else:
             client.abort()
 
@@ -91,18 +119,23 @@ class Forward:
         """Give the open connections `drain` seconds, or less if an earlier call did."""
         self.context.draining = True
         self._drain, deadline = drain, trio.current_time() + drain
+        self._deadline = min(self._deadline, deadline)
+        if self.handshakes:
+            self.handshakes.hurry(drain)
         for connection in self._connections.values():
             connection.scope.deadline = min(connection.scope.deadline, deadline)
         self._end_if_done()
 
     def resume(self) -> None:
         """Take `stop` back, before it has ended."""
-        self.context.draining = False
+        self.context.draining, self._deadline = False, math.inf
         for connection in self._connections.values():
             connection.scope.deadline = math.inf
 
     def cut_connected(self) -> None:
         """Reset the clients that are still there. What the others sent before leaving is delivered."""
+        if self.handshakes:
+            self.handshakes.hurry(0)
         for client, connection in self._connections.items():
             left = client.closed or client.peer_has_left()
             if left is False:
@@ -118,6 +151,11 @@ class Forward:
                 self._forwarder.tick()
             except Exception as error:
                 self._report(error)
+        if self.handshakes:
+            self.handshakes.tick()
+            for connection in self._connections.values():
+                if secured := connection.secured:
+                    secured.is_outdated = not self.handshakes.is_current(secured.context)
         idle = self.spec.timeouts.idle
         for client, connection in self._connections.items():
             moved, connection.moved = connection.moved, client.bytes_received + client.bytes_sent
@@ -163,7 +201,9 @@ class Forward:
         client_socket.set(client.socket)
         try:
             with connection.scope as scope:
-                await self._forwarder.handle(client, self.context)
+                await self._forwarder.handle(connection.secured or client, self.context)
+                if connection.secured:
+                    await connection.secured.deliver()
                 client.close()
             if scope.cancelled_caught and connection.unread:
                 raise Cut(f"an upload is given up at the stop; {connection.unread} bytes or more are lost")
@@ -178,7 +218,7 @@ class Forward:
             del self._connections[client]
             self._end_if_done()
 
-    async def _refuse(self, client: SocketStream, error: Overloaded) -> None:
+    async def _refuse(self, client: SocketStream | ServerTlsStream, error: Overloaded) -> None:
         try:
             with trio.move_on_after(1):
                 await self._forwarder.refuse(client, error)  # type: ignore[attr-defined]
@@ -202,5 +242,9 @@ class Forward:
 
     def _end_if_done(self) -> None:
         if self.context.draining and not self._connections:
+            if self.handshakes:
+                if self.handshakes.pending:
+                    return
+                self.handshakes.certificates.close()
             self.context.close()
             self.ended.set()

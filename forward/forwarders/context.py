@@ -141,7 +141,10 @@ class Context:
 
     async def hold_clusters(self, specs: ClusterSpecs) -> None:
         # A URL is in no cluster, but its dialer lives with those of the default one.
-        for name in self.needed_clusters | {target.cluster for target in self.spec.targets}:
+        names = self.needed_clusters | {target.cluster for target in self.spec.targets}
+        if self.spec.tls:
+            names.add(None)  # its certificates are followed there
+        for name in names:
             self.clusters[name] = await self._all_clusters.acquire(name, specs)
 
     def hold_targets(self) -> None:

@@ -30,6 +30,8 @@ def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right
     """What a forward needs in the default cluster. Other clusters come with credentials of their own."""
     needs = needs_of(forward)
     rights = list(needs.rights)
+    if forward.tls and forward.tls.secret:
+        rights.append(Right("", "secrets", LOOKUP, forward.tls.secret))
     for target in forward.targets:
         if target.cluster is None:
             rights += target_rights(target, forward.protocol, relay)

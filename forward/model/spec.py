@@ -10,6 +10,7 @@ from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, NeedsRelay
 from forward.model.plan import plan
 from forward.model.target import Target, join_host_port
+from forward.model.tls import ListenerTls
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -129,6 +130,7 @@ class ForwardSpec:
     name: str
     _: KW_ONLY
     listen: Listen = Listen()
+    tls: ListenerTls | None = None
     protocol: str = "tcp"
     target: Target | None = None
     routes: tuple[Route, ...] = ()

@@ -1,4 +1,4 @@
-"""A backend's TLS settings: frozen and checked, with no I/O behind them."""
+"""The TLS settings of a backend and of a listener: frozen and checked, with no I/O behind them."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -59,6 +59,24 @@ class Tls:
             raise ConfigError("a client key needs its certificate")
         if not self.verify and (self.ca or self.ca_file):
             raise ConfigError("a certificate authority is of no use without verification; drop one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenerTls:
+    """The certificate that a listener shows, and which clients it admits. Each is followed as it changes."""
+
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    """May be left out where the certificate's file holds the key too."""
+    secret: str | None = None
+    """A Secret with `tls.crt` and `tls.key`, in the default cluster's default namespace."""
+    client_ca_file: FilePath | None = None
+
+    def __post_init__(self) -> None:
+        if self.secret and (self.cert_file or self.key_file):
+            raise ConfigError("the certificate comes from a Secret or from files; drop one")
+        if not (self.secret or self.cert_file):
+            raise ConfigError("a TLS listener needs a certificate; give certFile and keyFile, or secret")
 
 
 def check_tls(tls: object) -> None:

@@ -10,7 +10,7 @@ from forward.model.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
 from forward.net.poller import Registration
 from forward.net.sockets import SocketStream
-from forward.net.stream import FIRST_LOOK, SLOWEST_LOOK, Stream
+from forward.net.stream import FIRST_LOOK, SLOWEST_LOOK, Layer, Stream
 
 SMALL = 16 * 1024
 
@@ -198,6 +198,8 @@ class _Pump:
 
 async def _wait_acknowledged(client: Stream) -> None:
     """A reset destroys what the kernel has yet to send, so a client that only listens gets that first."""
+    while isinstance(client, Layer):
+        client = client.inner
     pause = FIRST_LOOK
     while isinstance(client, SocketStream) and client.unsent() and not client.has_failed():
         await trio.sleep(pause)

@@ -1,4 +1,4 @@
-"""A TLS client over any stream."""
+"""TLS over any stream, and the client's side of it."""
 
 import re
 import ssl
@@ -39,13 +39,17 @@ class TlsStream(Layer):
     """Decrypts every buffered record per socket read, which `trio.SSLStream` does one call at a time."""
 
     def __init__(
-        self, inner: Stream, context: ssl.SSLContext, server_name: str, session: ssl.SSLSession | None
+        self, inner: Stream, context: ssl.SSLContext, server_name: str | None, session: ssl.SSLSession | None
     ) -> None:
+        """With no `server_name`, this is the server's side."""
         super().__init__(inner)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, False, server_name, session)
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_name is None, server_name, session
+        )
+        self._is_mid_record = False
         self.has_ended = False
-        """Whether the server has sent close_notify, which alone proves that nothing was cut off."""
+        """Whether the peer has sent close_notify, which alone proves that nothing was cut off."""
 
     @property
     def session(self) -> ssl.SSLSession | None:
@@ -92,6 +96,7 @@ class TlsStream(Layer):
 
     def _decrypt(self, records: list[bytes]) -> None:
         incoming, read = self._incoming, self._tls.read
+        self._is_mid_record = False
         try:
             while incoming.pending:
                 if not (record := read(_RECORD)):
@@ -99,11 +104,14 @@ class TlsStream(Layer):
                     break
                 records.append(record)
         except ssl.SSLWantReadError:
-            pass
+            self._is_mid_record = True
         except ssl.SSLZeroReturnError:
             self.has_ended = True
         except ssl.SSLError as error:
-            raise Cut(f"TLS failed: {_describe(error)}") from error
+            raise self._cut(f"TLS failed: {_describe(error)}") from error
+
+    def _cut(self, why: str) -> Cut:
+        return Cut(why)
 
     async def _readable(self) -> None:
         if self.has_ended:
@@ -121,7 +129,7 @@ class TlsStream(Layer):
         try:
             self._tls.write(data)
         except ssl.SSLError as error:
-            raise Cut(f"TLS failed: {_describe(error)}") from error
+            raise self._cut(f"TLS failed: {_describe(error)}") from error
         self.inner.write(self._outgoing.read())
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:

@@ -70,10 +70,11 @@ def _read_options(spec: ForwardSpec) -> dict[str, Any]:
 
 def _token_path(spec: ForwardSpec, path: object) -> str | None:
     if path is None:
-        if not spec.listen.is_local:
+        if not (spec.listen.is_local or (spec.tls and spec.tls.client_ca_file)):
             raise ConfigError(
                 f"a gateway on {spec.listen} would lend your credentials to anyone who can reach it;"
-                " give it --token-file or tokenFile, or listen on loopback"
+                " give it --token-file or tokenFile, or --tls-client-ca or tls.clientCaFile,"
+                " or listen on loopback"
             )
         return None
     if not isinstance(path, str) or not path:

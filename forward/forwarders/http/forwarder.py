@@ -20,8 +20,9 @@ from forward.model.errors import ConfigError, ForwardError
 from forward.model.plan import has_credentials
 from forward.model.spec import ForwardSpec
 from forward.model.target import Target
-from forward.net.sockets import SocketStream
+from forward.net.sockets import socket_under
 from forward.net.stream import Stream
+from forward.net.tls_server import ServerTlsStream
 
 _ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#@]+)(.*)", re.IGNORECASE)
 
@@ -101,13 +102,13 @@ def to_origin_form(request: Request) -> None:
 def _add_forwarded(request: Request, client: Stream) -> None:
     """Append to the chain of addresses. The scheme and host that an Ingress in front gave stand."""
     chain = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
-    if isinstance(client, SocketStream) and client.socket.family != socket.AF_UNIX:
+    if (sock := socket_under(client).socket).family != socket.AF_UNIX:
         with suppress(OSError):
-            chain.append(client.socket.getpeername()[0].encode())
+            chain.append(sock.getpeername()[0].encode())
     headers = request.headers = without(request.headers, b"x-forwarded-for")
     added = [
         (b"X-Forwarded-For", b", ".join(chain)),
-        (b"X-Forwarded-Proto", b"http"),
+        (b"X-Forwarded-Proto", b"https" if isinstance(client, ServerTlsStream) else b"http"),
         (b"X-Forwarded-Host", header(headers, b"host")),
     ]
     headers += [(name, value) for name, value in added if value and header(headers, name.lower()) is None]

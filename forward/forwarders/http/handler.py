@@ -18,6 +18,7 @@ from forward.model.target import Target
 from forward.net.pump import pump
 from forward.net.sockets import socket_under
 from forward.net.stream import Stream
+from forward.net.tls_server import ServerTlsStream
 
 access_log = logging.getLogger("forward.access")
 
@@ -48,6 +49,7 @@ class Handler:
         self._idle_limit = FIRST_REQUEST_TICKS
         self._ticks = self._head_ticks = self._moved = 0
         self._switched = self._delivering = False
+        self._secured = downstream.stream if isinstance(downstream.stream, ServerTlsStream) else None
 
     async def run(self) -> None:
         try:
@@ -85,8 +87,12 @@ class Handler:
                 self._interrupt(Rejection(f"the request's head did not arrive within {HEAD_TICKS} s", 408))
         else:
             self._ticks += 1
-            if self._ticks >= (DRAINING_TICKS if self._context.draining else self._idle_limit):
+            if self._ticks >= (DRAINING_TICKS if self._should_close() else self._idle_limit):
                 self._interrupt(None)
+
+    def _should_close(self) -> bool:
+        """A client whose authority is no longer trusted must not go on by keeping its connection."""
+        return self._context.draining or (self._secured is not None and self._secured.is_outdated)
 
     async def _serve(self, uploads: trio.Nursery) -> None:
         while request := await self._downstream.next_request():
@@ -119,7 +125,7 @@ class Handler:
                     return await self._switch(response.detach(), 101, response.reason, headers)
                 if request.edit_response:
                     response.headers = request.edit_response(response.headers)
-                is_last = context.draining or (status >= 300 and downstream.is_uploading)
+                is_last = self._should_close() or (status >= 300 and downstream.is_uploading)
                 await downstream.relay(response, last=is_last)
                 if request.body and status < 300:
                     # An app may accept a request before it has read the body.

@@ -1,0 +1,100 @@
+"""A TLS listener's clients, from their connect until they have shaken hands."""
+
+import ssl
+from collections.abc import Callable
+
+import trio
+
+from forward.credentials.listener import ListenerLoader
+from forward.dial.credentials import FollowedCredentials
+from forward.forwarders.context import Context
+from forward.model.errors import ClientCut, Cut, ForwardError, Overloaded, Timeout, as_forward_error
+from forward.model.tls import ListenerTls
+from forward.net.sockets import SocketStream
+from forward.net.tls_server import ServerTlsStream
+
+HANDSHAKE_SECONDS = 10
+# What is left to a handshake once the forward is stopped, so that a silent client does not delay the end.
+STOPPING_SECONDS = 2
+# Handshakes have places of their own, as many as `maxConnections` and at least this many.
+FEWEST_PLACES = 128
+
+
+class Handshakes:
+    """Strangers take none of the forward's places, and push out each other: the oldest handshake goes."""
+
+    def __init__(self, tls: ListenerTls, context: Context, nursery: trio.Nursery) -> None:
+        self._context, self._nursery = context, nursery
+        self.certificates = FollowedCredentials(
+            f"the forward {context.spec.name}",
+            ListenerLoader(context.spec.name, tls).load,
+            context.clusters[None].dialers.secrets,
+            secret=tls.secret,
+            has_files=bool(tls.cert_file or tls.client_ca_file),
+        )
+        self.pending: dict[SocketStream, trio.CancelScope] = {}
+        self._has_secret = tls.secret is not None
+        self._places = max(context.spec.max_connections, FEWEST_PLACES)
+        self._reported: str | None = None
+
+    async def load(self) -> None:
+        """Raise if the files are of no use. A Secret may come later, so it is not waited for."""
+        if self._has_secret:
+            self.certificates.prepare()
+        else:
+            await self.certificates.current(HANDSHAKE_SECONDS)
+
+    def start(self, client: SocketStream, done: Callable[[ServerTlsStream | None], None]) -> None:
+        """`done` gets the client's stream, or None once the client has been reset."""
+        if len(self.pending) >= self._places:
+            self.pending.pop(next(iter(self.pending))).cancel()
+            self._context.report(Overloaded(f"over {self._places} TLS handshakes wait; the oldest is cut"))
+        scope = self.pending[client] = trio.CancelScope()
+        self._nursery.start_soon(self._run, client, scope, done)
+
+    def hurry(self, seconds: float) -> None:
+        deadline = trio.current_time() + min(seconds, STOPPING_SECONDS)
+        for scope in self.pending.values():
+            scope.deadline = min(scope.deadline, deadline)
+
+    def tick(self) -> None:
+        self.certificates.tick()
+        problem = self.certificates.problem
+        reported, self._reported = self._reported, str(problem) if problem else None
+        if problem and self._reported != reported:
+            self._context.log.error("it refuses every client, for lack of certificates: %s", problem)
+
+    def is_current(self, context: ssl.SSLContext) -> bool:
+        """Whether a new client would be judged as those were that came in under `context`."""
+        access = self.certificates.latest
+        return access is not None and access.context is context
+
+    async def _run(
+        self, client: SocketStream, scope: trio.CancelScope, done: Callable[[ServerTlsStream | None], None]
+    ) -> None:
+        secured = None
+        try:
+            with scope:
+                secured = await self._shake_hands(client)
+        except Exception as error:
+            self._context.report(_blame(error))
+        finally:
+            self.pending.pop(client, None)
+            if secured is None:
+                client.abort()
+        done(secured)
+
+    async def _shake_hands(self, client: SocketStream) -> ServerTlsStream:
+        with trio.move_on_after(HANDSHAKE_SECONDS):
+            await client.readable()  # until then it costs no memory of OpenSSL's
+            secured = ServerTlsStream(client, (await self.certificates.current(0)).context)
+            await secured.accept()
+            return secured
+        raise Timeout(f"a client's TLS handshake did not end within {HANDSHAKE_SECONDS} s")
+
+
+def _blame(error: Exception) -> ForwardError:
+    """A client that just leaves is no failure, since a load balancer's health check does that."""
+    if isinstance(error, Cut):
+        return ClientCut("the client left during the TLS handshake")
+    return as_forward_error(error)

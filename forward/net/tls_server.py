@@ -1,0 +1,121 @@
+"""The server's side of TLS, on a client's socket.
+
+A close_notify ends one direction, as a FIN does, so half-closes pass. A cut is a reset with no close_notify.
+"""
+
+import ssl
+from contextlib import suppress
+
+import trio
+
+from forward.model.errors import ClientCut, Cut, TlsError
+from forward.net import pem
+from forward.net.sockets import SocketStream
+from forward.net.stream import SLOWEST_LOOK
+from forward.net.tls import TlsStream
+
+# How long a refused client may take to read the alert that says why. A reset could overtake it.
+ALERT_SECONDS = 1
+
+_REFUSALS = {
+    "PEER_DID_NOT_RETURN_A_CERTIFICATE": "it showed no certificate",
+    "HTTP_REQUEST": "it spoke plain HTTP",
+    "HTTPS_PROXY_REQUEST": "it spoke plain HTTP",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS",
+    "TLSV1_ALERT_UNKNOWN_CA": "it does not trust the listener's certificate",
+}
+
+
+class ServerTlsStream(TlsStream):
+    inner: SocketStream
+
+    def __init__(self, client: SocketStream, context: ssl.SSLContext) -> None:
+        super().__init__(client, context, None, None)
+        self.context = context
+        self.is_outdated = False
+        """Set by the engine once the listener's certificates have changed, so the client should reconnect."""
+
+    async def accept(self) -> None:
+        """Shake hands. The caller bounds the wait, and aborts the socket if this fails."""
+        try:
+            await self._handshake()
+        except ssl.SSLError as error:
+            if alert := self._outgoing.read():
+                with suppress(Cut), trio.move_on_after(ALERT_SECONDS):
+                    self.inner.write(alert)
+                    while await self.inner.receive():
+                        pass
+            raise TlsError(f"a client's TLS handshake failed: {_describe(error)}") from error
+        self.inner.has_ended |= self.has_ended
+
+    @property
+    def is_delivering(self) -> bool:
+        return self.inner.is_delivering
+
+    @is_delivering.setter
+    def is_delivering(self, value: bool) -> None:
+        self.inner.is_delivering = value  # the engine looks at the socket
+
+    def _read(self) -> bytes | None:
+        data = super()._read()
+        if self.has_ended:
+            self.inner.has_ended = True
+        elif data == b"" and self._is_mid_record:
+            # Many clients close with no close_notify, so only a FIN inside a record proves a cut.
+            raise self._cut("its last TLS record is incomplete")
+        return data
+
+    def _cut(self, why: str) -> Cut:
+        return ClientCut(f"the client broke off: {why}")
+
+    def _write_eof(self, *, maybe_closed: bool = False) -> None:
+        with suppress(ssl.SSLError):  # it goes on to read the client's close_notify, which need not have come
+            self._tls.unwrap()
+        self.inner.write(self._outgoing.read())
+
+    async def send_eof(self, *, maybe_closed: bool = False) -> None:
+        await super().send_eof()
+        await self.inner.send_eof()  # it drains first, so the FIN follows the close_notify
+
+    async def wait_for_peer_to_leave(self) -> None:
+        await self.inner.wait_for_peer_to_leave()
+
+    async def deliver(self) -> None:
+        """Send close_notify, and wait until the client has ended too or has taken all that was sent.
+
+        If the client's own close_notify met a closed socket, the kernel would reset the connection, and drop
+        what it had yet to send.
+        """
+        if self.closed or not self.is_drained() or self.peer_has_left():
+            return
+        with suppress(Cut):
+            await self.send_eof()
+            while (data := self.read()) is None and self.inner.unsent():
+                with trio.move_on_after(SLOWEST_LOOK):
+                    await self.readable()
+            if data:
+                self.abort()  # as the kernel does when a socket is closed with bytes unread
+
+
+def server_context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
+    # A client that only uploads never reads a session ticket. Its close would then be a reset, and lose data.
+    context.num_tickets = 0
+    # Only a client that speaks nothing else, as with gRPC, gets HTTP/2. That is passed through to the target.
+    context.set_alpn_protocols(["http/1.1", "h2"])
+    return context
+
+
+def demand_client_certificate(context: ssl.SSLContext, ca: str) -> None:
+    """From one of the authorities in `ca`, which is PEM. The system's are not trusted."""
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate admits only its own clients
+    if not pem.trust(context, ca) or pem.is_cut_off(ca):
+        raise TlsError("the clients' certificate authority is not valid PEM")
+
+
+def _describe(error: ssl.SSLError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+    return _REFUSALS.get(error.reason) or str(error.reason or error).lower().replace("_", " ")
