@@ -13,13 +13,13 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:"]+')
 _ESCAPE = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\.")
 # libyaml refuses a block scalar whose text starts with a tab. Unicode reserves this for internal use.
 _FIRST_TAB = "\ufdd0"
+# After `&` or `*` at the start of a word. libyaml wants letters, digits, `-` and `_`, and so refuses `&db.x`.
+_ANCHOR_NAME = r"""([&*])(?<![^\s\[{,].)([^][{},\s"'\\]+)"""
 # What YAML 1.2 allows and libyaml refuses, each with a stand-in of the same length.
 _STAND_INS: dict[str, Any] = {
     r"([:-][ \t]++[|>][-+]?\n+ +)\t": rf"\1{_FIRST_TAB}",
     r"\t": " ",  # a tab between tokens, as after `-`
-    r"([&*])(?<![^\s\[{,].)(?![-A-Za-z0-9_]++[][{},\s])([^][{},\s]+)": (  # an anchor such as `&db.prod`
-        lambda found: found[1] + re.sub(r"[^\"'\\:]|:(?!$)", "_", found[2])
-    ),
+    _ANCHOR_NAME: lambda found: found[1] + re.sub(r"[^-\w:]|:(?!$)", "_", found[2], flags=re.ASCII),
     r"([\[,]\s*+):(?=\S)": r"\1_",  # an item that starts with a colon, as in `[::1]`
     r":(?<![\"'\s]:)(?=[],}])": "_",  # or that ends in one, as in `[fe80::]`
     r"\\u[dD]": r"\\u0",  # JSON writes a character beyond the first 65,536 as two escapes

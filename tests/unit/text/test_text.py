@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from hypothesis import given
+import yaml
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from forward.model.errors import ConfigError
@@ -65,6 +66,18 @@ def test_an_unreadable_file_is_named(tmp_path, name, cause):
 @given(json_values, st.sampled_from([None, 2, "\t"]))
 def test_json_is_read_as_json(value, indent):
     assert load_yaml(json.dumps({"top": value}, indent=indent), "f") == {"top": value}
+
+
+PIECES = st.sampled_from([" *", " &a.", ":", ",", "[", "]", "\t", "😀", "\\ud", '"', "'", ": |\n \t", "a"])
+LOOKALIKES = st.lists(PIECES, max_size=5).map("".join)
+
+
+@given(st.dictionaries(LOOKALIKES, LOOKALIKES | st.lists(LOOKALIKES), min_size=1))
+@example({"hosts *": "a"})
+def test_text_that_looks_like_yaml_syntax_stays_as_it_is(value):
+    assert load_yaml(json.dumps(value, separators=(",", ":")), "f") == value
+    for style in (None, "'", '"', "|"):
+        assert load_yaml(yaml.safe_dump(value, default_style=style, allow_unicode=True), "f") == value
 
 
 @given(st.text("ab:-?[]{},&*!|>'\"%@#<\\u1 \t\n"), st.booleans())
