@@ -14,6 +14,7 @@ import trio
 from forward.model.errors import ListenError
 from forward.model.spec import Listen
 from forward.model.target import join_host_port
+from forward.net.pod import in_an_ipv6_pod
 from forward.net.sockets import SocketStream, describe, keep_alive, reset_on_close
 
 log = logging.getLogger("forward")
@@ -118,13 +119,20 @@ async def resolve_hosts(listen: Listen) -> Listen:
     return Listen(listen.port, tuple(dict.fromkeys(hosts)), listen.path)
 
 
+def _hosts_to_bind(hosts: tuple[str, ...]) -> list[str]:
+    # In a pod, people write 0.0.0.0 to mean the pod's address, and the kubelet may probe its IPv6 one.
+    # Anywhere else an IPv6 address may be public, so it has to be asked for.
+    if "0.0.0.0" in hosts and not any(":" in host for host in hosts) and in_an_ipv6_pod():
+        hosts += ("::",)
+    loopbacks = [own for own, every in (("127.0.0.1", "0.0.0.0"), ("::1", "::")) if every not in hosts]
+    named = [loopbacks if host == "localhost" else [host] for host in hosts]
+    return list(dict.fromkeys(host for pair in named for host in pair))
+
+
 def _bind_tcp(listen: Listen) -> list[socket.socket]:
-    loopbacks = [own for own, every in (("127.0.0.1", "0.0.0.0"), ("::1", "::")) if every not in listen.hosts]
-    named = [loopbacks if host == "localhost" else [host] for host in listen.hosts]
-    hosts = list(dict.fromkeys(host for pair in named for host in pair))
-    attempts = (
-        1 if listen.port else FREE_PORT_ATTEMPTS
-    )  # a port that is free on one host may not be on the next
+    hosts = _hosts_to_bind(listen.hosts)
+    # A port that is free on one host may not be on the next.
+    attempts = 1 if listen.port else FREE_PORT_ATTEMPTS
     sockets: list[socket.socket] = []
     while len(sockets) < len(hosts):
         host, port = hosts[len(sockets)], sockets[0].getsockname()[1] if sockets else listen.port

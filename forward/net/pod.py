@@ -1,0 +1,19 @@
+"""What a process can tell of the pod that it runs in, without asking anyone."""
+
+import os
+from ipaddress import IPv6Address
+from pathlib import Path
+
+IPV6_ADDRESSES = Path("/proc/net/if_inet6")
+
+
+def in_a_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT"))
+
+
+def in_an_ipv6_pod() -> bool:
+    """A link-local address does not count: IPv4 pods have one too, and no NetworkPolicy may guard it."""
+    if not (in_a_pod() and IPV6_ADDRESSES.exists()):
+        return False
+    addresses = (IPv6Address(int(line.split()[0], 16)) for line in IPV6_ADDRESSES.read_text().splitlines())
+    return any(not (address.is_loopback or address.is_link_local) for address in addresses)
