@@ -42,6 +42,11 @@ class Credentials:
         """How often the kubeconfig, or a file that it names, has changed. Not a plugin's new token."""
         return self._loader.rotations
 
+    @property
+    def node(self) -> str | None:
+        """The node of this cluster that the process runs on, if any. Known once `current` has returned."""
+        return self._loader.node
+
     async def current(self) -> Access:
         """Raises `ConfigError` or `CredentialsError`. Not a checkpoint while the answer is at hand."""
         while self._result is None or trio.current_time() >= self._good_until:

@@ -1,7 +1,10 @@
 """Finds and merges kubeconfig files, and picks a cluster and a user from them, as kubectl does."""
 
+import base64
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +14,7 @@ from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec
 from forward.model.target import join_host_port
 from forward.model.words import some_of, suggestion
+from forward.net.pod import in_a_pod
 from forward.text.files import MAX_KUBECONFIG_BYTES
 from forward.text.mistakes import no_break_space_hint
 
@@ -91,7 +95,7 @@ class Kubeconfig:
             _refuse_local_access(cluster)
             _refuse_local_access(user)
         self._in_pod = False
-        may_use_pod = spec.trusted and not isinstance(spec.kubeconfig, Mapping) and _in_a_pod()
+        may_use_pod = spec.trusted and not isinstance(spec.kubeconfig, Mapping) and in_a_pod()
         if cluster.has("server") or spec.server:
             namespace = context.text("namespace")
             if not namespace and may_use_pod and os.path.isfile(f"{SERVICE_ACCOUNT}/token"):
@@ -197,5 +201,16 @@ def _refuse_local_access(entry: Entry) -> None:
             )
 
 
-def _in_a_pod() -> bool:
-    return bool(os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT"))
+def own_node(host: str, port: int) -> str | None:
+    """The node that this process runs on, if it is in a pod of the cluster whose apiserver this is.
+
+    From Kubernetes 1.30 on, a pod's token names its node. So the pod needs no setting and no right for this.
+    """
+    if not in_a_pod():
+        return None
+    own_address = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    if (host, str(port)) == own_address or f"{host}.".startswith("kubernetes.default.svc."):
+        with suppress(OSError, ValueError, LookupError, TypeError), open(f"{SERVICE_ACCOUNT}/token") as token:
+            claims = json.loads(base64.urlsafe_b64decode(token.read().split(".")[1] + "=="))
+            return str(claims["kubernetes.io"]["node"]["name"])
+    return None

@@ -11,7 +11,7 @@ from forward.credentials.auth_provider import AuthProvider
 from forward.credentials.certificates import Certificates
 from forward.credentials.command import Commands
 from forward.credentials.exec_plugin import ExecPlugin, Issued
-from forward.credentials.kubeconfig import Kubeconfig
+from forward.credentials.kubeconfig import Kubeconfig, own_node
 from forward.credentials.official import OfficialClient
 from forward.credentials.profile import Profile, bearer, read_profile
 from forward.model.errors import CredentialsError, ForwardError
@@ -28,6 +28,7 @@ _EXPIRED_ON_ARRIVAL = 10
 class Loader:
     def __init__(self, spec: ClusterSpec) -> None:
         self.rotations = 0
+        self.node: str | None = None
         self._source = Kubeconfig(spec) if spec.configuration is None else OfficialClient(spec)
         self._profile: Profile | None = None
         self._problem: str | None = None
@@ -97,6 +98,8 @@ class Loader:
         elif old:
             profile = replace(profile, issuer=old.issuer)  # it may hold a newer refresh token than the file
         self._source.pin()
+        if not old or old.access.server != profile.access.server:
+            self.node = own_node(profile.access.host, profile.access.port)
         if old and old != profile:
             self.rotations += 1
         self._profile, self._problem = profile, None

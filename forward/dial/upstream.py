@@ -22,6 +22,7 @@ from forward.model.errors import Forbidden, ForwardError, Refused, Unavailable, 
 from forward.model.plan import TRANSPORTS, objection
 from forward.model.spec import Timeouts
 from forward.model.target import Target
+from forward.net.pod import in_a_pod
 from forward.net.stream import Stream
 from forward.resolve.resolver import Resolver
 from forward.resolve.rules import Rule, rule_for
@@ -133,8 +134,10 @@ class Upstream:
             if not (self._sticky and attempts.endpoint and attempts.endpoint.kind == "pod"):
                 raise
             if self._sticky.is_required:
-                raise AffinityForbidden.because(error) from None
-            self._warn_once("its sessionAffinity is not obeyed over /proxy without the right to pods/proxy")
+                raise AffinityForbidden.because(self._sticky.setting, error) from None
+            self._warn_once(
+                f"its {self._sticky.setting} is not obeyed over /proxy without the right to pods/proxy"
+            )
             self._sticky.is_refused = True
             self.resolver.rerun()
             if not may_retry(error, replayable=request.replayable, by_fallback=True):
@@ -173,7 +176,9 @@ class Upstream:
         is_apiservers_pick = isinstance(self._transport, RequestTransport) and not picks_pods(target)
         # A caller that asks for /proxy without a listener is promised that it costs no lookup.
         may_look = self._is_warm or target.transport == "auto"
-        if target.kind == "service" and target.balance == "auto" and is_apiservers_pick and may_look:
+        # An affinity holds only for the balance `auto`, and a traffic policy only in a pod.
+        may_matter = target.kind == "service" and (target.balance == "auto" or in_a_pod())
+        if may_matter and is_apiservers_pick and may_look:
             self._sticky = StickyProxyRule(is_required=target.transport == "auto")
         return self._sticky or rule_for(self.resolver.target)
 

@@ -30,6 +30,8 @@ class Endpoint(NamedTuple):
     """The seconds for which that Service keeps a client to it. 0 without `sessionAffinity: ClientIP`."""
     scheme: str = ""
     """Set only for a URL's host."""
+    node: str = ""
+    """The node that it is on. Set only for a Service's endpoints."""
 
     def __str__(self) -> str:
         return f"{self.kind} {join_host_port(self.name, self.port)}"

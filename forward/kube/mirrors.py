@@ -137,6 +137,11 @@ class View:
         self._seen: set[tuple[Query, _Topic]] = set()
         self._answers: dict[Query, list[Object]] = {}
 
+    @property
+    def node(self) -> str | None:
+        """The node of this cluster that the process runs on, if any. Known once any object is."""
+        return self._mirrors.api.credentials.node
+
     def expect(self, query: Query) -> None:
         """Start on objects that will be asked for, so that two lists run side by side."""
         if self._mirrors.should_share(query):

@@ -6,6 +6,7 @@ _METADATA = ("name", "uid", "resourceVersion", "labels", "creationTimestamp", "d
 _SPEC = (
     *("selector", "ports", "type", "externalName", "clusterIP", "ipFamilies", "publishNotReadyAddresses"),
     *("sessionAffinity", "sessionAffinityConfig", "hostNetwork", "hostname", "subdomain"),
+    *("internalTrafficPolicy", "nodeName"),
 )
 
 

@@ -79,20 +79,24 @@ def readiness(*, ready: bool, serving: bool, terminating: bool) -> Readiness | N
 def usable(target: Target, endpoints: list[Endpoint]) -> list[Endpoint]:
     """The endpoints that the target may use, once each, the ready ones first."""
     best: dict[tuple[str, int | str | None], Endpoint] = {}
-    # A pod is there again for each address family, and for each Service of a pool that selects it.
-    for each in sorted(endpoints, key=lambda each: (each.readiness, each.service, ":" in each.address)):
+    # A pod is there again for each Service of a pool that selects it, and for each address family.
+    # Of its addresses, the one that was given first stays.
+    for each in sorted(endpoints, key=lambda each: (each.readiness, each.service)):
         best.setdefault((each.uid or each.address, each.port), each)
     # Whoever names a pod wants that pod, for as long as it runs.
     if target.include_unready or (target.kind == "pod" and target.name):
         return list(best.values())
-    ready = [endpoint for endpoint in best.values() if endpoint.readiness is Readiness.READY]
-    if best and not ready:
+    # As kube-proxy does, turn to the pods that are draining only if none is ready.
+    for state in (Readiness.READY, Readiness.TERMINATING):
+        if found := [endpoint for endpoint in best.values() if endpoint.readiness is state]:
+            return found
+    if best:
         running = "1 pod runs but is" if len(best) == 1 else f"{len(best)} pods run but are"
         raise NoEndpoint(
             f"{target} has no ready pod in namespace {target.namespace}: {running} not ready; "
             "--include-unready or includeUnready takes such pods too"
         )
-    return ready
+    return []
 
 
 def in_kubectl_order(endpoints: list[Endpoint], pods: list[Object]) -> list[Endpoint]:

@@ -7,7 +7,7 @@ from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.kube.mirrors import View
 from forward.kube.watch import Query
-from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NotFound
+from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NoEndpoint, NotFound
 from forward.model.filter import filter_of, needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
@@ -29,7 +29,8 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
             endpoints = _sliced_endpoints(target, ported, slices)
     if endpoints is None:
         endpoints = _selected_endpoints(target, ported, view)
-    endpoints = usable(target, endpoints)
+    endpoints = _on_allowed_nodes(target, services, endpoints, view)
+    endpoints = usable(target, _first_family_first(target, services, endpoints))
     if target.balance not in ("one", "sticky"):
         return endpoints
     pods = []
@@ -53,8 +54,12 @@ def service_port(target: Target, service: Object) -> Object:
         raise
 
 
-def has_affinity(target: Target, view: View) -> bool:
-    return any(map(_affinity, matching(target, view)))
+def setting_that_picks_pods(target: Target, view: View) -> str | None:
+    """The name of a Service's setting by which not every pod will do."""
+    services = matching(target, view)
+    if any(_is_node_local(target, service, view) for service in services):
+        return "internalTrafficPolicy"
+    return "sessionAffinity" if target.balance == "auto" and any(map(_affinity, services)) else None
 
 
 def trusts_slices(target: Target) -> bool:
@@ -71,9 +76,43 @@ def _dials_addresses(target: Target) -> bool:
     return plan(target, http=True).transports[0].dials_addresses
 
 
+def _is_node_local(target: Target, service: Object, view: View) -> bool:
+    """The policy is for the ClusterIP, which a client of a headless Service, or of one member, never uses."""
+    spec = service["spec"]
+    uses_cluster_ip = spec.get("clusterIP") != "None" and not target.hostname
+    return spec.get("internalTrafficPolicy") == "Local" and uses_cluster_ip and view.node is not None
+
+
+def _on_allowed_nodes(
+    target: Target, services: list[Object], endpoints: list[Endpoint], view: View
+) -> list[Endpoint]:
+    local = {_dns_name(target, service) for service in services if _is_node_local(target, service, view)}
+    allowed = [each for each in endpoints if each.service not in local or each.node == view.node]
+    if endpoints and not allowed:
+        raise NoEndpoint(
+            f"{target} has no pod on this node, {view.node}, and its internalTrafficPolicy is Local; "
+            "run one there, or make the pods or their workload the target"
+        )
+    return allowed
+
+
+def _first_family_first(target: Target, services: list[Object], endpoints: list[Endpoint]) -> list[Endpoint]:
+    """A Service's ClusterIP leads to the addresses in its first family, so an app is sure to listen there."""
+    first = {_dns_name(target, each): (each["spec"].get("ipFamilies") or ["IPv4"])[0] for each in services}
+    return sorted(endpoints, key=lambda each: _family(each.address) != first[each.service])
+
+
+def _family(address: str) -> str:
+    return "IPv6" if ":" in address else "IPv4"
+
+
+def _dns_name(target: Target, service: Object) -> str:
+    return f"{name_of(service)}.{target.namespace}.svc"
+
+
 def _origin(target: Target, service: Object) -> tuple[str, int]:
     """An endpoint's `service` and `affinity`."""
-    return f"{name_of(service)}.{target.namespace}.svc", _affinity(service)
+    return _dns_name(target, service), _affinity(service)
 
 
 def _affinity(service: Object) -> int:
@@ -95,7 +134,7 @@ def _sliced_endpoints(
         return found
     pods = [endpoint for endpoint in found if endpoint.kind == "pod"]
     if not pods and any(
-        endpoint.readiness is Readiness.READY or target.include_unready for endpoint in found
+        endpoint.readiness is not Readiness.UNREADY or target.include_unready for endpoint in found
     ):
         fact = f"the endpoints of {target} are not pods"
         if filter_of(target):
@@ -120,16 +159,18 @@ def _in_slice(target: Target, piece: Object, service: Object, port: Object) -> I
             continue
         if target.hostname and target.hostname not in (entry.get("hostname"), pod.get("name")):
             continue
-        address = entry["addresses"][0]
+        address, node = entry["addresses"][0], entry.get("nodeName") or ""
         if (
             pod.get("kind") == "Pod"
             and _is_name(pod.get("name"))
             and pod.get("namespace") in (None, target.namespace)
         ):
             uid = pod.get("uid") or f"{target.namespace}/{pod['name']}"
-            yield Endpoint("pod", pod["name"], number, str(target.namespace), uid, address, state, *origin)
+            yield Endpoint(
+                "pod", pod["name"], number, str(target.namespace), uid, address, state, *origin, node=node
+            )
         else:
-            yield Endpoint("host", address, number, "", "", address, state, *origin)
+            yield Endpoint("host", address, number, "", "", address, state, *origin, node=node)
 
 
 def _selected_endpoints(target: Target, ported: list[tuple[Object, Object]], view: View) -> list[Endpoint]:
@@ -158,11 +199,18 @@ def _as_if_sliced(target: Target, pods: list[Object], service: Object, port: Obj
         if not number or state is None or status.get("phase") in ("Succeeded", "Failed"):
             continue
         for address in filter(None, status["ips"] or [status.get("podIP")]):
-            family = "IPv6" if ":" in address else "IPv4"
-            if family in spec.get("ipFamilies", [family]):
-                uid = pod["metadata"]["uid"]
+            if _family(address) in spec.get("ipFamilies", ("IPv4", "IPv6")):
+                uid, node = pod["metadata"]["uid"], pod["spec"].get("nodeName", "")
                 yield Endpoint(
-                    "pod", name_of(pod), number, str(target.namespace), uid, address, state, *origin
+                    "pod",
+                    name_of(pod),
+                    number,
+                    str(target.namespace),
+                    uid,
+                    address,
+                    state,
+                    *origin,
+                    node=node,
                 )
 
 

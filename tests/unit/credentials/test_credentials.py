@@ -1,5 +1,6 @@
 """A kubeconfig, kubectl's flags and the pod's service account, read as kubectl reads them."""
 
+import base64
 import json
 import os
 import ssl
@@ -310,6 +311,25 @@ async def test_in_a_pod_a_context_with_no_namespace_means_the_pods_own(pod, tmp_
     assert (await load(bare)).namespace == "variable"
     (pod / "token").unlink()
     assert (await load(bare)).namespace == "default"
+
+
+async def test_a_pod_knows_its_node_in_its_own_cluster_only(pod, tmp_path):
+    async def node(*spec, **fields):
+        credentials = Credentials(ClusterSpec(*spec, **fields))
+        await credentials.current()
+        return credentials.node
+
+    def put_token(claims):
+        payload = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
+        (pod / "token").write_text(f"header.{payload}.signature")
+
+    assert await node() is None
+    for claims in ({"kubernetes.io": {"pod": {"name": "a"}}}, [], {"kubernetes.io": None}):
+        put_token(claims)
+        assert await node() is None
+    put_token({"kubernetes.io": {"node": {"name": "here"}}})
+    assert await node() == await node(server="https://kubernetes.default.svc", token="other") == "here"
+    assert await node(document(TOKEN)) is await node(server="https://[fd00::1]:6443") is None
 
 
 async def test_the_flag_for_extra_fields_gives_a_header_for_each_value():

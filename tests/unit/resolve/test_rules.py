@@ -10,6 +10,7 @@ from forward.kube.trim import trim
 from forward.model.errors import Forbidden, ForwardError, NoEndpoint, NotFound
 from forward.model.target import Target
 from forward.resolve.rules import proxy_endpoints, stream_endpoints
+from forward.resolve.sticky import StickyProxyRule
 from tests.support.objects import labels_match
 
 WEB = Target.service("web", port=80, namespace="shop")
@@ -21,8 +22,8 @@ class View:
 
     cluster_domain = "cluster.local"
 
-    def __init__(self, **collections):
-        self._collections = collections
+    def __init__(self, node=None, **collections):
+        self.node, self._collections = node, collections
 
     def expect(self, query):
         pass
@@ -75,6 +76,7 @@ def slices_of(service, pods):
         entry = {
             "conditions": {"ready": ready, "serving": serving, "terminating": terminating},
             "targetRef": {"kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]},
+            "nodeName": pod["spec"].get("nodeName"),
             "hostname": pod["spec"].get("hostname") if pod["spec"].get("subdomain") == name else None,
         }
         ports = [{**port, "port": number} for port in spec["ports"] if (number := target_port(pod, port))]
@@ -134,6 +136,7 @@ def any_pod(draw, name):
             "hostname": draw(maybe("member", None)),
             "subdomain": draw(st.sampled_from([None, "web"])),
             "hostNetwork": draw(st.booleans()),
+            "nodeName": draw(maybe("here", "there")),
         },
         phase=draw(maybe("Running", "Pending", "Succeeded", "Failed", "Unknown")),
         podIP=ips[0] if ips else None,
@@ -152,7 +155,8 @@ def any_service(draw, name, selectors):
             for label, number in draw(maybe([("www", 80)], [], [("", 80)], [("dns", 80), ("www", 80)]))
         ],
         clusterIP=draw(maybe("10.96.0.1", "None")),
-        ipFamilies=draw(maybe(["IPv4"], ["IPv6"], ["IPv6", "IPv4"])),
+        ipFamilies=draw(maybe(["IPv4"], ["IPv6"], ["IPv6", "IPv4"], ["IPv4", "IPv6"])),
+        internalTrafficPolicy=draw(maybe("Cluster", "Local")),
         publishNotReadyAddresses=draw(st.booleans()),
         sessionAffinity=draw(st.sampled_from(["None", "ClientIP"])),
     )
@@ -174,7 +178,7 @@ def any_service(draw, name, selectors):
 def test_pods_give_what_the_slices_would(services, pods, target):
     def outcome(**slices):
         try:
-            found = stream_endpoints(target, View(services=services, pods=pods, **slices))
+            found = stream_endpoints(target, View("here", services=services, pods=pods, **slices))
         except ForwardError as error:
             return repr(error)
         return found if target.balance == "one" else sorted(found)
@@ -219,8 +223,61 @@ def test_unready_and_terminating_pods_count_only_when_asked_for_and_come_last(am
 
 def test_error_names_the_flag_only_where_it_would_help(among):
     with pytest.raises(NoEndpoint, match="2 pods run but are not ready; --include-unready"):
-        among(MIXED[:3])
+        among([MIXED[0], MIXED[2], pod("starting", ready=False)])
     assert among([MIXED[0], MIXED[4]]) == []
+
+
+def test_with_no_ready_pod_those_that_drain_are_used(among):
+    assert among(MIXED[:3]) == ["leaving"]
+
+
+@pytest.fixture(params=["slices", "pods"])
+def behind(request):
+    """From a Service and some pods to its endpoints, with and without the right to read slices."""
+
+    def behind(web, pods, node=None, **fields):
+        slices = {"endpointslices": [*slices_of(web, pods)][::-1]} if request.param == "slices" else {}
+        return stream_endpoints(replace(WEB, **fields), View(node, services=[web], pods=pods, **slices))
+
+    return behind
+
+
+@pytest.mark.parametrize(
+    ("families", "expected"),
+    [(["IPv6", "IPv4"], {"fd00::1", "10.0.0.2"}), (["IPv4", "IPv6"], {"10.0.0.1", "10.0.0.2"})],
+)
+def test_a_pod_is_reached_in_the_services_first_family_if_it_has_that(behind, families, expected):
+    both = pod("both", podIPs=[{"ip": "10.0.0.1"}, {"ip": "fd00::1"}])
+    pods = [both, pod("one", podIPs=[{"ip": "10.0.0.2"}])]
+    assert {each.address for each in behind(service(ipFamilies=families), pods)} == expected
+
+
+LOCAL = service(internalTrafficPolicy="Local")
+NEAR, FAR = pod("near", spec={"nodeName": "here"}), pod("far", spec={"nodeName": "there"})
+
+
+def test_a_local_traffic_policy_keeps_a_pod_to_its_own_node(behind):
+    draining = pod("draining", terminating=True, spec={"nodeName": "here"})
+    assert [each.name for each in behind(LOCAL, [FAR, NEAR, draining], "here")] == ["near"]
+    assert [each.name for each in behind(LOCAL, [FAR, draining], "here")] == ["draining"]
+    with pytest.raises(NoEndpoint, match=r"no pod on this node, here, .* internalTrafficPolicy is Local"):
+        behind(LOCAL, [FAR], "here")
+
+
+def test_a_local_traffic_policy_holds_only_where_the_cluster_ip_would_be_used(behind):
+    headless = service(internalTrafficPolicy="Local", clusterIP="None")
+    assert len(behind(LOCAL, [FAR, NEAR])) == len(behind(headless, [FAR, NEAR], "here")) == 2
+    assert len(behind(service(), [FAR, NEAR], "here")) == 2
+    assert [each.name for each in behind(LOCAL, [FAR, NEAR], "here", hostname="far")] == ["far"]
+
+
+@pytest.mark.parametrize("balance", ["auto", "spread"])
+def test_proxy_names_the_pod_on_this_node(balance):
+    rule, target = StickyProxyRule(is_required=True), replace(WEB, balance=balance)
+    for node, name in (("here", "near"), (None, "web")):
+        assert [each.name for each in rule(target, View(node, services=[LOCAL], pods=[FAR, NEAR]))] == [name]
+    with pytest.raises(Forbidden, match="internalTrafficPolicy needs"):
+        rule(target, View("here", services=[LOCAL]))
 
 
 def test_named_pod_is_used_for_as_long_as_it_runs():
