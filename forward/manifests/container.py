@@ -18,6 +18,16 @@ FIRST_OPEN_PORT = 1024
 REQUESTS = {"cpu": "50m", "memory": "64Mi"}
 
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
+# The kubelet stops renewing a token once its pod is terminating. The apiserver makes up for that by
+# extending a token, but only one that asks for exactly as long as automounting does.
+_TOKEN_SECONDS = 3607
+
+# Not `forward wait`: under a small CPU limit, importing all of ours could take longer than a probe may.
+_PROBE = (
+    "import http.client, sys; sys.tracebacklimit = 0; "
+    'admin = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1])); '
+    'admin.request("GET", sys.argv[2]); sys.exit(admin.getresponse().status != 200)'
+)
 
 
 def default_limits(config: Config) -> dict[str, str]:
@@ -36,14 +46,12 @@ def sidecar_container(
 ) -> dict[str, Any]:
     """A native sidecar: the app starts once its listeners are bound, and it stops after the app."""
 
-    def probe(path: str, period: int, failures: int) -> dict[str, Any]:
-        request = {"path": path, "port": admin_port}
-        return {
-            "httpGet": request,
-            "periodSeconds": period,
-            "timeoutSeconds": 5,
-            "failureThreshold": failures,
-        }
+    def probe(action: Mapping[str, Any], period: int, failures: int) -> dict[str, Any]:
+        return {**action, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+    def from_inside(path: str) -> dict[str, Any]:
+        """Istio sends every other kind of probe to its agent, which may start after all init containers."""
+        return {"exec": {"command": ["python3", "-ISc", _PROBE, str(admin_port), path]}}
 
     # The kubelet would expand $(NAME) in a value.
     variables = [{"name": each["name"], "value": each["value"].replace("$", "$$")} for each in env]
@@ -54,9 +62,9 @@ def sidecar_container(
         "args": ["run", "-f", str(CONFIG)],
         **({"env": variables} if variables else {}),
         "ports": [{"name": "forward-admin", "containerPort": admin_port}],
-        "startupProbe": probe("/startup", 1, 60),
-        "livenessProbe": probe("/livez", 10, 3),
-        "readinessProbe": probe("/readyz", 2, 3),
+        "startupProbe": probe(from_inside("/startup"), 1, 60),
+        "livenessProbe": probe(from_inside("/livez"), 10, 3),
+        "readinessProbe": probe({"httpGet": {"path": "/readyz", "port": admin_port}}, 2, 3),
         "resources": dict(resources),
         "securityContext": {
             "runAsNonRoot": True,
@@ -97,7 +105,7 @@ def _token_sources() -> list[dict[str, Any]]:
     """What automounting gives, for this container alone, so that a pod may keep the token from its app."""
     namespace = {"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}
     return [
-        {"serviceAccountToken": {"path": "token", "expirationSeconds": 3600}},
+        {"serviceAccountToken": {"path": "token", "expirationSeconds": _TOKEN_SECONDS}},
         {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
         {"downwardAPI": {"items": [namespace]}},
     ]

@@ -24,9 +24,15 @@
   ports:
     - {name: forward-admin, containerPort: {{ $port }}}
   startupProbe:
-    {httpGet: {path: /startup, port: {{ $port }}}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 60}
+    {{- include "forward.probeAction" (list . "/startup") | nindent 4 }}
+    periodSeconds: 1
+    timeoutSeconds: 5
+    failureThreshold: 60
   livenessProbe:
-    {httpGet: {path: /livez, port: {{ $port }}}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 3}
+    {{- include "forward.probeAction" (list . "/livez") | nindent 4 }}
+    periodSeconds: 10
+    timeoutSeconds: 5
+    failureThreshold: 3
   readinessProbe:
     {httpGet: {path: /readyz, port: {{ $port }}}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 3}
   resources:
@@ -51,6 +57,15 @@
     {{- end }}
 {{- end }}
 
+{{/* A command, since Istio sends every other kind of probe to its agent, which may start after all init containers. */}}
+{{- define "forward.probeAction" -}}
+{{- $script := list
+  `import http.client, sys; sys.tracebacklimit = 0`
+  `admin = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))`
+  `admin.request("GET", sys.argv[2]); sys.exit(admin.getresponse().status != 200)` | join "; " -}}
+exec: {command: {{ list "python3" "-ISc" $script (toString (int (first .).Values.admin.port)) (last .) | toJson }}}
+{{- end }}
+
 {{/* For a parent chart too: items for its pod's volumes. None uses subPath, which would never update. */}}
 {{- define "forward.volumes" -}}
 - name: forward-config
@@ -59,7 +74,8 @@
 - name: forward-token
   projected:
     sources:
-      - serviceAccountToken: {path: token, expirationSeconds: 3600}
+      {{- /* As automounting asks. The apiserver extends such a token, which a terminating pod cannot renew. */}}
+      - serviceAccountToken: {path: token, expirationSeconds: 3607}
       - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
       - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
 {{- end }}

@@ -1,6 +1,10 @@
 import difflib
 import json
+import subprocess
+import sys
+import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import kubernetes_validate
@@ -246,7 +250,30 @@ def test_the_config_keeps_its_text_and_has_an_admin_server_for_the_probes(inject
     text = only(load_objects(output), "ConfigMap")["data"]["forward.yaml"]
     assert parse_config(text, "", Path()).admin == Listen(port, ("0.0.0.0",))
     assert all(line in text for line in config.split("\n"))
-    assert pod_spec(output)["initContainers"][0]["startupProbe"]["httpGet"]["port"] == port
+    [sidecar] = pod_spec(output)["initContainers"]
+    assert sidecar["readinessProbe"]["httpGet"]["port"] == port
+    assert sidecar["startupProbe"]["exec"]["command"][-2:] == [str(port), "/startup"]
+
+
+@pytest.mark.parametrize(("probe", "path"), [("startupProbe", "/startup"), ("livenessProbe", "/livez")])
+def test_the_probes_that_a_mesh_must_not_rewrite_are_commands_that_pass_only_on_a_200(inject, probe, path):
+    class Admin(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status if self.path == path else 404)
+            self.end_headers()
+
+    def run_probe():
+        return subprocess.run([sys.executable, *command[1:]], capture_output=True, text=True, timeout=30)
+
+    with HTTPServer(("127.0.0.1", 0), Admin) as server:
+        output = inject(pod(), config=CONFIG + f"admin: {{listen: '0.0.0.0:{server.server_port}'}}")
+        command = pod_spec(output)["initContainers"][0][probe]["exec"]["command"]
+        for status in (503, 200):
+            threading.Thread(target=server.handle_request, daemon=True).start()
+            assert run_probe().returncode == (status != 200)
+    refused = run_probe()
+    assert refused.returncode == 1
+    assert [line.split(":")[0] for line in refused.stderr.splitlines()] == ["ConnectionRefusedError"]
 
 
 def test_proxy_variables_are_passed_down_in_both_cases_only_on_request(inject):
