@@ -22,6 +22,7 @@ serviceMonitor:
   interval: 30s
   labels: {}
 test:
+  enabled:
   destinations: []
 
 resources:

@@ -38,6 +38,9 @@ rbac:
   extraRules: []
 
 replicaCount: 1
+strategy:
+  type: RollingUpdate
+  rollingUpdate: {}
 autoscaling:
   enabled: false
   minReplicas: 2
@@ -49,6 +52,10 @@ podDisruptionBudget:
 
 service:
   type: ClusterIP
+  annotations: {}
+  loadBalancerSourceRanges: []
+httpRoute:
+  parentRefs: []
   annotations: {}
 ingress:
   enabled: true
@@ -70,6 +77,7 @@ prometheusRule:
   selector: ""
   labels: {}
 test:
+  enabled:
   path: /
 
 resources:
@@ -93,5 +101,6 @@ topologySpreadConstraints: []
 priorityClassName: ""
 extraArgs: []
 extraEnv: []
+extraInitContainers: []
 extraVolumes: []
 extraVolumeMounts: []

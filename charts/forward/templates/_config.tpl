@@ -12,6 +12,7 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
 {{- range $forwards -}}
   {{- $cluster := get ($.Values.clusters | default dict) (toString (.target).cluster) | default dict -}}
   {{- $_ := set . "clusterDomain" ($cluster.clusterDomain | default $.Values.clusterDomain | default "cluster.local" | lower | trimAll ".") -}}
+  {{- with .tls }}{{ if .secret }}{{ $_ := set . "secret" (tpl .secret $) }}{{ end }}{{ end -}}
   {{- range prepend (.routes | default list) . -}}
     {{- with (.target).tls }}{{ if .secret }}{{ $_ := set . "secret" (tpl .secret $) }}{{ end }}{{ end -}}
   {{- end -}}
@@ -84,6 +85,9 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
     {{- $name := ternary $forward.name (printf "port-%s" .) (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $forward.name) -}}
     {{- $entry := dict "name" $name "port" (atoi .) "protocol" ($forward.protocol | default "tcp" | lower) -}}
     {{- $_ := set $entry "connect" (include "forward.seconds" ($forward.timeouts).connect | atoi | default 30) -}}
+    {{- $_ := set $entry "tls" (not (empty $forward.tls)) -}}
+    {{- $own := include "forward.ownTarget" $forward | fromJson -}}
+    {{- $_ := set $entry "explained" (and (eq $entry.protocol "tcp") (not $own.url)) -}}
     {{- if and (not $forward.target) $forward.routes -}}
       {{- $_ := set $entry "route" (include "forward.route" (first $forward.routes) | fromJson) -}}
     {{- end -}}
@@ -126,22 +130,20 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
   {{- if and .routes (has $protocol (list "tcp" "gateway")) -}}
     {{- fail (printf "forward %s: routes need protocol: http" .name) -}}
   {{- end -}}
-  {{- if and (eq $protocol "gateway") (include "forward.exposedPort" .) (not (.options).tokenFile) -}}
-    {{- fail (printf "forward %s: off loopback a gateway needs options.tokenFile; mount one with extraVolumes" .name) -}}
+  {{- if and (eq $protocol "gateway") (include "forward.exposedPort" .) (not (or (.options).tokenFile (.tls).clientCaFile)) -}}
+    {{- fail (printf "forward %s: off loopback a gateway needs options.tokenFile, from one of extraVolumes, or tls.clientCaFile" .name) -}}
   {{- end -}}
   {{- if and (not $targets) (has $protocol (list "tcp" "http")) -}}
     {{- fail (printf "forward %s: give it a target" .name) -}}
   {{- end -}}
   {{- if eq $protocol "gateway" }}{{ include "forward.validateGateway" (dict "forward" . "clusters" $.Values.clusters) }}{{ end -}}
   {{- include "forward.validateRoutes" . -}}
+  {{- if hasKey . "tls" }}{{ include "forward.validateListenerTls" (dict "forward" .name "tls" .tls "files" $.Values.files) }}{{ end -}}
   {{- range $targets -}}
     {{- if ne (len (compact (list .name .selector .url))) 1 -}}
       {{- fail (printf "forward %s: a target takes one of name, selector and url" $forward.name) -}}
     {{- end -}}
-    {{- $ca := (.tls).caFile | default "/" | clean -}}
-    {{- if not (or (isAbs $ca) (hasKey $.Values.files $ca)) -}}
-      {{- fail (printf "forward %s: there is no file %s; add it under files" $forward.name $ca) -}}
-    {{- end -}}
+    {{- include "forward.validateCaFile" (dict "forward" $forward.name "path" (.tls).caFile "files" $.Values.files) -}}
     {{- $kind := (include "forward.kind" (.kind | default "service") | fromJson).kind -}}
     {{- $transport := .transport | default "auto" -}}
     {{- if and (eq $protocol "tcp") (or (eq $transport "proxy") (and (eq $kind "node") (ne $transport "direct"))) -}}

@@ -1,6 +1,8 @@
-{{/* For a parent chart: an item for its pod's initContainers. `forward inject` makes the same. */}}
+{{/* For a parent chart: items for its pod's initContainers. `forward inject` makes the same. */}}
 {{- define "forward.sidecar" -}}
 {{- if not .Values.sidecar.enabled }}{{ fail "to include forward.sidecar, set the forward chart's sidecar.enabled" }}{{ end -}}
+{{- with .Values.extraInitContainers }}{{ toYaml . }}
+{{ end -}}
 {{ include "forward.container" . }}
   restartPolicy: Always
 {{- end }}
@@ -95,6 +97,7 @@ serviceAccountName: {{ include "forward.serviceAccountName" . | quote }}
 automountServiceAccountToken: false
 {{- $settings := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" | deepCopy }}
 {{- range $settings.imagePullSecrets }}{{ $_ := set . "name" (tpl .name $) }}{{ end }}
+{{- $_ := set $settings "initContainers" .Values.extraInitContainers }}
 {{- range $key, $value := set $settings "securityContext" .Values.podSecurityContext }}
   {{- with $value }}
 {{ dict $key . | toYaml }}

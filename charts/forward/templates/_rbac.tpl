@@ -15,6 +15,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
     {{- $needed = include "forward.gatewayRights" (.options | default dict) | fromJsonArray -}}
     {{- if has ((.options).transport | default "auto") (list "auto" "relay") }}{{ $needed = concat $needed $relayRights }}{{ end -}}
   {{- end -}}
+  {{- with (.tls).secret }}{{ $needed = append $needed (dict "resource" "secrets" "name" .) }}{{ end -}}
   {{- range include "forward.targets" . | fromJsonArray -}}
     {{- if and (.tls).secret (not .cluster) -}}
       {{- $needed = append $needed (dict "resource" "secrets" "name" .tls.secret "namespace" (.namespace | default "")) -}}

@@ -10,9 +10,20 @@ pod template, and `kube-forward/keeps` those of earlier ones.
 {{/* The name of the ConfigMap and the Roles. A sidecar's never changes, so that its config reloads. */}}
 {{- define "forward.revisionName" -}}
 {{- include "forward.fullname" . -}}
+{{- if not .Values.sidecar.enabled }}-{{ include "forward.revision" . }}{{ end -}}
+{{- end }}
+
+{{/* A hash of the config, and of all else that the rights follow from. */}}
+{{- define "forward.revision" -}}
+{{- list (include "forward.files" .) .Values.rbac (include "forward.serviceAccountName" .) .Chart.Version | toJson | sha256sum | trunc 8 -}}
+{{- end }}
+
+{{/* By these, whoever deploys without Helm finds the objects of earlier revisions, in any namespace. */}}
+{{- define "forward.revisionLabels" -}}
 {{- if not .Values.sidecar.enabled -}}
-  {{- /* The rights follow from these. */ -}}
-  {{- list (include "forward.files" .) .Values.rbac (include "forward.serviceAccountName" .) .Chart.Version | toJson | sha256sum | trunc 8 | print "-" -}}
+kube-forward/deployment: {{ include "forward.fullname" . | quote }}
+kube-forward/namespace: {{ .Release.Namespace | quote }}
+kube-forward/revision: {{ include "forward.revision" . | quote }}
 {{- end -}}
 {{- end }}
 

@@ -14,13 +14,21 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "forward.metadataWith" (dict "root" . "annotations" $annotations) | nindent 2 }}
+  {{- include "forward.metadataWith" (dict "root" . "annotations" $annotations "labels" (include "forward.revisionLabels" . | fromYaml)) | nindent 2 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicaCount }}
   {{- end }}
+  {{- $strategy := .Values.strategy | default dict }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+    {{- if eq ($strategy.type | default "") "Recreate" }}
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
+    {{- $rolling := dict "maxUnavailable" 0 "maxSurge" "25%" }}
+    {{- range $key, $value := $strategy.rollingUpdate }}{{ $_ := set $rolling $key $value }}{{ end }}
+    rollingUpdate: {{ toJson $rolling }}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "forward.selectorLabels" . | nindent 6 }}

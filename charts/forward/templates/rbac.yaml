@@ -11,12 +11,13 @@
 {{- $account := include "forward.serviceAccountName" . }}
 {{- $name := include "forward.revisionName" . }}
 {{- $annotations := include "forward.revisionAnnotations" . | fromYaml }}
+{{- $labels := include "forward.revisionLabels" . | fromYaml }}
 {{- range $namespace, $rules := include "forward.rulesByNamespace" . | fromJson }}
 {{- if eq $account "default" }}
   {{- fail "the account default is every pod's, so it gets no rights; set serviceAccount.name or serviceAccount.create" }}
 {{- end }}
 {{- $role := include "forward.role" (dict "name" $name "namespace" $namespace "home" $.Release.Namespace) | fromJson }}
-{{- $metadata := include "forward.metadataWith" (dict "root" $ "name" $role.name "namespace" $role.namespace "annotations" $annotations) }}
+{{- $metadata := include "forward.metadataWith" (dict "root" $ "name" $role.name "namespace" $role.namespace "annotations" $annotations "labels" $labels) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $role.kind }}

@@ -55,14 +55,14 @@ def pod_of(objects, kind="Deployment"):
 @pytest.mark.parametrize("values", [forward(), FROZEN], ids=["least", "most"])
 def test_lint_and_the_kubernetes_schemas_are_clean(values):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values={"image": FROZEN["image"], **values})
-    for each in render(values):
+    for each in render(values | {"test": {"enabled": True}}):
         if each["kind"] != "ServiceMonitor":  # a custom resource
             kubernetes_validate.validate(each, "1.34", strict=True)
 
 
 def test_forwards_and_an_image_are_enough():
     objects = render(forward())
-    kinds = ["ConfigMap", "Deployment", "NetworkPolicy", "Pod", "Role", "RoleBinding", "Service"]
+    kinds = ["ConfigMap", "Deployment", "NetworkPolicy", "Role", "RoleBinding", "Service"]
     assert sorted(each["kind"] for each in objects) == [*kinds, "ServiceAccount"]
     assert config_of(objects).shutdown == Shutdown(delay=5, drain=25)
     assert pod_of(objects)["terminationGracePeriodSeconds"] == 35
@@ -145,7 +145,8 @@ def test_version_1_values_keep_their_meaning():
         "10s",
         "prometheus",
     )
-    assert only(objects, "Pod")["spec"]["containers"][0]["args"][1] == "/health"
+    tested = render(FROZEN | {"test": FROZEN["test"] | {"enabled": True}})
+    assert only(tested, "Pod")["spec"]["containers"][0]["args"][1] == "/health"
 
 
 def admitted(values):
@@ -164,15 +165,19 @@ def test_the_network_policy_keeps_other_namespaces_off_ports_that_are_neither_gu
         "guarded": {"listen": "0.0.0.0:3", "protocol": "gateway", "options": guarded},
         "published": {"listen": "0.0.0.0:4", **PUBLISHED},
         "local": {"listen": 5, "target": {"name": "a"}},
+        "encrypted": {"listen": "0.0.0.0:6", "tls": {"secret": "s"}, "target": {"name": "a"}},
+        "mutual": {"listen": "0.0.0.0:7", "tls": {"secret": "s", "clientCaFile": "/ca"}, **lending},
     }
     values, namespace = {"forwards": forwards}, [{"podSelector": {}}]
     for policy in ({}, {"networkPolicy": {"enabled": True}}):
-        assert admitted(values | policy) == {1: namespace, 2: namespace, 3: None, 4: None, 9091: None}
+        assert admitted(values | policy) == dict.fromkeys([1, 2, 6], namespace) | dict.fromkeys(
+            [3, 4, 7, 9091]
+        )
     for kind in ("NodePort", "LoadBalancer"):
-        assert admitted(values | {"service": {"type": kind}}) == dict.fromkeys([1, 2, 3, 4, 9091])
+        assert admitted(values | {"service": {"type": kind}}) == dict.fromkeys([1, 2, 3, 4, 6, 7, 9091])
     test_pod = [{"podSelector": {"matchLabels": {"kube-forward/test": "x-forward"}}}]
     nobody = {"networkPolicy": {"from": [], "metricsFrom": []}}
-    assert admitted(values | nobody) == dict.fromkeys([1, 2, 3, 4], test_pod)
+    assert admitted(values | nobody) == dict.fromkeys([1, 2, 3, 4, 6, 7], test_pod)
     for off in ({"networkPolicy": {"enabled": False}}, {"sidecar": {"enabled": True}}):
         assert not of_kind(render(forward() | off), "NetworkPolicy")
 
@@ -241,6 +246,7 @@ def test_rights_are_those_that_inject_and_explain_derive():
     ]:
         forwards.append({"protocol": "http", "target": target | {"namespace": f"n{len(forwards)}"}})
     forwards.append({"protocol": "http", "target": {"url": "https://a", "tls": {"secret": "for-url"}}})
+    forwards.append({"tls": {"secret": "for-listener"}, "target": {"name": "c", "cluster": "c"}})
     forwards = [{"name": f"f{i}", "listen": f"0.0.0.0:{2000 + i}", **each} for i, each in enumerate(forwards)]
 
     objects = render(
@@ -418,6 +424,11 @@ WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/
         (forward(protocol="http", target={"name": "a", "tokenFile": "token"}), "stay out of the ConfigMap"),
         (forward(target={"name": "a", "tokenFile": "/token"}), "credentials need protocol: http"),
         (forward(protocol="http", target={"url": "http://a", "tokenFile": "/token"}), "or verified TLS"),
+        (forward(tls={"clientCaFile": "/ca"}), "tls takes either secret"),
+        (forward(tls={"secret": "s", "certFile": "/a"}), "or certFile and keyFile"),
+        (forward(tls={"certFile": "tls.crt"}), "use tls.secret"),
+        (forward(tls={"secret": "s", "clientCaFile": "clients.crt"}), "there is no file clients.crt"),
+        (forward() | {"service": {"loadBalancerSourceRanges": ["10.0.0.0/8"]}}, "needs service.type"),
         (routes({"path": "/api/*"}), "not a plain prefix"),
         (routes({"host": "a:80"}), "is not a host"),
         (routes({"externalUrl": "a.example"}), "write externalUrl like"),

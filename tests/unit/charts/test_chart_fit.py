@@ -10,7 +10,17 @@ import yaml
 
 from forward.config.load import parse_config
 from forward.model.names import host_aliases
-from tests.support.chart import CHART, HELM, example_chart, load_objects, needs_helm, of_kind, only, render
+from tests.support.chart import (
+    CHART,
+    HELM,
+    example_chart,
+    helm,
+    load_objects,
+    needs_helm,
+    of_kind,
+    only,
+    render,
+)
 from tests.support.cluster import run
 
 pytestmark = needs_helm
@@ -18,6 +28,8 @@ pytestmark = needs_helm
 DATA = Path(__file__).parents[1] / "data"
 FROZEN = yaml.safe_load((DATA / "values-v1.yaml").read_text())
 WEB = {"forwards": {"web": {"listen": "0.0.0.0:8080", "target": {"name": "web"}}}}
+TESTED = {"test": {"enabled": True}}
+DEPLOYED = yaml.safe_load((DATA / "values-v1-deployed.yaml").read_text())
 SIDECAR = {"sidecar": {"enabled": True}}
 
 
@@ -65,7 +77,7 @@ def test_only_a_sidecars_config_and_rights_change_in_place(sidecar):
 
 def test_common_annotations_are_on_every_object_and_yield_to_its_own():
     common = {"owner": "edge", "empty": "", "a": "common", "helm.sh/hook": "pre-install"}
-    objects = render(FROZEN | {"commonAnnotations": common, "prometheusRule": {"enabled": True}})
+    objects = render(FROZEN | TESTED | {"commonAnnotations": common, "prometheusRule": {"enabled": True}})
     for each in objects:
         assert each["metadata"]["annotations"].items() >= {"owner": "edge", "empty": ""}.items()
     assert only(objects, "Ingress")["metadata"]["annotations"]["a"] == "ingress"
@@ -81,7 +93,7 @@ def test_a_secrets_name_may_be_a_template():
         "extraEnv": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": name, "key": "a"}}}],
         "extraVolumes": [{"name": "scratch", "secret": {"secretName": name}}],
     }
-    objects = render(FROZEN | values)
+    objects = render(FROZEN | TESTED | values)
     counts = [
         json.dumps(only(objects, kind)).count('"x-secret"') for kind in ("Deployment", "Pod", "Ingress")
     ]
@@ -156,3 +168,47 @@ def test_the_chart_and_the_program_agree_on_names_in_other_cluster_domains(tmp_p
         "c.x.svc.k8s",
     ]
     assert "shop" in [role["metadata"].get("namespace") for role in of_kind(objects, "Role")]
+
+
+def test_version_1_values_for_tls_and_the_gateway_api_keep_their_meaning():
+    objects = render(DEPLOYED)
+    assert forwards_of(objects)[0]["tls"] == {"secret": "x-tls", "clientCaFile": "clients.crt"}
+    assert ["x-tls"] in [rule.get("resourceNames") for rule in only(objects, "Role")["rules"]]
+    assert only(objects, "Service")["spec"]["loadBalancerSourceRanges"] == ["192.0.2.0/24"]
+    rolling = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+    assert only(objects, "Deployment")["spec"]["strategy"] == rolling
+    for pod in pod_of(objects), only(objects, "Pod")["spec"]:
+        assert pod["initContainers"] == DEPLOYED["extraInitContainers"]
+
+    assert not of_kind(objects, "Ingress")
+    ports = {}
+    for route in of_kind(objects, "HTTPRoute"):
+        assert route["spec"]["parentRefs"] == DEPLOYED["httpRoute"]["parentRefs"]
+        assert route["metadata"]["annotations"] == {"a": "route"}
+        [host] = route["spec"]["hostnames"]
+        for rule in route["spec"]["rules"]:
+            [backend] = rule["backendRefs"]
+            assert backend["name"] == "x-forward"
+            ports |= {host + match["path"]["value"]: backend["port"] for match in rule["matches"]}
+    assert ports == {"shop.example/": 8080, "shop.example/api": 8081, "*.shop.example/a%20b": 8080}
+    [rule] = only(render(DEPLOYED | {"service": {}}), "NetworkPolicy")["spec"]["ingress"]
+    assert rule == {"ports": [{"port": port} for port in (8443, 8080, 8081, 9091)]}
+
+
+def test_extra_init_containers_run_before_a_sidecar(tmp_path):
+    values = {"image": {"repository": "a"}, "extraInitContainers": DEPLOYED["extraInitContainers"]}
+    pod = pod_of(render({"forward": values}, example_chart(tmp_path)), "Job")
+    assert [each["name"] for each in pod["initContainers"]] == ["login", "forward"]
+
+
+@pytest.mark.parametrize("chart", ["forward", "forward-relay"])
+def test_helm_template_leaves_out_the_test_which_kubectl_could_not_update(chart):
+    values = {"image": {"repository": "a"}} | (WEB if chart == "forward" else {"allow": ["10.0.0.1:80"]})
+    assert "helm.sh/hook" not in json.dumps(render(values, CHART.with_name(chart)))
+    assert only(render(values | TESTED, CHART.with_name(chart)), "Pod")
+
+
+def test_an_upgrade_that_is_rendered_with_no_cluster_keeps_the_network_policy():
+    """As `helm diff` renders one."""
+    text = helm("template", "x", CHART, "--is-upgrade", values=WEB | {"image": {"repository": "a"}})
+    assert only(load_objects(text), "NetworkPolicy")

@@ -1,3 +1,10 @@
+{{- /*
+`helm template` prints hooks too, and kubectl would run the test at once, and then fail to update its pod.
+So by default it is rendered only where Helm sees a cluster. There, even an empty list is an object.
+*/}}
+{{- $isWanted := .Values.test.enabled }}
+{{- if not (kindIs "bool" $isWanted) }}{{ $isWanted = lookup "apps/v1" "Deployment" .Release.Namespace "" }}{{ end }}
+{{- if $isWanted }}
 {{- /* The relay's port is on its own loopback, so the test goes as a user does: by port-forward, with the users' Role. */}}
 {{- $name := printf "%s-test" (include "forward-relay.fullname" .) }}
 {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
@@ -34,3 +41,4 @@ spec:
       {{- include "forward-relay.container" . | nindent 6 }}
       command: [python3, -c, {{ .Files.Get "files/connect.py" | toJson }}]
       args: {{ prepend .Values.test.destinations .Release.Namespace | toJson }}
+{{- end }}
