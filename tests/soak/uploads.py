@@ -56,7 +56,7 @@ class Uploads:
 
     def _count_wrong(self):
         arrived = []
-        for pod in cluster.Kubectl().get("pods", "-l", "role=fixture")["items"]:
+        for pod in cluster.Kubectl().get("pods", "-l", "app=app")["items"]:
             url = f"http://{pod['status']['podIP']}:8000/records/{self._key}"
             with urllib.request.urlopen(url, timeout=PATIENCE) as answer:
                 arrived += [record["sha256"] for record in json.load(answer)]
