@@ -28,11 +28,17 @@ def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], ob
             token.run_sync_soon(finish, result)
 
     def finish(result: T | BaseException) -> None:
-        thread.join()  # it has nothing left to do
+        if thread.ident:
+            thread.join()  # it has nothing left to do
         deliver(result)
 
     thread = threading.Thread(target=run, name=name, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+        run()  # Python 3.12 starts no thread during its exit, when uploads may still need credentials
 
 
 class SharedJob:

@@ -14,6 +14,7 @@ import trio
 from forward.model.errors import ListenError
 from forward.model.spec import Listen
 from forward.model.target import join_host_port
+from forward.net.forks import close_in_forks
 from forward.net.pod import in_an_ipv6_pod
 from forward.net.sockets import SocketStream, describe, keep_alive, reset_on_close
 
@@ -49,6 +50,7 @@ class Listener:
         self.addresses = tuple(join_host_port(host, self.port) for host in self.hosts) or (str(listen),)
         self._starved = self._crowded = False
         for sock in self._sockets:
+            close_in_forks(sock)
             nursery.start_soon(self._serve, sock)
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from trio.lowlevel import notify_closing, wait_readable, wait_writable
 from forward.model.errors import ClientCut, Cut, Refused, Unavailable
 from forward.model.target import join_host_port
 from forward.net.budget import budget
+from forward.net.forks import close_in_forks
 from forward.net.peer import peer_has_closed
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
@@ -35,6 +36,7 @@ class SocketStream(Stream):
 
     def __init__(self, sock: socket.socket, *, is_client: bool = False) -> None:
         sock.setblocking(False)
+        close_in_forks(sock)
         self.socket, self._is_client = sock, is_client
         self.bytes_received = 0
         self.bytes_sent = 0
