@@ -16,6 +16,7 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT, Lifetime, check_target, open
 from forward.calls.response import Response
 from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
+from forward.library.child.parent import serve_in_child
 from forward.library.local_port import LocalPort, serve_here
 from forward.library.resource import Resource
 from forward.model.arguments import check_text, check_type
@@ -107,12 +108,14 @@ class Cluster:
         port: int = 0,
         host: str = "127.0.0.1",
         timeout: float | None = DEFAULT_TIMEOUT,
+        process: bool = False,
     ) -> AbstractAsyncContextManager[LocalPort]:
         """Listen on a local port, by default a free one. The block is entered once the port works.
 
-        As with kubectl, the connections to a target that is given by name keep to one pod.
+        As with kubectl, the connections to a target that is given by name keep to one pod. With `process`, a
+        child process serves the port. A client needs that if it waits on the port without releasing the GIL.
         """
-        return self._forward("tcp", target, Listen(port, (host,)), seconds(timeout))
+        return self._forward("tcp", target, Listen(port, (host,)), seconds(timeout), process)
 
     def forward_http(
         self,
@@ -122,20 +125,22 @@ class Cluster:
         host: str = "127.0.0.1",
         timeout: float | None = DEFAULT_TIMEOUT,
         allow_origins: Collection[str] = (),
+        process: bool = False,
     ) -> AbstractAsyncContextManager[LocalPort]:
         """As `forward_tcp`, but it spreads HTTP requests over the pods.
 
         If the target has credentials, web pages may use the port only from `allow_origins`.
         """
         listen = Listen(port, (host,))
-        return self._forward("http", target, listen, seconds(timeout), allowOrigins=allow_origins)
+        return self._forward("http", target, listen, seconds(timeout), process, allowOrigins=allow_origins)
 
     def _forward(
-        self, protocol: str, target: Target, listen: Listen, timeout: float, **options: object
+        self, protocol: str, target: Target, listen: Listen, timeout: float, process: bool, **options: object
     ) -> AbstractAsyncContextManager[LocalPort]:
         check_target(target)
         check_type("host", listen.hosts[0], str, "an address as text")
         check_text(host=listen.hosts[0])
+        check_type("process", process, bool, "True or False")
         if type(listen.port) is not int or not 0 <= listen.port < 65536:
             raise ConfigError(f"{listen.port!r} is not a local port: give a number up to 65535, or 0 for any")
         target = like_kubectl(target) if protocol == "tcp" else target
@@ -148,6 +153,8 @@ class Cluster:
             timeouts=Timeouts(connect=timeout),
             options=options,
         )
+        if process:
+            return serve_in_child(self._lifetime, spec)
         return serve_here(self._engine, self._lifetime, spec)
 
 

@@ -3,6 +3,8 @@
 import ssl
 from dataclasses import dataclass, field
 
+from forward.credentials.certificates import Certificates
+
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
@@ -12,6 +14,8 @@ class Access:
     """The server URL's path, without a trailing slash."""
     tls: ssl.SSLContext | None
     """None for an http:// server. The same object for as long as the certificates stay the same."""
+    certificates: Certificates | None = None
+    """What `tls` was made from, so that another process can make the same."""
     server_name: str | None = None
     proxy_url: str | None = field(default=None, repr=False)
     headers: tuple[tuple[bytes, bytes], ...] = field(default=(), repr=False)

@@ -24,6 +24,9 @@ RETRY_REFUSED = 10.0
 
 
 class Credentials:
+    renews_elsewhere = False
+    """Whether another process may yet replace them after a 401, so that it is worth trying again."""
+
     def __init__(self, spec: ClusterSpec) -> None:
         self.spec = spec
         self._loader = Loader(spec)

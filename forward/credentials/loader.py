@@ -73,7 +73,7 @@ class Loader:
             self._renew_at = -math.inf
             raise CredentialsError(f"{profile.issuer}: {error}") from None
         self._contexts = {key: self._contexts[key] for key in (profile.certificates, certificates) if key}
-        return replace(access, tls=tls)
+        return replace(access, tls=tls, certificates=certificates)
 
     def _read(self, rejected: bool) -> Profile:
         """The files as they are now or, since they may be caught mid-change, as they last made sense."""

@@ -1,0 +1,116 @@
+"""The messages between a parent and its child, and the pair of pipes that carries them as pickles."""
+
+import io
+import pickle
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from forward.credentials.access import Access
+from forward.model.errors import ForwardError
+from forward.model.spec import ClusterSpec, ForwardSpec
+
+# While this many messages wait for a process that does not read, those that can be done without are dropped.
+MAX_BACKLOG = 1000
+
+
+@dataclass
+class Login:
+    """To the child: the apiserver's address and the credentials to use from now on."""
+
+    number: int
+    access: Access
+    """Without its TLS context, which cannot be pickled."""
+
+
+@dataclass
+class Start:
+    """To the child, as the first message."""
+
+    cluster: ClusterSpec
+    forward: ForwardSpec
+    login: Login
+    log_level: int
+
+
+@dataclass
+class Stop:
+    """To the child. The end of its input means the same as `Stop(deliver=True)`."""
+
+    deliver: bool
+
+
+@dataclass
+class Verdict:
+    """To the parent: what the apiserver made of a login. Back to the child: that there is no better one."""
+
+    number: int
+    accepted: bool
+
+
+@dataclass
+class Listening:
+    """To the parent: the port works."""
+
+    host: str
+    port: int
+
+
+@dataclass
+class LastError:
+    """To the child, a question. To the parent, the answer."""
+
+    error: ForwardError | None = None
+
+
+class Link:
+    """One end of the pipes. Each pipe has a thread, so the event loop never waits for the other process."""
+
+    def __init__(self, reader: io.RawIOBase, writer: io.RawIOBase) -> None:
+        self._reader, self._writer = io.BufferedReader(reader), io.BufferedWriter(writer)
+        self._outbox: SimpleQueue[bytes] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, on_message: Callable[[object], None], on_end: Callable[[], None]) -> None:
+        """Both are called in the reading thread."""
+        for work in (self._write, lambda: self._read(on_message, on_end)):
+            self._threads.append(threading.Thread(target=work, name="forward link", daemon=True))
+            self._threads[-1].start()
+
+    def receive(self) -> object:
+        """Block until the next message. For use before `start`."""
+        return pickle.load(self._reader)
+
+    def send(self, message: object) -> None:
+        self._outbox.put(pickle.dumps(message))
+
+    def offer(self, message: object) -> None:
+        """`send` for a message that may be dropped."""
+        if self._outbox.qsize() < MAX_BACKLOG:
+            self.send(message)
+
+    def finish(self) -> None:
+        """Close our pipe, once what is queued has been written."""
+        self._outbox.put(b"")
+
+    def close(self) -> None:
+        """`finish`, and block until the other end has closed its pipe too."""
+        self.finish()
+        for thread in self._threads:
+            thread.join()
+
+    def _write(self) -> None:
+        with suppress(OSError), self._writer:  # the reading thread reports that the other end is gone
+            while data := self._outbox.get():
+                self._writer.write(data)
+                self._writer.flush()
+
+    def _read(self, on_message: Callable[[object], None], on_end: Callable[[], None]) -> None:
+        try:
+            with suppress(OSError, EOFError, pickle.UnpicklingError), self._reader:
+                while True:
+                    on_message(self.receive())
+        finally:
+            on_end()

@@ -1,0 +1,194 @@
+"""Starts the child that serves a port, keeps its credentials current, and ends it."""
+
+import io
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import cast
+
+import trio
+
+from forward.calls.lifetime import Lifetime, ended
+from forward.concurrency.nurseries import open_background
+from forward.concurrency.threads import in_thread
+from forward.credentials.access import Access
+from forward.credentials.cache import RECHECK, Credentials
+from forward.library.child.link import LastError, Link, Listening, Login, Start, Stop, Verdict
+from forward.library.local_port import LocalPort, ServedPort
+from forward.model.errors import ForwardError, Unavailable, Unsupported, printable
+from forward.model.spec import ForwardSpec
+from forward.net.forks import close_in_forks
+
+log = logging.getLogger("forward")
+
+# The time that a child gets to start Python, on top of the forward's own timeout.
+START_SECONDS = 30
+# The time that it gets to answer a question, or to end after an abort.
+ANSWER_SECONDS = 3
+
+# The arguments are the parent's `sys.path`, so that the child runs the same copy of this package.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from forward.library.child.main import main; main()"
+
+
+@asynccontextmanager
+async def serve_in_child(lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator[LocalPort]:
+    """As `serve_here`. The child ends with the block, with the cluster, or with this process."""
+    credentials = lifetime.api.credentials
+    with lifetime.scope():
+        access = await credentials.current()
+        child = _Child(await in_thread(_spawn), credentials, spec.name)
+    try:
+        lifetime.own(child)
+        child.start(spec, access)
+        async with open_background() as nursery:
+            nursery.start_soon(child.push_credentials)
+            with lifetime.within(spec.timeouts.connect + START_SECONDS, "the child process did not start"):
+                address = await child.wait_listening()
+            try:
+                yield ServedPort(address.host, address.port, child.ask_last_error)
+            except (Exception, SystemExit):
+                await child.deliver()
+                raise
+            await child.deliver()
+    finally:
+        with trio.CancelScope(shield=True):
+            await child.end()
+
+
+def _spawn() -> subprocess.Popen[bytes]:
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise Unsupported("process=True needs a Python interpreter to start, and this program has none")
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *map(os.fspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            # These two keep Ctrl-C from the child, since the parent may need the port to cancel a query.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    except OSError as error:
+        raise Unavailable(f"cannot start {sys.executable} for process=True: {error.strerror}") from error
+
+
+class _Child:
+    def __init__(self, process: subprocess.Popen[bytes], credentials: Credentials, name: str) -> None:
+        self._process, self._credentials, self._name = process, credentials, name
+        pipes = cast(io.RawIOBase, process.stdout), cast(io.RawIOBase, process.stdin)
+        for pipe in pipes:
+            close_in_forks(pipe)  # or the child would outlive us for as long as a fork of ours lives
+        self._link, self._parent = Link(*pipes), os.getpid()
+        self._token = trio.lowlevel.current_trio_token()
+        self._pushed: tuple[int, Access | None] = 0, None
+        self._refused: Verdict | None = None
+        self._address: Listening | None = None
+        self._error: ForwardError | None = None
+        self._is_stopping = self._has_failed = False
+        self._settled, self._exited, self._wake = trio.Event(), trio.Event(), trio.Event()
+        self._asking, self._answered = threading.RLock(), threading.Event()
+
+    def start(self, spec: ForwardSpec, access: Access) -> None:
+        cluster = replace(self._credentials.spec, kubeconfig=None, configuration=None)
+        self._link.start(self._on_message, self._on_end)
+        self._link.send(Start(cluster, spec, self._next_login(access), log.getEffectiveLevel()))
+
+    async def wait_listening(self) -> Listening:
+        await self._settled.wait()
+        if self._address is None:
+            raise self._error or ended()
+        return self._address
+
+    async def push_credentials(self) -> None:
+        """Look for new ones every second, and at once when the apiserver has refused the child's."""
+        while not self._exited.is_set():
+            with trio.move_on_after(RECHECK):
+                await self._wake.wait()
+            self._wake, refused, self._refused = trio.Event(), self._refused, None
+            try:
+                if (access := await self._credentials.current()) != self._pushed[1]:
+                    self._link.send(self._next_login(access))
+            except ForwardError as error:
+                if refused:  # until then the child does well with what it has
+                    log.warning("%s: %s", self._name, printable(str(error)))
+            if refused:
+                self._link.send(refused)
+
+    def ask_last_error(self) -> ForwardError | None:
+        """Blocks for one round trip. A pushed error could arrive after the client has seen its reset."""
+        if os.getpid() == self._parent:
+            with self._asking:
+                self._answered.clear()
+                if self._process.returncode is None:
+                    self._link.offer(LastError())
+                    self._answered.wait(ANSWER_SECONDS)
+        return self._error
+
+    async def deliver(self) -> None:
+        self._is_stopping = True
+        self._link.send(Stop(deliver=True))
+        await self._exited.wait()
+
+    def abort(self) -> None:
+        self._is_stopping = True
+        self._link.send(Stop(deliver=False))
+
+    async def end(self) -> None:
+        self.abort()
+        with trio.move_on_after(ANSWER_SECONDS if self._address else 0):
+            await self._exited.wait()
+        self._process.kill()
+        await self._exited.wait()
+        self._link.close()  # its threads have nothing left to do
+
+    def _next_login(self, access: Access) -> Login:
+        self._pushed = self._pushed[0] + 1, access
+        return Login(self._pushed[0], replace(access, tls=None))
+
+    def _take_verdict(self, verdict: Verdict) -> None:
+        number, access = self._pushed
+        if access is None or verdict.number != number:
+            return
+        if verdict.accepted:
+            self._credentials.accepted(access)
+        else:
+            self._credentials.rejected(access)
+            self._refused = verdict
+            self._wake.set()
+
+    # These run in the link's thread.
+
+    def _on_message(self, message: object) -> None:
+        match message:
+            case logging.LogRecord():
+                if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                    logger.handle(message)
+            case Verdict():
+                self._soon(lambda: self._take_verdict(message))
+            case Listening():
+                self._address = message
+                self._soon(self._settled.set)
+            case ForwardError():
+                self._error, self._has_failed = message, True
+            case LastError():
+                self._error = self._error if self._has_failed else message.error
+                self._answered.set()
+
+    def _on_end(self) -> None:
+        if not (self._is_stopping or self._has_failed):
+            self._error = Unavailable("the child process that serves the port has ended")
+            log.warning("%s: %s", self._name, self._error)
+        self._link.finish()
+        self._process.wait()
+        self._answered.set()
+        self._soon(self._settled.set)
+        self._soon(self._exited.set)
+
+    def _soon(self, function: Callable[[], object]) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function)
