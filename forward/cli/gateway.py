@@ -8,8 +8,9 @@ import click
 
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import memory_budget_option, run_server
+from forward.cli.process import memory_budget_option
 from forward.cli.serve import serve_forwards
+from forward.concurrency.tuning import run_server
 from forward.credentials.cache import context_names
 from forward.engine import Engine
 from forward.forwarders.gateway.policy import gateway_transports

@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
-from forward.cli import heap, logs, stdout
+from forward.cli import logs, stdout
 from forward.cli.arguments import subcommand_first
 from forward.cli.options import verbose_option
 from forward.cli.process import Interrupted
+from forward.concurrency import heap
 from forward.model.errors import ConfigError, ForwardError, printable
 
 # Each command's module in this package.

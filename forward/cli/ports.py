@@ -14,8 +14,9 @@ import trio
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
 from forward.cli.backend import backend_options, backend_settings
-from forward.cli.process import memory_budget_option, run_server
+from forward.cli.process import memory_budget_option
 from forward.cli.serve import serve_forwards
+from forward.concurrency.tuning import run_server
 from forward.engine import Engine
 from forward.model.errors import ConfigError, Timeout
 from forward.model.plan import TRANSPORTS

@@ -1,17 +1,14 @@
-"""What a command that keeps running does as a process: its limits, its signals and its child."""
+"""What a command that keeps running does as a process: its memory budget, its signals and its child."""
 
-import gc
 import os
-import resource
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
 import click
 import trio
 
-from forward.cli import heap
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import Signals, is_ignored, receive_signals
 from forward.model.errors import ConfigError
@@ -20,9 +17,7 @@ from forward.net.budget import budget
 from forward.net.sockets import describe
 
 T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
-WANTED_DESCRIPTORS = 65536
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -60,25 +55,6 @@ memory_budget_option = click.option(
     callback=_set_budget,
     help="For bytes that wait for slow readers.",
 )
-
-
-def run_server(main: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-    """As `trio.run`, in a process that is tuned for many connections."""
-
-    async def run() -> T:
-        async with open_background() as nursery:
-            nursery.start_soon(heap.return_freed_memory)
-            return await main(*args)
-
-    # A connection takes two descriptors, and the usual soft limit is 1,024 or less.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    ceiling = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
-    for wanted in (min(ceiling, 10240), ceiling):  # macOS refuses more than the first
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    gc.freeze()  # the modules are here to stay, so no collection need walk them
-    gc.set_threshold(10_000)  # by default, a few dozen connections in flight set off one after another
-    return trio.run(run)
 
 
 async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -> T | None:

@@ -6,7 +6,8 @@ import click
 
 from forward.cli import logs, options
 from forward.cli.arguments import KubectlCommand
-from forward.cli.process import memory_budget_option, run_server
+from forward.cli.process import memory_budget_option
+from forward.concurrency.tuning import run_server
 from forward.model.spec import Listen
 
 _COUNT = click.IntRange(min=1)

@@ -13,9 +13,10 @@ import click
 
 from forward.cli import logs, options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import interruptibly, run_child, run_server
+from forward.cli.process import interruptibly, run_child
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import receive_signals
+from forward.concurrency.tuning import run_server
 from forward.model.errors import printable
 from forward.model.spec import ClusterSpec
 

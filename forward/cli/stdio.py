@@ -14,8 +14,9 @@ import trio
 
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
-from forward.cli.process import run_server, unless_signalled
+from forward.cli.process import unless_signalled
 from forward.concurrency.signals import receive_signals
+from forward.concurrency.tuning import run_server
 from forward.dial.dialers import open_dialers
 from forward.model.errors import ClientCut, ConfigError, Cut
 from forward.model.plan import TRANSPORTS

@@ -15,8 +15,9 @@ import sys
 
 import trio
 
-from forward.cli import heap, logs
-from forward.cli.process import run_server
+from forward.cli import logs
+from forward.concurrency import heap
+from forward.concurrency.tuning import run_server
 from forward.engine import open_engine
 from forward.http import pool
 from forward.model.spec import ClusterSpec, ForwardSpec
