@@ -8,6 +8,9 @@ import pytest
 from tests.support import cluster, network
 from tests.support.process import Forward, Process
 
+# These need a cluster of their own, so they run only where they are named, as by `make ipv6`.
+collect_ignore = ["test_ipv6.py"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cluster():

@@ -17,10 +17,12 @@ data:
       uwsgi_temp_path /tmp/uwsgi; scgi_temp_path /tmp/scgi;
       server {
         listen 8080;
+        listen [::]:8080;
         listen 8081 http2; # cleartext HTTP/2, as gRPC uses
         location / { return 200 "$hostname\n"; }
         location /files/ { alias /tmp/files/; }
         location /request { return 200 "$request\nhost: $http_host\nauthorization: $http_authorization\n"; }
+        location /address { return 200 "$server_addr\n"; }
         location /page { default_type text/html; return 200 '<a href="/next">next</a>'; }
         location /moved { absolute_redirect off; return 302 /next; }
       }
