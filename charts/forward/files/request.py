@@ -27,10 +27,10 @@ def connect(host, forward):
 
 def try_http(connection, host, forward, path):
     route = forward.get("route", {})
-    name = (route.get("host") or host).replace("*", "test")
+    headers = {"Host": route["host"].replace("*", "test")} if route.get("host") else {}
     client = HTTPConnection(host)
     client.sock = connection
-    client.request("GET", route.get("path", "").rstrip("/") + path, headers={"Host": name})
+    client.request("GET", route.get("path", "").rstrip("/") + path, headers=headers)
     response = client.getresponse()
     if response.status >= 500:
         raise HTTPException(f"{response.status} {response.read(500)!r}")
