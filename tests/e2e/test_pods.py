@@ -235,3 +235,16 @@ def test_terminating_pod_is_reached_by_name_or_if_asked_for(forward, namespace):
 def test_pods_udp_port_is_called_that(forward, shop):
     process = forward.run("tcp", "-n", shop.name, "pair-0", ":53")
     assert (process.status, "port 53 of pod/pair-0 is UDP only" in process.stderr) == (1, True)
+
+
+def test_a_lone_pod_that_drains_is_served_until_another_is_ready(forward, namespace):
+    namespace.apply(pod("old", "lone", grace=60), service("lone", "lone"))
+    wait_until(lambda: namespace.endpoints("lone"))
+    process = forward("tcp", "-n", namespace.name, "svc/lone", ":80")
+    namespace("delete", "pod", "old", "--wait=false")  # as PID 1, its server ignores SIGTERM
+    process.wait_for_log("has 0 ready endpoint")
+    assert greeting(process.port) == "old"
+    assert greeting(forward("tcp", "-n", namespace.name, "svc/lone", ":80").port) == "old"
+    namespace.apply(pod("new", "lone"))
+    wait_until(lambda: greeting(process.port) == "new")
+    namespace("delete", "pod", "old", "--wait=false", "--grace-period=1")

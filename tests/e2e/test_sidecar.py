@@ -1,5 +1,6 @@
 """`forward inject | kubectl apply`, with the built image, under the `restricted` standard."""
 
+import base64
 import json
 import os
 import re
@@ -11,7 +12,7 @@ import yaml
 
 from tests.support.backends import Issuer, deploy_rest, secret
 from tests.support.chart import helm
-from tests.support.clients import free_port
+from tests.support.clients import fetch, free_port
 from tests.support.cluster import APISERVER_PORT, NODE_IP, ROOT
 from tests.support.image import (
     admin_user,
@@ -22,7 +23,7 @@ from tests.support.image import (
     wait_for_update,
 )
 from tests.support.process import FORWARD
-from tests.support.relay import installed_relay
+from tests.support.relay import installed_relay, selectorless
 from tests.support.waiting import wait_until
 
 FIRST_CONFIG, REMOTE_CONFIG, _, HELM_PLUGIN = re.findall(
@@ -87,7 +88,7 @@ def apply(namespace, kubectl, forward, tmp_path):
 
 def output_of_job(namespace):
     namespace("wait", "job/app", "--for=condition=Complete", "--timeout=60s")
-    [done] = namespace.get("pods")["items"]
+    [done] = namespace.get("pods", "-l", "job-name=app")["items"]
     assert forward_status(done)["state"]["terminated"]["exitCode"] == 0
     return namespace("logs", "job/app", "-c", "app").strip()
 
@@ -154,6 +155,48 @@ def test_a_missing_target_makes_the_pod_unready_only_when_asked_and_never_restar
     namespace("wait", "pod/app", "--for=condition=Ready=false", "--timeout=60s")
     status = forward_status(namespace.get("pod", "app"))
     assert (status["restartCount"], status["ready"], "running" in status["state"]) == (0, False, True)
+
+
+def test_the_app_starts_while_the_sidecar_can_reach_no_apiserver(apply, namespace):
+    """As under a mesh whose proxy starts after the init containers."""
+    with socket.create_server((NODE_IP, 0)) as silent:
+        keys = kubeconfig_secret("prod-kubeconfig", "value", admin_user())
+        text = keys["stringData"]["value"].replace(f":{APISERVER_PORT}", f":{silent.getsockname()[1]}")
+        namespace.apply(keys | {"stringData": {"value": text}})
+        config = yaml.safe_load(REMOTE_CONFIG)
+        config["forwards"][0]["required"] = True
+        apply(job("echo started"), json.dumps(config), "--secret", "prod-kubeconfig:/etc/prod")
+        assert output_of_job(namespace) == "started"
+
+
+def test_the_sidecars_token_outlasts_a_long_termination(apply, namespace):
+    apply(pod(f"trap exit TERM; {WAIT}"), FIRST_CONFIG)
+    namespace("wait", "pod/app", "--for=condition=Ready", "--timeout=60s")
+    script = "print(open('/var/run/secrets/kubernetes.io/serviceaccount/token').read().split('.')[1])"
+    payload = namespace("exec", "app", "-c", "forward", "--", "python3", "-c", script).strip()
+    claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
+    assert claims["exp"] - claims["iat"] > 30 * 24 * 3600
+
+
+def test_a_sidecar_keeps_to_its_nodes_agent_and_a_laptop_does_not(apply, namespace, forward):
+    namespace("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+    agents = sorted(namespace.deploy("web", replicas=2))
+    endpoints = [
+        {
+            "addresses": [namespace.get("pod", name)["status"]["podIP"]],
+            "targetRef": {"kind": "Pod", "name": name},
+            "nodeName": node,
+        }
+        for name, node in zip(agents, ("elsewhere", "node"), strict=True)
+    ]
+    service, piece = selectorless("agent", 8080)
+    service["spec"]["internalTrafficPolicy"] = "Local"
+    namespace.apply(service, piece | {"endpoints": endpoints})
+    config = {"forwards": [{"name": "agent", "listen": 8080, "target": {"name": "agent"}}]}
+    apply(job("; ".join([FETCH] * 6)), json.dumps(config))
+    assert output_of_job(namespace).split() == [agents[1]] * 6
+    laptop = forward("http", "-n", namespace.name, "svc/agent", ":5432")
+    assert {fetch(laptop.port).text.strip() for _ in range(6)} == set(agents)
 
 
 def test_the_rights_that_inject_grants_reach_a_pod_ip_by_the_relay_and_a_backend_that_wants_a_certificate(

@@ -9,6 +9,8 @@ import trio
 
 import forward
 from forward import Target
+from forward.credentials import loader
+from tests.support.environment import set_environment
 from tests.support.exchange import Peer, greet, web
 from tests.support.scripted import WEB, cluster_of
 
@@ -170,3 +172,18 @@ async def test_an_affinity_needs_the_right_to_find_the_pods_and_spreading_does_n
         with pytest.raises(forward.Forbidden, match=r"sessionAffinity .* cannot list"):
             await cluster.request("GET", WEB)
         assert (await cluster.request("GET", Target.service("web", port=80, balance="spread"))).text == "fine"
+
+
+@pytest.mark.parametrize("balance", ["auto", "spread"])
+async def test_in_a_pod_the_fallback_to_proxy_keeps_to_the_node_of_a_local_service(monkeypatch, balance):
+    set_environment(monkeypatch, KUBERNETES_SERVICE_HOST="127.0.0.1", KUBERNETES_SERVICE_PORT=443)
+    monkeypatch.setattr(loader, "own_node", lambda *_: "here")
+    async with cluster_of(web(b"far"), web(b"near")) as (api, cluster):
+        [service], [_, near] = api.list("services"), api.list("pods")
+        api.put(service | {"spec": service["spec"] | {"internalTrafficPolicy": "Local"}})
+        api.put(near | {"spec": near["spec"] | {"nodeName": "here"}})
+        api.forbid(None, "endpointslices")  # the scripted ones name no node
+        api.forbid(None, "pods/portforward")
+        target = Target.service("web", port=80, balance=balance)
+        assert {(await cluster.request("GET", target)).text for _ in range(4)} == {"near"}
+        assert not api.seen(None, "services/proxy")
