@@ -13,7 +13,7 @@ import pytest
 import trustme
 import yaml
 
-from tests.support.chart import CHART, example_chart, helm
+from tests.support.chart import CHART, example_chart
 from tests.support.clients import free_port, read_until
 from tests.support.cluster import APISERVER_PORT, CommandFailed, run, state, unique
 from tests.support.image import (
@@ -21,51 +21,12 @@ from tests.support.image import (
     forward_status,
     image,
     kubeconfig_secret,
-    restrict,
     wait_for_update,
 )
+from tests.support.release import release_fixture  # noqa: F401
 from tests.support.waiting import wait_until
 
 README_VALUES = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (CHART / "README.md").read_text(), re.S)[1])
-
-
-class Release:
-    def __init__(self, namespace):
-        self.namespace = namespace
-
-    def helm(self, verb, *arguments, **options):
-        return helm(verb, "x", *arguments, "--namespace", self.namespace.name, **options)
-
-    def apply(self, values):
-        self.helm("upgrade", CHART, "--install", "--wait", "--timeout=90s", values=image().values | values)
-        self.address = self.namespace.get("service", "x-forward")["spec"]["clusterIP"]
-
-    @property
-    def pods(self):
-        return self.namespace.get("pods", "-l", "app.kubernetes.io/instance=x")["items"]
-
-    @property
-    def log(self):
-        return self.namespace("logs", "-l", "app.kubernetes.io/instance=x", "--tail=-1", check=False)
-
-    def get(self, port, path="/", **headers):
-        with contextlib.closing(http.client.HTTPConnection(self.address, port, timeout=20)) as connection:
-            connection.request("GET", path, headers=headers)
-            response = connection.getresponse()
-            return response.status, response.read().decode().strip()
-
-    def wait_until_served(self, port):
-        """kube-proxy learns of a ready pod a moment after Helm does."""
-        wait_until(lambda: socket.create_connection((self.address, port), 1).close() is None, ignore=OSError)
-
-
-@pytest.fixture
-def release(namespace):
-    restrict(namespace)
-    release = Release(namespace)
-    yield release
-    print(release.log)
-    release.helm("uninstall", "--ignore-not-found")  # its Roles are in other namespaces
 
 
 def exposed(port, protocol="http", /, **target):
