@@ -28,7 +28,7 @@ def connect(host, forward):
 def try_http(connection, host, forward, path):
     route = forward.get("route", {})
     headers = {"Host": route["host"].replace("*", "test")} if route.get("host") else {}
-    client = HTTPConnection(host)
+    client = HTTPConnection(host, forward["port"])
     client.sock = connection
     client.request("GET", route.get("path", "").rstrip("/") + path, headers=headers)
     response = client.getresponse()
