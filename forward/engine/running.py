@@ -45,8 +45,10 @@ class _Connection:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     moved: int = 0
     still_ticks: int = 0
-    unread: int | None = None
-    """Once the forward waits only for its upload: how much of that was last seen waiting in its socket."""
+    has_upload: bool = False
+    """Whether the forward has stopped, and was last seen waiting for this client's upload."""
+    unread: int = 0
+    """How much of that upload was then still in its socket."""
 
 
 class Forward:
@@ -142,6 +144,7 @@ class Forward:
                 connection.scope.cancel()
             else:
                 connection.unread = client.waiting()
+                connection.has_upload = bool(connection.unread or client.is_delivering)
                 self._nursery.start_soon(self._await_upload, client, connection, left is None)
 
     def tick(self) -> None:
@@ -186,12 +189,19 @@ class Forward:
         A far client's FIN waits behind its upload. So it may have left if it has anything for us to read.
         """
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
+        has_told = False
         while client in self._connections:
             before = client.bytes_received
             await trio.sleep(1)
             moved, connection.unread = client.bytes_received - before, client.waiting()
+            # A FIN that goes unread shows that the bytes before it are still being passed on.
+            is_held_up = not (client.closed or client.has_ended) and client.has_input()
+            connection.has_upload = client.is_delivering or is_held_up
             if moved or client.is_delivering:  # a delivery gives up by itself when it stands still
                 scope.deadline = trio.current_time() + self._drain
+            if connection.has_upload and client in self._connections and not has_told:
+                has_told = True
+                log.info("%s: waiting for a pod to read what a client has sent", self.spec.name)
             if is_far and not client.closed:
                 client.presume_gone()
                 if not (client.has_input() or moved >= SMALLEST_READ) or client.bytes_received > limit:
@@ -205,12 +215,12 @@ class Forward:
                 if connection.secured:
                     await connection.secured.deliver()
                 client.close()
-            if scope.cancelled_caught and connection.unread:
-                raise Cut(f"an upload is given up at the stop; {connection.unread} bytes or more are lost")
+            if scope.cancelled_caught and connection.has_upload:
+                lost = f"{connection.unread} bytes or more" if connection.unread else "its last bytes"
+                raise Cut(f"an upload is given up at the stop; {lost} are lost")
         except Exception as error:
             self._report(error)
-            if connection.unread is not None and not isinstance(error, ClientCut):
-                self.has_lost_upload |= bool(connection.unread or client.is_delivering)
+            self.has_lost_upload |= connection.has_upload and not isinstance(error, ClientCut)
         finally:
             if not client.closed:
                 client.abort()

@@ -112,6 +112,17 @@ async def test_leaving_a_forward_waits_for_what_a_client_has_left(is_far, pod, m
         assert await sink.result() == (MB, True)
 
 
+@pytest.mark.parametrize("size", [1000, 70_000, 110_000], ids=["sent", "in the process", "in the socket"])
+async def test_an_exit_that_gives_an_upload_up_says_so_wherever_its_end_waits(size, mock_clock, caplog):
+    async with scene_of(Sink()) as scene, scene.cluster.forward_tcp(scene.target) as local:
+        [running] = scene.cluster._engine.forwards.values()
+        near = await dial(local)
+        await trio.sleep(0.1)
+        scene.silence(math.inf)
+        await upload(near, size)
+    assert running.has_lost_upload and "are lost" in caplog.text
+
+
 @pytest.mark.parametrize("half_closes", [False, True])
 async def test_leaving_a_forward_soon_resets_a_far_client_that_only_listens(half_closes, far, mock_clock):
     async with scene_of(Sink(pause=math.inf)) as scene:
