@@ -35,6 +35,8 @@ MAX_DEPARTED = 256
 EVICT_FROM = MAX_DEPARTED // 2
 # Nobody reads from a client whose upload is stalled, so its reset is looked for after this many still ticks.
 RESET_TICKS = 5
+# A far client that sent FIN after an answer has nearly always left. It holds up a drain this many ticks.
+DEPARTED_TICKS = 5
 # More than the socket buffers hold, so a far client that sends this much after the stop has not left.
 MAX_LEFT_BEHIND = 32 * 1024 * 1024
 
@@ -165,6 +167,9 @@ class Forward:
             connection.still_ticks = 0 if moved != connection.moved else connection.still_ticks + 1
             if not connection.still_ticks or connection.scope.cancel_called:
                 continue
+            is_overdue = self.context.draining and connection.still_ticks >= DEPARTED_TICKS
+            if is_overdue and client.bytes_sent and client.seems_gone:
+                client.presume_gone()
             # A connection's first tick may come at once, so it does not count unless bytes have moved.
             if 0 < idle <= connection.still_ticks - (not moved):
                 self.context.report(Timeout(f"a connection was idle for {idle:g} s"))

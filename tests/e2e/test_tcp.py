@@ -159,8 +159,7 @@ def test_direct_transport_needs_no_right_to_port_forward(forward, account, kubec
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_signal_ends_an_idle_forward_with_status_0(forward, number):
-    # A far client's close may be a half-close, so a drain waits that long for the rest of its answer.
-    process = forward("tcp", "svc/app", ":greet", "--half-close-timeout=4s")
+    process = forward("tcp", "svc/app", ":greet")
     assert greeting(process.port).startswith("app-")
     process.signal(number)
     assert process.wait(10) == 0
