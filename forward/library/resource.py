@@ -32,6 +32,10 @@ Patch = Manifest | Sequence[Mapping[str, Any]]
 Propagation = Literal["Background", "Foreground", "Orphan"]
 
 FIELD_MANAGER = "kube-forward"
+_APPLY = "application/apply-patch+yaml"
+_SCALE = {"apiVersion": "autoscaling/v1", "kind": "Scale"}
+_JSON_STRING = rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")(:?)'
+_ESCAPE = rb"(?P<surrogates>(?:\\ud[89a-f]..)+)|\\."
 # The core group's subresources that answer with no object, and what to use for them.
 _NOT_OBJECTS = {
     "log": "the official client's read_namespaced_pod_log, or kubectl logs",
@@ -122,7 +126,7 @@ class Resource:
             _item(whole["metadata"].get("name"), subresource),
             {"fieldManager": field_manager, "force": "true" if force else None},
             whole=whole,
-            content_type="application/apply-patch+yaml",
+            content_type=_APPLY,
         )
 
     async def delete(
@@ -164,7 +168,11 @@ class Resource:
             body: object = part
             if whole is not None:
                 found = found if self._versions else _in_version_of(whole, found)
-                body = {"apiVersion": found.api_version, "kind": found.kind, **whole}
+                is_scale = _subresource(item) == "scale"
+                body = {
+                    **(_SCALE if is_scale else {"apiVersion": found.api_version, "kind": found.kind}),
+                    **whole,
+                }
             if found.namespaced and not namespace and self._all_namespaces:
                 raise ConfigError(f"with all_namespaces, it is unclear which of the {found.plural} is meant")
             scope = namespace or await self._lifetime.api.default_namespace()
@@ -173,7 +181,7 @@ class Resource:
                 method,
                 found.path(scope) + item,
                 query,
-                body=None if body is None else encode_json(body),
+                body=None if body is None else _encode(body, content_type),
                 content_type=content_type,
                 timeout=math.inf,
             )
@@ -275,8 +283,35 @@ def _whole(body: Manifest) -> Object:
     raise ConfigError("body takes a dict that has a metadata dict, or the official client's model")
 
 
+def _encode(body: object, content_type: str) -> bytes:
+    text = encode_json(body)
+    return re.sub(_JSON_STRING, _as_yaml_string, text) if content_type == _APPLY else text
+
+
+def _as_yaml_string(match: re.Match[bytes]) -> bytes:
+    """The apiserver reads the body of an `apply` as YAML, which takes most JSON but not all.
+
+    YAML has no surrogate pairs, and needs a `?` before a key of over 1,024 characters.
+    """
+    string, colon = match.groups()
+    string = re.sub(_ESCAPE, _as_yaml_escape, string)
+    return (b"? " if colon and len(string) > 1000 else b"") + string + colon
+
+
+def _as_yaml_escape(match: re.Match[bytes]) -> bytes:
+    if not match["surrogates"]:
+        return match[0]
+    # Half a pair becomes U+FFFD, as it does when the apiserver reads JSON.
+    text = bytes.fromhex(match[0].replace(rb"\u", b"").decode()).decode("utf-16-be", "replace")
+    return text.encode()
+
+
+def _subresource(item: str) -> str:
+    return item[1:].partition("/")[2]
+
+
 def _check_is_object(found: ResourceType, item: str) -> None:
-    subresource = item[1:].partition("/")[2]
+    subresource = _subresource(item)
     if found.api_version == "v1" and (cure := _NOT_OBJECTS.get(subresource)):
         raise ConfigError(f"{found.plural}/{subresource} is a stream of bytes, not an object; use {cure}")
 
