@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
@@ -12,6 +13,7 @@ from forward.calls import exchange
 from forward.calls.call import Call, Content, Options, prepare
 from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.calls.response import Response, ResponseHead
+from forward.credentials.official import AsyncClient, is_async
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
 from forward.library import local_port, resource
@@ -95,7 +97,20 @@ def _open_cluster(kept: Kept[cluster.Cluster]) -> _Opening[Cluster]:
     return _Opening(kept, Cluster)
 
 
-connect = keep_cluster(cluster.connect, _open_cluster)
+def _with_async_clients(function: Callable[P, T]) -> Callable[P, T]:
+    """Ties the `configuration` of an asyncio client to the caller's event loop."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if is_async(client := kwargs.get("configuration")):
+            submit = partial(asyncio.run_coroutine_threadsafe, loop=asyncio.get_running_loop())
+            kwargs["configuration"] = AsyncClient(client, submit)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+connect = _with_async_clients(keep_cluster(cluster.connect, _open_cluster))
 
 
 def _verb(

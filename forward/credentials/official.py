@@ -1,4 +1,4 @@
-"""Reads the official client's `Configuration` or `ApiClient`, by its attributes, with no import of it."""
+"""Reads a `Configuration` or `ApiClient` of `kubernetes` or `kubernetes_asyncio`, importing neither."""
 
 import base64
 import inspect
@@ -7,8 +7,10 @@ import os
 import ssl
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 from forward.credentials.entry import Entry, Files, Selection
@@ -23,15 +25,37 @@ HOOK_INTERVAL = 10
 _WHERE = "the client's configuration"
 
 
+# How long a call of an asyncio client's hook is waited for: when we have no key to use, and when we have one.
+_HOOK_SECONDS, _REFRESH_SECONDS = 30, 0.5
+
+
+@dataclass(frozen=True, repr=False)
+class AsyncClient:
+    """An asyncio client or its configuration, whose refresh hook must run in its owner's event loop."""
+
+    client: object
+    submit: Callable[[Coroutine[Any, Any, Any]], Future[Any]]
+
+
+def is_async(client: object) -> bool:
+    config = getattr(client, "configuration", client)
+    return inspect.iscoroutinefunction(getattr(config, "get_api_key_with_prefix", None))
+
+
 class OfficialClient:
     def __init__(self, spec: ClusterSpec) -> None:
         self.files = Files()
         self._spec = spec
         self._key: str | None = None
         self._ask_at = -math.inf
+        self._asking: Future[str | None] | None = None
 
     def select(self, rejected: bool = False) -> Selection:
         client: Any = self._spec.configuration
+        if isinstance(client, AsyncClient):
+            client = client.client
+        elif is_async(client):
+            raise ConfigError("the configuration of an asyncio client works only with forward.aio.connect")
         config = getattr(client, "configuration", client)
         if not hasattr(config, "get_api_key_with_prefix"):
             raise ConfigError("configuration takes a kubernetes.client.Configuration or ApiClient")
@@ -56,21 +80,34 @@ class OfficialClient:
         """A configuration is the caller's own to change."""
 
     def _authorization(self, config: Any, rejected: bool) -> str | None:
-        if inspect.iscoroutinefunction(config.get_api_key_with_prefix):
-            raise ConfigError(
-                "configuration takes the blocking client's Configuration, not the asyncio one's"
-            )
         if rejected or config.refresh_api_key_hook is None or time.monotonic() >= self._ask_at:
             try:
-                self._key = _api_key(config)
+                self._key = self._ask_for_key(config, rejected)
             except Exception as error:
                 raise CredentialsError(
                     f"the refresh hook of {_WHERE} failed: {printable(str(error))}"
                 ) from error
-            self._ask_at = time.monotonic() + HOOK_INTERVAL
+            self._ask_at = time.monotonic() + (0 if self._asking else HOOK_INTERVAL)
         if not self._key and config.username:
             return str(config.get_basic_auth_token())
         return self._key and self._key.strip()  # its loader keeps a token file's last line break
+
+    def _ask_for_key(self, config: Any, rejected: bool) -> str | None:
+        if not isinstance(client := self._spec.configuration, AsyncClient):
+            return cast(str | None, _api_key(config))
+        if config.refresh_api_key_hook is None:
+            return _result_at_once(_api_key(config))
+        # The loop may be blocked in a call that waits for us. So a key that still works is used meanwhile.
+        is_needed = rejected or self._key is None
+        if is_new := self._asking is None:
+            self._asking = client.submit(_api_key(config))
+        assert self._asking
+        if wait([self._asking], _HOOK_SECONDS if is_needed else _REFRESH_SECONDS * is_new).done:
+            answer, self._asking = self._asking, None
+            return answer.result()
+        if is_needed:
+            raise TimeoutError(f"it gave no answer within {_HOOK_SECONDS} s")
+        return self._key
 
     def _cluster(self, config: Any) -> dict[str, Any]:
         expected = config.assert_hostname if isinstance(config.assert_hostname, str) else None
@@ -91,9 +128,18 @@ class OfficialClient:
         return cluster | {"certificate-authority-data": f"{data}\n{more}"}
 
 
-def _api_key(config: Any) -> str | None:
+def _result_at_once(coroutine: Coroutine[Any, Any, str | None]) -> str | None:
+    """For a coroutine that awaits nothing, and so needs no event loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return cast(str | None, stop.value)
+    raise RuntimeError("get_api_key_with_prefix waits for something other than the hook")
+
+
+def _api_key(config: Any) -> Any:
     """Runs the refresh hook. Release 36 renamed the key, and took the old name for an alias."""
-    get: Callable[..., str | None] = config.get_api_key_with_prefix
+    get = config.get_api_key_with_prefix
     if "alias" not in inspect.signature(get).parameters:
         return get("authorization")
     if "authorization" in config.api_key_prefix and "BearerToken" not in config.api_key:
@@ -107,7 +153,7 @@ def _proxy_url(config: Any) -> str | None:
         return None
     server = urlsplit(config.host)
     port = server.port or (443 if server.scheme == "https" else 80)
-    if config.no_proxy and listed(server.hostname or "", port, config.no_proxy):
+    if getattr(config, "no_proxy", None) and listed(server.hostname or "", port, config.no_proxy):
         return None
     url = str(config.proxy)
     for name, value in (config.proxy_headers or {}).items():

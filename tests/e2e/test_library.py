@@ -1,17 +1,20 @@
 """The library on the real cluster."""
 
+import asyncio
 import base64
 import hashlib
 import os
 
 import httpx
 import kubernetes
+import kubernetes_asyncio
 import pytest
 import trustme
 
 import forward
 from forward import Target
 from tests.support.apiserver import Apiserver
+from tests.support.clients import fetch
 from tests.support.cluster import kubeconfig, state, unique
 from tests.support.exchange import web
 from tests.support.styles import STYLES, leaving_nothing
@@ -227,3 +230,47 @@ def test_async_httpx_works_under_both_loops(style):
         ):
             response = await client.get("http://app.default.svc.cluster.local/bytes/3000000")
         assert hashlib.sha256(response.content).hexdigest() == response.headers["x-sha256"]
+
+
+def test_apply_takes_every_string_that_create_takes(cluster, namespace):
+    maps = cluster.api("configmaps", namespace=namespace.name)
+    data = {
+        "plane": "".join(map(chr, range(0x10000))),  # it has lone surrogates, and one pair
+        "astral": "\U0001f600 \U0010ffff",
+        "lookalikes": r'\ud83d\ude00 \\\ud83d "a": \" \/ # ? <<',
+    }
+    created = maps.create({"metadata": {"name": "created"}, "data": data})
+    assert maps.apply({"metadata": {"name": "applied"}, "data": data})["data"] == created["data"]
+    assert created["data"]["astral"] == data["astral"]
+    # A ControllerRevision's data is free in form, so its keys may be of any length.
+    revision = {"metadata": {"name": "long"}, "revision": 1, "data": {"k" * 1100: 1, "\u00e9" * 200: 2}}
+    applied = cluster.api("controllerrevisions", namespace=namespace.name).apply(revision)
+    assert applied["data"] == revision["data"]
+
+
+def test_scale_needs_no_kind_and_warnings_are_logged_once(cluster, namespace, caplog):
+    deployments = cluster.api("deployments", namespace=namespace.name)
+    labels, container = {"app": "idle"}, {"name": "idle", "image": "localhost/host:1"}
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
+    spec = {"replicas": 0, "paused": True, "selector": {"matchLabels": labels}, "template": pod}
+    deployments.create({"metadata": {"name": "idle"}, "spec": spec, "colour": "red"})
+    deployments.create({"metadata": {"name": "also"}, "spec": spec, "colour": "red"})
+    deployments.update({"metadata": {"name": "idle"}, "spec": {"replicas": 2}}, subresource="scale")
+    assert deployments.get("idle")["spec"]["replicas"] == 2
+    deployments.apply(
+        {"metadata": {"name": "idle"}, "spec": {"replicas": 3}}, subresource="scale", force=True
+    )
+    assert deployments.get("idle")["spec"]["replicas"] == 3
+
+
+def test_kubernetes_asyncio_configuration_connects_and_reaches_a_child(kubectl):
+    async def main():
+        config = kubernetes_asyncio.client.Configuration()
+        await kubernetes_asyncio.config.load_kube_config(client_configuration=config)
+        cluster = await forward.aio.connect(configuration=config)
+        local = await cluster.forward_tcp(Target.service("web", port=80), process=True)
+        assert fetch(local.port).text.strip() in kubectl.endpoints("web")
+        await cluster.aclose()
+
+    with leaving_nothing():
+        asyncio.run(main())

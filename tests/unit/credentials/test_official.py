@@ -1,5 +1,6 @@
 """What the official client brings: its `Configuration`, and the oidc and gcp auth-providers."""
 
+import asyncio
 import base64
 import json
 import ssl
@@ -8,15 +9,21 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs
 
+import kubernetes_asyncio
 import pytest
 from kubernetes.client import ApiClient, Configuration
 from kubernetes.config import load_kube_config_from_dict
 
+import forward
+from forward.credentials import cache, official
 from forward.credentials.cache import Credentials
 from forward.model.errors import ConfigError, CredentialsError
 from forward.model.spec import ClusterSpec
+from tests.support.apiserver import Apiserver
+from tests.support.clients import fetch
 from tests.support.credentials import Authority, Plugin, authorization, document, inline, replace_file
 from tests.support.environment import set_environment
+from tests.support.exchange import web
 
 AUTHORITY = Authority()
 CA = inline(certificate_authority=AUTHORITY.pem)
@@ -153,3 +160,34 @@ async def test_gcp_runs_its_command_for_an_expired_token(tmp_path):
     config = {"cmd-path": str(gcloud.path), "access-token": "old", "expiry": "2020-01-01T00:00:00Z"}
     user = {"auth-provider": {"name": "gcp", "config": config}}
     assert authorization(await Credentials(ClusterSpec(document(user, **CA))).current()) == "Bearer new"
+
+
+def test_an_asyncio_clients_hook_runs_in_its_own_loop_and_a_blocked_loop_holds_nothing_up(monkeypatch):
+    monkeypatch.setattr(official, "HOOK_INTERVAL", 0)
+    monkeypatch.setattr(cache, "RECHECK", 0)
+    loops = []
+
+    async def hook(config):
+        await asyncio.sleep(0)
+        loops.append(asyncio.get_running_loop())
+        config.api_key["BearerToken"] = f"Bearer {api.token}"
+
+    async def main():
+        config = kubernetes_asyncio.client.Configuration(host=api.url, ssl_ca_cert=ca_file)
+        config.refresh_api_key_hook = hook
+        async with (
+            kubernetes_asyncio.client.ApiClient(config) as client,
+            forward.aio.connect(configuration=client) as cluster,
+        ):
+            api.token = "renewed"
+            assert await cluster.api("pods").get("web-0")
+            assert set(loops) == {asyncio.get_running_loop()}
+            local = await cluster.forward_http(forward.Target.pod("web-0", port=80, transport="proxy"))
+            assert fetch(local.port).text == "hello"  # this blocks the loop
+        with pytest.raises(ConfigError, match=r"only with forward\.aio"):
+            forward.sync.connect(configuration=config)
+
+    api = Apiserver(tls=True)
+    api.add_pod("web-0", {80: web(b"hello")})
+    with api.in_thread(), api.ca.cert_pem.tempfile() as ca_file:
+        asyncio.run(main())
