@@ -8,6 +8,8 @@ import importlib
 import logging
 from typing import TYPE_CHECKING
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
     from forward import aio as aio
     from forward import httpx as httpx

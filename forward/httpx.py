@@ -13,6 +13,7 @@ from forward.model import target
 from forward.model.arguments import FilePath, check_path
 from forward.model.errors import ConfigError, ForwardError, NoEndpoint, Timeout
 from forward.model.names import target_for_host
+from forward.model.target import Transport as TransportName
 from forward.model.tls import Tls, check_tls
 
 try:
@@ -45,7 +46,7 @@ class Transport(httpx.BaseTransport):
         self,
         cluster: sync.Cluster,
         *,
-        transport: str = "auto",
+        transport: TransportName = "auto",
         tls: Tls | None = None,
         token_file: FilePath | None = None,
     ) -> None:
@@ -66,7 +67,7 @@ class AsyncTransport(httpx.AsyncBaseTransport):
         self,
         cluster: cluster.Cluster | aio.Cluster,
         *,
-        transport: str = "auto",
+        transport: TransportName = "auto",
         tls: Tls | None = None,
         token_file: FilePath | None = None,
     ) -> None:
@@ -118,7 +119,7 @@ class _Caller:
     """Turns httpx's requests into ours."""
 
     def __init__(
-        self, cluster: _AnyCluster, transport: str, tls: Tls | None, token_file: FilePath | None
+        self, cluster: _AnyCluster, transport: TransportName, tls: Tls | None, token_file: FilePath | None
     ) -> None:
         self._domain = cluster._lifetime.api.credentials.spec.cluster_domain
         check_tls(tls)

@@ -58,7 +58,7 @@ class Balancer:
     def move_to(self, endpoint: Endpoint) -> None:
         """This endpoint has accepted a connection that another had refused."""
         if self._pins_target:
-            self._pins.set(self._pin_key(), endpoint.name, math.inf)
+            self._pins.set(self._pin_key(), _pod_of(endpoint), math.inf)
 
     def expected(self) -> tuple[Endpoint, ...]:
         """The endpoints that are worth keeping warm."""
@@ -93,22 +93,29 @@ class Balancer:
         endpoint = None if has_failed else kept
         if self._pins_client:
             if endpoint := endpoint or self._least_loaded(failures):
-                self._pins.set(key, endpoint.name, endpoint.affinity)
+                self._pins.set(key, _pod_of(endpoint), endpoint.affinity)
             return endpoint
         endpoint = endpoint or next((each for each in self.resolver.endpoints if each not in failures), None)
         # A port that is closed on every pod must not move the other ports, so `sticky` waits for `move_to`.
         if endpoint and not (has_failed and self._balance == "sticky"):
-            self._pins.set(key, endpoint.name, math.inf)
+            self._pins.set(key, _pod_of(endpoint), math.inf)
         return endpoint
 
     def _kept(self, key: Hashable) -> Endpoint | None:
         name = self._pins.get(key)
-        return next((each for each in self.resolver.endpoints if each.name == name), None)
+        return next((each for each in self.resolver.endpoints if _pod_of(each) == name), None)
 
     def _pin_key(self) -> Hashable:
         """A target's pin holds for all its ports, as in kubectl. A client's is for one, as in kube-proxy."""
         target = self.resolver.target
-        pods = (target.kind, target.name, target.selector, target.namespace, target.hostname)
+        pods = (
+            target.kind,
+            target.name,
+            target.selector,
+            target.namespace,
+            target.all_namespaces,
+            target.hostname,
+        )
         if self._pins_target:
             return pods, target.include_unready
         return pods, target.port, target.transport, client_address()
@@ -122,3 +129,7 @@ class Balancer:
         if self._pins_client:  # a kubelet that has just restarted wrongly reports live pods as gone
             return not isinstance(failure, PodGone)
         return self._balance == "sticky"
+
+
+def _pod_of(endpoint: Endpoint) -> str:
+    return f"{endpoint.namespace}/{endpoint.name}"

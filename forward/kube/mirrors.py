@@ -16,6 +16,7 @@ from forward.model.errors import Forbidden, ForwardError, copy_error
 MAX_NARROW_WATCHES = 8
 
 _EQUALITIES = re.compile(r"[\w./-]+=[\w.-]*(,[\w./-]+=[\w.-]*)*")
+_NAMESPACED = re.compile(r"(.+)/namespaces/([^/]+)/([^/]+)")
 
 _ByName = dict[str, Object]
 _Texts = tuple[str | None, ...]
@@ -76,12 +77,12 @@ class _Mirror:
             is_news, self.error = self.objects is None and repr(error) != repr(self.error), error
             return set(self.views) if is_news else set()
         if self.objects is None:
-            self.objects = {_name(item): item for item in watch.objects.values()}
+            self.objects = {_full_name(item): item for item in watch.objects.values()}
             return set(self.views)
         return {topic for change in changes for topic in self._apply(self.objects, change)}
 
     def _apply(self, objects: _ByName, change: Event) -> Iterator[_Topic]:
-        name, new = _name(change.object), None if change.type == "DELETED" else change.object
+        name, new = _full_name(change.object), None if change.type == "DELETED" else change.object
         old = objects.get(name)
         _put(objects, name, new)
         for keys, index in self.indexes.items():
@@ -129,8 +130,11 @@ class Mirrors:
 class View:
     """What one resolver looks at."""
 
-    def __init__(self, mirrors: Mirrors, on_change: Callable[[], None]) -> None:
-        self.on_change = on_change
+    def __init__(
+        self, mirrors: Mirrors, on_change: Callable[[], None], *, all_namespaces: bool = False
+    ) -> None:
+        """With `all_namespaces`, the same query in many namespaces takes one watch of the whole cluster."""
+        self.on_change, self._all_namespaces = on_change, all_namespaces
         self.cluster_domain = mirrors.api.credentials.spec.cluster_domain
         self._mirrors = mirrors
         self._joined: set[tuple[Query, _Topic]] = set()
@@ -169,6 +173,11 @@ class View:
         self.drop_unseen()
 
     def _look_up(self, query: Query) -> list[Object]:
+        if self._all_namespaces and not query.name and (match := _NAMESPACED.fullmatch(query.path)):
+            group, namespace, plural = match.groups()
+            with suppress(Forbidden):  # the right may have been granted namespace by namespace
+                everywhere = self._look_up(query._replace(path=f"{group}/{plural}"))
+                return [item for item in everywhere if item["metadata"]["namespace"] == namespace]
         if self._mirrors.should_share(query):
             with suppress(Forbidden):  # a Role may name just some objects
                 return self._select(Query(query.path), _Topic.of(query))
@@ -195,6 +204,10 @@ def _put(objects: _ByName, name: str, item: Object | None) -> None:
 
 def _name(item: Object) -> str:
     return str(item["metadata"]["name"])
+
+
+def _full_name(item: Object) -> str:
+    return f"{item['metadata'].get('namespace')}/{_name(item)}"
 
 
 def _values(item: Object, keys: _Texts) -> _Texts:

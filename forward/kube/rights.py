@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forward.model.arguments import check_type
+from forward.model.arguments import check_type, short_repr
 from forward.model.filter import needs_pods
 from forward.model.target import Target
 
@@ -22,6 +22,8 @@ class Right:
     """None for every object."""
     namespace: str | None = None
     """None for the caller's own namespace."""
+
+    __repr__ = short_repr
 
     def __post_init__(self) -> None:
         check_type("verbs", self.verbs, list | tuple, "a list")

@@ -2,7 +2,15 @@
 
 from forward.kube.client import Object
 
-_METADATA = ("name", "uid", "resourceVersion", "labels", "creationTimestamp", "deletionTimestamp")
+_METADATA = (
+    "name",
+    "namespace",
+    "uid",
+    "resourceVersion",
+    "labels",
+    "creationTimestamp",
+    "deletionTimestamp",
+)
 _SPEC = (
     *("selector", "ports", "type", "externalName", "clusterIP", "ipFamilies", "publishNotReadyAddresses"),
     *("sessionAffinity", "sessionAffinityConfig", "hostNetwork", "hostname", "subdomain"),

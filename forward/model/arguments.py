@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from datetime import date
 from types import UnionType
 from typing import Any, Protocol
@@ -31,6 +32,16 @@ def as_dict(value: object) -> Any:
         for attribute, key in names.items()
         if (field := getattr(value, attribute)) is not None
     }
+
+
+def short_repr(value: Any) -> str:
+    """A dataclass's `repr` with only the fields that were set. A field that may be secret shows as `...`."""
+    shown = (
+        f"{each.name}={getattr(value, each.name)!r}" if each.repr else f"{each.name}=..."
+        for each in fields(value)
+        if getattr(value, each.name) != each.default
+    )
+    return f"{type(value).__name__}({', '.join(shown)})"
 
 
 def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:

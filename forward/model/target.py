@@ -10,7 +10,16 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, TypedDict, Unpack, cast, get_args
 from urllib.parse import quote, urlsplit
 
-from forward.model.arguments import OBJECT_NAME, FilePath, Model, as_dict, check_path, check_text, check_type
+from forward.model.arguments import (
+    OBJECT_NAME,
+    FilePath,
+    Model,
+    as_dict,
+    check_path,
+    check_text,
+    check_type,
+    short_repr,
+)
 from forward.model.dns import parse_service_name
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
@@ -18,6 +27,7 @@ from forward.model.tls import Tls, check_tls
 from forward.model.words import DNS_LABEL, suggestion
 
 Scheme = Literal["http", "https"]
+Transport = Literal["auto", "portforward", "relay", "proxy", "direct"]
 Balance = Literal["auto", "spread", "one"]
 Selector = str | Mapping[str, str]
 
@@ -46,6 +56,7 @@ _SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
 
 class _Options(TypedDict, total=False):
     namespace: str | None
+    all_namespaces: bool
     port: int | str | None
     scheme: Scheme
     transport: str
@@ -82,11 +93,16 @@ class Target:
     """`one` keeps to one pod until it goes. `auto` spreads, unless the Service has a session affinity."""
     include_unready: bool = False
     """Whether pods that run but are not ready count too, after the ready ones."""
+    all_namespaces: bool = False
+    """Whether `selector` is looked for in every namespace."""
+
+    __repr__ = short_repr
 
     def __post_init__(self) -> None:
         check_type("kind", self.kind, str, "text")
         check_text(name=self.name, path=self.path, cluster=self.cluster)
         check_type("include_unready", self.include_unready, bool, "True or False")
+        check_type("all_namespaces", self.all_namespaces, bool, "True or False")
         check_tls(self.tls)
         object.__setattr__(self, "token_file", check_path("token_file", self.token_file))
         if self.kind == "url":
@@ -98,6 +114,8 @@ class Target:
         else:
             object.__setattr__(self, "kind", parse_kind(self.kind))
             self._check_identity()
+        if self.all_namespaces:
+            self._check_all_namespaces()
         if self.port is not None:
             object.__setattr__(self, "port", parse_port(self.port))
         _check_choice("scheme", self.scheme, get_args(Scheme))
@@ -126,6 +144,20 @@ class Target:
         if not _HOST.fullmatch(name := self.name.removeprefix("[").removesuffix("]")) or name.count(":") == 1:
             raise ConfigError(f"{self.name!r} is not a host name or an address; give the port apart from it")
         object.__setattr__(self, "name", name.lower())
+
+    def _check_all_namespaces(self) -> None:
+        if self.kind in ("node", "host", "url"):
+            raise ConfigError(f"a {self.kind} is in no namespace, so it cannot be looked for in all of them")
+        if self.selector is None:
+            raise ConfigError(f"only a label can be looked for in all namespaces, and {self} is a name")
+        if self.namespace is not None:
+            raise ConfigError("give either a namespace or all namespaces, not both")
+        if has_credentials(self):
+            raise ConfigError(
+                f"cannot send a token or a client certificate to {self} in all namespaces, "
+                "since anyone who may label an object in any of them would receive it",
+                cure="name the namespace",
+            )
 
     def _check_identity(self) -> None:
         if (self.name is None) == (self.selector is None):
@@ -208,7 +240,7 @@ class Target:
 
     @classmethod
     def from_client_config(
-        cls, client_config: Mapping[str, Any] | Model, *, transport: str = "auto"
+        cls, client_config: Mapping[str, Any] | Model, *, transport: Transport = "auto"
     ) -> Target:
         """Read the `clientConfig` of an admission webhook, CRD conversion or Cluster API extension."""
         config = as_dict(client_config)

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
-from forward.model.arguments import OBJECT_NAME, FilePath, check_path, check_text, check_type
+from forward.model.arguments import OBJECT_NAME, FilePath, check_path, check_text, check_type, short_repr
 from forward.model.errors import ConfigError
 
 SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
@@ -30,6 +30,8 @@ class Tls:
     secret: str | None = None
     """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`."""
     verify: bool = True
+
+    __repr__ = short_repr
 
     def __init__(
         self,

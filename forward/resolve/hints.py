@@ -27,7 +27,7 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         metadata = await list_metadata(api, collection(target.kind, target.namespace))
     except Exception:  # a hint is not worth any failure
         return NotFound(str(error))
-    if not metadata:
+    if not metadata and not target.all_namespaces:
         return NotFound(f"{error}, which has no {target.kind}s at all; check the namespace and the context")
     if target.name:
         hint = suggestion(target.name, [item["name"] for item in metadata], most=3)

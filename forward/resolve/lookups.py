@@ -17,9 +17,12 @@ class Absent(NotFound):
 
 
 def collection(kind: str, namespace: str | None) -> str:
+    """The path of a kind's objects: those of all namespaces, if `namespace` is None."""
     group = KINDS[kind][0]
     base = f"/apis/{group}/v1" if group else "/api/v1"
-    return f"{base}/nodes" if kind == "node" else f"{base}/namespaces/{namespace}/{kind}s"
+    return (
+        f"{base}/{kind}s" if kind == "node" or namespace is None else f"{base}/namespaces/{namespace}/{kind}s"
+    )
 
 
 def matching(target: Target, view: View) -> list[Object]:
@@ -28,8 +31,12 @@ def matching(target: Target, view: View) -> list[Object]:
     ):
         return objects
     what = f"is named {target.name}" if target.name else f"has the labels {target.selector}"
-    where = "" if target.kind == "node" else f" in namespace {target.namespace}"
-    raise Absent(f"no {target.kind} {what}{where}")
+    raise Absent(f"no {target.kind} {what}" + ("" if target.kind == "node" else f" in {scope_of(target)}"))
+
+
+def scope_of(target: Target) -> str:
+    """Where a target is looked for, as words for a message that says what is not there."""
+    return "any namespace" if target.all_namespaces else f"namespace {target.namespace}"
 
 
 def selected_pods(target: Target, owner: Object, view: View) -> list[Object]:

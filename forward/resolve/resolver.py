@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import trio
 
@@ -12,9 +13,10 @@ from forward.kube.mirrors import Mirrors, Pending, View
 from forward.model.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.model.filter import filter_of
 from forward.model.target import Target
+from forward.resolve.everywhere import endpoints_everywhere
 from forward.resolve.filtering import apply_filter
 from forward.resolve.hints import with_hint
-from forward.resolve.lookups import Absent
+from forward.resolve.lookups import Absent, scope_of
 from forward.resolve.rules import Rule
 
 log = logging.getLogger("forward")
@@ -42,14 +44,14 @@ class Resolver:
 
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:
         target = await self._in_namespace(mirrors)
-        with closing(View(mirrors, self.rerun)) as view:
+        with closing(View(mirrors, self.rerun, all_namespaces=target.all_namespaces)) as view:
             while True:
                 self._stale = trio.Event()
                 await self._resolve(mirrors, rule, target, view)
                 await self._stale.wait()
 
     async def _in_namespace(self, mirrors: Mirrors) -> Target:
-        while not self.target.namespace and self.target.kind != "url":
+        while not (self.target.namespace or self.target.all_namespaces or self.target.kind == "url"):
             try:
                 return replace(self.target, namespace=await mirrors.api.default_namespace())
             except Exception as error:
@@ -59,9 +61,8 @@ class Resolver:
 
     async def _resolve(self, mirrors: Mirrors, rule: Rule, target: Target, view: View) -> None:
         try:
-            found = rule(target, view)
-            if filter := filter_of(target):
-                found = apply_filter(filter, target, found, view)
+            find = partial(_filtered, rule)
+            found = endpoints_everywhere(find, target, view) if target.all_namespaces else find(target, view)
             endpoints = tuple(dict.fromkeys(found))
         except Pending:
             return  # the last endpoints stand for the moment that a new list takes
@@ -70,7 +71,7 @@ class Resolver:
         except Exception as error:
             self._publish((), as_forward_error(error))
         else:
-            none_ready = NoEndpoint(f"{target} has no ready pod in namespace {target.namespace}")
+            none_ready = NoEndpoint(f"{target} has no ready pod in {scope_of(target)}")
             self._publish(endpoints, None if endpoints else none_ready)
         view.drop_unseen()
 
@@ -87,3 +88,10 @@ class Resolver:
             self._on_change(before)
         self.changed.set()
         self.changed = trio.Event()
+
+
+def _filtered(rule: Rule, target: Target, view: View) -> list[Endpoint]:
+    found = rule(target, view)
+    if filter := filter_of(target):
+        return apply_filter(filter, target, found, view)
+    return found

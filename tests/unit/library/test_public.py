@@ -6,10 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from typing import get_args
 
 import forward
 from forward.calls.call import Options, prepare
+from forward.model.plan import TRANSPORTS
+from forward.model.target import Transport
 
 ROOT = Path(__file__).parents[3]
 DATA = Path(__file__).parents[1] / "data"
@@ -84,6 +88,18 @@ def test_three_styles_have_the_same_methods():
     assert trio == sync == aio
 
 
+def test_version_and_the_transports_type_match_their_sources():
+    assert forward.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert get_args(Transport) == ("auto", *TRANSPORTS)
+
+
+def test_repr_shows_only_what_was_set_and_no_key():
+    tls = forward.Tls(cert="-----BEGIN secret", verify=False)
+    assert repr(forward.Target.service("web", port=80, scheme="https", tls=tls)) == (
+        "Target(kind='service', name='web', port=80, scheme='https', tls=Tls(cert=..., verify=False))"
+    )
+
+
 def test_import_loads_only_what_is_used_and_sets_up_no_logging():
     program = """if True:
         import logging, sys, forward
@@ -122,6 +138,7 @@ async def use(chunks: AsyncIterator[bytes]) -> None:
         async with await cluster.open_stream(web) as stream, cluster.forward_tcp(web) as local:
             await stream.send_all(await stream.receive_some())
             assert_type(local.port, int)
+            assert_type(local.last_error, forward.ForwardError | None)
         assert_type(await cluster.api("pods").list(label_selector={"a": "b"}), list[dict[str, Any]])
         async with cluster.api("pods").watch() as events:
             async for event in events:
@@ -131,6 +148,7 @@ async def use(chunks: AsyncIterator[bytes]) -> None:
         await kept.aclose()  # KEPT
         # Strict mode reports an ignore that is not needed, so these must be errors.
         await cluster.request("GET", web, timout=1)  # type: ignore[call-arg]
+        forward.httpx.AsyncTransport(cluster, transport="realy")  # type: ignore[arg-type]
         forward.conect()  # type: ignore[attr-defined]
 """
 

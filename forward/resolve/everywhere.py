@@ -1,0 +1,24 @@
+"""A target by label in all namespaces: the usual rule, once for each namespace that has a match."""
+
+from dataclasses import replace
+
+from forward.kube.endpoint import Endpoint
+from forward.kube.mirrors import View
+from forward.model.errors import ConfigError, NoEndpoint, NotFound
+from forward.model.target import Target
+from forward.resolve.lookups import matching
+from forward.resolve.rules import Rule
+
+
+def endpoints_everywhere(rule: Rule, target: Target, view: View) -> list[Endpoint]:
+    """A namespace whose matches lead nowhere is passed over, unless all are."""
+    found: list[Endpoint] = []
+    errors = []
+    for namespace in sorted({item["metadata"]["namespace"] for item in matching(target, view)}):
+        try:
+            found += rule(replace(target, namespace=namespace, all_namespaces=False), view)
+        except (NotFound, ConfigError, NoEndpoint) as error:
+            errors.append(error)
+    if errors and not found:
+        raise errors[0]
+    return sorted(found, key=lambda endpoint: endpoint.readiness)
