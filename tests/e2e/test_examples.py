@@ -1,4 +1,4 @@
-"""The programs of docs/examples, and the one that docs/library.md opens with."""
+"""The programs of docs/examples, and those of docs/library.md."""
 
 import base64
 import json
@@ -15,6 +15,7 @@ from tests.support.cluster import ROOT, CommandFailed, run, state, unique
 from tests.support.waiting import wait_until
 
 EXAMPLES = ROOT / "docs/examples"
+PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +36,27 @@ def in_namespace(module_namespace, tmp_path_factory):
     return {"KUBECONFIG": path}
 
 
-def test_manual_opens_with_a_working_program(kubectl):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)[1]
-    assert run(sys.executable, "-c", program).strip() in kubectl.endpoints("web")
+def test_manual_opens_with_kubectl_its_replacement_and_a_request_that_all_work(kubectl):
+    for program in PROGRAMS[:3]:
+        assert run(sys.executable, "-c", program).strip() in kubectl.endpoints("web")
+
+
+def test_recipe_works_outside_and_needs_no_cluster_inside(spawn, kubectl):
+    [recipe] = [program for program in PROGRAMS if "def web_url" in program]
+    fetch = "import urllib.request; print(urllib.request.urlopen(web_url()).read().decode())"
+    assert run(sys.executable, "-c", recipe + fetch).strip() in kubectl.endpoints("web")
+    address = kubectl.get("service/web")["spec"]["clusterIP"]
+    inside = {"WEB_URL": f"http://{address}", "KUBECONFIG": os.devnull}
+    process = spawn(sys.executable, "-c", recipe + fetch, env=inside)
+    assert process.wait() == 0 and process.stdout.strip() in kubectl.endpoints("web")
+
+
+def test_scraper_reports_each_cluster_though_one_cannot_be_reached(spawn, in_namespace):
+    context = run("kubectl", "config", "current-context").strip()
+    arguments = ("role=frontend", "80", "/", "missing", context)
+    scraper = spawn(sys.executable, EXAMPLES / "scrape_clusters.py", *arguments, env=in_namespace)
+    scraper.wait_for(lambda: f"{context}: 1 line(s)" in scraper.stdout, "a scrape")
+    assert "missing: cannot connect: " in scraper.stdout
 
 
 def test_kubectl_plug_in_and_requests_call_a_service_that_asks_who_is_calling(
@@ -142,7 +161,7 @@ def test_pytest_fixture_reaches_postgres(spawn, module_namespace, in_namespace, 
         sys.executable, "-B", "-m", "pytest", *flags, EXAMPLES / "test_postgres.py", env=in_namespace
     )
     assert process.wait(150) == 0
-    assert "1 passed" in process.stdout
+    assert "2 passed" in process.stdout
 
 
 def test_operator_passes_its_proxy_variables_down(spawn, module_namespace, in_namespace):
