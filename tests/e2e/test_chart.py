@@ -82,7 +82,7 @@ def test_the_derived_rights_serve_every_way_to_a_target_and_nothing_more(release
         exposed(8005, name="app", port=80, transport="direct"),
     ]
     greet = exposed(7001, "tcp", name="app", port="greet")
-    silent = exposed(7000, "tcp", name="app", port="echo") | {"timeouts": {"connect": "3s"}}
+    silent = exposed(7000, "tcp", name="app", port="echo")
     node = exposed(8010, kind="node", name="node")
     release.apply({"forwards": [*forwards, greet, silent, node], "rbac": {"allowNodes": True}})
     release.wait_until_served(80)
@@ -267,16 +267,25 @@ def test_old_pods_keep_their_config_and_rights_through_failed_upgrades(release, 
 
 
 def test_an_upgrade_adds_the_network_policy_only_once_that_is_chosen(release):
-    def upgrade(**policy):
+    def upgrade(*flags, **policy):
         values = {"image": {"repository": "unused"}, "replicaCount": 0, "networkPolicy": policy}
-        release.helm("upgrade", CHART, "--install", values=README_VALUES | values)
+        release.helm("upgrade", CHART, "--install", *flags, values=README_VALUES | values)
         return bool(release.namespace.get("networkpolicies")["items"])
 
     assert upgrade() and upgrade()
+    assert upgrade("--dry-run=client") and upgrade("--dry-run=server")
     assert not upgrade(enabled=False)
-    with pytest.raises(CommandFailed, match=r"networkPolicy\.enabled=true.*networkPolicy\.enabled=false"):
-        upgrade()
+    for flags in ([], ["--dry-run=server"]):
+        with pytest.raises(CommandFailed, match=r"networkPolicy\.enabled=true.*networkPolicy\.enabled=false"):
+            upgrade(*flags)
     assert upgrade(enabled=True) and upgrade()
+
+
+def test_an_upgrade_can_change_the_strategy_and_change_it_back(release):
+    for kind in ("RollingUpdate", "Recreate", "RollingUpdate"):
+        values = {"image": {"repository": "unused"}, "replicaCount": 0, "strategy": {"type": kind}}
+        release.helm("upgrade", CHART, "--install", values=README_VALUES | values)
+        assert release.namespace.get("deployment", "x-forward")["spec"]["strategy"]["type"] == kind
 
 
 def test_helm_test_fails_once_the_token_is_revoked_though_open_tunnels_still_serve(release, kubectl, request):

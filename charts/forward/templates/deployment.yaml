@@ -35,7 +35,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (include "forward.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (include "forward.labels" . | fromYaml) (include "forward.revisionLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}

@@ -210,6 +210,19 @@ def test_a_path_in_one_of_the_apps_volumes_is_shared_with_the_sidecar(inject):
     ]
 
 
+def test_a_listeners_secret_is_granted_and_its_client_authority_goes_into_the_config_map(inject, tmp_path):
+    (tmp_path / "clients.crt").write_bytes(ca := trustme.CA().cert_pem.bytes())
+    tls = "tls: {secret: edge, clientCaFile: clients.crt}"
+    objects = load_objects(
+        inject(pod(), config=with_config(f"listen: 8443, {tls}, target: {{url: 'http://a'}}"))
+    )
+    [rule] = only(objects, "Role")["rules"]
+    assert (rule["resources"], rule["resourceNames"]) == (["secrets"], ["edge"])
+    assert only(objects, "ConfigMap")["data"]["clients.crt"] == ca.decode()
+    with pytest.raises(ConfigError, match=r"tls\.pem needs an absolute path"):
+        inject(pod(), config=with_config("listen: 8443, tls: {certFile: tls.pem}, target: {name: a}"))
+
+
 def test_a_backends_secret_is_granted_by_name_and_its_key_file_stays_out_of_the_config_map(inject, tmp_path):
     def config(tls):
         return with_config(f"listen: 5000, protocol: http, target: {{name: a, scheme: https, tls: {tls}}}")
