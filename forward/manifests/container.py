@@ -22,11 +22,12 @@ _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 # extending a token, but only one that asks for exactly as long as automounting does.
 _TOKEN_SECONDS = 3607
 
-# Not `forward wait`: under a small CPU limit, importing all of ours could take longer than a probe may.
+# It runs every ten seconds under the sidecar's CPU limit, so it imports neither forward nor http.client.
 _PROBE = (
-    "import http.client, sys; sys.tracebacklimit = 0; "
-    'admin = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1])); '
-    'admin.request("GET", sys.argv[2]); sys.exit(admin.getresponse().status != 200)'
+    "import socket, sys; sys.tracebacklimit = 0; _, port, path = sys.argv; "
+    'admin = socket.socket(); admin.connect(("127.0.0.1", int(port))); '
+    r'admin.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode()); '
+    'sys.exit(admin.makefile("rb").read().split()[1] != b"200")'
 )
 
 

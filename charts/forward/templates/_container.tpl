@@ -62,9 +62,10 @@
 {{/* A command, since Istio sends every other kind of probe to its agent, which may start after all init containers. */}}
 {{- define "forward.probeAction" -}}
 {{- $script := list
-  `import http.client, sys; sys.tracebacklimit = 0`
-  `admin = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))`
-  `admin.request("GET", sys.argv[2]); sys.exit(admin.getresponse().status != 200)` | join "; " -}}
+  `import socket, sys; sys.tracebacklimit = 0; _, port, path = sys.argv`
+  `admin = socket.socket(); admin.connect(("127.0.0.1", int(port)))`
+  `admin.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())`
+  `sys.exit(admin.makefile("rb").read().split()[1] != b"200")` | join "; " -}}
 exec: {command: {{ list "python3" "-ISc" $script (toString (int (first .).Values.admin.port)) (last .) | toJson }}}
 {{- end }}
 
