@@ -1,6 +1,5 @@
 """One config's marked block in a hosts file. All other lines are kept byte for byte."""
 
-import fcntl
 import json
 import os
 import stat
@@ -10,6 +9,7 @@ from io import FileIO
 
 from forward.model.errors import ConfigError, ForwardError
 from forward.net.sockets import describe
+from forward.system.files import try_lock
 
 MAX_BYTES = 256 * 1024 * 1024  # hosts files that block advertising run to tens of megabytes
 LOCK_SECONDS = 5
@@ -64,13 +64,10 @@ def with_block(content: bytes, owner: str, lines: Sequence[str]) -> bytes:
 def _lock(file: FileIO) -> None:
     """Wait for another `forward hosts`, so that neither undoes the other's change."""
     deadline = time.monotonic() + LOCK_SECONDS
-    while True:
-        try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise TimeoutError("another program keeps it locked") from None
-            time.sleep(0.02)
+    while not try_lock(file):
+        if time.monotonic() > deadline:
+            raise TimeoutError("another program keeps it locked")
+        time.sleep(0.02)
 
 
 def _overwrite(file: FileIO, old_size: int, new: bytes) -> None:

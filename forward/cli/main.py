@@ -13,8 +13,8 @@ from forward.cli import logs, stdout
 from forward.cli.arguments import subcommand_first
 from forward.cli.options import verbose_option
 from forward.cli.process import Interrupted
-from forward.concurrency import heap
 from forward.model.errors import ConfigError, ForwardError, printable
+from forward.system import heap
 
 # Each command's module in this package.
 _COMMANDS = {

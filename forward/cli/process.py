@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 import click
@@ -15,6 +14,7 @@ from forward.model.errors import ConfigError
 from forward.model.spec import MEMORY_BUDGET, parse_size
 from forward.net.budget import budget
 from forward.net.sockets import describe
+from forward.system.processes import on_terminal
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
     async def pass_on(signals: Signals) -> None:
         async for number in signals:
             # The terminal sends its keys' signals to the child as well.
-            if not (number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+            if not (number in (signal.SIGINT, signal.SIGQUIT) and any(map(on_terminal, range(3)))):
                 child.send_signal(number)
 
     with receive_signals(*_PASSED_ON) as signals:
@@ -100,10 +100,3 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
             nursery.start_soon(pass_on, signals)
             status = await child.wait()
     return 128 - status if status < 0 else status
-
-
-def _in_foreground() -> bool:
-    for descriptor in range(3):
-        with suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False

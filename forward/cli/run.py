@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from forward.concurrency.signals import receive_signals
 from forward.concurrency.tuning import run_server
 from forward.model.errors import printable
 from forward.model.spec import ClusterSpec
+from forward.system.processes import on_terminal
 
 if TYPE_CHECKING:
     from forward.daemon.serve import Display
@@ -87,9 +88,7 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
 
 def _has_terminal() -> bool:
     """Not as a background job, whose table would draw over the shell's prompt."""
-    with suppress(OSError):
-        return os.isatty(1) and os.tcgetpgrp(2) == os.getpgrp() and os.environ.get("TERM", "dumb") != "dumb"
-    return False
+    return os.isatty(1) and on_terminal(2) and os.environ.get("TERM", "dumb") != "dumb"
 
 
 @contextmanager

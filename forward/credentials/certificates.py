@@ -1,15 +1,13 @@
 """A TLS context from PEM text, with no key ever written to a disk."""
 
 import errno
-import os
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from forward.model.errors import ConfigError, TlsError
 from forward.net import pem
 from forward.net.tls import UNFIT_CLIENT, client_context
+from forward.system.files import memory_file
 
 _NOT_PEM = "the {} certificate or its key is not valid PEM"
 
@@ -51,23 +49,6 @@ def load_certificate(context: ssl.SSLContext, certificate: str, key: str, side: 
         if error.errno == errno.ESPIPE:  # OpenSSL's harmless seek on a pipe hides the real error from Python
             raise ConfigError(f"the {side} key is not valid, or does not belong to the certificate") from None
         raise ConfigError(f"cannot load the {side} certificate from /dev/fd: {error.strerror}") from None
-
-
-@contextmanager
-def memory_file(text: str) -> Iterator[str]:
-    """A path from which `text` can be read at least once. OpenSSL is given keys by path only."""
-    if hasattr(os, "memfd_create"):
-        writer = os.memfd_create("pem")
-        reader = os.dup(writer)
-    else:
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)  # nobody reads yet, so what does not fit must fail rather than wait
-    try:
-        with open(writer, "wb") as file:
-            file.write(text.encode(errors="replace"))
-        yield f"/dev/fd/{reader}"
-    finally:
-        os.close(reader)
 
 
 def _explain(error: ssl.SSLError, chain: str, side: str) -> str:

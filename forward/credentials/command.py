@@ -1,9 +1,7 @@
 """Runs a credential helper from a worker thread, within bounds, and lets another thread end it."""
 
-import errno
 import os
 import selectors
-import shutil
 import signal
 import subprocess
 import threading
@@ -12,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from forward.model.errors import CredentialsError, printable
+from forward.system.processes import find_program, has_terminal
 
 TIMEOUT = 60
 TERMINAL_TIMEOUT = 300
@@ -20,30 +19,6 @@ MAX_OUTPUT = 1024 * 1024
 
 _QUIET = 0.25
 _MESSAGE_LENGTH = 2000
-
-
-def on_terminal(descriptor: int = 0) -> bool:
-    """Whether standard input, or another descriptor, is a terminal that this process may read from."""
-    try:
-        return os.tcgetpgrp(descriptor) == os.getpgrp()
-    except OSError:
-        return False
-
-
-def _has_terminal() -> bool:
-    """Whether a command could prompt on /dev/tty, as it can under ssh's `ProxyCommand` or in a pipe."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return on_terminal(terminal.fileno())
-    except OSError:
-        return on_terminal()
-
-
-def _find_program(command: str) -> str:
-    """In our PATH, as kubectl does. `Popen` would search the PATH that the command is given."""
-    if not (program := command if os.path.dirname(command) else shutil.which(command)):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-    return program
 
 
 class Commands:
@@ -56,13 +31,13 @@ class Commands:
         self, what: str, argv: Sequence[str], env: Mapping[str, str], *, interactive: bool = False
     ) -> bytes:
         """Return its standard output. Raises `OSError` if it cannot start, `CredentialsError` if it fails."""
-        terminal = _has_terminal()
+        terminal = has_terminal()
         with self._lock:
             if self.stopped:
                 raise CredentialsError(f"{what} is no longer needed")
             process = self._process = subprocess.Popen(
                 argv,
-                executable=_find_program(argv[0]),
+                executable=find_program(argv[0]),
                 env={**os.environ, **env},
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

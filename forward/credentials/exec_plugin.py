@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from forward.credentials.command import Commands, on_terminal
+from forward.credentials.command import Commands
 from forward.credentials.entry import Entry
 from forward.credentials.kuberc import permitted
 from forward.model.errors import ConfigError, CredentialsError, printable
+from forward.system.processes import on_terminal
 from forward.text.files import decode_text
 
 _V1 = "client.authentication.k8s.io/v1"

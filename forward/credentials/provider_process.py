@@ -11,7 +11,7 @@ from typing import Any
 import certifi
 
 from forward.credentials.auth_provider import REQUEST_VARIABLE
-from forward.credentials.certificates import memory_file
+from forward.system.files import memory_file
 
 # The client renews only what has expired, and crashes if there is no token at all.
 _EXPIRED = "e30." + base64.urlsafe_b64encode(b'{"exp":1}').decode() + "."

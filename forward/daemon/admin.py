@@ -14,6 +14,7 @@ from forward.http.messages import header
 from forward.http.server import METRICS_TYPE, AdminServer, Answer
 from forward.model.spec import is_loopback
 from forward.net.sockets import SocketStream
+from forward.system.sockets import is_unix
 from forward.wire.http1 import Head
 
 _READ = ("GET", "HEAD")
@@ -70,7 +71,7 @@ def is_trusted(request: Head, sock: socket.socket) -> bool:
     """Whether a request is from a program on this machine, and not from a web page that it shows."""
     if header(request.headers, b"origin") is not None:
         return False
-    if sock.family == socket.AF_UNIX:
+    if is_unix(sock):
         return True
     try:
         # Istio's proxy passes on any pod's connection from 127.0.0.6, but to this pod's own address.

@@ -10,11 +10,11 @@ from forward.daemon.state import State
 from forward.engine import Forward
 from forward.model.names import host_aliases
 from forward.model.target import Target
+from forward.system.files import HOSTS
 
 log = logging.getLogger("forward")
 
 LOOK_SECONDS = 1
-HOSTS = Path("/etc/hosts")
 
 
 async def report_missing_hostnames(state: State) -> None:

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 
 import trio
 
+from forward.system.sockets import is_unix
+
 # Past this many, the client that has stayed away longest is forgotten, and gets a pod afresh.
 MAX_CLIENTS = 10_000
 
@@ -17,7 +19,7 @@ client_socket: ContextVar[socket.socket | None] = ContextVar("client_socket", de
 def client_address() -> str | None:
     """None is one client: the library's own caller, or whoever comes by a Unix socket."""
     sock = client_socket.get()
-    if sock is None or sock.family == socket.AF_UNIX:
+    if sock is None or is_unix(sock):
         return None
     try:
         address: str = sock.getpeername()[0].removeprefix("::ffff:")

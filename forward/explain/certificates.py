@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from importlib import import_module
 from typing import Any
 
-from forward.credentials.certificates import memory_file
 from forward.explain.report import Certificate
 from forward.kube.endpoint import Endpoint
 from forward.model.errors import ForwardError
 from forward.model.spec import Timeouts
 from forward.net.tls import client_context, start_tls
+from forward.system.files import memory_file
 from forward.transports.interface import StreamTransport
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import trio
 
 from forward.model.errors import Cut
-from forward.net.sockets import reset_on_close
 from forward.net.stream import SLICE, Data, Stream
+from forward.system.sockets import reset_on_close
 
 
 class ForeignStream(Stream):

@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import resource
 import socket
 import stat
 from collections.abc import Callable
@@ -16,7 +15,9 @@ from forward.model.spec import Listen
 from forward.model.target import join_host_port
 from forward.net.forks import close_in_forks
 from forward.net.pod import in_an_ipv6_pod
-from forward.net.sockets import SocketStream, describe, keep_alive, reset_on_close
+from forward.net.sockets import SocketStream, describe
+from forward.system.processes import descriptor_limit
+from forward.system.sockets import keep_alive, reset_on_close
 
 log = logging.getLogger("forward")
 
@@ -98,8 +99,8 @@ class Listener:
 
 
 def _descriptor_ceiling() -> int:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 1 << 31 if most == resource.RLIM_INFINITY else most - min(RESERVED_DESCRIPTORS, most // 4)
+    most = descriptor_limit()
+    return most - min(RESERVED_DESCRIPTORS, most // 4)
 
 
 def _next_descriptor(sock: socket.socket) -> int:

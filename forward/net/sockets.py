@@ -1,12 +1,8 @@
 """A connected socket as a stream, and how to get one."""
 
 import errno
-import fcntl
 import os
 import socket
-import struct
-import sys
-import termios
 from collections import deque
 from contextlib import suppress
 from functools import cached_property
@@ -18,17 +14,18 @@ from forward.model.errors import ClientCut, Cut, Refused, Unavailable
 from forward.model.target import join_host_port
 from forward.net.budget import budget
 from forward.net.forks import close_in_forks
-from forward.net.peer import peer_has_closed
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
+from forward.system.peer import peer_has_closed
+from forward.system.sockets import keep_alive as keep_alive
+from forward.system.sockets import reset_on_close as reset_on_close
+from forward.system.sockets import unacknowledged_bytes, unread_bytes
 
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
 LARGEST_READ = 512 * 1024
 # Once the budget is used up. It yields one TLS record at most, and keeps OpenSSL's input buffer small.
 STARVED_READ = 8 * 1024
-
-_SO_NWRITE = 0x1024
 
 
 class SocketStream(Stream):
@@ -217,17 +214,11 @@ class SocketStream(Stream):
 
     def waiting(self) -> int:
         """How many bytes have arrived, and lie unread in the kernel."""
-        with suppress(OSError, ValueError):
-            return int(struct.unpack("i", fcntl.ioctl(self.socket, termios.FIONREAD, bytes(4)))[0])
-        return 0
+        return unread_bytes(self.socket)
 
     def unsent(self) -> int:
         """How many written bytes the next hop has yet to acknowledge."""
-        with suppress(OSError, ValueError):
-            if sys.platform == "darwin":  # where the ioctl is for terminals alone
-                return self.socket.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
-            return int(struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))[0])
-        return 0
+        return unacknowledged_bytes(self.socket)
 
     def _translate(self, error: OSError) -> Exception:
         if self.closed:
@@ -259,21 +250,6 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # trio's low mark would wake an upload every 16 KiB
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * LARGEST_READ)
     return SocketStream(sock)
-
-
-def reset_on_close(sock: socket.socket | trio.socket.SocketType, resets: bool = True) -> None:
-    """That goes for the kernel's own close too, when the process dies."""
-    with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
-
-
-def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:
-    """Have the kernel probe after `idle` seconds of silence, and give up after three probes."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"TCP_KEEPIDLE": idle, "TCP_KEEPALIVE": idle, "TCP_KEEPINTVL": interval, "TCP_KEEPCNT": 3}
-    for name, value in options.items():
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def socket_under(stream: Stream) -> SocketStream:

@@ -2,7 +2,6 @@
 
 import re
 import ssl
-import sys
 from contextlib import suppress
 
 import trio
@@ -11,12 +10,11 @@ from forward.model.errors import Cut, TlsError
 from forward.net import pem
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
+from forward.system.files import HAS_KEYCHAIN
 
 _RECORD = 16 * 1024
 # OpenSSL's input buffer never shrinks, so it is given this much at a time.
 _FEED = 64 * 1024
-# macOS keeps the system's authorities in the Keychain, which kubectl reads and OpenSSL does not.
-_HAS_KEYCHAIN = sys.platform == "darwin"
 # Two of OpenSSL's codes for a chain that does not verify.
 _CA_KEY_TOO_SMALL, _SIGNATURE_FAILURE = 67, 7
 # And those for a certificate that no choice of authority would make acceptable. Go takes some of them.
@@ -159,7 +157,7 @@ async def start_tls(
 def client_context(ca: str | None = None, *, verify: bool = True) -> ssl.SSLContext:
     """A context that trusts `ca` (PEM), else the system's authorities. Loading those blocks: use a thread."""
     kind: type[ssl.SSLContext] = ssl.SSLContext
-    if verify and ca is None and _HAS_KEYCHAIN:
+    if verify and ca is None and HAS_KEYCHAIN:
         import truststore
 
         kind = truststore.SSLContext

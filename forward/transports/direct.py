@@ -5,8 +5,9 @@ from forward.kube.endpoint import Endpoint
 from forward.model.errors import Refused, Unavailable
 from forward.model.spec import Timeouts
 from forward.net.egress import open_connection
-from forward.net.sockets import connect_tcp, reset_on_close, socket_under
+from forward.net.sockets import connect_tcp, socket_under
 from forward.net.stream import Stream
+from forward.system.sockets import reset_on_close
 from forward.transports.interface import StreamTransport
 
 

@@ -16,12 +16,12 @@ import sys
 import trio
 
 from forward.cli import logs
-from forward.concurrency import heap
 from forward.concurrency.tuning import run_server
 from forward.engine import open_engine
 from forward.http import pool
 from forward.model.spec import ClusterSpec, ForwardSpec
 from forward.model.target import Target
+from forward.system import heap
 from forward.transports.portforward import pool as portforward
 from forward.transports.portforward.tunnel import Tunnel
 

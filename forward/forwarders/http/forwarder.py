@@ -1,7 +1,6 @@
 """HTTP/1.1, request by request, to the forward's target or by its routes."""
 
 import re
-import socket
 from contextlib import suppress
 
 import trio
@@ -23,6 +22,7 @@ from forward.model.target import Target
 from forward.net.sockets import socket_under
 from forward.net.stream import Stream
 from forward.net.tls_server import ServerTlsStream
+from forward.system.sockets import is_unix
 
 _ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#@]+)(.*)", re.IGNORECASE)
 
@@ -102,7 +102,7 @@ def to_origin_form(request: Request) -> None:
 def _add_forwarded(request: Request, client: Stream) -> None:
     """Append to the chain of addresses. The scheme and host that an Ingress in front gave stand."""
     chain = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
-    if (sock := socket_under(client).socket).family != socket.AF_UNIX:
+    if not is_unix(sock := socket_under(client).socket):
         with suppress(OSError):
             chain.append(sock.getpeername()[0].encode())
     headers = request.headers = without(request.headers, b"x-forwarded-for")

@@ -154,7 +154,7 @@ async def test_a_session_is_resumed_unless_the_keychain_needs_the_chain(tmp_path
             raise ssl.SSLError("One or more parameters passed to a function were not valid.")
 
     monkeypatch.setattr(import_module("truststore._api"), "_verify_peercerts_impl", verify_as_macos_does)
-    monkeypatch.setattr("forward.net.tls._HAS_KEYCHAIN", has_keychain)
+    monkeypatch.setattr("forward.net.tls.HAS_KEYCHAIN", has_keychain)
     (tmp_path / "ca").write_bytes(ROOT.pem)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
     ours, theirs, session = client_context(), server_context(tmp_path, [SERVER]), None

@@ -15,8 +15,9 @@ from forward import ConfigError, Cut, Target, pump
 from forward.cli import ports
 from forward.model.spec import parse_size
 from forward.net.budget import budget
-from forward.net.sockets import LARGEST_READ, SMALLEST_READ, reset_on_close
+from forward.net.sockets import LARGEST_READ, SMALLEST_READ
 from forward.net.stream import Stream
+from forward.system.sockets import reset_on_close
 from tests.support.apiserver import Apiserver
 from tests.support.streams import read_exactly, tcp_pair, unix_pair
 

@@ -180,7 +180,7 @@ async def test_a_text_message_cuts_a_websocket_stream():
 
 
 async def test_on_macos_the_systems_authorities_come_from_truststore(nursery, monkeypatch, tmp_path):
-    monkeypatch.setattr("forward.net.tls._HAS_KEYCHAIN", True)
+    monkeypatch.setattr("forward.net.tls.HAS_KEYCHAIN", True)
     with pytest.raises(TlsError, match="not trusted"):
         await tls_pair(nursery, None)
     CA.cert_pem.write_to_path(tmp_path / "ca.pem")
