@@ -15,6 +15,7 @@ from forward.model.spec import BOOLEANS, ForwardSpec
 from forward.model.words import suggestion
 
 GROUP = "forward.forwarders"
+_BUILT_IN = {"tcp": "TcpForwarder", "http": "HttpForwarder", "gateway": "GatewayForwarder"}
 
 
 def make_forwarder(spec: ForwardSpec) -> Forwarder:
@@ -44,7 +45,7 @@ def is_installed(protocol: str) -> bool:
 
 def is_built_in(protocol: str) -> bool:
     entry = _entry_point(protocol)
-    return entry is not None and entry.module.startswith("forward.")
+    return entry is not None and entry.name in _BUILT_IN
 
 
 def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,4 +86,7 @@ def _entry_point(protocol: str) -> EntryPoint | None:
 
 @cache
 def _installed() -> EntryPoints:
-    return entry_points(group=GROUP)
+    """Ours need no metadata: a copy inside another program has none."""
+    built_in = [EntryPoint(name, f"{__package__}.{name}:{kind}", GROUP) for name, kind in _BUILT_IN.items()]
+    plug_ins = [entry for entry in entry_points(group=GROUP) if entry.name not in _BUILT_IN]
+    return EntryPoints([*built_in, *plug_ins])
