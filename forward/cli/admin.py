@@ -2,7 +2,6 @@
 
 import json
 import math
-import socket
 import time
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
@@ -15,6 +14,7 @@ from forward.daemon.rows import cells, column_widths, notes, size
 from forward.model.errors import ForwardError, Timeout, Unavailable, printable
 from forward.model.spec import Listen
 from forward.net.sockets import describe
+from forward.system.sockets import unix_socket
 
 ANSWER_SECONDS = 5
 POLL_SECONDS = 0.05
@@ -102,7 +102,7 @@ def _ask(admin: Listen, method: str, path: str, timeout: float = ANSWER_SECONDS)
     try:
         with closing(HTTPConnection(host, admin.port, timeout=timeout)) as connection:
             if admin.path:
-                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock = unix_socket(admin.path)
                 connection.sock.settimeout(timeout)
                 connection.sock.connect(admin.path)
             connection.request(method, path)

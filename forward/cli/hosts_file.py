@@ -9,7 +9,7 @@ from io import FileIO
 
 from forward.model.errors import ConfigError, ForwardError
 from forward.net.sockets import describe
-from forward.system.files import try_lock
+from forward.system.files import AS_ROOT, try_lock
 
 MAX_BYTES = 256 * 1024 * 1024  # hosts files that block advertising run to tens of megabytes
 LOCK_SECONDS = 5
@@ -36,7 +36,7 @@ def write_block(path: str, config: str, lines: Sequence[str]) -> bool:
     except ConfigError as error:
         raise ConfigError(f"cannot change {path}: {error}") from None
     except OSError as error:
-        cure = "; run this with sudo" if isinstance(error, PermissionError) else ""
+        cure = f"; run this {AS_ROOT}" if isinstance(error, PermissionError) else ""
         raise ForwardError(f"cannot change {path}: {describe(error)}{cure}") from error
 
 

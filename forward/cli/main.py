@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from forward import __version__
 from forward.cli import logs, stdout
 from forward.cli.arguments import subcommand_first
 from forward.cli.options import verbose_option
@@ -63,7 +64,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group("forward", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="kube-forward")
+@click.version_option(__version__)
 @verbose_option
 def group() -> None:
     """Reach a Kubernetes service through the apiserver.
@@ -79,7 +80,7 @@ def main() -> None:
     heap.expect_large_blocks()
     stdout.guard()
     try:
-        group()
+        group(windows_expand_args=False)  # or click would take the `*` in a flag for file names
     except ForwardError as error:
         logs.flush()
         if logging.getLogger("forward").isEnabledFor(logging.DEBUG):

@@ -14,11 +14,19 @@ from forward.model.errors import ConfigError
 from forward.model.spec import MEMORY_BUDGET, parse_size
 from forward.net.budget import budget
 from forward.net.sockets import describe
-from forward.system.processes import on_terminal
+from forward.system.processes import (
+    SIGHUP,
+    SIGQUIT,
+    SIGUSR1,
+    SIGUSR2,
+    as_shell_would_run,
+    reaches_children,
+    shell_status,
+)
 
 T = TypeVar("T")
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -86,17 +94,18 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
 
     async def pass_on(signals: Signals) -> None:
         async for number in signals:
-            # The terminal sends its keys' signals to the child as well.
-            if not (number in (signal.SIGINT, signal.SIGQUIT) and any(map(on_terminal, range(3)))):
+            if not reaches_children(number):
                 child.send_signal(number)
 
     with receive_signals(*_PASSED_ON) as signals:
         try:
-            child = await trio.lowlevel.open_process(command, env={**os.environ, **environment})
+            child = await trio.lowlevel.open_process(
+                as_shell_would_run(command), env={**os.environ, **environment}
+            )
         except OSError as error:
             click.echo(f"error: cannot run {command[0]!r}: {describe(error)}", err=True)
             return 127 if isinstance(error, FileNotFoundError) else 126
         async with open_background() as nursery:
             nursery.start_soon(pass_on, signals)
             status = await child.wait()
-    return 128 - status if status < 0 else status
+    return shell_status(status)

@@ -25,6 +25,8 @@ from forward.model.target import Target
 from forward.net.foreign import ForeignStream
 from forward.net.pump import pump
 from forward.net.sockets import describe
+from forward.system.processes import SIGHUP
+from forward.system.stdio import DescriptorStream, is_broken_pipe
 
 STDIN, STDOUT = 0, 1
 
@@ -64,7 +66,7 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
 
 async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool | None:
     """True after a clean end. A signal is a cut that needs no message: ssh ends its proxy with SIGHUP."""
-    with receive_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         return await unless_signalled(signals, partial(_connect, cluster, target, timeouts))
 
 
@@ -76,7 +78,7 @@ async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> 
             try:
                 await pump(_StillListening(client), upstream)
             except ClientCut:
-                if client.failure is None or isinstance(client.failure, ConnectionError):
+                if client.failure is None or is_broken_pipe(client.failure):
                     return False  # whoever closed the pipe knows, as with `| head`
                 raise Cut(f"standard input or output failed: {describe(client.failure)}") from None
     return True
@@ -94,8 +96,8 @@ class _Stdio(trio.abc.HalfCloseableStream):
 
     def __init__(self) -> None:
         self.failure: BaseException | None = None
-        self._input = trio.lowlevel.FdStream(os.dup(STDIN))
-        self._output = trio.lowlevel.FdStream(os.dup(STDOUT))
+        self._input = DescriptorStream(os.dup(STDIN))
+        self._output = DescriptorStream(os.dup(STDOUT))
         # The reader of a pipe sees its end only once no descriptor is left on it.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), STDOUT)

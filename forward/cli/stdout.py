@@ -1,5 +1,6 @@
 """Standard output that is full, closed or read-only gives a message, whichever command writes to it."""
 
+import errno
 import io
 import logging
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import click
 
 from forward.model.errors import ForwardError
+from forward.system.stdio import OUTPUT_ENCODING, is_broken_pipe, takes_bytes
 
 log = logging.getLogger("forward")
 
@@ -30,8 +32,8 @@ class _Stdout(io.FileIO):
                 select.select([], [self], [])
         except OSError as error:
             self._has_failed = True
-            if isinstance(error, BrokenPipeError):
-                raise  # click ends quietly, as befits `| head`
+            if is_broken_pipe(error):  # click then ends quietly, as befits `| head`
+                raise BrokenPipeError(errno.EPIPE, error.strerror) from None
             raise OutputError(f"cannot write to standard output: {str(error.strerror).lower()}") from None
         return written
 
@@ -39,8 +41,10 @@ class _Stdout(io.FileIO):
 def guard() -> None:
     # For a closed one, Python has None and click drops the output unsaid. A read-only file refuses it.
     old = sys.stdout
+    if old and not takes_bytes(old.fileno()):
+        return
     raw = _Stdout(old.fileno() if old else os.open(os.devnull, os.O_RDONLY), "w", closefd=False)
-    encoding, errors = (old.encoding, old.errors) if old else ("utf-8", "replace")
+    encoding, errors = (OUTPUT_ENCODING or old.encoding, old.errors) if old else ("utf-8", "replace")
     sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding, errors, line_buffering=True)
 
 

@@ -6,7 +6,18 @@ from contextlib import contextmanager
 
 import trio
 
+from forward.system.processes import SIGBREAK
+
 Signals = AsyncIterator[int]
+
+
+class _BreakAsSigterm(Signals):
+    def __init__(self, signals: Signals) -> None:
+        self._signals = signals
+
+    async def __anext__(self) -> int:
+        number = await anext(self._signals)
+        return signal.SIGTERM if number == SIGBREAK else number
 
 
 def is_ignored(number: int) -> bool:
@@ -15,11 +26,13 @@ def is_ignored(number: int) -> bool:
 
 
 @contextmanager
-def receive_signals(*numbers: int) -> Iterator[Signals]:
-    """As `trio.open_signal_receiver`, for those of the signals that are not ignored."""
-    if wanted := [number for number in numbers if not is_ignored(number)]:
+def receive_signals(*numbers: int | None) -> Iterator[Signals]:
+    """As `trio.open_signal_receiver`, for those of the signals that exist here and are not ignored."""
+    if signal.SIGTERM in numbers:
+        numbers += (SIGBREAK,)
+    if wanted := [number for number in numbers if number and not is_ignored(number)]:
         with trio.open_signal_receiver(*wanted) as signals:
-            yield signals
+            yield _BreakAsSigterm(signals)
     else:
         sender, never = trio.open_memory_channel[int](0)
         with sender, never:

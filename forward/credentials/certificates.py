@@ -1,4 +1,4 @@
-"""A TLS context from PEM text, with no key ever written to a disk."""
+"""A TLS context from PEM text, with no readable key ever written to a disk."""
 
 import errno
 import ssl
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from forward.model.errors import ConfigError, TlsError
 from forward.net import pem
 from forward.net.tls import UNFIT_CLIENT, client_context
-from forward.system.files import memory_file
+from forward.system.files import key_file, pem_file
 
 _NOT_PEM = "the {} certificate or its key is not valid PEM"
 
@@ -41,14 +41,14 @@ def load_certificate(context: ssl.SSLContext, certificate: str, key: str, side: 
     if not (chain and keys):
         raise ConfigError(_NOT_PEM.format(side))
     try:
-        with memory_file(chain) as chain_path, memory_file(pem.write_key(keys[0])) as key_path:
-            context.load_cert_chain(chain_path, key_path)
+        with pem_file(chain) as chain_path, key_file(pem.write_key(keys[0])) as (key_path, passphrase):
+            context.load_cert_chain(chain_path, key_path, passphrase)
     except ssl.SSLError as error:
         raise ConfigError(_explain(error, chain, side)) from None
     except OSError as error:
         if error.errno == errno.ESPIPE:  # OpenSSL's harmless seek on a pipe hides the real error from Python
             raise ConfigError(f"the {side} key is not valid, or does not belong to the certificate") from None
-        raise ConfigError(f"cannot load the {side} certificate from /dev/fd: {error.strerror}") from None
+        raise ConfigError(f"cannot load the {side} certificate: {error.strerror}") from None
 
 
 def _explain(error: ssl.SSLError, chain: str, side: str) -> str:

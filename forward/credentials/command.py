@@ -1,8 +1,6 @@
 """Runs a credential helper from a worker thread, within bounds, and lets another thread end it."""
 
 import os
-import selectors
-import signal
 import subprocess
 import threading
 import time
@@ -10,7 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from forward.model.errors import CredentialsError, printable
-from forward.system.processes import find_program, has_terminal
+from forward.system.processes import (
+    find_program,
+    has_terminal,
+    kill_with_children,
+    readable_pipes,
+    without_terminal,
+)
 
 TIMEOUT = 60
 TERMINAL_TIMEOUT = 300
@@ -36,14 +40,13 @@ class Commands:
             if self.stopped:
                 raise CredentialsError(f"{what} is no longer needed")
             process = self._process = subprocess.Popen(
-                argv,
-                executable=find_program(argv[0]),
+                [find_program(argv[0]), *argv[1:]],
                 env={**os.environ, **env},
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 # A session of its own lets its children be ended with it, but would cost it the terminal.
-                start_new_session=not terminal,
+                **({} if terminal else without_terminal()),
             )
         output, errors = bytearray(), bytearray()
         with process:
@@ -65,9 +68,7 @@ class Commands:
     def _kill(self) -> None:
         with self._lock:
             if self._process and self._process.poll() is None:
-                with suppress(OSError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.kill()
+                kill_with_children(self._process)
 
 
 def _collect(
@@ -77,29 +78,27 @@ def _collect(
     assert process.stdout and process.stderr
     deadline = time.monotonic() + timeout
     shown = 0
-    with selectors.PollSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ, output)
-        selector.register(process.stderr, selectors.EVENT_READ, errors)
-        while time.monotonic() < deadline:
-            if not selector.get_map():
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_QUIET)
-                    return None
-                continue
-            ended = process.poll() is not None
-            ready = selector.select(0 if ended else _QUIET)
-            for key, _ in ready:
-                data = os.read(key.fd, 65536)
-                key.data.extend(data)
-                if not data:
-                    selector.unregister(key.fileobj)
-            if len(output) + len(errors) > MAX_OUTPUT:
-                return "printed more than 1 MiB"
-            if not ready and ended:  # an agent that it left running holds the pipes open
+    pipes = {process.stdout.fileno(): output, process.stderr.fileno(): errors}
+    while time.monotonic() < deadline:
+        if not pipes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_QUIET)
                 return None
-            if not ready and shown < len(errors):
-                # It spoke and now waits, so that was a prompt or a login code, which someone must see.
-                with suppress(OSError):
-                    os.write(2, errors[shown:])
-                shown = len(errors)
+            continue
+        ended = process.poll() is not None
+        ready = readable_pipes(pipes, 0 if ended else _QUIET)
+        for descriptor in ready:
+            data = os.read(descriptor, 65536)
+            pipes[descriptor].extend(data)
+            if not data:
+                del pipes[descriptor]
+        if len(output) + len(errors) > MAX_OUTPUT:
+            return "printed more than 1 MiB"
+        if not ready and ended:  # an agent that it left running holds the pipes open
+            return None
+        if not ready and shown < len(errors):
+            # It spoke and now waits, so that was a prompt or a login code, which someone must see.
+            with suppress(OSError):
+                os.write(2, errors[shown:])
+            shown = len(errors)
     return f"did not finish within {timeout:g} s"

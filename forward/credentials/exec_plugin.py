@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -51,7 +52,7 @@ class ExecPlugin:
         if mode not in _MODES:
             raise entry.error(f"exec's interactiveMode is one of {', '.join(_MODES)}")
         return cls(
-            entry.path("command") if "/" in command else command,
+            entry.path("command") if os.path.dirname(command) else command,
             entry.texts("args"),
             {variable.text("name"): variable.text("value") for variable in entry.children("env")},
             entry.text("apiVersion"),

@@ -11,7 +11,7 @@ from typing import Any
 import certifi
 
 from forward.credentials.auth_provider import REQUEST_VARIABLE
-from forward.system.files import memory_file
+from forward.system.files import pem_file
 
 # The client renews only what has expired, and crashes if there is no token at all.
 _EXPIRED = "e30." + base64.urlsafe_b64encode(b'{"exp":1}').decode() + "."
@@ -45,7 +45,7 @@ def renew(name: str, config: dict[str, str]) -> dict[str, str]:
 def _issuer_ca(config: dict[str, str], stack: ExitStack) -> str:
     """A path, always: without one, the client does not verify the issuer's certificate."""
     if data := config.pop("idp-certificate-authority-data", None):
-        return stack.enter_context(memory_file(base64.b64decode(data).decode()))
+        return stack.enter_context(pem_file(base64.b64decode(data).decode()))
     return config.get("idp-certificate-authority") or ssl.get_default_verify_paths().cafile or certifi.where()
 
 

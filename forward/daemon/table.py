@@ -18,6 +18,7 @@ from rich.text import Text
 from forward.daemon.rows import HEADINGS, Row, cells, column_widths, notes, size
 from forward.daemon.state import State
 from forward.daemon.status import describe
+from forward.system.stdio import OUTPUT_ENCODING
 
 REFRESH_SECONDS = 1
 MAX_LOG_LINES = 1000
@@ -81,9 +82,9 @@ class Table(logging.Handler):
 
     def _paint(self) -> None:
         # Not sys.stderr: Python cannot exit while a thread stuck on the terminal holds its lock.
-        raw = io.BufferedWriter(io.FileIO(self._descriptor, "w", closefd=False))
+        raw = open(self._descriptor, "wb", closefd=False)  # noqa: SIM115
         console = Console(
-            file=io.TextIOWrapper(raw, errors="replace"), markup=False, emoji=False, highlight=False
+            file=io.TextIOWrapper(raw, OUTPUT_ENCODING, "replace"), markup=False, emoji=False, highlight=False
         )
         live = Live(
             console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False

@@ -12,7 +12,7 @@ from forward.kube.endpoint import Endpoint
 from forward.model.errors import ForwardError
 from forward.model.spec import Timeouts
 from forward.net.tls import client_context, start_tls
-from forward.system.files import memory_file
+from forward.system.files import pem_file
 from forward.transports.interface import StreamTransport
 
 
@@ -30,7 +30,7 @@ def describe_certificate(owner: str, pem: str) -> Certificate | None:
     """Of the first one in `pem`. None where this Python cannot read it."""
     # The standard library has no public way to read a certificate that it has not verified.
     try:
-        with memory_file(pem) as path:
+        with pem_file(pem) as path:
             fields = import_module("_ssl")._test_decode_cert(path)
     except (ImportError, AttributeError, OSError):
         return None

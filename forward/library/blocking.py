@@ -2,15 +2,16 @@
 
 import io
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from forward.calls.call import Call
 from forward.library.kept import Kept
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Job, Portal
 from forward.model.errors import ConfigError
+from forward.system.processes import LONGEST_WAIT
 
 T = TypeVar("T")
 
@@ -102,15 +103,22 @@ def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed 
     return relay
 
 
+def _take(inbox: Inbox) -> Callable[[], None] | None:
+    """None may also mean that nothing has come yet."""
+    with suppress(Empty):
+        return inbox.get(timeout=LONGEST_WAIT)
+    return None
+
+
 def _wait_ready(job: Job[T], inbox: Inbox) -> None:
     while not job.ready:
-        if errand := inbox.get():
+        if errand := _take(inbox):
             errand()
 
 
 def _wait_ended(job: Job[T], inbox: Inbox) -> None:
     errands = []
     while not job.ended:
-        errands.append(inbox.get())
+        errands.append(_take(inbox))
     for errand in filter(None, errands):
         inbox.put(errand)

@@ -17,7 +17,7 @@ from forward.net.forks import close_in_forks
 from forward.net.pod import in_an_ipv6_pod
 from forward.net.sockets import SocketStream, describe
 from forward.system.processes import descriptor_limit
-from forward.system.sockets import keep_alive, reset_on_close
+from forward.system.sockets import allow_rebinding, keep_alive, reset_on_close, unix_socket
 
 log = logging.getLogger("forward")
 
@@ -104,7 +104,7 @@ def _descriptor_ceiling() -> int:
 
 
 def _next_descriptor(sock: socket.socket) -> int:
-    os.close(descriptor := os.dup(sock.fileno()))
+    socket.close(descriptor := socket.dup(sock.fileno()))
     return descriptor
 
 
@@ -158,7 +158,7 @@ def _bind_tcp(listen: Listen) -> list[socket.socket]:
 def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
     sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_rebinding(sock)
         if ":" in host:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not alone)
         # Accepted sockets inherit these, which saves system calls on each.
@@ -175,7 +175,7 @@ def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
 
 
 def _bind_unix(path: str) -> socket.socket:
-    sock = socket.socket(socket.AF_UNIX)
+    sock = unix_socket(path)
     try:
         _remove_if_stale(path)
         sock.bind(path)
@@ -190,7 +190,7 @@ def _bind_unix(path: str) -> socket.socket:
 
 def _remove_if_stale(path: str) -> None:
     """A killed process leaves its socket's file behind."""
-    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+    with suppress(FileNotFoundError), unix_socket(path) as probe:
         probe.setblocking(False)
         if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
             os.unlink(path)

@@ -1,7 +1,6 @@
 """A connected socket as a stream, and how to get one."""
 
 import errno
-import os
 import socket
 from collections import deque
 from contextlib import suppress
@@ -17,9 +16,9 @@ from forward.net.forks import close_in_forks
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 from forward.system.peer import peer_has_closed
+from forward.system.sockets import error_text, set_tcp_option, unacknowledged_bytes, unread_bytes
 from forward.system.sockets import keep_alive as keep_alive
 from forward.system.sockets import reset_on_close as reset_on_close
-from forward.system.sockets import unacknowledged_bytes, unread_bytes
 
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
@@ -218,15 +217,17 @@ class SocketStream(Stream):
 
     def unsent(self) -> int:
         """How many written bytes the next hop has yet to acknowledge."""
-        return unacknowledged_bytes(self.socket)
+        return unacknowledged_bytes(self.socket, self.bytes_sent)
 
     def _translate(self, error: OSError) -> Exception:
         if self.closed:
             return trio.ClosedResourceError("the stream is closed")
         self._has_failed = True
         # The kernel tells of a reset once, to whichever call comes first, and reads then find a clean end.
-        # A broken pipe is not one: there the peer did end in good order.
-        if error.errno not in (errno.EPIPE, errno.ENOTCONN):
+        # A broken pipe is not one: there the peer did end in good order. That is Linux's word for a write to
+        # a peer that has closed. macOS and Windows call it a reset, so the end that was read has to tell.
+        follows_end = self.has_ended and isinstance(error, ConnectionError)
+        if not follows_end and error.errno not in (errno.EPIPE, errno.ENOTCONN):
             self._failure = self._failure or describe(error)
         return self._cut(describe(error))
 
@@ -247,8 +248,8 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
     sock = socket.socket(fileno=connected.socket.detach())
     with suppress(OSError):  # a socket that is reset already says so when it is used
         keep_alive(sock, idle=5, interval=2)  # often enough to keep a NAT's entry fresh, too
-        if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # trio's low mark would wake an upload every 16 KiB
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * LARGEST_READ)
+    # trio's low mark would wake an upload every 16 KiB.
+    set_tcp_option(sock, "TCP_NOTSENT_LOWAT", 2 * LARGEST_READ)
     return SocketStream(sock)
 
 
@@ -262,14 +263,11 @@ def socket_under(stream: Stream) -> SocketStream:
 
 def limit_ack_wait(stream: Stream, seconds: int) -> None:
     """Give up when sent bytes go unacknowledged this long, under backpressure too. 0 is never."""
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        with suppress(OSError):
-            sock = socket_under(stream).socket
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+    set_tcp_option(socket_under(stream).socket, "TCP_USER_TIMEOUT", seconds * 1000)
 
 
 def describe(error: BaseException) -> str:
     """The system's words for an error, without its number."""
     if isinstance(error, OSError) and error.errno:
-        return (os.strerror(error.errno) if error.errno > 0 else str(error.strerror)).lower()
+        return (error_text(error.errno) if error.errno > 0 else str(error.strerror)).lower()
     return str(error)

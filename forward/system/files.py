@@ -1,30 +1,59 @@
-"""Files that the system provides, and files for libraries that take nothing but a path."""
+"""Files that the system provides, and files for OpenSSL, which takes nothing but a path."""
 
-import fcntl
+import base64
+import hashlib
 import os
+import secrets
 import sys
+import tempfile
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
-HOSTS = Path("/etc/hosts")
+if sys.platform == "win32":
+    import msvcrt
+
+    from forward.system import windows
+
+    HOSTS = Path(os.path.expandvars(r"%SystemRoot%\System32\drivers\etc\hosts"))
+    AS_ROOT = "as an administrator"
+else:
+    import fcntl
+
+    HOSTS = Path("/etc/hosts")
+    AS_ROOT = "with sudo"
+
 # macOS keeps the system's authorities in the Keychain, which kubectl reads and OpenSSL does not.
 HAS_KEYCHAIN = sys.platform == "darwin"
 
+# A lock on Windows keeps readers from the bytes that it covers, so it goes on one that no file has.
+_LOCKED_BYTE = 1 << 30
+
 
 def try_lock(file: FileIO) -> bool:
-    """Lock the file until it is closed. Returns False if another process has locked it."""
+    """Lock a file that was just opened, until it is closed. Returns False if another process has it."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        if sys.platform == "win32":
+            file.seek(_LOCKED_BYTE)
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            file.seek(0)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         return False
     return True
 
 
 @contextmanager
-def memory_file(text: str) -> Iterator[str]:
-    """A path from which `text` can be read at least once. OpenSSL is given keys by path only."""
+def pem_file(text: str) -> Iterator[str]:
+    """A path from which `text` can be read at least once. Only on Windows is it on a disk."""
+    if sys.platform == "win32":
+        with tempfile.TemporaryDirectory(prefix="forward-", ignore_cleanup_errors=True) as folder:
+            (path := Path(folder, "pem")).write_bytes(text.encode(errors="replace"))
+            yield str(path)
+        return
     if hasattr(os, "memfd_create"):
         writer = os.memfd_create("pem")
         reader = os.dup(writer)
@@ -37,3 +66,19 @@ def memory_file(text: str) -> Iterator[str]:
         yield f"/dev/fd/{reader}"
     finally:
         os.close(reader)
+
+
+@contextmanager
+def key_file(block: str) -> Iterator[tuple[str, str | None]]:
+    """A path for one PEM block that is a private key, and its passphrase. A disk gets it only encrypted."""
+    passphrase = None
+    if sys.platform == "win32":
+        # OpenSSL's traditional format. It derives the key weakly, which a random passphrase makes up for.
+        passphrase, iv = secrets.token_hex(32), secrets.token_bytes(16)
+        key = hashlib.md5(passphrase.encode() + iv[:8]).digest()
+        begin, *lines, end = block.splitlines()
+        body = base64.b64encode(windows.encrypt_aes_cbc(key, iv, base64.b64decode("".join(lines)))).decode()
+        headers = f"Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,{iv.hex().upper()}\n"
+        block = "\n".join([begin, headers, *textwrap.wrap(body, 64), end, ""])
+    with pem_file(block) as path:
+        yield path, passphrase

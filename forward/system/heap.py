@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from contextlib import suppress
 
 import trio
@@ -20,6 +21,8 @@ def expect_large_blocks() -> None:
 
 async def return_freed_memory() -> None:
     """glibc keeps what a burst of connections has freed, so ask for it while we are above our start."""
+    if sys.platform != "linux":
+        return
     with suppress(OSError, AttributeError), open("/proc/self/statm", "rb", 0) as statm:  # noqa: ASYNC230
         trim, start = ctypes.CDLL(None).malloc_trim, None  # other C libraries do it unasked
         while True:

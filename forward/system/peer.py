@@ -22,7 +22,9 @@ def peer_has_closed(sock: socket.socket) -> bool | None:
         return None
     try:
         if sock.family == socket.AF_UNIX:
-            return bool(_events(sock) & select.POLLHUP)
+            poller = select.poll()
+            poller.register(sock, select.POLLHUP)
+            return any(events & select.POLLHUP for _, events in poller.poll(0))
         peer = sock.getpeername()
     except (OSError, ValueError):
         return True  # no longer connected
@@ -32,14 +34,9 @@ def peer_has_closed(sock: socket.socket) -> bool | None:
         return None
 
 
-def _events(sock: socket.socket) -> int:
-    poller = select.poll()
-    poller.register(sock, select.POLLHUP)  # macOS reports nothing for an empty mask
-    return sum(events for _, events in poller.poll(0))
-
-
 def _is_orphan(family: int, local: tuple[str, int], remote: tuple[str, int]) -> bool | None:
     """Look up the socket from `local` to `remote`: once closed, it has no inode."""
+    assert sys.platform == "linux"
     request = _REQUEST.pack(
         family,
         socket.IPPROTO_TCP,

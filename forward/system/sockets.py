@@ -1,31 +1,73 @@
 """Socket options, and questions to the kernel about a socket."""
 
-import fcntl
+import ctypes
+import errno
+import os
 import socket
 import struct
 import sys
-import termios
 from contextlib import suppress
 
 import trio
 
-HAS_EPOLL = sys.platform == "linux"
+from forward.model.errors import ConfigError
 
+if sys.platform == "win32":
+    from forward.system import windows
+else:
+    import fcntl
+    import termios
+
+HAS_EPOLL = sys.platform == "linux"
+CONNECTING = errno.EWOULDBLOCK if sys.platform == "win32" else errno.EINPROGRESS
+"""What `connect_ex` returns when the connection is under way."""
+
+_AF_UNIX: int | None = getattr(socket, "AF_UNIX", None)
 _SO_NWRITE = 0x1024
+_LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
+_FIRST_WINSOCK_ERROR = 10000
 
 
 def is_unix(sock: socket.socket) -> bool:
-    return sock.family == socket.AF_UNIX
+    return sock.family == _AF_UNIX
+
+
+def unix_socket(path: str) -> socket.socket:
+    """A new socket, to be bound or connected to `path`."""
+    if _AF_UNIX is None:
+        raise ConfigError(f"cannot use unix:{path}: Python has no Unix sockets on Windows", cure="use a port")
+    return socket.socket(_AF_UNIX)
+
+
+def allow_rebinding(sock: socket.socket) -> None:
+    """Let a listener take a port on which old connections linger.
+
+    Windows does that unasked. There the option would let it take a port that another program listens on.
+    """
+    if sys.platform != "win32":
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+def error_text(code: int) -> str:
+    """As `os.strerror`, which does not know the errors of Windows' sockets."""
+    if sys.platform == "win32" and code >= _FIRST_WINSOCK_ERROR:
+        return ctypes.FormatError(code).rstrip(".")
+    return os.strerror(code)
 
 
 def unread_bytes(sock: socket.socket) -> int:
     with suppress(OSError, ValueError):
+        if sys.platform == "win32":
+            return windows.unread_bytes(sock)
         return int(struct.unpack("i", fcntl.ioctl(sock, termios.FIONREAD, bytes(4)))[0])
     return 0
 
 
-def unacknowledged_bytes(sock: socket.socket) -> int:
+def unacknowledged_bytes(sock: socket.socket, written: int) -> int:
+    """How many of the `written` bytes the next hop has yet to acknowledge."""
     with suppress(OSError, ValueError):
+        if sys.platform == "win32":
+            return windows.unacknowledged_bytes(sock, written)
         if sys.platform == "darwin":  # where the ioctl is for terminals alone
             return sock.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
         return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
@@ -35,7 +77,7 @@ def unacknowledged_bytes(sock: socket.socket) -> int:
 def reset_on_close(sock: socket.socket | trio.socket.SocketType, resets: bool = True) -> None:
     """That goes for the kernel's own close too, when the process dies."""
     with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(resets, 0))
 
 
 def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:
@@ -43,5 +85,10 @@ def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {"TCP_KEEPIDLE": idle, "TCP_KEEPALIVE": idle, "TCP_KEEPINTVL": interval, "TCP_KEEPCNT": 3}
     for name, value in options.items():
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        set_tcp_option(sock, name, value)
+
+
+def set_tcp_option(sock: socket.socket, name: str, value: int) -> None:
+    """Does nothing on a system that lacks the option, or to a socket that is reset already."""
+    with suppress(AttributeError, OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
