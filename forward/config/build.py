@@ -8,15 +8,16 @@ from typing import Any
 
 from forward.config import model
 from forward.config.hostnames import Addresses, implied_by_hostnames
+from forward.config.needs import check_cluster
 from forward.config.place import Place
 from forward.config.routes import build_route
 from forward.model import spec
 from forward.model.arguments import check_path
 from forward.model.names import spellings
 from forward.model.plan import TRANSPORTS
+from forward.model.secrets import ClusterSecret
 from forward.model.target import Target
 from forward.model.tls import ListenerTls, Tls
-from forward.model.words import suggestion
 
 
 class Builder:
@@ -30,15 +31,20 @@ class Builder:
         self._file = file
         self._folder = folder
         self._read_ca, self._check_file = read_ca, check_file
+        self._secrets = ClusterSecret(**vars(file.cluster_secrets)) if file.cluster_secrets else None
         self._addresses = Addresses()
         self._claims: dict[Hashable, Place] = {}
 
     def config(self, at: Place) -> spec.Config:
         file = self._file
+        if self._secrets:
+            with (at / "clusterSecrets").blamed():
+                self._secrets.check_template()
         return spec.Config(
             admin=self._listen(file.admin.listen, at / "admin" / "listen") if file.admin else None,
             forwards=tuple(self._forward(each, at / "forwards" / i) for i, each in enumerate(file.forwards)),
             clusters={name: self._cluster(cluster) for name, cluster in file.clusters.items()},
+            cluster_secrets=self._secrets,
             shutdown=spec.Shutdown(**vars(file.shutdown)),
             memory_budget=file.memory_budget,
             ingress=spec.IngressSpec(**vars(file.ingress)) if file.ingress else None,
@@ -132,7 +138,13 @@ class Builder:
                     Target.url(target.url, tls=tls, token_file=token_file), transport=target.transport
                 )
         if target.cluster is not None:
-            self._check_cluster(target.cluster, at / "cluster")
+            with (at / "cluster").blamed():
+                check_cluster(target.cluster, self._file.clusters, self._secrets)
+            if target.transport == "direct" and target.cluster not in self._file.clusters:
+                raise (at / "transport").error(
+                    "a cluster from clusterSecrets is not trusted to pick an address for us to connect to;"
+                    " use another transport, or list the cluster under clusters"
+                )
         with at.blamed():
             written = {k: v for k, v in vars(target).items() if k not in ("url", "tls", "token_file")}
             return Target(**written | implied, tls=tls, token_file=token_file)
@@ -175,11 +187,6 @@ class Builder:
             check_path("this", text)
             self._check_file(self._path(text))
         return self._path(text)
-
-    def _check_cluster(self, name: str, at: Place) -> None:
-        if name not in self._file.clusters:
-            cure = suggestion(name, self._file.clusters, "add it under clusters")
-            raise at.error(f"there is no cluster {name!r}; {cure}")
 
     def _listen(self, listen: spec.Listen, at: Place) -> spec.Listen:
         if listen.path is not None:

@@ -9,6 +9,7 @@ from forward.model import dns, spec, target
 from forward.model.arguments import OBJECT_NAME
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS
+from forward.model.secrets import CLUSTER_NAME, PLACEHOLDER
 from forward.model.words import DNS_LABEL
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -32,6 +33,21 @@ def _matching(pattern: str, cure: str) -> Syntax:
         return text
 
     return Syntax(parse, type="string", pattern=f"^({pattern})$")
+
+
+def _template(pattern: str) -> Syntax:
+    """Text that matches `pattern` once a cluster's name stands in it."""
+
+    def parse(value: object) -> str:
+        if isinstance(value, dict):
+            raise ConfigError(f'YAML reads this as a map; put it in quotes, as in "{PLACEHOLDER}"')
+        if not re.fullmatch(pattern, (text := _text(value)).replace(PLACEHOLDER, "a"), re.ASCII):
+            raise ConfigError(
+                f"{text!r} is not valid here; use lower-case letters, digits, - and {PLACEHOLDER}"
+            )
+        return text
+
+    return Syntax(parse, type="string", pattern=r"^([-a-z0-9.]|\{cluster\})+$")
 
 
 def _one_of(*words: str) -> Syntax:
@@ -76,7 +92,6 @@ def _number_or(pattern: str, parse: Callable[[Any], object], **bounds: int) -> S
     return Syntax(parse, type=["integer", "string"], pattern=f"^({pattern})$", **bounds)
 
 
-_NAME = "[A-Za-z0-9][-A-Za-z0-9_.]{0,62}"
 _LOWER_CASE_ONLY = "use lower-case letters, digits and -"
 _ADDRESS = "unix:.+|(.*:)?[0-9]{1,5}"
 _DOMAIN = r"^\.?([A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?(\.|$))+$"
@@ -85,13 +100,16 @@ _DURATION = "^[0-9.]+$|^([0-9.]+(ms|s|m|h))+$"
 Text = Annotated[str, Syntax(_text, type="string")]
 Scalar = Annotated[str, Syntax(_text, **_SCALAR)]
 Name = Annotated[
-    str, _matching(_NAME, "use up to 63 letters, digits, -, _ and ., starting with a letter or digit")
+    str, _matching(CLUSTER_NAME, "use up to 63 letters, digits, -, _ and ., starting with a letter or digit")
 ]
 ObjectName = Annotated[str, _matching(OBJECT_NAME.pattern, _LOWER_CASE_ONLY)]
 TargetName = Annotated[
     str, _matching(rf"{OBJECT_NAME.pattern}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", _LOWER_CASE_ONLY)
 ]
 Namespace = Annotated[str, _matching(DNS_LABEL, _LOWER_CASE_ONLY)]
+NameTemplate = Annotated[str, _template(OBJECT_NAME.pattern)]
+NamespaceTemplate = Annotated[str, _template(DNS_LABEL)]
+SecretKey = Annotated[str, _matching("[-._A-Za-z0-9]{1,253}", "use letters, digits, -, _ and .")]
 Hostname = Annotated[str, Syntax(lambda v: dns.parse_hostname(_text(v)), type="string")]
 Domain = Annotated[str, Syntax(lambda v: dns.parse_domain(_text(v)), type="string", pattern=_DOMAIN)]
 Flag = Annotated[bool, Syntax(_flag, type="boolean")]

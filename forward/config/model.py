@@ -4,7 +4,7 @@ from typing import Any
 
 from forward.config import fields
 from forward.config.sections import Key, Section
-from forward.model import dns, spec
+from forward.model import dns, secrets, spec
 
 _key: Any = Key  # so that it passes for a value of any type
 
@@ -32,7 +32,7 @@ class Target(Section):
     port: fields.Port | None = _key("A number or a name. May be left out if the target has just one.")
     balance: fields.Balance = _key("one keeps to one pod; auto obeys the Service's affinity.", "auto")
     include_unready: fields.Flag = _key("Whether pods that run but are not ready count too.", False)
-    cluster: fields.Name | None = _key("A name from clusters.")
+    cluster: fields.Name | None = _key("A name from clusters, or one that clusterSecrets finds.")
     transport: fields.Transport = _key("How to reach it.", "auto")
     scheme: fields.Scheme = _key("What the backend speaks, for HTTP.", "http")
     tls: Tls | None = _key("Verifies an HTTPS backend, and shows it a certificate.")
@@ -92,6 +92,14 @@ class Cluster(Section):
     )
 
 
+class ClusterSecrets(Section):
+    namespace: fields.NamespaceTemplate | None = _key(
+        "{cluster} stands for the cluster's name. Default: the context's, or the pod's own."
+    )
+    name: fields.NameTemplate = _key("{cluster} stands for the cluster's name.", secrets.ClusterSecret.name)
+    key: fields.SecretKey = _key("The key that holds the kubeconfig.", secrets.ClusterSecret.key)
+
+
 class Admin(Section):
     listen: fields.Listen = _key("PORT (on loopback), HOST:PORT or unix:PATH.", 9091)
 
@@ -114,6 +122,9 @@ class File(Section):
     version: fields.Version = _key("The format's version.", 1)
     forwards: list[Forward] = _key("The listeners, and what each reaches.", ...)
     clusters: dict[fields.Name, Cluster] = _key("Other clusters, for targets to name.", {})
+    cluster_secrets: ClusterSecrets | None = _key(
+        "The Secrets that hold the kubeconfigs of clusters that are not listed."
+    )
     relay: fields.Namespace | None = _key("The namespace in which the default cluster's relay runs.")
     cluster_domain: fields.Domain = _key("What follows .svc in the clusters' DNS names.", dns.CLUSTER_DOMAIN)
     admin: Admin | None = _key("Serves probes, metrics and status. Off if left out.")

@@ -1,13 +1,15 @@
 """Holds a forward to what its forwarder declares: its clusters, its files, and whether it takes a target."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from forward.config.place import Place
 from forward.model.arguments import FilePath
+from forward.model.errors import ConfigError, NotFound
+from forward.model.secrets import ANY_CLUSTER, ClusterSecret
 from forward.model.spec import Config, ForwardSpec
 from forward.model.target import Target
 from forward.model.words import suggestion
@@ -21,6 +23,9 @@ class Declaration(Protocol):
 
     @property
     def takes_target(self) -> bool: ...
+
+    @property
+    def optional_clusters(self) -> Sequence[str]: ...
 
     def clusters_with(self, own_targets: Sequence[Target]) -> set[str | None]: ...
 
@@ -42,15 +47,33 @@ def meet_needs(
         named = (each for each in options if forward.folder / os.path.expanduser(str(each.node)) == file)
         with next(named, at).blamed():
             check_file(file)
-    domains = dict(forward.domains)
-    for name in sorted(filter(None, needs.clusters_with(())), key=str):
-        if name not in config.clusters:
-            place = next((each for each in _scalars(at / "options") if str(each.node) == name), at)
-            cure = suggestion(str(name), config.clusters, "add it under clusters")
-            raise place.error(f"there is no cluster {name!r}; {cure}")
-        if (domain := config.clusters[name].cluster_domain) and domain != domains[None]:
-            domains[name] = domain
-    return replace(forward, domains=domains)
+    names = {*filter(None, needs.clusters_with(())), *needs.optional_clusters}
+    for name in sorted(names, key=str):
+        with next((each for each in _scalars(at / "options") if str(each.node) == name), at).blamed():
+            if name != ANY_CLUSTER or name not in needs.optional_clusters:
+                check_cluster(str(name), config.clusters, config.cluster_secrets)
+            elif not (config.clusters or config.cluster_secrets):
+                raise ConfigError("there is no cluster for * to stand for; add clusters or clusterSecrets")
+    own_domains: dict[str | None, str] = {
+        name: cluster.cluster_domain
+        for name, cluster in config.clusters.items()
+        if not names.isdisjoint((name, ANY_CLUSTER)) and cluster.cluster_domain != forward.domains[None]
+    }
+    return replace(forward, domains={**forward.domains, **own_domains})
+
+
+def check_cluster(name: str, listed: Collection[str], secrets: ClusterSecret | None) -> None:
+    """A tenant's Secret may come later, so only its name is checked."""
+    if name in listed:
+        return
+    if secrets is None:
+        raise ConfigError(
+            f"there is no cluster {name!r}; {suggestion(name, listed, 'add it under clusters')}"
+        )
+    try:
+        secrets.of(name)
+    except NotFound as error:
+        raise ConfigError(error.fact, cure="use lower-case letters, digits and -") from None
 
 
 def _scalars(at: Place) -> Iterator[Place]:

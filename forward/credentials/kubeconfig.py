@@ -195,9 +195,10 @@ def _merge(documents: list[_Document], kind: str) -> dict[str, Entry]:
 def _refuse_local_access(entry: Entry) -> None:
     for key, action in _NEEDS_TRUST.items():
         if entry.has(key):
-            raise entry.error(
-                f"an untrusted kubeconfig may not {action} ({key}); put a token or certificates inline, "
-                "or set trusted to true if you trust whoever wrote it"
+            raise ConfigError(
+                f"{entry.where}: an untrusted kubeconfig may not {action} ({key})",
+                cure="put a token or certificates inline, "
+                "or set trusted to true if you trust whoever wrote it",
             )
 
 

@@ -29,4 +29,7 @@ def _in_use(state: State) -> dict[str | None, ApiClient]:
     names: set[str | None] = {None} if state.config.ingress else set()
     for forward in state.engine.forwards.values():
         names |= forward.context.needed_clusters | forward.context.picked_clusters
-    return {name: dialers.api for name, dialers in state.engine.clusters.current().items() if name in names}
+    clusters = state.engine.clusters.current()
+    if state.config.cluster_secrets:  # a tenant is open only while it is in use
+        names |= {None, *clusters.keys() - state.config.clusters.keys()}
+    return {name: dialers.api for name, dialers in clusters.items() if name in names}

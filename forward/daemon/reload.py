@@ -12,6 +12,7 @@ from forward.daemon.source import Source
 from forward.daemon.state import State
 from forward.engine import Binding
 from forward.model.errors import ForwardError, ListenError
+from forward.model.secrets import ANY_CLUSTER
 from forward.model.spec import ClusterSpec, Config, Listen
 from forward.net.budget import budget
 from forward.net.listen import resolve_hosts
@@ -53,6 +54,10 @@ class Reloader:
         default = replace(self._default, relay=config.relay, cluster_domain=config.cluster_domain)
         clusters: dict[str | None, ClusterSpec] = {None: default}
         clusters |= {name: spec.beside(self._default) for name, spec in config.clusters.items()}
+        if secret := config.cluster_secrets:
+            clusters[ANY_CLUSTER] = ClusterSpec(
+                secret=secret, trusted=False, cluster_domain=config.cluster_domain
+            )
         await engine.apply(config.forwards, clusters=clusters, admin=admin, drain=config.shutdown.drain)
         if admin and config.admin != state.config.admin:
             log.info("the admin server is listening on %s", ", ".join(admin.listener.addresses))

@@ -27,6 +27,9 @@ log = logging.getLogger("forward")
 Display = Callable[[State], Awaitable[None]]
 
 READY_POLL_SECONDS = 0.05
+# A lookup of a host's name takes a thread until it ends. trio allows 40, which one cluster whose name
+# server hangs could take from all the others.
+MAX_THREADS = 1024
 _STDERR = 2
 
 
@@ -89,6 +92,7 @@ async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Dae
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
     """Be the process. Only a config that is wrong at the start raises."""
+    trio.to_thread.current_default_thread_limiter().total_tokens = MAX_THREADS
     with receive_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:
             nursery.start_soon(daemon.obey, signals, nursery.cancel_scope)

@@ -1,4 +1,4 @@
-"""Keeps a backend's or a listener's credentials current, with one load at a time for all who wait."""
+"""Keeps the credentials of a backend, a listener or a tenant current, with one load at a time."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from forward.credentials.rotation import GRACE_SECONDS
 from forward.kube.secrets import Content, Secret, Secrets
 from forward.model.errors import ForwardError, Timeout, as_forward_error, copy_error
 from forward.model.target import Target
-from forward.model.tls import Tls
+from forward.model.tls import SECRET_KEYS, Tls
 
 # How long closing a cluster waits for a load's thread. A read may block for good, as on a pipe.
 THREAD_SECONDS = 1
@@ -40,11 +40,13 @@ class FollowedCredentials(Generic[T]):
         *,
         secret: str | None,
         namespace: str | None = None,
+        keys: tuple[str, ...] = SECRET_KEYS,
         has_files: bool,
     ) -> None:
         """`load` runs in a thread, and is given the content of the Secret that `secret` names."""
         self._owner, self._load, self._secrets = owner, load, secrets
         self._secret_name, self._namespace, self._has_files = secret, namespace, has_files
+        self._keys = keys
         self._loading = SharedJob("forward certificates")
         self._secret: Secret | None = None
         self._loaded_from: Content | None = None
@@ -94,7 +96,7 @@ class FollowedCredentials(Generic[T]):
         if self._is_closed or self._loading.is_running:
             return
         if self._secret_name and self._secret is None:
-            self._secret = self._secrets.hold(self._namespace, self._secret_name)
+            self._secret = self._secrets.hold(self._namespace, self._secret_name, self._keys)
         now, content = trio.current_time(), self._secret.content if self._secret else _NO_SECRET
         if content is not None and (now >= self._good_until or content is not self._loaded_from):
             self._loaded_from, self._overdue_at = content, now + RECHECK

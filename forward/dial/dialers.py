@@ -30,8 +30,8 @@ IDLE_TICKS = 60
 
 
 class Dialers:
-    def __init__(self, spec: ClusterSpec, nursery: trio.Nursery) -> None:
-        self.api = ApiClient(Credentials(spec), nursery)
+    def __init__(self, credentials: Credentials, nursery: trio.Nursery) -> None:
+        self.api = ApiClient(credentials, nursery)
         self._transports: dict[str, Transport] = {}
         self._mirrors = Mirrors(self.api, nursery)
         self.secrets = Secrets(self.api, nursery)
@@ -40,6 +40,12 @@ class Dialers:
         # One table for each `balance`, so that a crowd of clients cannot push out the pod that `one` keeps.
         self._pins: defaultdict[str, Pins] = defaultdict(Pins)
         self._closed = False
+        self._ticks = 0
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether none of its targets has been asked for in the last `IDLE_TICKS`."""
+        return not self._dialers and self._ticks > IDLE_TICKS
 
     @property
     def tunnels(self) -> PortForward:
@@ -85,6 +91,7 @@ class Dialers:
     async def _keep_house(self) -> None:
         while True:
             await trio.sleep(1)
+            self._ticks += 1
             for dialer in list(self._dialers.values()):
                 dialer.tick()
                 if dialer.idle_ticks > IDLE_TICKS:
@@ -105,12 +112,12 @@ class Dialers:
 
 
 @asynccontextmanager
-async def open_dialers(spec: ClusterSpec) -> AsyncIterator[Dialers]:
+async def open_dialers(spec: ClusterSpec, credentials: Credentials | None = None) -> AsyncIterator[Dialers]:
     """Never fails and never waits: credentials load on first use. Leaving closes every watch and tunnel."""
     dialers = None
     try:
         async with open_background() as nursery:
-            dialers = Dialers(spec, nursery)
+            dialers = Dialers(credentials or Credentials(spec), nursery)
             nursery.start_soon(dialers._keep_house)
             try:
                 yield dialers

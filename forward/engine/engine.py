@@ -9,7 +9,7 @@ import trio
 
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.threads import in_thread
-from forward.dial.clusters import Clusters, ClusterSpecs
+from forward.dial.clusters import Clusters, ClusterSpecs, spec_of
 from forward.engine.binding import Binding, rebind
 from forward.engine.running import Forward
 from forward.forwarders.context import Context
@@ -124,7 +124,7 @@ class Engine:
             forward.spec.name: forward
             for forward in self._alive()
             if forward.spec == wanted.get(forward.spec.name)
-            and all(clusters.get(name) == held.spec for name, held in forward.context.clusters.items())
+            and all(spec_of(clusters, name) == held.spec for name, held in forward.context.clusters.items())
         }
 
     async def _build(

@@ -4,9 +4,12 @@ from dataclasses import dataclass, replace
 
 import trio
 
+from forward.concurrency.threads import in_thread
+from forward.credentials.tenant import kubeconfig_text, read_kubeconfig
+from forward.dial.dialers import open_dialers
 from forward.explain.investigate import explain
 from forward.explain.report import Report
-from forward.model.errors import ConfigError
+from forward.model.errors import ConfigError, ForwardError
 from forward.model.plan import plan
 from forward.model.spec import ClusterSpec, Config, ForwardSpec
 from forward.model.target import Target
@@ -37,12 +40,12 @@ async def explain_forwards(
     limiter = trio.CapacityLimiter(AT_ONCE)
 
     async def examine(finding: Finding, target: Target, protocol: str) -> None:
-        cluster = config.clusters[target.cluster].beside(default) if target.cluster else default
         try:
             async with limiter:
+                cluster = await _cluster_of(target, config, default)
                 report = finding.report = await explain(cluster, target, protocol, timeout)
             finding.works, finding.why = bool(report.choice), report.why
-        except ConfigError as error:  # one cluster's kubeconfig must not hide the others
+        except ForwardError as error:  # one cluster's kubeconfig must not hide the others
             finding.works, finding.why = False, str(error)
 
     forwards = _chosen(config, name)
@@ -58,6 +61,19 @@ async def explain_forwards(
                     is_http = forward.protocol == "http" or not plan(target, http=False).transports
                     nursery.start_soon(examine, finding, target, "http" if is_http else "tcp")
     return findings
+
+
+async def _cluster_of(target: Target, config: Config, default: ClusterSpec) -> ClusterSpec:
+    if target.cluster is None:
+        return default
+    if target.cluster in config.clusters:
+        return config.clusters[target.cluster].beside(default)
+    assert config.cluster_secrets
+    secret = config.cluster_secrets.of(target.cluster)
+    async with open_dialers(default) as home:
+        text = kubeconfig_text(secret, await home.secrets.read(secret.namespace, secret.name, secret.key))
+    tenant, _ = await in_thread(lambda: read_kubeconfig(secret, text))
+    return replace(tenant, cluster_domain=config.cluster_domain)
 
 
 def _chosen(config: Config, name: str | None) -> list[ForwardSpec]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncIterator, MutableMapping
 from contextlib import asynccontextmanager
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
@@ -18,6 +19,7 @@ from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
 from forward.model.errors import ClientCut, ConfigError, ForwardError, printable
 from forward.model.filter import DefaultPort, Filter, Objection, with_filter
+from forward.model.secrets import ANY_CLUSTER
 from forward.model.spec import ForwardSpec
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
@@ -44,8 +46,8 @@ class Context:
         """Those that it holds a reference to."""
         self.needed_clusters = needs.clusters_with(spec.targets)
         """Those that it cannot serve without."""
-        self.picked_clusters: set[str | None] = set()
-        """The others that its connections have gone to."""
+        self.picked_clusters: set[str | None] = {*needs.optional_clusters}
+        """The others that it has declared, or that its connections have gone to."""
         self.draining = False
         """Whether the forward is ending, so that a connection should close when that is convenient."""
         self._held: dict[Target, Dialer] = {}
@@ -123,9 +125,8 @@ class Context:
     async def open_stream(self, target: Target | None = None) -> Stream:
         """Connect to the forward's target, or to another."""
         started = perf_counter()
-        if target:
-            await self._dialers(target)
-        stream = await self.dialer(target).open_stream(self.spec.timeouts)
+        dialer = await self.find_dialer(target) if target else self.dialer()
+        stream = await dialer.open_stream(self.spec.timeouts)
         self.stats.connect_seconds.observe(perf_counter() - started)
         return stream
 
@@ -139,19 +140,25 @@ class Context:
             raise ConfigError(f"the forward {self.spec.name} has no target")
         return self._held.get(target) or self.clusters[target.cluster].dialers.get(target)
 
+    async def find_dialer(self, target: Target) -> Dialer:
+        """For a target in any cluster. Not a checkpoint if that cluster is open."""
+        return self._held.get(target) or (await self._dialers(target)).get(target)
+
     async def hold_clusters(self, specs: ClusterSpecs) -> None:
+        """A tenant is held only for a target in the spec. Any other opens when a client names it."""
+        declared = self.needed_clusters | self.picked_clusters
         # A URL is in no cluster, but its dialer lives with those of the default one.
-        names = self.needed_clusters | {target.cluster for target in self.spec.targets}
-        if self.spec.tls:
-            names.add(None)  # its certificates are followed there
+        names = (declared - {ANY_CLUSTER}) & specs.keys() | {target.cluster for target in self.spec.targets}
+        if self.spec.tls or (ANY_CLUSTER in specs and (declared | names) - (specs.keys() - {ANY_CLUSTER})):
+            names.add(None)  # the Secrets with its certificates and its tenants' kubeconfigs are there
         for name in names:
-            self.clusters[name] = await self._all_clusters.acquire(name, specs)
+            self.clusters[name] = cluster = await self._all_clusters.acquire(name, specs)
+            cluster.on_reopened[self] = partial(self._hold_again, name)
 
     def hold_targets(self) -> None:
         """Keep its own targets' endpoints current, and tunnels to them open."""
         for target in self.spec.targets:
-            self._held[target] = self.dialer(target)
-            self._held[target].hold(http=self.spec.protocol == "http")
+            self._hold(target)
 
     def close(self) -> None:
         """Let go of its targets and its clusters."""
@@ -160,14 +167,27 @@ class Context:
             target, dialer = self._held.popitem()
             self.clusters[target.cluster].dialers.release(dialer)
         while self.clusters:
-            self.clusters.popitem()[1].release()
+            _, cluster = self.clusters.popitem()
+            cluster.on_reopened.pop(self, None)
+            cluster.release()
+
+    def _hold(self, target: Target) -> None:
+        self._held[target] = self.clusters[target.cluster].dialers.get(target)
+        self._held[target].hold(http=self.spec.protocol == "http")
+
+    def _hold_again(self, cluster: str | None) -> None:
+        for target in self._held:
+            if target.cluster == cluster:
+                self._hold(target)
 
     async def _dialers(self, target: Target) -> Dialers:
-        """A cluster that the forwarder did not declare is held from its first use until the forward ends."""
+        """A listed cluster that is not held yet is held from its first use until the forward ends."""
         name = target.cluster
         while name not in self.clusters:
             if self._closed:
                 raise ConfigError(f"the context was used after the forward {self.spec.name} ended")
+            if name is not None and name not in (specs := self._all_clusters.specs) and ANY_CLUSTER in specs:
+                return await self._all_clusters.visit(name, self.spec.timeouts.connect)
             cluster = await self._all_clusters.acquire(name)
             # Meanwhile another connection may have acquired it, or a reload may have changed its spec.
             if name in self.clusters or self._closed or cluster.spec != self._all_clusters.specs.get(name):

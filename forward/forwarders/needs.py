@@ -12,6 +12,8 @@ from forward.model.target import Target
 class Needs:
     clusters: Sequence[str | None] = ()
     """The clusters that it goes to, by their names in the config. None is the default one."""
+    optional_clusters: Sequence[str] = ()
+    """Others that its clients may pick. It stays ready while one is down. `*` is any but the default one."""
     targets: Sequence[Target] = ()
     """What it reaches. The rights are derived from these, and their clusters need not be listed."""
     namespaces: Sequence[str] = ()
@@ -24,7 +26,7 @@ class Needs:
     """False if only its clients choose where to go, so that its forward can have no target or routes."""
 
     def __post_init__(self) -> None:
-        for name in ("clusters", "targets", "namespaces", "rights", "files"):
+        for name in ("clusters", "optional_clusters", "targets", "namespaces", "rights", "files"):
             check_type(name, getattr(self, name), list | tuple, "a list")
         for target in self.targets:
             check_type("each of targets", target, Target, "a forward.Target")

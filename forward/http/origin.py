@@ -1,6 +1,8 @@
 """An HTTP server that this machine connects to itself, directly or by an egress proxy."""
 
+import socket
 import ssl
+from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
@@ -13,7 +15,7 @@ from forward.model.errors import Cut, Refused, Unavailable, copy_error, may_retr
 from forward.model.target import join_host_port
 from forward.net import egress
 from forward.net.proxy_env import Proxy, ascii_host
-from forward.net.sockets import limit_ack_wait
+from forward.net.sockets import limit_ack_wait, socket_under
 from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
 
@@ -66,8 +68,8 @@ class DirectConnection(Connection):
 class Origin:
     """The apiserver as an HTTP server: its pool, its TLS session, and whether it is down."""
 
-    def __init__(self, address: Address) -> None:
-        self.address = address
+    def __init__(self, address: Address, on_connect: Callable[[socket.socket], None]) -> None:
+        self.address, self._on_connect = address, on_connect
         self.authority = authority(address.host, address.port, secure=bool(address.tls))
         self.pool = DirectPool()
         self.recovered_at = float("-inf")
@@ -120,6 +122,7 @@ class Origin:
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 stream = await self._open_stream(proxy)
+                self._on_connect(socket_under(stream).socket)
                 if breaker.is_open:
                     breaker.reset()
                     self.recovered_at = trio.current_time()

@@ -2,11 +2,13 @@
 
 import json
 import math
+import socket
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlencode
+from weakref import WeakSet
 
 import trio
 
@@ -44,6 +46,7 @@ class ApiClient:
         """The same moment by the wall clock."""
         self._nursery = nursery
         self._origin: Origin | None = None
+        self._sockets: WeakSet[socket.socket] = WeakSet()  # those of earlier origins too
 
     async def default_namespace(self) -> str:
         return (await self.credentials.current()).namespace
@@ -153,6 +156,12 @@ class ApiClient:
         if self._origin:
             self._origin.pool.close()
 
+    def cut(self) -> None:
+        """Break every connection to the apiserver. Whoever uses one sees what an outage would show."""
+        for each in list(self._sockets):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     async def _refuses(self, access: Access, request: Request, response: ClientResponse) -> bool:
         """Whether the answer is about the credentials themselves. If it shows that they work, note that."""
         status = response.status
@@ -170,7 +179,7 @@ class ApiClient:
         address = Address(access.host, access.port, access.tls, access.server_name, access.proxy_url)
         if self._origin is None or self._origin.address != address:
             self.close()
-            self._origin = Origin(address)
+            self._origin = Origin(address, self._sockets.add)
         headers = [(b"Host", self._origin.authority), *access.headers, *request.headers]
         try:
             response = await self._origin.send(

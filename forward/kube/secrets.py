@@ -3,13 +3,13 @@
 import base64
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 
 import trio
 
 from forward.kube.client import ApiClient, Object
 from forward.kube.watch import Query, Watch
 from forward.model.errors import Forbidden, ForwardError, NotFound, Unauthorized, as_forward_error
-from forward.model.tls import SECRET_KEYS
 
 NAMESPACE_RETRY_SECONDS = 2
 
@@ -19,9 +19,9 @@ Content = Mapping[str, str] | ForwardError
 class Secret:
     """Its last content stands while the apiserver is away, but not once it is deleted or forbidden."""
 
-    def __init__(self, namespace: str | None, name: str) -> None:
+    def __init__(self, namespace: str | None, name: str, keys: tuple[str, ...]) -> None:
         """Without a namespace, it is the context's."""
-        self.namespace, self.name = namespace, name
+        self.namespace, self.name, self.keys = namespace, name, keys
         self.content: Content | None = None
         """Its data, or why there is none. A new object after each change, and None until `settled`."""
         self.settled = trio.Event()
@@ -31,9 +31,7 @@ class Secret:
     async def follow(self, api: ApiClient) -> None:
         with self.scope:
             namespace = self.namespace or await self._default_namespace(api)
-            query = Query(f"/api/v1/namespaces/{namespace}/secrets", self.name)
-            absent = NotFound(f"no Secret is named {self.name} in namespace {namespace}")
-            with closing(Watch(api, query, _trim)) as watch:
+            with closing(_watch(api, namespace, self.name, self.keys)) as watch:
                 while True:
                     try:
                         await watch.changes()
@@ -44,8 +42,7 @@ class Secret:
                         if not (error.is_transient and api.has_answered):
                             self._note_trouble(error)
                     else:
-                        item = next(iter(watch.objects.values()), None)
-                        self._publish(item["data"] if item else absent)
+                        self._publish(_content(watch, namespace, self.name))
 
     async def _default_namespace(self, api: ApiClient) -> str:
         while True:
@@ -69,11 +66,18 @@ class Secret:
 class Secrets:
     def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
         self.api, self.nursery = api, nursery
-        self._secrets: dict[tuple[str | None, str], Secret] = {}
+        self._secrets: dict[tuple[str | None, str, tuple[str, ...]], Secret] = {}
 
-    def hold(self, namespace: str | None, name: str) -> Secret:
-        if (secret := self._secrets.get((namespace, name))) is None:
-            secret = self._secrets[namespace, name] = Secret(namespace, name)
+    async def read(self, namespace: str | None, name: str, *keys: str) -> Content:
+        """Look once, with the rights that following it would take."""
+        namespace = namespace or await self.api.default_namespace()
+        with closing(_watch(self.api, namespace, name, keys)) as watch:
+            await watch.changes()
+            return _content(watch, namespace, name)
+
+    def hold(self, namespace: str | None, name: str, keys: tuple[str, ...]) -> Secret:
+        if (secret := self._secrets.get((namespace, name, keys))) is None:
+            secret = self._secrets[namespace, name, keys] = Secret(namespace, name, keys)
             self.nursery.start_soon(secret.follow, self.api)
         secret.users += 1
         return secret
@@ -81,15 +85,22 @@ class Secrets:
     def release(self, secret: Secret) -> None:
         secret.users -= 1
         if not secret.users:
-            self._secrets.pop((secret.namespace, secret.name)).scope.cancel()
+            self._secrets.pop((secret.namespace, secret.name, secret.keys)).scope.cancel()
 
 
-def _trim(item: Object) -> Object:
+def _watch(api: ApiClient, namespace: str, name: str, keys: tuple[str, ...]) -> Watch:
+    return Watch(api, Query(f"/api/v1/namespaces/{namespace}/secrets", name), partial(_trim, keys))
+
+
+def _content(watch: Watch, namespace: str, name: str) -> Content:
+    item = next(iter(watch.objects.values()), None)
+    return item["data"] if item else NotFound(f"no Secret is named {name} in namespace {namespace}")
+
+
+def _trim(keys: tuple[str, ...], item: Object) -> Object:
     """Keep only the keys that are used. An annotation may hold a copy of all the others."""
     data, metadata = item.get("data") or {}, item["metadata"]
     return {
         "metadata": {key: metadata.get(key) for key in ("name", "uid", "resourceVersion")},
-        "data": {
-            key: base64.b64decode(data[key]).decode(errors="replace") for key in SECRET_KEYS if data.get(key)
-        },
+        "data": {key: base64.b64decode(data[key]).decode(errors="replace") for key in keys if data.get(key)},
     }

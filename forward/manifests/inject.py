@@ -12,7 +12,7 @@ from forward.manifests import companions, container, fit
 from forward.manifests.bundle import Bundle
 from forward.manifests.documents import Document, join_documents, split_documents
 from forward.manifests.objects import dig, is_list, objects_in, set_namespace
-from forward.manifests.rbac import forward_rights, ingress_rights
+from forward.manifests.rbac import forward_rights, ingress_rights, tenant_rights, tenants_of
 from forward.manifests.workload import (
     OPT_OUT,
     WORKLOADS,
@@ -167,7 +167,8 @@ def _inject_into(
 
     # A plug-in with no target may pick its own, with rights that the user gives to the pod's account.
     roams = any(not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards)
-    volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, bool(rights) or roams)
+    needs_token = bool(rights or roams or tenants_of(bundle.config))
+    volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, needs_token)
     clusters = {Path(str(each.kubeconfig)): key for key, each in bundle.config.clusters.items()}
     for path in bundle.outside_paths:
         if not any(path.is_relative_to(mount["mountPath"]) for mount in mounts):
@@ -186,6 +187,13 @@ def _inject_into(
 def _rights(injection: Injection) -> list[Right]:
     config = injection.bundle.config.with_relay(None)
     rights = ingress_rights(config.ingress) if config.ingress else []
+    if granted := tenant_rights(config):
+        rights += granted
+    elif injection.rbac and tenants_of(config):
+        injection.warn(
+            "clusterSecrets.namespace differs for each cluster, so no right to those Secrets is granted; "
+            "let the pod's account list and watch each one"
+        )
     for forward in config.forwards:
         needed = forward_rights(forward, config.relay)
         rights += needed

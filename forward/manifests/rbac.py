@@ -7,7 +7,8 @@ from typing import Any
 from forward.forwarders.registry import needs_of
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.model.plan import plan
-from forward.model.spec import ForwardSpec, IngressSpec
+from forward.model.secrets import ANY_CLUSTER
+from forward.model.spec import Config, ForwardSpec, IngressSpec
 from forward.model.target import KINDS, Target
 from forward.transports.interface import transport_class
 
@@ -43,6 +44,23 @@ def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right
             else:
                 rights.append(right)
     return list(dict.fromkeys(rights))
+
+
+def tenants_of(config: Config) -> list[str]:
+    """The clusters that its forwards need from `clusterSecrets`. `*` is any."""
+    names: set[str | None] = set()
+    for forward in config.forwards if config.cluster_secrets else ():
+        needs = needs_of(forward)
+        names |= {*needs.clusters_with(forward.targets), *needs.optional_clusters}
+    return sorted(name for name in names if name and name not in config.clusters)
+
+
+def tenant_rights(config: Config) -> list[Right]:
+    """None for a namespace with `{cluster}`, since only a right to every Secret in the cluster would do."""
+    if not ((secret := config.cluster_secrets) and secret.has_fixed_namespace):
+        return []
+    names = [None if tenant == ANY_CLUSTER else secret.of(tenant).name for tenant in tenants_of(config)]
+    return [Right("", "secrets", LOOKUP, name, secret.namespace) for name in names]
 
 
 def ingress_rights(ingress: IngressSpec) -> list[Right]:

@@ -9,6 +9,7 @@ from typing import Any
 from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, NeedsRelay
 from forward.model.plan import plan
+from forward.model.secrets import ClusterSecret
 from forward.model.target import Target, join_host_port
 from forward.model.tls import ListenerTls
 
@@ -55,6 +56,8 @@ class ClusterSpec:
     """The namespace in which the cluster's relay runs."""
     cluster_domain: str = CLUSTER_DOMAIN
     """What follows `.svc` in the cluster's DNS names."""
+    secret: ClusterSecret | None = None
+    """For tenants: where the default cluster keeps their kubeconfigs."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cluster_domain", parse_domain(self.cluster_domain))
@@ -182,6 +185,8 @@ class Config:
 
     forwards: tuple[ForwardSpec, ...] = ()
     clusters: Mapping[str, ClusterSpec] = field(default_factory=dict)
+    cluster_secrets: ClusterSecret | None = None
+    """Where to find the clusters that `clusters` does not list. Those are called tenants."""
     admin: Listen | None = None
     shutdown: Shutdown = Shutdown()
     ingress: IngressSpec | None = None
@@ -196,7 +201,7 @@ class Config:
         relays = {None: flag or self.relay} | {name: each.relay for name, each in self.clusters.items()}
         for forward in self.forwards:
             for target in forward.targets:
-                if plan(target, http=True).transports[0].needs_relay and not relays[target.cluster]:
+                if plan(target, http=True).transports[0].needs_relay and not relays.get(target.cluster):
                     where = f" for the cluster {target.cluster}" if target.cluster else ""
                     raise NeedsRelay(f"the forward {forward.name} needs a relay, and none is named{where}")
         return replace(self, relay=relays[None])

@@ -1,5 +1,6 @@
 """Which targets a gateway's clients may reach."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from forward.kube.rights import EVERYWHERE, Right
 from forward.model.errors import ConfigError, printable
 from forward.model.filter import Filter, with_filter
 from forward.model.plan import TRANSPORTS, transports_reaching
+from forward.model.secrets import ANY_CLUSTER, CLUSTER_NAME
 from forward.model.target import Target
 from forward.transports.apiproxy import ApiProxy, confine
 
@@ -28,7 +30,7 @@ class Policy:
     namespaces: tuple[str, ...] = ()
     """Empty for all."""
     clusters: tuple[str, ...] = ()
-    """Those that `X-Cluster-ID` may name."""
+    """Those that `X-Cluster-ID` may name. `*` is any."""
     default_cluster: bool = True
     """Whether a request may name none."""
     nodes: bool = False
@@ -55,12 +57,18 @@ class Policy:
                 key="options.allowDefaultCluster",
             )
         clusters = _names(options, "allowClusters")
+        if ANY_CLUSTER in clusters and not namespaces:
+            raise ConfigError(
+                'with "*" in allowClusters, a client would reach every namespace of every cluster;'
+                " set allowNamespaces",
+                key="options.allowClusters",
+            )
         return cls(namespaces, clusters, options["allowDefaultCluster"], options["allowNodes"], transport)
 
     def needs(self) -> Needs:
         """The clusters and the rights that it takes to reach all that the policy admits."""
         if not self.default_cluster:
-            return Needs(clusters=self.clusters)
+            return Needs(optional_clusters=self.clusters)
         namespaces = self.namespaces or (EVERYWHERE,)
         rights = [Right("", "services", ("list", "watch"), None, each) for each in namespaces]
         if self.nodes:
@@ -70,7 +78,7 @@ class Policy:
                 rights += [replace(right, namespace=each) for each in namespaces]
             rights += ApiProxy.rights(Target.node(selector="any"), None)
         any_pod = Target.pod(selector="any", transport=self.transport)
-        return Needs(clusters=self.clusters, targets=[any_pod], namespaces=namespaces, rights=rights)
+        return Needs(optional_clusters=self.clusters, targets=[any_pod], namespaces=namespaces, rights=rights)
 
     def admit(self, target: Target, cluster: str | None = None, *, path: bytes | None = None) -> Target:
         """Return the target as it is to be dialed, or raise `Rejection`. A raw stream has no `path`."""
@@ -79,8 +87,8 @@ class Policy:
                 "name a cluster in the header X-Cluster-ID;"
                 " without allowDefaultCluster, the gateway serves no request that names none"
             )
-        if cluster is not None and cluster not in self.clusters:
-            raise _refusal(f"the cluster {printable(cluster, 100)!r}", "--allow-context or allowClusters")
+        if cluster is not None:
+            self._check_cluster(cluster)
         if target.kind == "node":
             if not self.nodes:
                 raise _refusal("nodes", "--allow-nodes or allowNodes")
@@ -95,6 +103,14 @@ class Policy:
         # With nodes allowed, any pod will do for /proxy: it arrives on the pod's address, not on loopback.
         rules = Filter(PortRules(self.nodes, is_harmless), usual_port, needs_pods=not self.nodes)
         return with_filter(target, rules, cluster=cluster, transport=self.transport)
+
+    def _check_cluster(self, name: str) -> None:
+        if name in self.clusters and name != ANY_CLUSTER:
+            return
+        if ANY_CLUSTER not in self.clusters:
+            raise _refusal(f"the cluster {printable(name, 100)!r}", "--allow-context or allowClusters")
+        if not re.fullmatch(CLUSTER_NAME, name):
+            raise Rejection(f"X-Cluster-ID takes a cluster's name, not {printable(name, 100)!r}")
 
 
 def _names(options: Mapping[str, Any], key: str) -> tuple[str, ...]:

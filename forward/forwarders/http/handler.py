@@ -115,7 +115,8 @@ class Handler:
                 upstream = await context.open_confirmed(target)
                 status = self._count(request, 200, started)
                 return await self._switch(upstream, 200, b"Connection established", [])
-            response = await context.dialer(target).send(request, uploads, context.spec.timeouts)
+            dialer = await context.find_dialer(target)
+            response = await dialer.send(request, uploads, context.spec.timeouts)
             try:
                 status = self._count(request, response.status, started)
                 if response.connect_seconds is not None:
