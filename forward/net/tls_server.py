@@ -11,11 +11,13 @@ import trio
 from forward.model.errors import ClientCut, Cut, TlsError
 from forward.net import pem
 from forward.net.sockets import SocketStream
-from forward.net.stream import SLOWEST_LOOK
+from forward.net.stream import SLOWEST_LOOK, Data
 from forward.net.tls import TlsStream
 
 # How long a refused client may take to read the alert that says why. A reset could overtake it.
 ALERT_SECONDS = 1
+# OpenSSL's output buffer never shrinks, and every client has one.
+LARGEST_WRITE = 64 * 1024
 
 _REFUSALS = {
     "PEER_DID_NOT_RETURN_A_CERTIFICATE": "it showed no certificate",
@@ -67,6 +69,11 @@ class ServerTlsStream(TlsStream):
 
     def _cut(self, why: str) -> Cut:
         return ClientCut(f"the client broke off: {why}")
+
+    def write(self, data: Data) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), LARGEST_WRITE):
+            super().write(view[start : start + LARGEST_WRITE])
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
         with suppress(ssl.SSLError):  # it goes on to read the client's close_notify, which need not have come

@@ -9,17 +9,21 @@ from dataclasses import replace
 import pytest
 import trio
 import trio.testing
+from hypothesis import given
+from hypothesis import strategies as st
 
 from forward import ConfigError, Target
 from forward.engine import handshakes, open_engine
+from forward.model.errors import ClientCut
 from forward.model.spec import ClusterSpec, ForwardSpec
 from forward.model.tls import ListenerTls
 from forward.net.sockets import connect_tcp
-from forward.net.tls import start_tls
+from forward.net.tls import client_context, start_tls
+from forward.net.tls_server import ServerTlsStream
 from tests.support.apiserver import Apiserver
 from tests.support.backends import Issuer, secret
 from tests.support.exchange import greet, web
-from tests.support.streams import read_all, read_exactly
+from tests.support.streams import read_all, read_exactly, unix_pair
 
 OURS, OTHERS = Issuer(), Issuer()
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -157,34 +161,43 @@ async def test_a_half_close_passes_and_the_answer_ends_with_close_notify(scene, 
 
 
 async def test_a_close_notify_that_nobody_reads_does_not_destroy_the_answer(scene, handled):
-    answered = trio.Event()
+    answered, sent = trio.Event(), bytearray()
 
     async def answer(client):
-        await client.send_all(bytes(300_000))
+        while client.inner.unsent() < 500_000:  # the client's own buffer is full, and the rest waits in ours
+            await client.send_all(bytes(10_000))
+            sent.extend(bytes(10_000))
         answered.set()
 
     handled(answer)
     async with scene.serving(), scene.half_closable() as client:
         await answered.wait()
-        notify_close(client)
         await trio.testing.wait_all_tasks_blocked(0.05)
-        assert len(await read_all(client)) == 300_000
+        notify_close(client)
+        assert await read_all(client) == sent
 
 
-async def test_a_fin_inside_a_record_is_a_cut(scene, handled):
-    outcome = trio.Event()
-
-    async def read(client):
-        with contextlib.suppress(trio.BrokenResourceError):
-            return await read_all(client)
-        return outcome.set()
-
-    handled(read)
-    async with scene.serving(), scene.half_closable() as client:
-        client._tls.write(b"whole")
-        client.inner.write(client._outgoing.read()[:-1])
-        await client.send_eof()
-        await outcome.wait()
+@given(st.lists(st.binary(min_size=1, max_size=20), max_size=3), st.integers(0, 130), st.integers(1, 50))
+async def test_a_fin_is_an_end_between_records_and_a_cut_inside_one(messages, length, step):
+    near, far = unix_pair()
+    server = ServerTlsStream(far, OURS.server_context("localhost", ssl.CERT_NONE))
+    async with near, far:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(server.accept)
+            client = await start_tls(near, client_context(OURS.pem), "localhost")
+        wire, whole_at = b"", {0: b""}
+        for count, message in enumerate(messages, 1):
+            client._tls.write(message)
+            wire += client._outgoing.read()
+            whole_at[len(wire)] = b"".join(messages[:count])
+        wire, received = wire[:length], b""
+        for start in range(0, len(wire), step):
+            near.write(wire[start : start + step])
+            received += server.read() or b""
+        await near.send_eof()
+        assert received == whole_at[max(end for end in whole_at if end <= len(wire))]
+        with contextlib.nullcontext() if len(wire) in whole_at else pytest.raises(ClientCut):
+            assert await server.receive() == b""
 
 
 @pytest.mark.parametrize("is_cut", [False, True])
