@@ -1,9 +1,12 @@
 """Requests to one apiserver, with its credentials."""
 
 import json
+import logging
 import math
+import re
 import socket
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
@@ -18,7 +21,9 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
 from forward.kube.status import MAX_STATUS, parse_status, read_error
-from forward.model.errors import ApiError, Timeout, Unavailable
+from forward.model.errors import ApiError, Timeout, Unavailable, printable
+
+log = logging.getLogger("forward")
 
 Object = dict[str, Any]
 
@@ -30,6 +35,8 @@ WARM_UP_SECONDS = 10
 BUSY_RETRIES = 10
 
 _MAX_TRIES = 3  # the credentials at hand, renewed ones, and the last good ones
+_REMEMBERED_WARNINGS = 100
+_WARNING = rb'299 \S+ "((?:[^"\\]|\\.)*)"'
 _USER_AGENT = (b"User-Agent", b"kube-forward")
 
 
@@ -45,6 +52,7 @@ class ApiClient:
         self.last_success: float | None = None
         """The same moment by the wall clock."""
         self._nursery = nursery
+        self._warnings: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
         self._origin: Origin | None = None
         self._sockets: WeakSet[socket.socket] = WeakSet()  # those of earlier origins too
 
@@ -96,6 +104,7 @@ class ApiClient:
         response = await self.send(
             Request(method.encode(), path.encode(), headers, Body([body]) if body else None)
         )
+        self._log_warnings(response)
         if not 200 <= response.status < 300:
             raise await self.error_of(response)
         return response
@@ -140,7 +149,12 @@ class ApiClient:
         return self.allow_for_warm_up(await read_error(response))
 
     def allow_for_warm_up(self, error: ApiError) -> ApiError | Unavailable:
-        """Turn a refusal into something to wait out, if the apiserver is only just back."""
+        """Turn a refusal into something to wait out, if it may be over in a moment.
+
+        That is so if the apiserver is only just back, or if new credentials are on their way.
+        """
+        if error.status == 401 and self.credentials.renews_elsewhere:
+            return Unavailable(str(error))
         just_back = self._origin and trio.current_time() < self._origin.recovered_at + WARM_UP_SECONDS
         return Unavailable(str(error)) if just_back and error.status in (401, 403) else error
 
@@ -161,6 +175,14 @@ class ApiClient:
         for each in list(self._sockets):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+    def _log_warnings(self, response: ClientResponse) -> None:
+        """Such as an unknown field or a deprecated version. Each is logged once, as in kubectl."""
+        for name, value in response.headers:
+            for quoted in re.findall(_WARNING, value) if name.lower() == b"warning" else ():
+                if (text := printable(re.sub(rb"\\(.)", rb"\1", quoted))) not in self._warnings:
+                    self._warnings.append(text)
+                    log.warning("the apiserver warns: %s", text)
 
     async def _refuses(self, access: Access, request: Request, response: ClientResponse) -> bool:
         """Whether the answer is about the credentials themselves. If it shows that they work, note that."""

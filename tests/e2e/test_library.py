@@ -255,6 +255,7 @@ def test_scale_needs_no_kind_and_warnings_are_logged_once(cluster, namespace, ca
     spec = {"replicas": 0, "paused": True, "selector": {"matchLabels": labels}, "template": pod}
     deployments.create({"metadata": {"name": "idle"}, "spec": spec, "colour": "red"})
     deployments.create({"metadata": {"name": "also"}, "spec": spec, "colour": "red"})
+    assert caplog.messages == ['the apiserver warns: unknown field "colour"']
     deployments.update({"metadata": {"name": "idle"}, "spec": {"replicas": 2}}, subresource="scale")
     assert deployments.get("idle")["spec"]["replicas"] == 2
     deployments.apply(
