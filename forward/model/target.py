@@ -59,7 +59,7 @@ class _Options(TypedDict, total=False):
     all_namespaces: bool
     port: int | str | None
     scheme: Scheme
-    transport: str
+    transport: Transport
     tls: Tls | None
     token_file: FilePath | None
     balance: Balance

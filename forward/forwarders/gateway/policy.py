@@ -77,7 +77,7 @@ class Policy:
                 [right] = ApiProxy.rights(Target.service(selector="any"), None)
                 rights += [replace(right, namespace=each) for each in namespaces]
             rights += ApiProxy.rights(Target.node(selector="any"), None)
-        any_pod = Target.pod(selector="any", transport=self.transport)
+        any_pod = Target("pod", selector="any", transport=self.transport)
         return Needs(optional_clusters=self.clusters, targets=[any_pod], namespaces=namespaces, rights=rights)
 
     def admit(self, target: Target, cluster: str | None = None, *, path: bytes | None = None) -> Target:

@@ -111,8 +111,9 @@ class _Child:
                 await self._wake.wait()
             self._wake, refused, self._refused = trio.Event(), self._refused, None
             try:
-                if (access := await self._credentials.current()) != self._pushed[1]:
-                    self._link.send(self._next_login(access))
+                if not await self._push_if_new() and refused:
+                    await trio.sleep(RECHECK)  # a renewal that follows another one closely is put off
+                    await self._push_if_new()
             except ForwardError as error:
                 if refused:  # until then the child does well with what it has
                     log.warning("%s: %s", self._name, printable(str(error)))
@@ -145,6 +146,11 @@ class _Child:
         self._process.kill()
         await self._exited.wait()
         self._link.close()  # its threads have nothing left to do
+
+    async def _push_if_new(self) -> bool:
+        if is_new := (access := await self._credentials.current()) != self._pushed[1]:
+            self._link.send(self._next_login(access))
+        return is_new
 
     def _next_login(self, access: Access) -> Login:
         self._pushed = self._pushed[0] + 1, access

@@ -149,6 +149,7 @@ async def use(chunks: AsyncIterator[bytes]) -> None:
         # Strict mode reports an ignore that is not needed, so these must be errors.
         await cluster.request("GET", web, timout=1)  # type: ignore[call-arg]
         forward.httpx.AsyncTransport(cluster, transport="realy")  # type: ignore[arg-type]
+        forward.Target.service("web", transport="realy")  # type: ignore[arg-type]
         forward.conect()  # type: ignore[attr-defined]
 """
 
