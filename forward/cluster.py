@@ -22,7 +22,7 @@ from forward.library.resource import Resource
 from forward.model.arguments import check_text, check_type
 from forward.model.dns import CLUSTER_DOMAIN
 from forward.model.errors import ConfigError
-from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Timeouts
+from forward.model.spec import RELAY_IMAGE, ClusterSpec, ForwardSpec, Listen, Timeouts
 from forward.model.target import Target, like_kubectl
 
 Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -178,6 +178,9 @@ def connect(
     configuration: object | None = None,
     trusted: bool | None = None,
     relay: str | None = None,
+    temporary_relay: bool = False,
+    relay_image: str = RELAY_IMAGE,
+    relay_pod: Mapping[str, Any] | None = None,
     cluster_domain: str = CLUSTER_DOMAIN,
 ) -> AbstractAsyncContextManager[Cluster]:
     """Load a cluster's credentials. Every watch, tunnel and listener ends with the block.
@@ -185,18 +188,28 @@ def connect(
     `kubeconfig` is a path or a parsed file; by default kubectl's, else the pod's service account.
     `configuration` is the official client's `Configuration` or `ApiClient`. A parsed file may not run a
     command or read a local file unless it is `trusted`. `relay` is the namespace in which the relay runs.
-    `cluster_domain` is what follows `.svc` in the cluster's DNS names.
+    `temporary_relay` starts one for this block instead, on `relay_image`, and with the strategic merge patch
+    `relay_pod` for its pod. `cluster_domain` is what follows `.svc` in the cluster's DNS names.
     """
     _refuse_asyncio()
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
     # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
     if not isinstance(source, str | Mapping | None) or (isinstance(source, str) and _is_document(source)):
         raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
-    check_text(context=context, namespace=namespace)
+    check_text(context=context, namespace=namespace, relay_image=relay_image)
     trusted = not isinstance(source, Mapping) if trusted is None else trusted
     return open_cluster(
         ClusterSpec(
-            source, context, configuration, trusted, namespace, relay=relay, cluster_domain=cluster_domain
+            source,
+            context,
+            configuration,
+            trusted,
+            namespace,
+            relay=relay,
+            temporary_relay=temporary_relay,
+            relay_image=relay_image,
+            relay_pod=relay_pod,
+            cluster_domain=cluster_domain,
         )
     )
 
@@ -208,7 +221,7 @@ async def open_cluster(spec: ClusterSpec) -> AsyncIterator[Cluster]:
         async with open_engine({None: spec}) as engine:
             dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
             credentials = dialers.api.credentials
-            await credentials.current()
+            await dialers.start()
             async with open_lifetime(dialers, is_only_cluster=True) as lifetime:
                 yield Cluster(engine, lifetime)
     finally:

@@ -101,5 +101,5 @@ def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
 
 async def _start(spec: ForwardSpec, engine: Engine) -> list[str]:
     forward = await engine.add(spec)
-    await forward.context.clusters[None].dialers.api.credentials.current()
+    await forward.context.clusters[None].dialers.start()
     return [f"Starting to serve on {at}" for at in forward.listener.addresses]

@@ -8,11 +8,12 @@ from dataclasses import fields
 from typing import Any, cast, get_args
 
 import click
+from click.core import ParameterSource
 
 from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, ForwardError
 from forward.model.plan import TRANSPORTS
-from forward.model.spec import ClusterSpec, Timeouts, parse_duration
+from forward.model.spec import RELAY_IMAGE, ClusterSpec, Timeouts, parse_duration
 from forward.model.target import Balance
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -142,6 +143,31 @@ def given_cluster_domain() -> str | None:
     return cast(str | None, click.get_current_context().params["cluster_domain"])
 
 
+def _read_patch(ctx: click.Context, param: click.Parameter, path: str | None) -> object:
+    if path is None or ctx.resilient_parsing:
+        return None
+    from forward.text.files import read_text
+    from forward.text.yaml import load_like_kubectl
+
+    patch = load_like_kubectl(read_text(os.path.expanduser(path)), path)
+    return {} if patch is None else patch
+
+
+def _choose_relay(flags: dict[str, Any]) -> None:
+    """Refuse flags that contradict each other, and let `--temporary-relay` win over the variable."""
+    ctx = click.get_current_context()
+    if flags["temporary_relay"]:
+        if ctx.get_parameter_source("relay") is ParameterSource.COMMANDLINE:
+            raise click.UsageError("give --temporary-relay or --relay, not both")
+        flags["relay"] = None
+    elif ctx.command.name != "expose":  # which always starts one
+        for name in ("relay_image", "relay_pod"):
+            if flags[name] is not None:
+                raise click.UsageError(
+                    f"--{name.replace('_', '-')} is for a temporary relay; add --temporary-relay"
+                )
+
+
 _CONNECTION_FLAGS = combine(
     click.option("--context", shell_complete=complete_context, help="The kubeconfig context."),
     click.option(
@@ -150,7 +176,22 @@ _CONNECTION_FLAGS = combine(
     click.option("-s", "--server", help="The apiserver's URL. kubectl's other connection flags work too."),
     click.option("--token", help="A bearer token for the apiserver."),
     click.option(
-        "--relay", metavar="NAMESPACE", shell_complete=complete_namespace, help="Where the relay runs."
+        "--temporary-relay", is_flag=True, help="Start a relay of your own, for as long as this runs."
+    ),
+    click.option("--relay-image", metavar="IMAGE", help=f"Its image, with python3. Default: {RELAY_IMAGE}."),
+    click.option(
+        "--relay-pod",
+        type=click.Path(),
+        metavar="FILE",
+        callback=_read_patch,
+        help="A strategic merge patch for its pod.",
+    ),
+    click.option(
+        "--relay",
+        metavar="NAMESPACE",
+        envvar="FORWARD_RELAY",
+        shell_complete=complete_namespace,
+        help="Where the chart's relay runs. Default: $FORWARD_RELAY.",
     ),
     cluster_domain_option,
     click.option("--as", "as_user", help="A user to impersonate."),
@@ -187,6 +228,7 @@ def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_cluster(**params: Any) -> Any:
         flags = {field.name: params.pop(field.name) for field in fields(ClusterSpec) if field.name in params}
+        _choose_relay(flags)
         given = {name: value for name, value in flags.items() if value is not None}
         return command(cluster=ClusterSpec(**given), **params)
 

@@ -55,7 +55,7 @@ def run(
     if check:
         if command:
             raise click.UsageError("--check runs no command; drop one of the two")
-        config = source.load().with_relay(cluster.relay)
+        config = source.load().with_relay(cluster.relay, temporary=cluster.temporary_relay)
         click.echo(f"{printable(file)} is valid: {len(config.forwards)} forward(s)")
         return
     from forward.daemon.serve import serve
@@ -79,6 +79,9 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
             async with open_background() as nursery:
                 nursery.start_soon(daemon.run)
                 await interruptibly(signals, partial(daemon.wait_ready, timeout))
+                for dialers in engine.clusters.current().values():
+                    if dialers.api.credentials.spec.temporary_relay:
+                        await interruptibly(signals, dialers.start)
                 status = await run_child(command, port_variables(engine))
             daemon.state.stopping.set()
             engine.stop(daemon.state.config.shutdown.drain, patient=False)

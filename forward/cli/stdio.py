@@ -72,7 +72,7 @@ async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool
 
 async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool:
     async with open_dialers(cluster) as dialers:
-        await dialers.api.credentials.current()  # a login may take longer than the connect timeout
+        await dialers.start()
         upstream = await dialers.get(target).open_stream(timeouts)
         with closing(_Stdio()) as client:
             try:

@@ -49,7 +49,7 @@ class Reloader:
     async def apply(self, config: Config) -> None:
         """Put `config` in force, or raise and leave the running one."""
         state, engine = self._state, self._state.engine
-        config = config.with_relay(self._default.relay)
+        config = config.with_relay(self._default.relay, temporary=self._default.temporary_relay)
         before, admin = dict(engine.forwards), await self._admin_binding(config.admin)
         default = replace(self._default, relay=config.relay, cluster_domain=config.cluster_domain)
         clusters: dict[str | None, ClusterSpec] = {None: default}

@@ -26,11 +26,14 @@ from forward.model.errors import (
     copy_error,
     may_retry,
 )
-from forward.model.plan import TransportSpec, plan
+from forward.model.plan import TransportSpec
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
 from forward.transports.interface import Transport
+
+# How long the relay waits for a pod that port-forward can reach instead. It allows for one lost SYN.
+ANSWER_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,9 @@ class Dialer:
         self.holders = 0
         """How many listeners want it kept, and kept warm."""
         self.idle_ticks = 0
-        relay = bool(mirrors.api.credentials.spec.relay)
-        self._stream_plan = plan(target, http=False, relay=relay)
-        self._request_plan = plan(target, http=True, relay=relay)
+        cluster = mirrors.api.credentials.spec
+        self._stream_plan = cluster.plan(target, http=False)
+        self._request_plan = cluster.plan(target, http=True)
         self._backend = Backend(target, secrets)
         self._upstreams = {
             spec.name: Upstream(target, spec.name, transports(spec), self._backend, mirrors, pins)
@@ -68,7 +71,9 @@ class Dialer:
         }
         self._preferred = next(iter(self._upstreams.values()))
         self._preferred.on_change = self._look_ahead
-        self._fallback = Fallback(target)
+        if self._preferred.name == "relay" and "portforward" in self._upstreams:
+            self._preferred.answer_seconds = ANSWER_SECONDS
+        self._fallback = Fallback(target, self._preferred.title)
         self._is_held_for_http = False
         self._calls = 0
 
@@ -119,7 +124,8 @@ class Dialer:
         try:
             return await preferred.wait_ready(timeout)
         except ForwardError as error:
-            if not (fallback := _first_called_for(fallbacks, error)):
+            # Only an address that is no pod gets this answer here, and no other transport reaches one.
+            if isinstance(error, NotAllowed) or not (fallback := _first_called_for(fallbacks, error)):
                 raise
             self._fallback.remember(fallback, error)
         return await fallback.wait_ready(timeout)

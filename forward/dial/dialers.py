@@ -56,6 +56,12 @@ class Dialers:
         """None unless a target's plan has it."""
         return cast("Relay | None", self._transports.get("relay"))
 
+    async def start(self) -> None:
+        """Log in, and start any temporary relay. Either may take longer than a connection's timeout."""
+        await self.api.credentials.current()
+        if self.api.credentials.spec.temporary_relay:
+            await cast("Relay", self.transport(TRANSPORTS["relay"])).start()
+
     def transport(self, spec: TransportSpec) -> Transport:
         if spec.name not in self._transports:
             self._transports[spec.name] = transport_class(spec)(self.api, self._nursery)

@@ -12,33 +12,39 @@ from forward.model.errors import (
     ForwardError,
     NeedsRelay,
     NoEndpoint,
+    NotAllowed,
     PodGone,
     Refused,
+    RelayFailed,
+    Unanswered,
     Unsupported,
     copy_error,
 )
-from forward.model.plan import TRANSPORTS, plan
+from forward.model.plan import TRANSPORTS
 from forward.model.target import Target
 from forward.resolve.sticky import AffinityForbidden
 
 log = logging.getLogger("forward")
 
+LONGEST_PAUSE = 60
+
 
 class Fallback:
     """The transport that serves in place of the preferred one, if any."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, preferred: str) -> None:
+        """`preferred` is that transport's title."""
         self.upstream: Upstream | None = None
         self.reason: ForwardError | None = None
         """Why the preferred one does not serve."""
-        self._target, self._preferred = target, plan(target, http=True).transports[0].title
+        self._target, self._preferred = target, preferred
         self._retry_at = 0.0
-        self._backoff = Backoff(2, 60)  # soon at first, since a container that is only restarting refuses too
+        self._backoff = Backoff(2, LONGEST_PAUSE)  # soon at first, since a restarting container refuses too
 
     def shortcut(self) -> Upstream | None:
         """None now and then, for one caller to try the preferred transport again."""
         if self.upstream and trio.current_time() >= self._retry_at:
-            self._retry_at = trio.current_time() + self._backoff.next()
+            self._retry_at = trio.current_time() + self._pause(self.reason)
             return None
         return self.upstream
 
@@ -52,7 +58,7 @@ class Fallback:
             log.log(
                 level, "%s: using %s, as %s failed: %s", self._target, upstream.title, self._preferred, reason
             )
-            self._retry_at = trio.current_time() + self._backoff.next()
+            self._retry_at = trio.current_time() + self._pause(reason)
         elif self.upstream and not reason:
             log.info("%s: %s works again", self._target, self._preferred)
             self._backoff.reset()
@@ -67,11 +73,17 @@ class Fallback:
         ):
             self.upstream = self.reason = None
 
+    def _pause(self, reason: ForwardError | None) -> float:
+        """A try that goes unanswered delays its client, so it is made rarely from the start."""
+        return LONGEST_PAUSE if isinstance(reason, Unanswered) else self._backoff.next()
+
 
 def calls_for_fallback(error: ForwardError, fallback: str) -> bool:
     """Whether `auto` goes on to that transport after the preferred one's `error`."""
     if isinstance(error, Refused):
-        return not isinstance(error, PodGone)  # the app may be bound to its pod IP alone
+        return not isinstance(error, PodGone)  # the app may be bound to its pod IP alone, or to localhost
+    if fallback == "portforward":  # which follows a temporary relay
+        return isinstance(error, NotAllowed | RelayFailed)
     if TRANSPORTS[fallback].needs_relay:
         return isinstance(error, NeedsRelay)  # never to go round a missing right
     return isinstance(error, Forbidden | Unsupported)  # the second is a middlebox that passes no upgrade
@@ -81,6 +93,8 @@ def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) 
     """Of a transport's failure and its fallback's, the one that tells the user what to mend."""
     if isinstance(first, NeedsRelay):
         return second
+    if first and isinstance(second, NeedsRelay):
+        return first
     if first and TRANSPORTS[fallback.name].needs_relay and not isinstance(second, Refused | Cut):
         return _both(first, fallback, second)
     if first and isinstance(second, AffinityForbidden):

@@ -45,6 +45,8 @@ class Upstream:
         self.balancer = Balancer(self.resolver, pins)
         self.on_change: Callable[[], None] | None = None
         """Called when its endpoints or its problem have changed."""
+        self.answer_seconds = 0.0
+        """The `answer` of its connections' timeouts."""
         self._target, self._transport, self._mirrors = target, transport, mirrors
         self._requests = PooledRequests(backend)
         self._resolving: trio.CancelScope | None = None
@@ -165,6 +167,8 @@ class Upstream:
 
     def _attempts(self, timeouts: Timeouts) -> Attempts:
         self.start()
+        if self.answer_seconds:
+            timeouts = replace(timeouts, answer=self.answer_seconds)
         return Attempts(self.balancer, timeouts)
 
     async def _resolve(self, scope: trio.CancelScope) -> None:

@@ -36,7 +36,8 @@ async def explain_forwards(
 ) -> list[Finding]:
     """In the config's order. Raises only for a name that no forward has."""
     findings = []
-    default = replace(default, relay=default.relay or config.relay, cluster_domain=config.cluster_domain)
+    relay = None if default.temporary_relay else default.relay or config.relay
+    default = replace(default, relay=relay, cluster_domain=config.cluster_domain)
     limiter = trio.CapacityLimiter(AT_ONCE)
 
     async def examine(finding: Finding, target: Target, protocol: str) -> None:

@@ -53,7 +53,10 @@ class ConfigError(ForwardError):
 class NeedsRelay(ConfigError):
     """Only the relay reaches the target."""
 
-    cure: str | None = "install the chart forward-relay, and name its namespace with --relay or `relay`"
+    cure: str | None = (
+        "add --temporary-relay (in Python, temporary_relay=True), "
+        "or install the chart forward-relay and name its namespace with --relay or `relay`"
+    )
 
 
 class ListenError(ForwardError):
@@ -73,6 +76,12 @@ class Unavailable(ForwardError):
 
     reason = "unavailable"
     is_transient = True
+
+
+class RelayFailed(Unavailable):
+    """A temporary relay does not start, for a cause that will not pass in a moment."""
+
+    is_transient = False
 
 
 class TlsError(ForwardError):
@@ -112,6 +121,10 @@ class NotAllowed(ForwardError):
     """The relay's rules do not allow the destination. No byte reached it."""
 
     reason = "not_allowed"
+
+
+class Unanswered(NotAllowed):
+    """A pod does not answer the relay, most likely because a NetworkPolicy drops its packets."""
 
 
 class Unsupported(ForwardError):

@@ -75,12 +75,18 @@ class Plan(NamedTuple):
     """Why a fallback that would otherwise serve is left out."""
 
 
-def plan(target: _Target, *, http: bool, relay: bool = False) -> Plan:
-    """The transports for a target's HTTP requests, or else for its raw streams. `relay`: one is named."""
+def plan(target: _Target, *, http: bool, relay: bool = False, relay_first: bool = False) -> Plan:
+    """The transports for a target's HTTP requests, or else for its raw streams.
+
+    `relay`: one is named. `relay_first`: the client has a temporary one, which `auto` prefers.
+    """
     if target.transport == "auto":
         found = [spec for spec in TRANSPORTS.values() if _family(target.kind) in spec.automatic]
-        found[1:] = [spec for spec in found[1:] if relay or not spec.needs_relay]
+        found[1:] = [spec for spec in found[1:] if relay or relay_first or not spec.needs_relay]
         why = _WHY_FIRST[_family(target.kind)]
+        if relay_first and _family(target.kind) == "pod" and not objection(TRANSPORTS["relay"], target):
+            found.sort(key=lambda spec: not spec.needs_relay)
+            why = "a temporary relay was asked for"
     else:
         found, why = [TRANSPORTS[target.transport]], "it was asked for"
     streaming = tuple(spec for spec in found if spec.carries_bytes)

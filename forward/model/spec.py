@@ -8,12 +8,15 @@ from typing import Any
 
 from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, NeedsRelay
-from forward.model.plan import plan
+from forward.model.patch import check_pod_patch
+from forward.model.plan import Plan, plan
 from forward.model.secrets import ClusterSecret
 from forward.model.target import Target, join_host_port
 from forward.model.tls import ListenerTls
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+RELAY_IMAGE = "python:3.13-slim"
 
 MEMORY_BUDGET = 16 * 1024 * 1024
 """The default for the bytes that wait for slow readers, in the whole process."""
@@ -54,6 +57,11 @@ class ClusterSpec:
     """Each as `KEY=VALUE`."""
     relay: str | None = None
     """The namespace in which the cluster's relay runs."""
+    temporary_relay: bool = False
+    """Whether to start a relay in the default namespace, for as long as the cluster is in use."""
+    relay_image: str = RELAY_IMAGE
+    relay_pod: Mapping[str, Any] | None = None
+    """A strategic merge patch for a temporary relay's pod."""
     cluster_domain: str = CLUSTER_DOMAIN
     """What follows `.svc` in the cluster's DNS names."""
     secret: ClusterSecret | None = None
@@ -63,10 +71,27 @@ class ClusterSpec:
         object.__setattr__(self, "cluster_domain", parse_domain(self.cluster_domain))
         if self.relay is not None:
             Target.pod("any", namespace=self.relay)  # checks the name, which goes into a URL
+            if self.temporary_relay:
+                raise ConfigError("give temporary_relay or relay, not both")
+        if self.relay_pod is not None:
+            object.__setattr__(self, "relay_pod", check_pod_patch(self.relay_pod))
+
+    def plan(self, target: Target, *, http: bool) -> Plan:
+        """The transports that serve a target in this cluster."""
+        return plan(target, http=http, relay=bool(self.relay), relay_first=self.temporary_relay)
 
     def beside(self, default: "ClusterSpec") -> "ClusterSpec":
-        """A config's named cluster as it is opened: with no kubeconfig of its own, it has the default's."""
-        return self if self.kubeconfig else replace(self, kubeconfig=default.kubeconfig)
+        """A config's named cluster as it is opened: with no kubeconfig of its own, it has the default's.
+
+        With no relay of its own, it gets a temporary one if the default cluster does.
+        """
+        return replace(
+            self,
+            kubeconfig=self.kubeconfig or default.kubeconfig,
+            temporary_relay=default.temporary_relay and not self.relay,
+            relay_image=default.relay_image,
+            relay_pod=default.relay_pod,
+        )
 
 
 @dataclass(frozen=True)
@@ -111,6 +136,8 @@ class Timeouts:
     """For a connection on which no byte moves."""
     half_close: float = 15
     """How long the pod may be silent once its client has half-closed. The client is then reset."""
+    answer: float = 0
+    """Set by the dialer: how long a temporary relay waits for a pod, before port-forward is tried."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,15 +223,19 @@ class Config:
     cluster_domain: str = CLUSTER_DOMAIN
     """Of the default cluster, and of every other that has none of its own."""
 
-    def with_relay(self, flag: str | None) -> "Config":
-        """With `--relay` in place of `relay`. Raises if a target then lacks a relay that it needs."""
+    def with_relay(self, flag: str | None, *, temporary: bool = False) -> "Config":
+        """With `--relay` in place of `relay`. Raises if a target then lacks a relay that it needs.
+
+        `temporary`: the default cluster has a temporary relay, and so has each of `clusters` that names none.
+        """
         relays = {None: flag or self.relay} | {name: each.relay for name, each in self.clusters.items()}
         for forward in self.forwards:
             for target in forward.targets:
-                if plan(target, http=True).transports[0].needs_relay and not relays.get(target.cluster):
+                has_relay = relays.get(target.cluster) or (temporary and target.cluster in relays)
+                if plan(target, http=True).transports[0].needs_relay and not has_relay:
                     where = f" for the cluster {target.cluster}" if target.cluster else ""
                     raise NeedsRelay(f"the forward {forward.name} needs a relay, and none is named{where}")
-        return replace(self, relay=relays[None])
+        return replace(self, relay=None if temporary else relays[None])
 
 
 def parse_duration(value: str | float) -> float:

@@ -15,6 +15,8 @@ from forward.relay.policy import Address, Policy
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.session import Connection
 
+# For the lookup of a name that is only to be checked against the rules.
+CHECK_SECONDS = 1
 MAX_CONNECT_SECONDS = 60
 # Clients often send a last word, such as TLS's close, to a server that has closed. That is no lost upload.
 LAST_WORD = 1024
@@ -105,9 +107,11 @@ def polling_pauses() -> Iterator[float]:
 
 async def dial(connection: Connection, policy: Policy, look_up: LookUp) -> DestinationStream:
     port, seconds = connection.destination.port, min(connection.destination.timeout, MAX_CONNECT_SECONDS)
-    deadline = trio.current_time() + seconds
+    deadline = trio.current_time() + (seconds or CHECK_SECONDS)
     addresses = await _addresses(connection.destination, policy, look_up, deadline)
     failure: Exception = Timeout(f"no answer within {seconds:g} s")
+    if not seconds:
+        raise failure  # the client only asks whether the rules allow it, so the destination is left alone
     for tried, address in enumerate(addresses):
         with trio.move_on_after(max(deadline - trio.current_time(), 0) / (len(addresses) - tried)):
             try:

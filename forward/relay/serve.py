@@ -3,7 +3,7 @@
 import logging
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 import trio
@@ -13,7 +13,6 @@ from forward.concurrency.signals import receive_signals
 from forward.model.spec import Listen
 from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
-from forward.relay.admin import Admin
 from forward.relay.policy import Policy
 from forward.relay.server import Limits, Server
 
@@ -38,7 +37,16 @@ async def open_server(policy: Policy, limits: Limits) -> AsyncIterator[Server]:
         yield server
 
 
-async def serve(policy: Policy, limits: Limits, port: int, admin: Listen | None, drain: float) -> None:
+async def serve(
+    policy: Policy,
+    limits: Limits,
+    port: int,
+    admin: Listen | None,
+    drain: float,
+    companion: Callable[[Server], Awaitable[None]] | None = None,
+) -> None:
+    """`companion` is started once the server listens, and runs beside it."""
+
     async def obey(patience: trio.CancelScope) -> None:
         async for number in signals:
             if server.is_draining or number == signal.SIGINT:
@@ -53,7 +61,11 @@ async def serve(policy: Policy, limits: Limits, port: int, admin: Listen | None,
             # Loopback alone, so that the only way in is a port-forward. In a drain it stays open, to resume.
             listener = Listener(Listen(port, ("127.0.0.1",)), nursery, server.accept)
             if admin:
+                from forward.relay.admin import Admin  # a temporary relay is not sent prometheus_client
+
                 Listener(await resolve_hosts(admin), nursery, Admin(server, nursery).accept)
+            if companion:
+                nursery.start_soon(companion, server)
             log.info("relaying for clients on %s", listener.addresses[0])
             with trio.CancelScope() as patience:
                 nursery.start_soon(obey, patience)

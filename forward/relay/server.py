@@ -7,10 +7,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from hashlib import sha256
 
 import trio
 
-from forward.model.errors import Cut, ForwardError, Overloaded, printable
+from forward.model.errors import Cut, ForwardError, NotAllowed, Overloaded, printable
 from forward.model.target import join_host_port
 from forward.net.poller import Poller
 from forward.net.sockets import SocketStream
@@ -41,6 +42,8 @@ class Limits:
     connections: int = 32768
     """Of all sessions together. One session may have half."""
     resume_seconds: float = 120
+    secret_digest: str = ""
+    """If set, the relay serves only the client whose secret has this SHA-256, in hex."""
 
 
 @dataclass
@@ -164,6 +167,8 @@ class Server:
                 log.info("%s has lost its link: %s", carrier.name, why)
 
     def _refusal(self, hello: Greeting) -> str:
+        if self._limits.secret_digest not in ("", sha256(hello.secret.encode(errors="replace")).hexdigest()):
+            return greeting.NOT_OWNER
         if hello.token:
             return "" if hello.token in self.sessions else greeting.UNKNOWN_SESSION
         if self.is_draining:
@@ -245,6 +250,8 @@ class Server:
         failure: ForwardError | None,
         seconds: float,
     ) -> None:
+        if client.connection.destination.timeout == 0 and not isinstance(failure, NotAllowed):
+            return  # it only asked whether the rules allow its destination
         sent, received = (destination.bytes_sent, destination.bytes_received) if destination else (0, 0)
         self.totals.bytes_sent += sent
         self.totals.bytes_received += received

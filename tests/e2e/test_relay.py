@@ -77,7 +77,7 @@ def test_with_no_relay_the_error_says_how_to_get_one_and_an_alias_of_a_service_n
     targets = (f"host/{DB_NAME}", "svc/managed", "svc/named")
     for process in [forward.start("tcp", target, ":5432", "-n", namespace.name) for target in targets]:
         assert process.wait() == 2
-        assert "install the chart forward-relay, and name its namespace with --relay" in process.stderr
+        assert re.search("; add --temporary-relay .* or install the chart forward-relay", process.stderr)
     assert fetch(forward("tcp", "svc/inner", ":www", "-n", namespace.name).port).text.startswith("web-")
 
 

@@ -38,7 +38,11 @@ STEADY_SECONDS = 1
 OnChange = Callable[[ForwardError | None], None]
 Recheck = Callable[[list[RelayStream]], Awaitable[None]]
 
-_REFUSALS = {greeting.DRAINING: "is stopping", greeting.FULL: "has as many clients as it takes"}
+_REFUSALS = {
+    greeting.DRAINING: "is stopping",
+    greeting.FULL: "has as many clients as it takes",
+    greeting.NOT_OWNER: "serves only the client that started it",
+}
 
 
 class Client:
@@ -51,16 +55,17 @@ class Client:
         budget: Budget,
         on_change: OnChange,
         recheck: Recheck | None = None,
+        secret: str = "",
     ) -> None:
         """`name` is the relay's, for messages. `on_change` hears of each link that comes, goes or fails.
 
         `recheck` gets the streams that the relay has not heard of, before they are sent on a new link. It
-        fails those whose destination is out of date.
+        fails those whose destination is out of date. `secret` shows a temporary relay that this is its owner.
         """
         self.carrier = Carrier(budget, name, on_draining=lambda: on_change(None))
         self.resumptions = 0
         self._name, self._open_link, self._on_change = name, open_link, on_change
-        self._recheck = recheck
+        self._recheck, self._secret = recheck, secret
         self._ticked_at = time.time()
         self._token = ""
         self._resume_seconds = 0.0
@@ -162,7 +167,7 @@ class Client:
     async def _greet(self, link: Stream) -> bool:
         """Returns False if the session is no more."""
         session = self.carrier.session
-        link.write(replace(self.carrier.greeting(), token=self._token).encode())
+        link.write(replace(self.carrier.greeting(), token=self._token, secret=self._secret).encode())
         with trio.move_on_after(GREETING_SECONDS) as wait:
             answer = await read_greeting(link)
         if wait.cancelled_caught:

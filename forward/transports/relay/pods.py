@@ -1,5 +1,6 @@
 """The relay's pods in one namespace, kept current, and a fresh look at a destination's pod."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
 
@@ -13,21 +14,42 @@ from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, 
 from forward.model.plan import RELAY_LABEL, RELAY_PORT
 
 
-class RelayPods:
-    def __init__(self, api: ApiClient, namespace: str | None, on_change: Callable[[], None]) -> None:
+class RelayPods(ABC):
+    """The pods with which a client may begin a session."""
+
+    is_temporary = False
+    is_awaited = False
+    """Set while a caller waits for the start, and will report a `problem` itself."""
+    secret = ""
+    """What a session must show them."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
         self.ready: list[Endpoint] = []
         self.running: set[str] = set()
         """By UID. These include pods that are draining, and those that a restarted kubelet marks unready."""
         self.problem: ForwardError | None = None
         """Why none is ready. None, too, until that is known."""
-        if namespace is None:
-            self.problem = NeedsRelay("the target is reached by the relay, and none is named")
-        self._api, self._namespace, self._on_change = api, namespace or "", on_change
-        self._has_had_pods = False
+        self._on_change = on_change
 
+    @abstractmethod
     def watch(self, nursery: trio.Nursery) -> None:
         """Keep them current for as long as `nursery` lasts."""
 
+    def on_session_end(self, pod: Endpoint) -> None:  # noqa: B027
+        """Called when a session that had begun with that pod is over."""
+
+
+class InstalledPods(RelayPods):
+    """Those of the relay's chart."""
+
+    def __init__(self, api: ApiClient, namespace: str | None, on_change: Callable[[], None]) -> None:
+        super().__init__(on_change)
+        if namespace is None:
+            self.problem = NeedsRelay("the target is reached by the relay, and none is named")
+        self._api, self._namespace = api, namespace or ""
+        self._has_had_pods = False
+
+    def watch(self, nursery: trio.Nursery) -> None:
         def refresh() -> None:
             try:
                 self._take(view.objects(query))
@@ -59,7 +81,8 @@ class RelayPods:
             self.problem = Unavailable(f"no relay pod in namespace {self._namespace} is ready")
         else:
             self.problem = NotFound(
-                f"no relay runs in namespace {self._namespace}; install the chart forward-relay there"
+                f"no relay runs in namespace {self._namespace}; "
+                "use --temporary-relay, or install the chart forward-relay there"
             )
 
 

@@ -58,6 +58,8 @@ class RelayStream(Stream):
         """What its destination's address stands for, at the end that opened it."""
         self.connect_deadline = math.inf
         """When it fails, if the destination is still not known to have taken it."""
+        self.timeout_error: type[ForwardError] = Timeout
+        """What is raised if the peer reports that the destination has not answered."""
         self._carrier, self._name = carrier, name
         self._sleepers: list[trio.lowlevel.Task] = []
         self._registered: tuple[Registration, Step] | None = None
@@ -300,4 +302,6 @@ class RelayStream(Stream):
         if not reset.message:
             return Cut(f"{self._name} reset the connection")
         kind = TunnelLost if self._carrier.has_ended and reset.cause is Cause.BROKEN else _ERRORS[reset.cause]
+        if reset.cause is Cause.TIMED_OUT:
+            kind = self.timeout_error
         return kind(f"{self._name}: {printable(reset.message)}")

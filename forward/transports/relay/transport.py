@@ -4,7 +4,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +16,7 @@ from forward.http.pool import ConnectionPool
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import Right
-from forward.model.errors import ForwardError, NotFound, PodGone, copy_error
+from forward.model.errors import ForwardError, NotAllowed, NotFound, PodGone, Unanswered, copy_error
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.stream import Layer, Stream
@@ -24,9 +24,11 @@ from forward.transports.interface import StreamTransport
 from forward.transports.portforward import PortForward
 from forward.transports.relay.carrier import Carrier, window_budget
 from forward.transports.relay.client import Client
-from forward.transports.relay.pods import RelayPods, still_exists, with_cure
+from forward.transports.relay.pods import InstalledPods, RelayPods, still_exists, with_cure
 from forward.transports.relay.stream import RelayStream
+from forward.transports.relay.temporary.pods import Extras, TemporaryPods
 from forward.wire.relay.frames import Destination
+from forward.wire.relay.greeting import CHECKS
 from forward.wire.relay.windows import Budget
 
 # How long the relay may take over one address, unless the connection's own timeout is shorter.
@@ -69,10 +71,15 @@ class Relay(StreamTransport):
     refuses_late = True  # an open carries the first bytes
     http_pool = LeavingPool
 
-    def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
+    def __init__(self, api: ApiClient, nursery: trio.Nursery, extras: Extras | None = None) -> None:
+        """With `extras` it starts a temporary relay that has them, whichever relay the cluster has."""
         super().__init__(api, nursery)
         self._tunnels = PortForward(api, nursery)
-        self._pods = RelayPods(api, api.credentials.spec.relay, self._on_pods)
+        self._pods: RelayPods
+        if extras or api.credentials.spec.temporary_relay:
+            self._pods = TemporaryPods(api, self._tunnels, self._on_pods, extras or Extras())
+        else:
+            self._pods = InstalledPods(api, api.credentials.spec.relay, self._on_pods)
         self._clients: dict[Endpoint, Client] = {}
         self._failed_at: dict[Endpoint, float] = {}
         self._gone: deque[str] = deque(maxlen=MAX_GONE)  # the UIDs of pods that a watch may still list
@@ -88,12 +95,20 @@ class Relay(StreamTransport):
         needed = {"pods": ("list", "watch"), "pods/portforward": ("create",)} if relay else {}
         return [Right("", resource, verbs, None, relay) for resource, verbs in needed.items()]
 
+    async def start(self) -> None:
+        """Return once there is a link, or raise the first failure to get one."""
+        self._pods.is_awaited = True
+        try:
+            await self._carrier()
+        finally:
+            self._pods.is_awaited = False
+
     async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> RelayStream:
         assert isinstance(endpoint.port, int)
         if not endpoint.address:
             raise NotFound(f"{endpoint} has no address for the relay to connect to")
-        seconds = min(timeouts.connect or CONNECT_SECONDS, CONNECT_SECONDS)
-        name = f"{endpoint} at {endpoint.address}" if endpoint.kind != "host" else str(endpoint)
+        is_hurried = bool(timeouts.answer) and endpoint.kind == "pod"
+        seconds = min(timeouts.connect or math.inf, timeouts.answer if is_hurried else CONNECT_SECONDS)
         started = trio.current_time()
         carrier = await self._carrier()
         # The choice of pod is as old as that wait for a link.
@@ -102,12 +117,26 @@ class Relay(StreamTransport):
             raise _may_have_gone(endpoint)
         if is_stale:
             carrier = await self._carrier()
-        stream = carrier.open(Destination(endpoint.address, endpoint.port, seconds), name)
+        stream = carrier.open(Destination(endpoint.address, endpoint.port, seconds), _describe(endpoint))
+        if is_hurried:
+            stream.timeout_error = Unanswered
         stream.connect_deadline, stream.endpoint = started + (timeouts.connect or math.inf), endpoint
         return stream
 
     async def check(self, endpoint: Endpoint) -> None:
-        await self._carrier()
+        carrier = await self._carrier()
+        # A pod that a temporary relay may not connect to is left to port-forward.
+        has_rules = not (self._pods.is_temporary and endpoint.kind == "pod")
+        if has_rules and endpoint.address and CHECKS in carrier.session.features:
+            assert isinstance(endpoint.port, int)
+            question = Destination(endpoint.address, endpoint.port, timeout=0)
+            with closing(carrier.open(question, _describe(endpoint))) as stream:
+                try:
+                    await stream.deliver()
+                except NotAllowed:
+                    raise
+                except ForwardError:
+                    pass  # the rules allow it, or its name cannot be looked up for now
 
     def keep_warm(self, owner: object, endpoints: Sequence[Endpoint]) -> None:
         if endpoints:
@@ -169,7 +198,9 @@ class Relay(StreamTransport):
     def _warm_up(self) -> None:
         rest = 1 if self._problem is None or self._problem.is_transient else REST_SECONDS
         is_rested = all(trio.current_time() > at + rest for at in self._failed_at.values())
-        if self._warm and is_rested and not self._current():
+        # A temporary relay exits when it has no session.
+        is_wanted = self._warm or (self._pods.is_temporary and self._is_watching)
+        if is_wanted and is_rested and not self._current():
             self._begin_session()
 
     def _begin_session(self) -> None:
@@ -182,12 +213,17 @@ class Relay(StreamTransport):
             pod = min(pods, key=lambda pod: (self._failed_at.get(pod, float("-inf")), random.random()))
             name = f"the relay {pod.namespace}/{pod.name}"
             open_link = partial(self._open_link, pod)
-            self._clients[pod] = Client(name, open_link, _budget, self._on_link, self._recheck)
+            self._clients[pod] = Client(
+                name, open_link, _budget, self._on_link, self._recheck, self._pods.secret
+            )
             self.nursery.start_soon(self._run, pod)
 
     async def _run(self, pod: Endpoint) -> None:
         await self._clients[pod].run()
-        self._past_resumptions += self._clients.pop(pod).resumptions
+        client = self._clients.pop(pod)
+        self._past_resumptions += client.resumptions
+        if client.has_begun:
+            self._pods.on_session_end(pod)
         self._failed_at[pod] = trio.current_time()
         self._tunnels.forget(pod)
         self._announce()
@@ -221,7 +257,7 @@ class Relay(StreamTransport):
         return False
 
     def _on_link(self, error: ForwardError | None) -> None:
-        self._problem = error and with_cure(error)
+        self._problem = with_cure(error) if error and not self._pods.is_temporary else error
         self._announce()
 
     def _on_pods(self) -> None:
@@ -235,6 +271,10 @@ class Relay(StreamTransport):
     def _announce(self) -> None:
         self._changed.set()
         self._changed = trio.Event()
+
+
+def _describe(endpoint: Endpoint) -> str:
+    return str(endpoint) if endpoint.kind == "host" else f"{endpoint} at {endpoint.address}"
 
 
 def _may_have_gone(endpoint: Endpoint) -> PodGone:

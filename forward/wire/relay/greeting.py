@@ -15,12 +15,15 @@ _MAX_LENGTH = 4096
 
 # The frames AWAIT and RECEIPT, which tell a sender how much its destination has acknowledged.
 RECEIPTS = "receipts"
-FEATURES = [RECEIPTS]
+# An OPEN with a timeout of 0 is checked against the rules, and never dialled.
+CHECKS = "checks"
+FEATURES = [RECEIPTS, CHECKS]
 # As many numbers of connections as fit into a greeting.
 MAX_GIVEN_UP = 256
 
 # Why a relay turns a link down.
 UNKNOWN_SESSION, DRAINING, FULL, OTHER_VERSION = "unknown-session", "draining", "full", "other-version"
+NOT_OWNER = "not-owner"
 
 
 class VersionError(ProtocolError):
@@ -34,6 +37,8 @@ class VersionError(ProtocolError):
 class Greeting:
     token: str = field(default="", repr=False)
     """Names the session. A client sends none to get a new one."""
+    secret: str = field(default="", repr=False)
+    """From the owner of a temporary relay, which serves nobody else."""
     received: int = 0
     """How many of the session's bytes have arrived."""
     features: list[str] = field(default_factory=list)

@@ -15,7 +15,10 @@ from forward.cli.main import group
 from tests.support.apiserver import Apiserver
 
 DOCS = Path(__file__).parents[3] / "docs"
-SHOWN = "-n --namespace --context --kubeconfig -s --server --token --relay --cluster-domain --as -v --verbose"
+SHOWN = (
+    "-n --namespace --context --kubeconfig -s --server --token --cluster-domain --as -v --verbose"
+    " --relay --temporary-relay --relay-image --relay-pod"
+)
 KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password --tls-server-name
     --certificate-authority --client-certificate --client-key --insecure-skip-tls-verify --request-timeout
     --cache-dir --disable-compression --match-server-version --warnings-as-errors --as-user-extra --kuberc

@@ -338,10 +338,11 @@ def test_a_config_that_needs_a_relay_must_name_one_and_the_flag_wins():
         return parse_config(json.dumps(written | changes), "forward.yaml", Path())
 
     assert (load().with_relay(None).relay, load().with_relay("flag").relay) == ("relay", "flag")
-    with pytest.raises(ConfigError, match="the forward managed needs a relay, and none is named; install"):
+    with pytest.raises(ConfigError, match="the forward managed needs a relay, and none is named; add --temp"):
         load(relay=None).with_relay(None)
     with pytest.raises(ConfigError, match="none is named for the cluster prod"):
         load(clusters={"prod": {}}).with_relay("flag")
+    assert load(clusters={"prod": {}}).with_relay(None, temporary=True).relay is None
     with pytest.raises(ConfigError, match="not a valid namespace"):
         ClusterSpec(relay="../secrets")
 

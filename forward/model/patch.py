@@ -1,0 +1,68 @@
+"""A strategic merge patch for a pod, applied here because the apiserver patches no Job's template."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from forward.model.arguments import as_dict
+from forward.model.errors import ConfigError, printable
+
+# The lists that Kubernetes merges item by item, and the key that identifies an item. It replaces any other.
+_MERGE_KEYS = {
+    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+    "hostAliases": "ip",
+}
+_DIRECTIVE = "$patch"
+
+
+def check_pod_patch(patch: object) -> dict[str, Any]:
+    """Return a copy that holds only JSON's types. The apiserver checks the fields under these keys."""
+    try:
+        copy = json.loads(json.dumps(patch, default=_as_json))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the patch for the relay's pod is not JSON: {error}") from None
+    if not isinstance(copy, dict):
+        raise ConfigError("the patch for the relay's pod must be a mapping, like spec: {tolerations: [...]}")
+    if unknown := sorted(copy.keys() - {"apiVersion", "kind", "metadata", "spec"}):
+        raise ConfigError(
+            f"the patch for the relay's pod has the key {printable(repr(unknown[0]))}, and a pod has not",
+            cure="put it under spec or metadata",
+        )
+    return copy
+
+
+def merge_patch(original: Any, patch: Any, key: str = "") -> Any:
+    """Neither argument is changed. `key` is the one under which both stand."""
+    if isinstance(patch, Mapping):
+        is_merged = isinstance(original, Mapping) and patch.get(_DIRECTIVE) != "replace"
+        merged = dict(original) if is_merged else {}
+        for name, value in patch.items():
+            if value is None or _is_deletion(value):
+                merged.pop(name, None)
+            elif name != _DIRECTIVE:
+                merged[name] = merge_patch(merged.get(name), value, name)
+        return merged
+    identity = _MERGE_KEYS.get(key)
+    if not (identity and isinstance(patch, list) and all(isinstance(item, Mapping) for item in patch)):
+        return patch
+    items = {str(item.get(identity)): item for item in original or ()}
+    for item in patch:
+        if identity not in item:
+            raise ConfigError(f"in the patch for the relay's pod, each of the {key} needs its {identity}")
+        if _is_deletion(item):
+            items.pop(str(item[identity]), None)
+        else:
+            items[str(item[identity])] = merge_patch(items.get(str(item[identity])), item)
+    return list(items.values())
+
+
+def _is_deletion(value: object) -> bool:
+    return isinstance(value, Mapping) and value.get(_DIRECTIVE) == "delete"
+
+
+def _as_json(value: object) -> dict[Any, Any]:
+    if not isinstance(fields := as_dict(value), Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(fields)

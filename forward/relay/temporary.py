@@ -1,0 +1,46 @@
+"""The relay of one client, as a temporary relay's pod runs it once its loader has received the code."""
+
+import logging
+import socket
+from contextlib import suppress
+
+import trio
+
+from forward.concurrency.tuning import run_server
+from forward.relay.destination import is_own
+from forward.relay.policy import Policy, Rule
+from forward.relay.serve import serve
+from forward.relay.server import Limits, Server, connection_log
+from forward.system import heap
+
+# Its owner could have created any pod, so it needs no rules. What no rule can allow stays refused.
+_EVERYWHERE = ("0.0.0.0/0", "::/0")
+
+
+def main(
+    owner: socket.socket, *, port: int, secret_digest: str, resume_seconds: float, drain_seconds: float
+) -> None:
+    """`owner` is the connection that brought the code. It is answered once the relay listens."""
+
+    async def accompany(server: Server) -> None:
+        with suppress(OSError), owner:
+            owner.send(b"\n")
+        await _wait_until_abandoned(server, resume_seconds)
+        server.drain()
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    connection_log.setLevel(logging.WARNING)
+    heap.expect_large_blocks()
+    policy = Policy(map(Rule.parse, _EVERYWHERE), is_own)
+    # One session may have half of the connections, and here there is only one.
+    limits = Limits(
+        connections=2 * Limits.connections, resume_seconds=resume_seconds, secret_digest=secret_digest
+    )
+    run_server(serve, policy, limits, port, None, drain_seconds, accompany)
+
+
+async def _wait_until_abandoned(server: Server, seconds: float) -> None:
+    """Until the owner's session has ended, by its goodbye or for lack of a link, or has failed to begin."""
+    deadline = trio.current_time() + seconds
+    while server.sessions or not (server.totals.sessions or trio.current_time() > deadline):  # noqa: ASYNC110
+        await trio.sleep(1)
