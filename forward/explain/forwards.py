@@ -1,16 +1,19 @@
 """The explanation of each target of a config's forwards, by its own cluster and protocol."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import trio
 
 from forward.concurrency.threads import in_thread
 from forward.credentials.tenant import kubeconfig_text, read_kubeconfig
 from forward.dial.dialers import open_dialers
-from forward.explain.investigate import explain
+from forward.explain.investigate import explain, log_in
 from forward.explain.report import Report
+from forward.forwarders.registry import needs_of
 from forward.model.errors import ConfigError, ForwardError
 from forward.model.plan import plan
+from forward.model.secrets import ANY_CLUSTER
 from forward.model.spec import ClusterSpec, Config, ForwardSpec
 from forward.model.target import Target
 from forward.model.words import suggestion
@@ -43,10 +46,18 @@ async def explain_forwards(
     async def examine(finding: Finding, target: Target, protocol: str) -> None:
         try:
             async with limiter:
-                cluster = await _cluster_of(target, config, default)
+                cluster = await _cluster_of(target.cluster, config, default)
                 report = finding.report = await explain(cluster, target, protocol, timeout)
             finding.works, finding.why = bool(report.choice), report.why
         except ForwardError as error:  # one cluster's kubeconfig must not hide the others
+            finding.works, finding.why = False, str(error)
+
+    async def try_login(finding: Finding) -> None:
+        try:
+            async with limiter:
+                found = await log_in(await _cluster_of(finding.cluster, config, default), timeout)
+            finding.works, finding.why = not found.error, found.error or f"logged in to {found.url}"
+        except ForwardError as error:
             finding.works, finding.why = False, str(error)
 
     forwards = _chosen(config, name)
@@ -54,6 +65,9 @@ async def explain_forwards(
         for forward in forwards:
             if not forward.targets:
                 findings.append(Finding(forward.name, why="it picks its targets as clients come"))
+                for cluster in await in_thread(partial(_named_clusters, forward, config)):
+                    findings.append(finding := Finding(forward.name, cluster))
+                    nursery.start_soon(try_login, finding)
             for target in forward.targets:
                 findings.append(finding := Finding(forward.name, target.cluster))
                 if target.kind == "url":
@@ -64,13 +78,22 @@ async def explain_forwards(
     return findings
 
 
-async def _cluster_of(target: Target, config: Config, default: ClusterSpec) -> ClusterSpec:
-    if target.cluster is None:
+def _named_clusters(forward: ForwardSpec, config: Config) -> list[str]:
+    """Those that its clients may pick, without the tenants that only a Secret knows of. Blocks."""
+    needs = needs_of(forward)
+    names = {*filter(None, needs.clusters), *needs.optional_clusters}
+    if ANY_CLUSTER in names:
+        names.update(config.clusters)
+    return sorted(names - {ANY_CLUSTER})
+
+
+async def _cluster_of(name: str | None, config: Config, default: ClusterSpec) -> ClusterSpec:
+    if name is None:
         return default
-    if target.cluster in config.clusters:
-        return config.clusters[target.cluster].beside(default)
+    if name in config.clusters:
+        return config.clusters[name].beside(default)
     assert config.cluster_secrets
-    secret = config.cluster_secrets.of(target.cluster)
+    secret = config.cluster_secrets.of(name)
     async with open_dialers(default) as home:
         text = kubeconfig_text(secret, await home.secrets.read(secret.namespace, secret.name, secret.key))
     tenant, _ = await in_thread(lambda: read_kubeconfig(secret, text))

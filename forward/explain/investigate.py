@@ -45,6 +45,13 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
     return report
 
 
+async def log_in(cluster: ClusterSpec, timeout: float) -> Apiserver:
+    """The first step alone, for a cluster in which no target is known."""
+    async with open_dialers(cluster) as dialers:
+        await _greet(dialers.api, found := Apiserver(), timeout)
+    return found
+
+
 async def _greet(api: ApiClient, found: Apiserver, timeout: float) -> None:
     try:
         access = await api.credentials.current()
