@@ -1,4 +1,4 @@
-"""Spares a server that is down the retries of everyone who waits for it."""
+"""A circuit breaker, so that a server which is down is not retried by every waiting client."""
 
 import trio
 
@@ -8,7 +8,7 @@ PROBE_SECONDS = 0.5
 
 
 class CircuitBreaker:
-    """While it is open, its user lets one probe go ahead at a time, and fails the others with `cause`."""
+    """While the breaker is open, its user should allow one attempt at a time and fail the rest with `cause`."""
 
     def __init__(self) -> None:
         self.is_open = False

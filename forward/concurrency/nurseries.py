@@ -1,4 +1,4 @@
-"""A home for tasks that serve a block of code, and have no end of their own."""
+"""A nursery for background tasks, which run until the block that started them ends."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +10,7 @@ from forward.model.errors import ungrouped
 
 @asynccontextmanager
 async def open_background() -> AsyncIterator[trio.Nursery]:
-    """A nursery whose tasks are cancelled when its block ends. An error comes out as itself."""
+    """A nursery whose tasks are cancelled when its block ends. Errors are not wrapped in a group."""
     with ungrouped():
         async with trio.open_nursery() as nursery:
             yield nursery

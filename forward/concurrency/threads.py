@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], object], name: str) -> None:
-    """`deliver` gets what `job` returned or raised. It runs in the trio thread, once the other is gone."""
+    """Run `job` in a new thread.
+
+    When that thread has ended, `deliver` is called in the trio thread with the job's result or exception.
+    """
     token = trio.lowlevel.current_trio_token()
 
     def run() -> None:
@@ -29,7 +32,7 @@ def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], ob
 
     def finish(result: T | BaseException) -> None:
         if thread.ident:
-            thread.join()  # it has nothing left to do
+            thread.join()  # this is instant, since scheduling `finish` was the thread's last step
         deliver(result)
 
     thread = threading.Thread(target=run, name=name, daemon=True)

@@ -24,6 +24,6 @@ def run_server(main: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
 
     # A connection takes two descriptors, and the usual soft limit is 1,024 or less.
     raise_descriptor_limit()
-    gc.freeze()  # the modules are here to stay, so no collection need walk them
-    gc.set_threshold(10_000)  # by default, a few dozen connections in flight set off one after another
+    gc.freeze()  # imported modules are never freed, so the collector can skip them
+    gc.set_threshold(10_000)  # with the default, a few dozen busy connections trigger collections constantly
     return trio.run(run)

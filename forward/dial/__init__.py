@@ -1,6 +1,6 @@
-"""From a target to a stream or a response. Nothing else picks, waits or retries.
+"""Turns a target into a stream or a response. All choosing, waiting and retrying happens here.
 
-`Dialers` holds all that one cluster needs, and has a `Dialer` for each target in use. That picks the
-transport, by the plan. An `Upstream` is the target as one transport sees it: there a `Balancer` picks the
-endpoint, and `Attempts` decides when to wait, to try another or to give up.
+`Dialers` holds everything that one cluster needs, and has a `Dialer` for each target in use. The `Dialer`
+picks a transport. For each transport it has an `Upstream`, in which a `Balancer` picks the endpoint and
+`Attempts` decides whether to wait, try another endpoint or give up.
 """

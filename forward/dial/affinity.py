@@ -1,4 +1,4 @@
-"""Which pod a client keeps to."""
+"""Session affinity: remembers which pod each client was sent to."""
 
 import socket
 from collections import OrderedDict
@@ -13,11 +13,14 @@ from forward.system.sockets import is_unix
 MAX_CLIENTS = 10_000
 
 client_socket: ContextVar[socket.socket | None] = ContextVar("client_socket", default=None)
-"""Whom the running task serves. The engine sets it for each connection, so it holds for any forwarder."""
+"""The socket of the client that this task serves. The engine sets it, so it works for any forwarder."""
 
 
 def client_address() -> str | None:
-    """None is one client: the library's own caller, or whoever comes by a Unix socket."""
+    """The client's IP address.
+
+    This is None for the library's own calls and for Unix sockets, which together count as one client.
+    """
     sock = client_socket.get()
     if sock is None or is_unix(sock):
         return None
@@ -29,7 +32,10 @@ def client_address() -> str | None:
 
 
 class Pins:
-    """From a key to a pod's name. A cluster's dialers share them, so a pin outlives an idle dialer."""
+    """Maps a client or a target to the pod that it is pinned to.
+
+    A cluster's dialers share one table, so a pin survives when an idle dialer is closed.
+    """
 
     def __init__(self) -> None:
         self._pins: OrderedDict[Hashable, tuple[str, float]] = OrderedDict()

@@ -25,18 +25,18 @@ from forward.model.spec import Timeouts
 from forward.net.stream import Stream
 from forward.transports.interface import StreamTransport
 
-# When every endpoint refuses, each is tried once more, after long enough for news of a rollout to arrive.
+# If every endpoint refuses, we pause and try each once more. The pause lets the watch report a rollout.
 REFUSAL_ROUNDS = 2
 REFUSAL_PAUSE = 0.1
 MAX_REFUSALS = 8
 
 
 class Attempts:
-    """One connection's or request's search for an endpoint that will have it."""
+    """The attempts of one connection or request to reach any of the target's endpoints."""
 
     def __init__(self, balancer: Balancer, timeouts: Timeouts) -> None:
         self.endpoint: Endpoint | None = None
-        """The one being tried. It counts as loaded until `release` or `failed`."""
+        """The endpoint being tried. It counts in that endpoint's load until `release` or `failed`."""
         self.timeouts, self._balancer = timeouts, balancer
         self.restart_clock()
         self._errors: dict[Endpoint, ForwardError] = {}  # of this round
@@ -46,7 +46,7 @@ class Attempts:
         self._resume_at: float | None = None  # after a `Retry-After`
 
     async def choose(self) -> Endpoint:
-        """Not a checkpoint while an untried endpoint is ready."""
+        """Pick the next endpoint, and wait for one if necessary. This does not yield if one is ready."""
         if self._resume_at is not None:
             await trio.sleep_until(self._resume_at)
             self._resume_at = None
@@ -73,7 +73,10 @@ class Attempts:
 
     @contextmanager
     def in_time(self) -> Iterator[None]:
-        """Around a step that comes before anything is sent. It has what is left of the connect timeout."""
+        """Limit a step to the rest of the connect timeout.
+
+        Use it only before anything is sent, since it marks the step's errors as safe to retry.
+        """
         try:
             with trio.move_on_at(self._deadline) as scope:
                 yield
@@ -157,6 +160,6 @@ def _unsent(cause: ForwardError, suffix: str = "") -> ForwardError:
 
 
 def _is_final(endpoint: Endpoint, error: ForwardError) -> bool:
-    """Whether the pod refused, and is here to stay. One that is going may yet be replaced."""
+    """Whether the pod refused and is not being replaced, so that waiting is unlikely to help."""
     is_going = isinstance(error, PodGone) or endpoint.readiness is Readiness.TERMINATING
     return isinstance(error, Refused) and not is_going

@@ -49,13 +49,13 @@ class Backend:
         self._public_trust: BackendCredentials | None = None  # for a Service's endpoints that are not pods
 
     def address(self, request: Request) -> Request:
-        """Put the request under the base path, and add a missing `Host`. A URL always gets its own."""
+        """Prefix the target's base path, and add `Host` if it is missing. For a URL, `Host` is replaced."""
         if self._target.kind == "url" or header(request.headers, b"host") is None:
             headers = [(b"Host", self.host), *without(request.headers, b"host")]
             request = request.readdressed(request.target, headers)
         if not (base := self._target.path.encode()):
             return request
-        # A request for `/` is one for the base itself, as a webhook's path must be.
+        # A request for `/` goes to exactly the base path, with no slash added, as webhooks require.
         if request.target.partition(b"?")[0] == b"/":
             return request.readdressed(base + request.target[1:], request.headers)
         return request.readdressed(base.rstrip(b"/") + request.target, request.headers)
@@ -87,7 +87,7 @@ class Backend:
                 return DirectConnection(await open_proxy(proxy), proxy)
             return DirectConnection(await self._open(transport, endpoint, timeouts))
         except (Unavailable, Cut) as error:
-            # No tunnel lies on the way, so this is the server's own answer, and not worth waiting out.
+            # A URL is reached with no tunnel, so the failure is the server's own and waiting would not help.
             raise Refused(f"cannot reach {self._target}: {error.fact}", cure=error.cure) from error
 
     def tick(self) -> None:

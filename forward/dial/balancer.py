@@ -10,10 +10,12 @@ from forward.kube.endpoint import Endpoint, Readiness
 from forward.model.errors import ForwardError, PodGone, Refused
 from forward.resolve.resolver import Resolver
 
-# An endpoint that has just failed has no connections, and would otherwise be everyone's first choice.
+# An endpoint is avoided for this long after a failure. Having no connections, it would otherwise be picked
+# first.
 AVOID_SECONDS = 2
 
-# As loads: a worse readiness outweighs a recent failure, which outweighs any number of connections.
+# Penalties added to an endpoint's load. Being less ready outweighs a recent failure, which outweighs any
+# number of connections.
 _AVOIDED, _LESS_READY = 10**9, 10**12
 
 Failures = Mapping[Endpoint, ForwardError]
@@ -36,13 +38,13 @@ class Balancer:
         self._turn = 0
 
     def note_endpoints(self) -> None:
-        """To be called whenever the resolver's have changed."""
+        """Call this whenever the resolver's endpoints have changed."""
         has_affinity = any(endpoint.affinity for endpoint in self.resolver.endpoints)
         self._pins_client = has_affinity and self._balance in ("auto", "sticky")
         self._pins_target = not self._pins_client and self._balance in ("one", "sticky")
 
     def take(self, failures: Failures) -> Endpoint | None:
-        """None if all that it may use have failed the caller. Whoever gets an endpoint must `release` it."""
+        """Pick an endpoint that is not in `failures`, or return None. The caller must `release` it."""
         is_pinned = self._pins_target or self._pins_client
         if endpoint := self._pinned(failures) if is_pinned else self._least_loaded(failures):
             self.loads[endpoint] = self.loads.get(endpoint, 0) + 1
@@ -56,12 +58,12 @@ class Balancer:
         self._avoided[endpoint] = trio.current_time() + AVOID_SECONDS
 
     def move_to(self, endpoint: Endpoint) -> None:
-        """This endpoint has accepted a connection that another had refused."""
+        """Pin the target to this endpoint, which has accepted a connection that another refused."""
         if self._pins_target:
             self._pins.set(self._pin_key(), _pod_of(endpoint), math.inf)
 
     def expected(self) -> tuple[Endpoint, ...]:
-        """The endpoints that are worth keeping warm."""
+        """The endpoints that are likely to be picked, and so are worth a spare tunnel."""
         if not self._pins_target:
             return self.resolver.endpoints
         return (kept,) if (kept := self._kept(self._pin_key())) else self.resolver.endpoints[:1]
@@ -96,7 +98,8 @@ class Balancer:
                 self._pins.set(key, _pod_of(endpoint), endpoint.affinity)
             return endpoint
         endpoint = endpoint or next((each for each in self.resolver.endpoints if each not in failures), None)
-        # A port that is closed on every pod must not move the other ports, so `sticky` waits for `move_to`.
+        # All ports of a target share its pin, and one port may be closed on every pod. So `sticky` moves the
+        # pin only in `move_to`, once another pod has accepted.
         if endpoint and not (has_failed and self._balance == "sticky"):
             self._pins.set(key, _pod_of(endpoint), math.inf)
         return endpoint
@@ -106,7 +109,7 @@ class Balancer:
         return next((each for each in self.resolver.endpoints if _pod_of(each) == name), None)
 
     def _pin_key(self) -> Hashable:
-        """A target's pin holds for all its ports, as in kubectl. A client's is for one, as in kube-proxy."""
+        """A target's pin covers all its ports, as in kubectl. A client's pin covers one, as in kube-proxy."""
         target = self.resolver.target
         pods = (
             target.kind,

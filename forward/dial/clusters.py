@@ -38,9 +38,9 @@ class OpenCluster:
     references: int = 1
     unused: trio.Event = field(default_factory=trio.Event)
     is_visited: bool = False
-    """Whether one of the references is that of the clients who have named it."""
+    """Whether one of the references is held for the gateway clients who have asked for this cluster."""
     on_reopened: dict[object, Callable[[], None]] = field(default_factory=dict)
-    """By holder: what to call when a tenant's `dialers` have been closed, and it has new ones."""
+    """A callback for each holder, called after a tenant's `dialers` have been replaced."""
 
     def release(self) -> None:
         self.references -= 1
@@ -57,7 +57,7 @@ class Clusters:
         self.specs = specs
         """A reload replaces this. A cluster that is open keeps the spec that it was opened with."""
         self._nursery = nursery
-        # One name has several while the forwards of an earlier config drain.
+        # A name maps to several clusters while the forwards of an earlier config drain.
         self._open: dict[str | None, list[OpenCluster]] = {}
         self._opening = trio.Lock()
         self._directory = Directory(nursery)
@@ -78,7 +78,10 @@ class Clusters:
         return cluster
 
     async def visit(self, name: str, timeout: float) -> Dialers:
-        """A tenant that a client has named. It stays open while it is in use. A `timeout` of 0 is none."""
+        """Open a cluster from `clusterSecrets` that a client has asked for.
+
+        The cluster stays open while it is in use. A `timeout` of 0 means no limit.
+        """
         specs = self.specs
         spec = specs[ANY_CLUSTER]
         if not ((cluster := self._find(name, spec)) and cluster.is_visited):
@@ -151,7 +154,7 @@ class Clusters:
         *,
         task_status: trio.TaskStatus[None],
     ) -> None:
-        """When its Secret goes or names another server, its connections close and it starts afresh."""
+        """Keep a tenant's cluster open, and reopen it when its Secret goes or names another server."""
         announce: Callable[[], None] = task_status.started
         not_before = float("-inf")
         while cluster.references:

@@ -57,7 +57,7 @@ class FollowedCredentials(Generic[T]):
 
     @property
     def problem(self) -> ForwardError | None:
-        """Why there are none: they have never loaded, or their source has been gone for too long."""
+        """Why there are no credentials: they failed to load, or their source has been gone for too long."""
         if self._result is None or isinstance(self._result, ForwardError):
             return self._result
         loss = self._result.loss
@@ -69,11 +69,11 @@ class FollowedCredentials(Generic[T]):
 
     @property
     def latest(self) -> T | None:
-        """Those in use now, if there are any."""
+        """The credentials in use now, if there are any."""
         return None if isinstance(self._result, ForwardError) or self.problem else self._result
 
     async def current(self, timeout: float) -> T:
-        """Not a checkpoint while the answer is at hand."""
+        """Return the credentials, and wait for a load if necessary. This does not yield if none is due."""
         self.prepare()
         if self._result is None or isinstance(self._result, ForwardError):
             with trio.move_on_after(timeout or math.inf):
@@ -82,7 +82,7 @@ class FollowedCredentials(Generic[T]):
                     self.prepare()
                 await self._loading.wait()
         elif self._loading.is_running:
-            # A file system that hangs must not stop what the last credentials can still do.
+            # The wait is short, so that a hung file system leaves the previous credentials in use.
             with trio.move_on_at(self._overdue_at):
                 await self._loading.wait()
         if problem := self.problem:
@@ -104,7 +104,7 @@ class FollowedCredentials(Generic[T]):
             self._secrets.nursery.start_soon(self._outlast_thread)
 
     def tick(self) -> None:
-        """Looks at the sources even without requests, since the grace runs from when a loss is seen."""
+        """Check the sources even without requests, since the grace period starts when a loss is noticed."""
         if self._result is not None or self._secret:
             self.prepare()
 

@@ -1,4 +1,4 @@
-"""A stream that moves to another endpoint when it learns, late, that the first refused it."""
+"""A stream that moves to another endpoint if the first turns out to have refused the connection."""
 
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -27,12 +27,15 @@ class Detour(NamedTuple):
     """Another transport, for a stream that every endpoint has refused."""
 
     open: Callable[[ForwardError], Awaitable[Stream]]
-    """Given why. Returns a stream that sees to any refusal itself."""
+    """Takes the last failure, and returns a stream that handles its own refusals."""
     on_unneeded: Callable[[], None] = lambda: None
 
 
 class FailoverStream(Layer):
-    """Counts as its endpoint's load until it closes, and keeps its first bytes while a refusal may come."""
+    """Keeps a copy of the first bytes for as long as a refusal may come, to resend them elsewhere.
+
+    The stream counts in its endpoint's load until it is closed.
+    """
 
     def __init__(
         self, inner: Stream, transport: StreamTransport, attempts: Attempts, detour: Detour | None = None
@@ -100,7 +103,7 @@ class FailoverStream(Layer):
     async def deliver(self) -> None:
         if self._fatal is None and (self._kept or not self._refusal):
             await self._across_moves(lambda stream: stream.deliver())
-            if self._kept:  # a pod that never answers has at least taken these bytes
+            if self._kept:  # the pod accepted these bytes, even if it never answers
                 self._attempts.accepted()
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
@@ -145,7 +148,7 @@ class FailoverStream(Layer):
         if self._moving is None:
             self._moving = trio.Lock()
             self._attempts.restart_clock()  # the stream may have lain unused for longer than its timeout
-        async with self._moving:  # the sender and the receiver both find out
+        async with self._moving:  # the sending and the receiving task may both see the refusal
             if self._refusal and not self._fatal and not self.closed:
                 with trio.CancelScope() as self._move_scope:
                     await self._reopen(self._refusal)
@@ -161,7 +164,7 @@ class FailoverStream(Layer):
         except ForwardError as error:
             self._fatal = copy_error(error)
             return
-        if self.closed:  # too late for the cancellation to be delivered
+        if self.closed:  # it was closed just as the new stream opened, too late to cancel that
             self.close()
             return
         self._refusal = None
@@ -173,9 +176,9 @@ class FailoverStream(Layer):
             self.inner._write_eof(maybe_closed=self._maybe_closed)
 
     async def _next_stream(self, refusal: ForwardError) -> tuple[Stream, bool]:
-        """Also returns whether it may yet be refused."""
+        """Open the replacement stream. Also return whether that one may still be refused."""
         try:
-            if self._attempts.endpoint:  # not after a move that was cancelled
+            if self._attempts.endpoint:  # a cancelled move has already reported this failure
                 self._attempts.failed(copy_error(refusal))
             return await self._attempts.connect(self._transport), True
         except ForwardError as error:

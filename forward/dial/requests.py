@@ -13,8 +13,8 @@ from forward.kube.endpoint import Endpoint
 from forward.model.errors import ForwardError, TunnelLost, may_retry
 from forward.transports.interface import RequestTransport, StreamTransport
 
-# An app that serves one connection at a time is held by an idle one. So while a new connection has gone
-# unanswered this long, the others to its endpoint may idle no longer than that.
+# An app that serves one connection at a time is blocked by our idle ones. So when a new connection has had no
+# answer for this long, we close the connections to its endpoint that have been idle for as long.
 HELD_UP_SECONDS = 0.5
 
 
@@ -24,12 +24,14 @@ class PooledRequests:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._context = backend, backend.context
         self._pools: dict[Endpoint, ConnectionPool] = {}
-        self._unanswered: dict[Connection, tuple[ConnectionPool, float]] = {}  # new ones, and since when
+        # New connections, with the time of opening.
+        self._unanswered: dict[Connection, tuple[ConnectionPool, float]] = {}
 
     async def send(
         self, transport: StreamTransport, request: Request, nursery: trio.Nursery, attempts: Attempts
     ) -> ClientResponse:
-        if self._context is not self._backend.context:  # a busy connection would keep the old certificate
+        # Pooled connections were opened with the old certificate.
+        if self._context is not self._backend.context:
             self._context = self._backend.context
             self.keep_only(())
         may_reuse, started = True, perf_counter()
@@ -53,7 +55,8 @@ class PooledRequests:
                     attempts.failed(error, replayable=request.replayable)
                     continue
                 attempts.release()
-                # A new connection that the app itself closed would only be closed again.
+                # Retry only after a stale connection or a lost tunnel. If the app closed a new connection, it
+                # would do the same again.
                 was_dead = (reused or isinstance(error, TunnelLost)) and not connection.answering
                 if not (was_dead and may_reuse and may_retry(error, repeatable=request.repeatable)):
                     raise

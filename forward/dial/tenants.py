@@ -16,8 +16,8 @@ from forward.model.errors import Forbidden, ForwardError, NotFound, Unauthorized
 from forward.model.secrets import ClusterSecret
 from forward.model.spec import ClusterSpec
 
-# A lookup that fails keeps its place for MISS_SECONDS, and is the answer for its name until then. So
-# unknown names cost the apiserver 16 lookups a second at most, however many clients ask.
+# A failed lookup holds its slot for MISS_SECONDS, and its error is reused for that name meanwhile. So unknown
+# names cost the apiserver at most 16 lookups a second, however many clients ask.
 MAX_LOOKUPS = 32
 MISS_SECONDS = 2
 # Names that were found before need no lookup, so a flood of unknown ones does not delay them.
@@ -57,7 +57,7 @@ class Directory:
         self._found.pop(secret, None)
 
     async def _look_up(self, secret: ClusterSecret, read: Callable[[], Awaitable[object]]) -> None:
-        """In a task of its own, so that a client which leaves does not free its place."""
+        """This runs in a task of its own, so that a client cannot free the slot early by disconnecting."""
         lookup = self._lookups[secret]
         try:
             await read()
@@ -104,7 +104,7 @@ class TenantCredentials(Credentials):
 
     @property
     def is_outdated(self) -> bool:
-        """Whether what was opened with them must close, since they are revoked or name a new server."""
+        """Whether the cluster must be closed, since its credentials are revoked or name a new server."""
         latest = self._followed.latest
         return self._first is not None and (latest is None or latest.access.server != self._first.server)
 

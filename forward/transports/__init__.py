@@ -1,1 +1,1 @@
-"""Ways to reach one endpoint. Each fits `interface`, and has a row in `forward.plan`."""
+"""The ways to reach one endpoint. Each implements `interface`, and has a row in `model/plan.py`."""

@@ -18,19 +18,20 @@ from forward.transports.html_links import restore_links
 from forward.transports.interface import RequestTransport
 
 _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
-# The apiserver would take these for our own, and obey them with our rights.
+# The apiserver would apply these headers to its own handling of the request, with our rights.
 _STEERING = (b"impersonate-", b"x-remote-", b"authorization")
 _BEARER_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
-# It decodes a path, cleans it and encodes it again. That merges slashes, resolves dots, turns an escaped
-# separator or plus into a real one, and escapes a stray `%` or `#`. Other escapes mean the same either way.
+# The apiserver decodes a path, cleans it and encodes it again. That merges slashes, resolves dots, turns an
+# escaped separator or plus into a real one, and escapes a stray `%` or `#`. Other escapes are harmless.
 _REWRITTEN_PATH = re.compile(
     rb"^\*|//|/(?:\.|%2e){1,2}(?:/|$)|%(?:2f|3b|2b)|%(?![0-9a-f]{2})|#", re.IGNORECASE
 )
 _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
-_NOT_DIALLED = re.compile(r"dial tcp|proxy error from \S+ while dialing ")  # the second is Konnectivity's
+# The second wording is Konnectivity's.
+_NOT_DIALLED = re.compile(r"dial tcp|proxy error from \S+ while dialing ")
 # The apiserver's filters refuse in plain text, when it is overloaded, starting or shutting down.
 _BUSY_TEXT = re.compile(rb"(Too many requests|The apiserver [a-z' ]+), please try again later\.\n")
-# What it says when it cannot read the pod or the Service, or will not pass the request on.
+# The apiserver's messages when it cannot read the pod or the Service, or will not pass the request on.
 _OWN_MESSAGE = re.compile(
     r"etcdserver: |rpc error: |apiserver is shutting down|address not allowed$|dryRun is not supported$"
     r"|.* cannot impersonate resource "
@@ -40,7 +41,7 @@ _OWN_MESSAGE = re.compile(
 class ApiProxy(RequestTransport):
     @staticmethod
     def rights(target: Target, relay: str | None) -> list[Right]:
-        """RBAC goes by a request's method, and takes the whole `scheme:name:port` for the object's name."""
+        """RBAC takes the verb from the HTTP method, and the whole `scheme:name:port` as the name."""
         kind = target.kind if target.kind in ("service", "node") and not picks_pods(target) else "pod"
         name = _address(target.scheme, str(target.name), target.port) if is_fully_named(target) else None
         namespace = EVERYWHERE if kind == "node" else target.namespace
@@ -52,7 +53,7 @@ class ApiProxy(RequestTransport):
     async def send(
         self, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
     ) -> ClientResponse:
-        """The apiserver's own responses are raised, so that nobody takes them for the app's."""
+        """Return the app's response. An error response from the apiserver itself is raised instead."""
         if request.method not in _METHODS:
             raise Unsupported(
                 f"the apiserver's /proxy does not carry {printable(request.method)}; use port-forward"
@@ -144,7 +145,7 @@ async def _refusal(
     length = int(header(response.headers, b"content-length") or MAX_STATUS)
     if code in (429, 500) and is_text and length < MAX_STATUS:
         text = await response.peek(MAX_STATUS)
-        # The second is what it says when its authorizer fails.
+        # "Internal Server Error" with our path in it is the apiserver's text for a failed authorizer.
         if _BUSY_TEXT.fullmatch(text) or (text.startswith(b'Internal Server Error: "') and prefix in text):
             return _turned_away(code, printable(text, 300), wait)
     return None
@@ -158,7 +159,7 @@ def _turned_away(code: int, message: str, wait: float | None) -> ForwardError:
 
 
 def _status_error(api: ApiClient, endpoint: Endpoint, code: int, status: Object) -> ForwardError | None:
-    """An app can send a `Status` too, so this goes by what the message speaks of."""
+    """Recognise the apiserver's own errors by their messages, since an app can send a `Status` too."""
     message, details = str(status.get("message")), status.get("details")
     if match := _UNREACHED.match(message):
         kind = Refused if _NOT_DIALLED.match(match[2]) else Cut

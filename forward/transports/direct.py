@@ -23,6 +23,7 @@ class Direct(StreamTransport):
             else:
                 stream = await connect_tcp(endpoint.address, endpoint.port)
         except Unavailable as error:
-            raise Refused(str(error)) from error  # this endpoint's own trouble, and not worth waiting out
+            # Refused makes the dialer try the next endpoint, where Unavailable would make it wait.
+            raise Refused(str(error)) from error
         reset_on_close(socket_under(stream).socket)
         return stream

@@ -1,4 +1,4 @@
-"""What a transport is to its users. There is one of each for a cluster, made on first use."""
+"""The interface of a transport. A cluster has one instance of each transport, made on first use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -25,17 +25,23 @@ class Transport:
 
     @staticmethod
     def rights(target: Target, relay: str | None) -> list[Right]:
-        """What it takes to reach the target's endpoints, once they are found. `relay` is its namespace."""
+        """The RBAC rights needed to reach the target's endpoints, apart from those to look them up.
+
+        `relay` is the namespace in which the relay runs.
+        """
         return []
 
     async def check(self, endpoint: Endpoint) -> None:
-        """Raise what would stop `endpoint` being reached, as far as that shows without connecting to it."""
+        """Check the way to `endpoint` without connecting to its port, and raise any error found."""
 
     def keep_warm(self, owner: object, endpoints: Sequence[Endpoint]) -> None:
-        """Replace the endpoints to which `owner` expects to connect."""
+        """Say which endpoints `owner` expects to use, so that the way to them can be prepared.
+
+        Each call replaces that owner's earlier list.
+        """
 
     def forget(self, endpoint: Endpoint) -> None:
-        """It is going away. Its open connections go on."""
+        """Drop what is kept for an endpoint that is going away. Its open connections go on."""
 
     def tick(self) -> None:
         """Called once a second."""
@@ -45,17 +51,20 @@ class Transport:
 
 
 class StreamTransport(Transport, ABC):
-    """Carries bytes. HTTP is spoken over its streams."""
+    """A transport that opens byte streams. HTTP requests are sent over those streams."""
 
     refuses_late = False
-    """Whether `open` returns before the endpoint has answered. `Refused` then comes from the stream: at the
-    latest from the `drain` that follows `REPLAY_LIMIT` bytes, or from `deliver`."""
+    """Whether `open` returns before the endpoint has accepted the connection.
+
+    If so, a refusal is raised later by the stream. It comes at the latest from the `drain` that follows
+    `REPLAY_LIMIT` bytes, or from `deliver`.
+    """
     http_pool: type[ConnectionPool] = ConnectionPool
     """Decides which idle connection is safe for a request."""
 
     @abstractmethod
     async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
-        """The caller bounds the wait."""
+        """Open a stream to the endpoint. The caller applies the connect timeout."""
 
 
 class RequestTransport(Transport, ABC):
@@ -65,13 +74,17 @@ class RequestTransport(Transport, ABC):
     async def send(
         self, endpoint: Endpoint, scheme: str, request: Request, nursery: trio.Nursery
     ) -> ClientResponse:
-        """Return the app's response. Raises `Refused`, `NoEndpoint` or `Unavailable` if it got nothing."""
+        """Return the app's response.
+
+        `Refused`, `NoEndpoint` and `Unavailable` mean that the request did not reach the app.
+        """
 
     @abstractmethod
     def objections(self, request: Request) -> Iterator[str]:
-        """How going this way would change the request's meaning. `auto` then fails the request instead.
+        """Describe each way in which this transport would change the request's meaning.
 
-        The texts are a fixed few, and quote nothing of the request.
+        If there is any, `auto` fails the request rather than send it this way. The descriptions come from a
+        fixed set and quote nothing of the request, so they are safe to log.
         """
 
 

@@ -15,19 +15,22 @@ from forward.transports.portforward.state import Client, Event, Pod
 from forward.transports.portforward.tunnel import INBOX_LIMIT, UNREAD_LIMIT, Tunnel
 from forward.wire import spdy
 
-# In `deliver`: how long the upload may stand still, and how much the pod may say meanwhile.
+# While `deliver` waits for an upload: how long it may make no progress, and how many bytes from the pod we
+# discard before we give up.
 DELIVERY_SECONDS = 60
 MAX_DISCARDED = 64 * 1024 * 1024
-# In ticks of a second: how long the runtime's verdict may follow the data's end.
+# How many seconds we wait, after the data has ended, for the runtime to say whether it ended cleanly.
 VERDICT_TICKS = 5
-# Every runtime that we know takes half a second or more to pass a pod's close on.
+# Every runtime that we know takes half a second or more to report a pod's close. An end that comes sooner
+# than this many seconds after the open is therefore a failure to connect.
 QUICKEST_CLOSE = 0.4
-# cri-dockerd takes data while it starts a socat, and Teleport while it asks the kubelet. So their refusal
-# comes after the receipt, by up to this much.
+# cri-dockerd accepts data while it starts socat, and Teleport while it asks the kubelet. With them, a refusal
+# can arrive up to this many seconds after the receipt.
 REFUSAL_LAG = 0.1
 
-# A download comes in frames of 32 KiB, and waking for each costs more than its bytes do. So once the pod has
-# sent this much unprompted, a read of middling size is followed by a pause in which more can gather.
+# A download comes in frames of 32 KiB, and waking up for each one costs more than copying it. Once the pod
+# has sent GATHER_AFTER bytes with no write from us, each medium-sized read is followed by a short pause, so
+# that the next read gets several frames.
 GATHER_AFTER = 1024 * 1024
 GATHER_SIZES = range(16 * 1024, LARGEST_READ // 2)
 GATHER_SECONDS = 0.001
@@ -66,7 +69,8 @@ class Channel(Stream):
         if self._ending.outcome is None:
             return None
         if error := self._error():
-            raise copy_error(error)  # raising a local would make a cycle through this frame
+            # Raising the local variable would make a reference cycle through this frame.
+            raise copy_error(error)
         return b""
 
     async def _readable(self) -> None:
@@ -83,7 +87,7 @@ class Channel(Stream):
     def write(self, data: Data) -> None:
         self._check_open()
         if not (self._ending.pod_listens and data):
-            return  # a frame that nobody reads would block a worker; `drain` says what happened
+            return  # a frame sent after the pod's end would block a runtime worker; `drain` raises the error
         last: Data = b""
         if self._upload.size + len(data) > REPLAY_LIMIT and not (self.pair.received or self._is_confirmed):
             data, last = memoryview(data)[:-1], data[-1:]  # for the reason in `_confirm`
@@ -102,7 +106,8 @@ class Channel(Stream):
         await tunnel.drain()
         if self._upload.size > REPLAY_LIMIT and not (pair.received or self._is_confirmed):
             await self._confirm()
-        # Receipts cannot pass a download that nobody reads, and that must not hold up the upload.
+        # The answers to our PINGs queue behind the pod's data. If nobody reads that data they cannot arrive,
+        # so a full inbox ends this wait and the upload goes on.
         while self._receipts.due >= MAX_RECEIPTS and pair.inbox_size < INBOX_LIMIT and ending.pod_listens:
             await self._wait_and_poll()
         if not ending.pod_listens:
@@ -129,7 +134,8 @@ class Channel(Stream):
             self._lender.note_lingering(self)
 
     def peer_has_left(self) -> bool:
-        return True  # asked after the pod's end, which the runtime passes on only as a full close
+        # This is called only after the pod's end, and the runtime has then closed both directions.
+        return True
 
     def evict(self) -> None:
         """Give up on a client that has probably left, unless the pod has said more since its FIN."""
@@ -140,7 +146,7 @@ class Channel(Stream):
             self.tunnel.wake()
 
     def tick(self) -> None:
-        """Once a second."""
+        """Called once a second, to keep the tunnel alive and to count timeouts."""
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         tunnel.tick()
         self._upload.tick()
@@ -159,7 +165,7 @@ class Channel(Stream):
         self._send()
 
     async def deliver(self) -> None:
-        """Closing a tunnel loses what the runtime has yet to take, so this waits for a receipt."""
+        """Wait until the runtime has taken the whole upload, since closing the tunnel loses the rest."""
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         if self.closed or not self._upload.frames:
             return
@@ -193,7 +199,7 @@ class Channel(Stream):
         self._lender.take_back(self)
 
     def abort(self) -> None:
-        """The runtime cannot reset a pod's connection, so this only spares it the rest of an upload."""
+        """Close, and discard any queued upload. The runtime has no way to reset the pod's socket."""
         if not self.closed and self._upload.has_backlog:
             self.tunnel.close()
         self.close()
@@ -206,11 +212,13 @@ class Channel(Stream):
         self._send(spdy.data_header(pair.data_id, len(data)), data, pings)
 
     async def _confirm(self) -> None:
-        """Wait until the pod is known to have taken the connection, or the runtime has ended it.
+        """Wait until the pod is known to have accepted the connection, or the runtime has ended it.
 
-        containerd 2 frees its worker just before it reports a pod that is gone, so one receipt can overtake
-        that news. A second one cannot. cri-dockerd takes frames before it has connected, until a pipe of
-        64 KiB is full. So `write` puts the last byte in a frame that comes after that much.
+        This takes two receipts. containerd 2 frees its worker just before it reports that a pod is gone, so
+        the first receipt can arrive before that report, but the second cannot.
+
+        cri-dockerd accepts up to 64 KiB into a pipe before it has connected. So `write` sends the last byte
+        as a separate frame, which the runtime can take only once it is connected.
         """
         for _ in range(2):
             self._send(self._upload.ask_receipt() or self._receipts.ask())
@@ -234,7 +242,11 @@ class Channel(Stream):
                 tunnel.fail(f"the pod did not read the upload for {DELIVERY_SECONDS} s")
 
     async def _await_silence(self) -> None:
-        """A pod that talks as it reads would be reset by our close, and lose what it has yet to read."""
+        """Wait until the pod has been quiet for a second.
+
+        A pod that writes while it reads would get a reset from our close, and the reset would destroy the
+        part of the upload that it has not read yet.
+        """
         pair = self.pair
         limit, heard = pair.received + INBOX_LIMIT, 0
         with trio.move_on_after(DELIVERY_SECONDS):
@@ -264,7 +276,7 @@ class Channel(Stream):
             raise trio.ClosedResourceError("the stream is closed")
 
     def _send(self, *frames: Data) -> None:
-        """Every frame leaves here, behind the opening ones and the FIN if those are due."""
+        """Write the frames, after the stream's opening frames and our FIN if either is still due."""
         lead, self._opening = self._opening, b""
         if self._ending.owes_fin:
             self._ending.note_fin_sent()
@@ -276,7 +288,7 @@ class Channel(Stream):
             self.tunnel.write(flight)
 
     def _error(self) -> ForwardError | None:
-        """Once there is an outcome: what to raise for it, unless it is a clean end."""
+        """The error to raise for the connection's outcome, or None if it ended cleanly."""
         pair, pod, self._has_reported = self.pair, self.endpoint, True
         match self._ending.outcome:
             case Pod.FAILED:

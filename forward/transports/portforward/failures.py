@@ -1,4 +1,7 @@
-"""What a runtime's error text means. Only a text that proves that no byte was delivered allows a retry."""
+"""Turns a runtime's error text into our error.
+
+A connection may be retried only if the text proves that no byte reached the pod.
+"""
 
 import re
 

@@ -1,7 +1,8 @@
-"""Which clients to give up on, of those that have sent FIN from another machine.
+"""Decides when to give up on remote clients that have sent FIN.
 
-Such a FIN may be a half-close, so its channel lingers. Far more often it is a close, and then the channel
-holds a tunnel and a connection in the pod for nobody. An evicted client is reset, in case it was listening.
+From another machine, a close and a half-close look the same. So the channel stays open, or *lingers*, in case
+the client is still reading. Far more often the client has left, and the channel wastes a tunnel and a
+connection in the pod. An evicted client is reset, so one that was reading sees an error.
 """
 
 from collections.abc import Iterable
@@ -10,10 +11,12 @@ import trio
 
 from forward.transports.portforward.channel import Channel
 
-# For each cluster. A FIN that follows the pod's answer is nearly always a close, so fewer of those are kept.
+# How many channels may linger in one cluster. A FIN that follows the pod's answer is nearly always a close,
+# so fewer of those are kept.
 MAX_ANSWERED = 64
 MAX_UNANSWERED = 128
-# An app that serves one connection at a time is held by one that lingers. A newer one then goes unanswered.
+# An app that serves one connection at a time is blocked by a lingering channel. We suspect that when a newer
+# connection to it has had no answer for this long.
 HELD_UP_SECONDS = 0.5
 
 
@@ -34,7 +37,7 @@ class Lingering:
         self._unanswered.pop(channel, None)
 
     def make_way(self, channels: Iterable[Channel]) -> None:
-        """Evict the answered channels that may be holding up one of these."""
+        """Evict lingering channels that may be blocking a newer one of `channels` on the same pod and port."""
         if not self._answered:
             return
         late = trio.current_time() - HELD_UP_SECONDS

@@ -1,7 +1,8 @@
-"""The warm tunnels to one pod, each lent to one connection at a time.
+"""The open tunnels to one pod. Each carries one connection at a time, and is then reused.
 
-On a shared tunnel one slow reader stalls all, and a tunnel for each connection costs a TLS handshake and
-three hops. A borrowed one costs a single round trip, and TCP's own window is its backpressure.
+If connections shared a tunnel, one slow reader would stall them all. If each opened its own, it would pay for
+a TLS handshake and three hops. A connection on a reused tunnel costs a single round trip, and TCP's own
+window gives it backpressure.
 """
 
 from collections import deque
@@ -19,19 +20,21 @@ from forward.transports.portforward.upgrade import Upgrader
 
 # For each pod. An idle tunnel costs the control plane about 300 KB and five descriptors.
 MAX_IDLE = 64
-# How many are opened at once. Opening one takes as long as ten short connections, so waiting borrowers are
-# better served by tunnels that come back. The number grows while none does, and falls back when one has.
+# How many tunnels are opened at once. Opening one takes as long as ten short connections, so it is usually
+# quicker to wait for a tunnel to be returned. The number grows while none is returned, and drops back when
+# one is.
 MIN_OPENING = 4
 MAX_OPENING = 32
-# Connections that come closer together than this are a stream of them.
+# Connections that open within this many seconds of each other count as a burst.
 DEMAND_SECONDS = 0.01
 
-# In ticks of a second: how long a surplus tunnel is kept, how long one gets to show its last receipt, and
-# how long no spare is opened after a refusal that will not pass by itself.
+# All in seconds. IDLE_TICKS is how long an extra tunnel is kept, and RECEIPT_TICKS how long a returned tunnel
+# has to answer its last PINGs. REFUSAL_TICKS is how long no spare is opened after a permanent error, such as
+# a 403.
 IDLE_TICKS = 30
 RECEIPT_TICKS = 3
 REFUSAL_TICKS = 30
-# How long a failure to open is remembered of a pod that nobody asks for.
+# How long an otherwise unused pool is kept, to remember that its tunnels fail to open.
 OUTAGE_SECONDS = 5
 
 
@@ -42,7 +45,7 @@ class _Borrower:
 
 
 class TunnelPool:
-    """A borrower gets whichever comes first: a new one, or one that is given back."""
+    """A waiting connection gets the first tunnel that is ready, whether it is new or returned."""
 
     def __init__(
         self, pod: Endpoint, upgrader: Upgrader, lingering: Lingering, nursery: trio.Nursery
@@ -66,7 +69,7 @@ class TunnelPool:
         return not (self.idle or self.channels or self.spares or self._borrowers or self._opening)
 
     async def borrow(self) -> Tunnel:
-        """Not a checkpoint if a tunnel is at hand."""
+        """Take a tunnel, and wait for one if necessary. This does not yield if one is idle."""
         if tunnel := self._take():
             self.top_up()
             return tunnel
@@ -180,6 +183,6 @@ class TunnelPool:
         self._breaker.reset()
         self._pace = min(self._pace + 2, MAX_OPENING) if self._queue else MIN_OPENING
         self.give_back(Tunnel(link))
-        while self._queue and (tunnel := self._take()):  # those whose receipts have come in since
+        while self._queue and (tunnel := self._take()):  # idle tunnels whose receipts have arrived meanwhile
             self._serve(tunnel)
         self.top_up()

@@ -18,11 +18,12 @@ from forward.wire import spdy
 WORKERS = 5
 # The runtime keeps about 6 KB for each connection until the session ends.
 MAX_CONNECTIONS = 1000
-# More than this for a connection that has ended is a download that would go on for a second yet.
+# If more than this arrives after a connection has ended, it is an aborted download. The runtime would go on
+# sending it for another second, so the tunnel is closed.
 STALE_LIMIT = 64 * 1024
 
-# A pod that closes under more than 50 queued frames leaves the runtime with a socket and the data for good.
-# So an upload asks for a receipt after each window, and pauses while `MAX_RECEIPTS` are due.
+# If a pod closes while more than 50 frames are queued for it, the runtime leaks its socket and that data. So
+# an upload asks for a receipt after each window, and pauses while `MAX_RECEIPTS` are due.
 WINDOW_FRAMES = 16
 WINDOW_BYTES = 2 * 1024 * 1024
 MAX_RECEIPTS = 2
@@ -62,7 +63,7 @@ class Receipts:
 
     @property
     def oldest_ping(self) -> int:
-        """The first that is unanswered. It rises as the runtime takes frames."""
+        """The id of the oldest unanswered PING. It rises as the runtime takes frames."""
         return min(self._unanswered, default=self._next_ping)
 
     @property

@@ -1,6 +1,7 @@
-"""Idle HTTP connections over port-forward, which shows a pod's close a second late.
+"""The pool of idle HTTP connections over port-forward.
 
-An idle connection may thus be dead unseen, and a request that is sent on it is lost.
+The runtime reports a pod's close a second late. An idle connection may therefore be closed without our
+knowing, and a request sent on it would be lost.
 """
 
 import trio
@@ -18,13 +19,16 @@ class WaryPool(ConnectionPool):
     _app_keeps_alive = False
 
     def take(self, request: Request) -> Connection | None:
-        # A try on a closed connection costs a second, so after one the app must show that it keeps them.
+        # Trying a closed connection wastes a second. Once that has happened, idle connections are reused only
+        # after the app has shown that it keeps them alive.
         if request.stays_repeatable and (self._app_keeps_alive or not self.has_met_closed):
             return super().take(request)
-        # Any other request is safe only on a connection that was used a moment ago, of such an app.
+        # A request that cannot be repeated may use only a connection that answered a moment ago, and only if
+        # the app keeps connections alive.
         if self._app_keeps_alive and (connection := self.take_recent(JUST_USED_SECONDS)):
             return connection
-        # Free a tunnel for the new connection. The oldest stays to show whether the app keeps them alive.
+        # Close an idle connection, so that the new one can have its tunnel. Until we know whether the app
+        # keeps connections alive, the oldest is left open to find that out.
         if len(self.idle) > (0 if self._app_keeps_alive else 1):
             self.idle.pop().stream.close()
         return None

@@ -18,12 +18,12 @@ from enum import Enum, auto
 
 
 class _Name(Enum):
-    __hash__ = object.__hash__  # Enum's own is written in Python, and the tables are all lookups
+    __hash__ = object.__hash__  # Enum's own __hash__ is slow Python code, and every event looks up a table
 
 
 class Event(_Name):
     HALF_CLOSE = auto()  # the client has no more to say, and still listens
-    CLOSE_OR_HALF_CLOSE = auto()  # a far client's FIN, which may be either
+    CLOSE_OR_HALF_CLOSE = auto()  # a remote client's FIN, which may be either
     TIMEOUT = auto()  # the pod has been silent for the half-close timeout
     EVICT = auto()  # by a rule in `lingering`
     CLOSE = auto()
@@ -61,7 +61,8 @@ _CLIENT = {
     Client.MAYBE_GONE: {
         Event.TIMEOUT: Client.EVICTED,
         Event.EVICT: Client.EVICTED,
-        Event.DATA: Client.HALF_CLOSED,  # a client that has closed answers data with a reset, and so is found
+        # A client that had closed answers this data with a reset, which then ends the connection.
+        Event.DATA: Client.HALF_CLOSED,
     },
 }
 
@@ -77,7 +78,11 @@ _FIN_IS_DUE = {Client.TIMED_OUT, Client.CLOSED, Pod.AWAITING_VERDICT, Pod.FAILIN
 
 
 class Ending:
-    """The last four fields follow from the first two, and are kept since every message reads some."""
+    """The state of both sides.
+
+    `pod_listens`, `is_lingering`, `owes_fin` and `outcome` are derived from `client` and `pod`. They are
+    stored because they are read for every message.
+    """
 
     __slots__ = ("_sent_fin", "client", "is_lingering", "outcome", "owes_fin", "pod", "pod_listens")
 

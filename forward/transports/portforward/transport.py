@@ -16,7 +16,8 @@ from forward.transports.portforward.pool import TunnelPool
 from forward.transports.portforward.reuse import WaryPool
 from forward.transports.portforward.upgrade import Upgrader
 
-# Spare tunnels: how many to a pod, to how many of a target's pods, and to how many pods in all.
+# Spare tunnels are opened ahead of need: SPARES to each pod, for up to WARM_PODS pods of one target, and for
+# up to MAX_WARM_PODS pods in all.
 SPARES = 2
 WARM_PODS = 4
 MAX_WARM_PODS = 16
@@ -31,7 +32,7 @@ class PortForward(StreamTransport):
         self.upgrader = Upgrader(api)
         self._lingering = Lingering()
         self._pools: dict[str, TunnelPool] = {}
-        self._warm: dict[str, set[object]] = {}  # by pod UID: on whose behalf
+        self._warm: dict[str, set[object]] = {}  # for each pod's UID, the owners that want spares to it
 
     @property
     def idle(self) -> int:
@@ -68,7 +69,10 @@ class PortForward(StreamTransport):
                 pool.top_up()
 
     def forget(self, endpoint: Endpoint) -> None:
-        """The runtime answers PINGs for a pod that is gone, so its idle tunnels would look well for ever."""
+        """Close the pod's idle tunnels.
+
+        They would never fail, since the runtime answers PINGs for a dead pod.
+        """
         if (pool := self._pools.get(endpoint.uid)) and not pool.spares:
             pool.close_idle()
 

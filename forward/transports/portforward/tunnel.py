@@ -1,7 +1,8 @@
 """One SPDY session with a pod's container runtime, carrying one connection at a time.
 
-A tunnel has no task. Whoever needs to hear from it reads it: the receiver for data, the sender for answers
-to its PINGs, the pool when it is idle. So payload is never handed from one task to another.
+A tunnel has no reader task. It is read by whichever task needs something from it: the receiving task for
+data, the sending task for answers to its PINGs, and the pool while it is idle. That saves handing each
+payload from one task to another.
 """
 
 from dataclasses import dataclass, field
@@ -16,13 +17,14 @@ from forward.transports.portforward.receipts import MAX_RECEIPTS, Receipts, Reus
 from forward.transports.portforward.state import Client, Ending, Event
 from forward.wire import spdy
 
-# How much a sender reads for a receiver that is not asking, to get at the PINGs behind it.
+# The answers to a sender's PINGs may lie behind the pod's data. To reach them, the sender buffers up to this
+# much data for the receiver.
 INBOX_LIMIT = 256 * 1024
-# With this much unread, the answer to a PING cannot be expected to get through.
+# With this much of the pod's data unread, a PING's answer is stuck behind it, so silence proves nothing.
 UNREAD_LIMIT = 16 * 1024
 MAX_ERROR_TEXT = 4096
 
-# In ticks of a second: a quiet tunnel is pinged this often, and is dead when it has been quiet this long.
+# In seconds: how often a quiet tunnel is pinged, and after how much silence it counts as dead.
 PING_TICKS = 3
 DEAD_TICKS = 11
 
@@ -72,19 +74,19 @@ class Tunnel:
 
     @property
     def is_ready(self) -> bool:
-        """Whether it can take a connection now. One that is late with a PING may be dead."""
+        """Whether it can take a connection now. A tunnel with an overdue PING may be dead, so it cannot."""
         return self.receipts.allows_reuse and not (self.failure or self._quiet_ticks > PING_TICKS)
 
     def begin(self, port: int) -> tuple[Pair, bytes]:
-        """Start a connection. Returns the frames that open it, to be sent with its first bytes.
+        """Start a connection. Return its state, and the frames that open it, to be sent with its first bytes.
 
-        Teleport before July 2025 answers our FIN on an error stream with its own, and so loses the verdict.
-        That FIN therefore waits for the next connection.
+        We send FIN on an error stream only when the next connection starts. Teleport before July 2025 answers
+        that FIN by ending the stream at once, which would lose the runtime's error text.
         """
         error_id = 4 * self.receipts.connections + 1
         self.receipts.note_begin()
         self.idle_ticks = 0
-        self._socket.bytes_received = 0  # the memory budget judges each connection by its own
+        self._socket.bytes_received = 0  # the memory budget looks at each connection's own count
         self.pair = Pair(error_id, error_id + 2)
         request_id = b"%d" % self.receipts.connections
         headers = {b"port": b"%d" % port, b"requestid": request_id, b"streamtype": b"error"}
@@ -112,7 +114,11 @@ class Tunnel:
                 self.fail(str(error))
 
     def write_soon(self, frames: bytes) -> None:
-        """Under demand they wait for the next connection or tick, which saves every hop a packet each way."""
+        """Write frames that are not urgent.
+
+        During a burst they are held for the next connection's first write, or the next tick. That saves a
+        packet each way on every hop.
+        """
         if self.is_in_demand:
             self._deferred += frames
         else:
@@ -125,7 +131,7 @@ class Tunnel:
             self.fail(str(error))
 
     async def wait(self) -> None:
-        """Wait until `poll` may find something, or another task's has."""
+        """Wait until the link is readable, or until another task that was waiting for it has woken."""
         if self.failure:
             await trio.lowlevel.checkpoint()
         elif self.is_awaited:
@@ -140,7 +146,7 @@ class Tunnel:
                 self._stop_waiting()
 
     def register(self, registration: Registration, step: Step) -> None:
-        """As `wait` in a loop, with `step` doing the polling. For a connection that has just one task."""
+        """Have the poller call `step` whenever the link is readable, in place of a task that calls `wait`."""
 
         def as_reader() -> bool:
             self.is_awaited = False
@@ -168,9 +174,11 @@ class Tunnel:
         return self.receipts.due < MAX_RECEIPTS and self._link.is_drained()
 
     def poll(self, *, is_ahead: bool = False) -> None:
-        """Take in what has arrived, unless that would leave a waiting task with nothing to wake it.
+        """Decode the frames that have arrived.
 
-        `is_ahead` is for anyone but the receiver, who may not be there to take the payload.
+        This does nothing while another task waits on the socket, since taking its data would leave it asleep.
+        `is_ahead` is set by callers other than the receiver. They read in small pieces, because the data
+        stays buffered until the receiver asks for it.
         """
         if self.is_awaited or self.failure:
             return
@@ -197,13 +205,14 @@ class Tunnel:
         # A download that nobody reads is left in the kernel, where it costs us no memory.
         if not (is_unread := self.unread() >= UNREAD_LIMIT):
             self.poll(is_ahead=True)
-        # An upload outruns its window only beside an unread download, and may then have jammed the runtime.
+        # More than MAX_RECEIPTS are due only if a download lies unread, and the runtime may then be blocked.
         is_stalled = is_unread or self.receipts.due > MAX_RECEIPTS
         self._quiet_ticks += 1
         if self._is_backlog_moving():
             self._quiet_ticks = 0
         elif is_stalled or not (self.receipts.has_room or self.receipts.is_overdue):
-            # Backpressure: no answer could get through. An empty frame still keeps load balancers content.
+            # Under backpressure a PING would get no answer. Send an empty frame instead, so that load
+            # balancers do not close the link as idle.
             if self.pair and self._quiet_ticks >= PING_TICKS:
                 self._quiet_ticks = 0
                 if not self._unsent:
@@ -227,7 +236,11 @@ class Tunnel:
                 self.pair.ending.handle(Event.TUNNEL_LOST)
 
     def _is_backlog_moving(self) -> bool:
-        """On a slow link a PING waits behind the upload, whose progress is then the sign of life."""
+        """Whether the peer is acknowledging our queued upload.
+
+        On a slow link a PING waits behind the upload, so this progress is the only sign that the link is
+        alive.
+        """
         unsent, acknowledged = self._unsent, self._acknowledged
         self._unsent = self._socket.unsent()
         self._acknowledged = self._socket.bytes_sent - self._unsent

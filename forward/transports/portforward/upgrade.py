@@ -13,14 +13,14 @@ from forward.model.errors import ApiError, Cut, Forbidden, ForwardError, PodGone
 from forward.net.stream import Stream
 
 UPGRADE_SECONDS = 10
-# How long a kind of upgrade that has never got through may go unanswered before a proxy is suspected.
+# If a kind of upgrade has never worked and gets no answer for this long, we suspect a proxy of dropping it.
 SUSPECT_SECONDS = 2
-# How long a kind that a proxy was found to swallow is not tried again.
+# Once a proxy is found to drop a kind of upgrade, that kind is not tried again for this long.
 SWALLOWED_SECONDS = 300
 
 _PROTOCOL = b"portforward.k8s.io"
 _WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + _PROTOCOL
-# What the apiserver and the kubelet answer when the trouble is not the kind of upgrade.
+# These statuses mean trouble that the other kind of upgrade would meet too.
 _NOT_THE_UPGRADE = (401, 404, 429, 500, 503, 504)
 
 
@@ -30,7 +30,7 @@ class Upgrader:
     def __init__(self, api: ApiClient) -> None:
         self.uses_websocket = False
         self._api = api
-        # By method, since each kind has its own.
+        # Both are keyed by HTTP method: SPDY upgrades use POST, and WebSocket upgrades use GET.
         self._getting_through: set[bytes] = set()
         self._swallowed_until: dict[bytes, float] = {}
 
@@ -115,7 +115,7 @@ class Upgrader:
         return response is not None
 
     async def _ask_apiserver(self, request: Request) -> ClientResponse | None:
-        """None unless a response comes soon, and is plainly the apiserver's."""
+        """Return the response if it comes quickly and is clearly from the apiserver, or else None."""
         with trio.move_on_after(SUSPECT_SECONDS), suppress(Cut), ExitStack() as unless_returned:
             response = unless_returned.enter_context(closing(await self._api.send(request)))
             if response.status == 429:  # often in plain text, and no sign that upgrades are swallowed
