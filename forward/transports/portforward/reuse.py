@@ -15,7 +15,7 @@ JUST_USED_SECONDS = 0.02
 CLOSE_SHOWS_SECONDS = 1.5
 
 
-class WaryPool(ConnectionPool):
+class DelayedClosePool(ConnectionPool):
     _app_keeps_alive = False
 
     def take(self, request: Request) -> Connection | None:

@@ -13,7 +13,7 @@ from forward.transports.interface import StreamTransport
 from forward.transports.portforward.channel import Channel
 from forward.transports.portforward.lingering import Lingering
 from forward.transports.portforward.pool import TunnelPool
-from forward.transports.portforward.reuse import WaryPool
+from forward.transports.portforward.reuse import DelayedClosePool
 from forward.transports.portforward.upgrade import Upgrader
 
 # Spare tunnels are opened ahead of need: SPARES to each pod, for up to WARM_PODS pods of one target, and for
@@ -25,7 +25,7 @@ MAX_WARM_PODS = 16
 
 class PortForward(StreamTransport):
     refuses_late = True  # the runtime never announces a connect
-    http_pool = WaryPool
+    http_pool = DelayedClosePool
 
     def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
         super().__init__(api, nursery)
