@@ -33,7 +33,9 @@ class Options(TypedDict, total=False):
 
 
 class Limits(NamedTuple):
-    """Seconds to reach an endpoint, for it to take more of the request, to answer, and to say more."""
+    """Timeouts in seconds: to connect, for each write, for the response's head, and for each read of its
+    body.
+    """
 
     connect: float
     write: float
@@ -48,7 +50,7 @@ class Call:
     path: bytes
     headers: Headers
     content: bytes | None
-    """None where the body is streamed."""
+    """The whole body, or None if it is streamed."""
     limits: Limits
 
 
@@ -64,7 +66,7 @@ def prepare(
     timeout: float | None = DEFAULT_TIMEOUT,
     body_timeout: float | EllipsisType | None = ...,
 ) -> Call:
-    """Whatever `content` is besides bytes or text counts as a stream."""
+    """Check the arguments and build the call. A `content` that is not bytes or text is streamed."""
     if not (isinstance(method, str) and _TOKEN.fullmatch(method)):
         raise ConfigError(f"{method!r} is not an HTTP method")
     check_target(target)
@@ -124,7 +126,7 @@ def _pairs(items: Any) -> list[tuple[Any, Any]]:
 
 
 def _encode_header(name: object, value: object) -> tuple[bytes, bytes]:
-    # Neither is quoted unless it is a good name: a whole header given as the name may be a credential.
+    # The errors never quote the value, nor an invalid name: either may hold a credential.
     if not (isinstance(name, str) and _TOKEN.fullmatch(name)):
         raise ConfigError("a header's name must be one word, such as Content-Type")
     if not isinstance(value, str) or _CONTROL.search(value := value.strip()):
@@ -133,7 +135,7 @@ def _encode_header(name: object, value: object) -> tuple[bytes, bytes]:
 
 
 def _encode_path(path: str, params: Any) -> bytes:
-    """What is percent-encoded already stays as it is."""
+    """Percent-encode the path and add the query. Existing escapes are kept."""
     if not isinstance(path, str) or re.match(r"https?://", path):
         raise ConfigError("the path is text such as /healthz; a whole URL goes in forward.Target.url")
     escaped = _encode(_LONE_PERCENT.sub("%25", "/" + path.removeprefix("/")), "the path")

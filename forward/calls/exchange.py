@@ -18,9 +18,9 @@ from forward.model.spec import Timeouts
 
 Phase = Literal["connect", "write", "read", "body"]
 
-# The dialer knows why it reaches nothing, so it gets a moment longer than its own limit to say so.
+# Our connect deadline is this much later than the dialer's own, so that its more specific error wins.
 _GRACE = 0.1
-# For a cancelled body iterator to run its `finally`.
+# How long a cancelled body iterator gets to run its `finally`.
 _CLEANUP_SECONDS = 1
 
 _FAILED_TO = {
@@ -32,7 +32,7 @@ _FAILED_TO = {
 
 
 class _Exchange:
-    """No cancel scope of its own spans two calls, so each may come from a different task."""
+    """A request in progress. No cancel scope spans two calls, so each call may come from another task."""
 
     def __init__(self, lifetime: Lifetime, call: Call, total: float) -> None:
         self.lifetime, self.call = lifetime, call
@@ -41,7 +41,7 @@ class _Exchange:
         self._phase: Phase = "connect"
         self._scope: trio.CancelScope | None = None
         self._starved = False
-        """Whether it is the caller's iterator that is being waited for, which is not the target's fault."""
+        """True while we wait for the caller's body iterator. That time is not charged to the target."""
         self._feeding = trio.CancelScope()
         self._fed: trio.Event | None = None
         self._failure: BaseException | None = None
@@ -94,7 +94,7 @@ class _Exchange:
                 await self._fed.wait()
 
     def renew(self) -> None:
-        """Start the current wait's time anew."""
+        """Restart the timeout of the current wait."""
         if self._scope:
             seconds = math.inf if self._starved else getattr(self.call.limits, self._phase)
             grace = _GRACE if self._phase == "connect" else 0
@@ -106,7 +106,11 @@ class _Exchange:
         self.renew()
 
     def _streamed(self, chunks: object) -> Body:
-        """The iterator runs in a task of its own, since a retry cancels `source` and must lose nothing."""
+        """Wrap the caller's iterator as a body.
+
+        The iterator runs in a task of its own. A retry cancels `source`, and cancelling the iterator itself
+        could lose a chunk.
+        """
         if not isinstance(chunks, AsyncIterable):
             raise ConfigError("content takes bytes, text or an async iterator of bytes")
         sender, receiver = trio.open_memory_channel[bytes](0)
@@ -166,7 +170,8 @@ class ResponseReader:
                         raise self._too_large(max_size)
                     self._exchange.renew()
         except BaseException:
-            self.put_back(b"".join(parts))  # or a second try would pass the remainder for the whole
+            # Otherwise a second read would return the remainder as if it were the whole body.
+            self.put_back(b"".join(parts))
             raise
         return b"".join(parts)
 
@@ -179,7 +184,8 @@ class ResponseReader:
     async def _next(self) -> bytes:
         chunk, self._returned = self._returned, b""
         if not (chunk := chunk or await self._response.receive()) and self._response.status < 300:
-            await self._response.deliver_upload()  # a target that has said yes early still wants the rest
+            # The target answered early, but may still be reading the upload.
+            await self._response.deliver_upload()
         return chunk
 
     def put_back(self, chunk: bytes) -> None:
@@ -217,7 +223,7 @@ class StreamResponse(ResponseHead):
 async def stream(
     lifetime: Lifetime, call: Call, chunks: object, total: float = math.inf
 ) -> AsyncIterator[ResponseReader]:
-    """`chunks` gives the body of a call that has no `content`."""
+    """Send the call, and yield a reader for its response. `chunks` is the body, if that is streamed."""
     exchange = _Exchange(lifetime, call, total)
     try:
         yield ResponseReader(exchange, await exchange.send(chunks))
@@ -226,7 +232,7 @@ async def stream(
 
 
 async def request(lifetime: Lifetime, call: Call, chunks: object, max_size: int) -> Response:
-    """Here the time limit is for the whole exchange."""
+    """Send the call and read the whole response. The timeout covers the whole exchange."""
     _check_size(max_size)
     async with stream(lifetime, call, chunks, call.limits.read) as reader:
         status, reason, headers = reader.head

@@ -1,4 +1,4 @@
-"""What lasts as long as one `connect()` block, and makes sure that nothing lasts longer."""
+"""Tracks the waits and streams of one `connect()` block, so that they all end with it."""
 
 import math
 from collections.abc import AsyncIterator, Iterator
@@ -27,7 +27,7 @@ class Lifetime:
         self.api = dialers.api
         self.discovery = Discovery(dialers.api)
         self.nursery = nursery
-        """Carries uploads."""
+        """The nursery in which request bodies are uploaded."""
         self._dialers, self._is_only_cluster = dialers, is_only_cluster
         self._waits: set[trio.CancelScope] = set()
         self._owned: WeakSet[Abortable] = WeakSet()
@@ -47,7 +47,10 @@ class Lifetime:
 
     @contextmanager
     def scope(self) -> Iterator[trio.CancelScope]:
-        """Around every wait of a caller's, who may be in a task that outlives the block."""
+        """A cancel scope that is cancelled when the block ends.
+
+        Every wait for a caller goes in one, since the caller's task may outlive the block.
+        """
         if self._closed:
             raise ended()
         with trio.CancelScope() as scope:
@@ -78,7 +81,7 @@ class Lifetime:
 
 @asynccontextmanager
 async def open_lifetime(dialers: Dialers, *, is_only_cluster: bool = False) -> AsyncIterator[Lifetime]:
-    """A plug-in's context has picked `dialers` by the target's cluster. The library has just the one."""
+    """`is_only_cluster` is for the library, in which a target may not name another cluster."""
     async with open_background() as nursery:
         with closing(Lifetime(dialers, nursery, is_only_cluster)) as lifetime:
             yield lifetime

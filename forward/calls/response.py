@@ -20,11 +20,11 @@ class ResponseError(ForwardError):
 
 
 class Headers(Mapping[str, str]):
-    """Looked up in any case. The values of a repeated header are joined with commas."""
+    """A response's headers. Lookups ignore case, and repeated values are joined with commas."""
 
     def __init__(self, raw: Iterable[Header]) -> None:
         self.raw = list(raw)
-        """As they arrived."""
+        """The names and values as bytes, in their original order and spelling."""
 
     def get_all(self, name: str) -> list[str]:
         wanted = name.lower().encode()
@@ -46,7 +46,7 @@ class Headers(Mapping[str, str]):
 
 
 class ResponseHead:
-    """What every response has."""
+    """The status and headers, which whole and streamed responses share."""
 
     def __init__(self, status: int, reason: str, headers: Headers) -> None:
         self.status = status

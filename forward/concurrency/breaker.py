@@ -8,7 +8,7 @@ PROBE_SECONDS = 0.5
 
 
 class CircuitBreaker:
-    """While the breaker is open, its user should allow one attempt at a time and fail the rest with `cause`."""
+    """While it is open, the caller should allow one attempt at a time, and fail the rest with `cause`."""
 
     def __init__(self) -> None:
         self.is_open = False

@@ -165,9 +165,8 @@ class Clusters:
                         announce()
                         announce = cluster.note_reopened
                         await self._wait_outdated(cluster, secret, credentials)
-            except (
-                Exception
-            ) as error:  # a tenant's apiserver may answer anything, and must not end the others
+            except Exception as error:
+                # A tenant's apiserver may answer anything, and that must not end the other tenants.
                 log.error("the cluster %s is closed after a fault: %s", cluster.name, as_forward_error(error))
                 cluster.dialers.api.cut()
                 not_before = trio.current_time() + FAULT_SECONDS

@@ -21,7 +21,7 @@ MAX_HEAD = 256 * 1024
 
 
 class Lease(Protocol):
-    """What a request holds until its response is closed: its place in an endpoint's load."""
+    """A request's share of an endpoint's load, which is released when its response is closed."""
 
     def release(self) -> None: ...
 
@@ -44,9 +44,10 @@ class Connection:
         self.answering, self._upload = False, None
         try:
             self._start(request, nursery)
-            # Without an upload, nothing else sends what the socket had no room for.
+            # With no upload task, we must send the part of the request that did not fit in the socket.
             if self._upload is None and not self.stream.is_drained():
-                with suppress(Cut, trio.ClosedResourceError):  # reading finds the cause, or an early answer
+                # The read below gets the error, or an early response.
+                with suppress(Cut, trio.ClosedResourceError):
                     await self.stream.drain()
             await self._fill()
             while True:
@@ -68,7 +69,7 @@ class Connection:
             raise
 
     def is_usable(self) -> bool:
-        """Whether an idle connection has been neither closed nor spoken on."""
+        """Whether an idle connection is still open, with no unexpected data on it."""
         try:
             return self.stream.read() is None
         except ForwardError:
@@ -141,7 +142,7 @@ class _Upload:
         except Malformed as error:
             self._give_up(_not_http(error))
         except (ForwardError, trio.ClosedResourceError):
-            pass  # the connection's own trouble, which the response's reader will meet
+            pass  # the task that reads the response will get the same error
         finally:
             self.ended.set()
 
@@ -151,7 +152,7 @@ class _Upload:
             await self._send(chunk)
         while body.source:
             if body.replayable and body.size > REPLAY_LIMIT:
-                body.forget()  # past that limit no transport may still refuse: see `refuses_late`
+                body.forget()  # no transport refuses after this many bytes, so no resend is possible
             try:
                 chunk = await body.pull()
             except Exception as error:
@@ -194,7 +195,7 @@ class ClientResponse:
         """Where the connection goes at `close`, if it can serve another request."""
         self.lease: Lease | None = None
         self.body_filter: Callable[[], bytes | None] | None = None
-        """Changes the body on its way: it answers for `read`, and gets its input from `read_raw`."""
+        """If set, `read` calls this instead. It gets the original body from `read_raw`."""
         self.has_body = connection._reader.in_body
         self._connection, self._keep_alive = connection, head.keep_alive
         self._peeked = b""
@@ -248,16 +249,17 @@ class ClientResponse:
             await upload.ended.wait()
 
     async def deliver_upload(self) -> None:
-        """After the response's end: see the rest of the request's body to a server that said yes early."""
+        """Finish sending the request's body to a server that has answered before reading all of it."""
         if not (upload := self._connection._upload):
             return
         await upload.ended.wait()
-        # The pool may close a connection at any time. What is small enough to keep fits in the pod's socket.
+        # The pool may close this connection at any time, so wait until the pod has the body. A small body
+        # needs no wait, since it fits in the pod's socket buffer.
         if upload.is_whole and upload.body.size > REPLAY_LIMIT and not self._closed:
             await self._connection.stream.deliver()
 
     def detach(self) -> Stream:
-        """After a 101: the stream, which the caller now owns."""
+        """Hand the stream over to the caller, after a 101 response."""
         self._closed = True
         self._connection.stream.unread(self._connection._reader.pending)
         return self._connection.stream

@@ -7,7 +7,7 @@ from forward.net.stream import REPLAY_LIMIT
 from forward.wire.http1 import Header as Header
 from forward.wire.http1 import Headers as Headers
 
-# Of a response's body that is read whole.
+# The default limit on a response body that is read into memory.
 MAX_SIZE = 64 * 1024 * 1024
 
 _IDEMPOTENT = frozenset([b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE"])
@@ -18,9 +18,9 @@ _FRAMING = frozenset([b"host", b"content-length", b"transfer-encoding"])
 
 
 class Body:
-    """A request's body: the chunks at hand, then what `source` gives, up to its `b""`.
+    """A request's body: first `chunks`, then whatever `source` returns until it returns `b""`.
 
-    `source` must lose nothing when it is cancelled.
+    `source` must lose no data when it is cancelled.
     """
 
     def __init__(self, chunks: Iterable[bytes] = (), source: Callable[[], Awaitable[bytes]] | None = None):
@@ -32,11 +32,11 @@ class Body:
 
     @property
     def is_small(self) -> bool:
-        """Whether all of it is at hand, and it can go out with the head."""
+        """Whether the body is complete, and small enough to be sent in one write with the head."""
         return self.source is None and self.size <= REPLAY_LIMIT
 
     async def pull(self) -> bytes:
-        """The next chunk past `chunks`, which it joins for as long as the body is replayable."""
+        """Get the next chunk from `source`. While the body is replayable, a copy is kept in `chunks`."""
         if self.source is None:
             return b""
         if not (chunk := await self.source()):
@@ -61,7 +61,7 @@ class Request:
     on_interim: Callable[[int, bytes, Headers], Awaitable[None]] | None = None
     """Gets the status, reason and headers of each 1xx response but 101."""
     on_sent: Callable[[bool], None] | None = None
-    """Told whenever a part of the request has gone out, and whether that was the last."""
+    """Called after each part of the request is sent, with True for the last."""
     edit_response: Callable[[Headers], Headers] | None = None
     """For a router to set: changes the response's headers on their way to the client."""
 
@@ -76,7 +76,7 @@ class Request:
 
     @property
     def stays_repeatable(self) -> bool:
-        """Whether it will still be repeatable once sent: a long body is forgotten on the way."""
+        """Whether it will still be repeatable after sending. We keep no copy of a long body."""
         return self.repeatable and (self.body is None or self.body.is_small)
 
     def readdressed(self, target: bytes, headers: Headers) -> "Request":
@@ -96,7 +96,7 @@ def without(headers: Iterable[Header], *names: bytes) -> Headers:
 
 
 def end_to_end(headers: Sequence[Header], *, upgrade: bool) -> Headers:
-    """Drop the headers that speak of one hop. If `upgrade`, an upgrade is carried over to the next."""
+    """Drop the hop-by-hop headers. If `upgrade` is set, a protocol upgrade is passed on."""
     kept, hop = [], []
     for item in headers:
         name = item[0].lower()
@@ -111,7 +111,8 @@ def end_to_end(headers: Sequence[Header], *, upgrade: bool) -> Headers:
     if b"trailers" in _tokens(hop, b"te"):
         kept.append((b"TE", b"trailers"))
     protocol = header(hop, b"upgrade") if upgrade and b"upgrade" in named else None
-    # Java offers h2c with every request. It is void without its hop's settings, and /proxy fails it.
+    # Java offers h2c with every request. We drop that offer: it is invalid without the hop-by-hop
+    # HTTP2-Settings header, and it makes /proxy fail the request.
     if protocol and protocol.lower() != b"h2c":
         kept += [(b"Connection", b"Upgrade"), (b"Upgrade", protocol)]
     return kept

@@ -20,7 +20,8 @@ from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
 
 CONNECT_SECONDS = 8
-# A request that is small cannot meet backpressure, so a link that leaves it unacknowledged is dead.
+# A small request always fits in the server's receive buffer. So if TCP has not acknowledged it after this
+# long, the link is dead.
 ACK_SECONDS = 12
 
 
@@ -79,7 +80,7 @@ class Origin:
         self._breaker = CircuitBreaker()
 
     async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
-        """`request` has a path for its target, and its `Host` already."""
+        """Send a request that already has its `Host` header, and a path rather than a full URL."""
         if not header(request.headers, b"upgrade") and (connection := self.pool.take(request)):
             try:
                 return await self._exchange(connection, request, nursery)
@@ -91,7 +92,7 @@ class Origin:
         return await self._exchange(await self._connect(proxy), request, nursery)
 
     def drop_idle(self) -> None:
-        """After a hang: whatever silenced one connection has probably silenced the others."""
+        """Close the idle connections after one has hung, since the same fault has probably hit them too."""
         self.pool.close()
         self.pool = DirectPool()
 
@@ -106,7 +107,11 @@ class Origin:
         return response
 
     def _keep_session(self, stream: TlsStream) -> None:
-        """Older Pythons leak a copy whenever a session is read, so do that seldom, even if none resumes."""
+        """Save the TLS session, to resume it on the next connection.
+
+        Older Pythons leak memory each time a session is read. So if the server never resumes one, we save
+        them less and less often.
+        """
         if stream.is_resumed:
             self._session_pause = 1
         elif (now := trio.current_time()) >= self._next_session:
@@ -118,7 +123,7 @@ class Origin:
         if outage := breaker.cause:
             if not breaker.may_probe:
                 raise copy_error(outage)
-            breaker.trip(outage)  # so that the others go on failing while this one probes
+            breaker.trip(outage)  # other callers keep failing fast while this one probes
         try:
             with trio.move_on_after(CONNECT_SECONDS):
                 stream = await self._open_stream(proxy)

@@ -7,9 +7,9 @@ import trio
 from forward.http.client import Connection
 from forward.http.messages import Request
 
-# For each pod, or each server that is reached directly.
+# The most idle connections kept to one pod, or to one server that is reached directly.
 MAX_IDLE = 64
-# Under the 20 s after which the most impatient load balancers drop a connection.
+# Some load balancers drop a connection after 20 idle seconds, so we close ours sooner.
 IDLE_SECONDS = 15
 # How long a connection across a network may have been idle for a request that cannot be repeated.
 FRESH_SECONDS = 1
@@ -18,13 +18,13 @@ FRESH_SECONDS = 1
 class ConnectionPool:
     def __init__(self) -> None:
         self.idle: list[Connection] = []
-        """The longest idle first."""
+        """The connection that has been idle longest comes first."""
         self.has_met_closed = False
         """Whether a request has gone out on a connection that the server had closed."""
         self._closed = False
 
     def take(self, request: Request) -> Connection | None:
-        """A connection that is safe for `request`. A socket shows its server's close at once, so any is."""
+        """Take a connection that is safe for `request`. Here any will do, since a close is seen at once."""
         return self.take_recent(math.inf)
 
     def take_recent(self, seconds: float) -> Connection | None:

@@ -11,7 +11,7 @@ from forward.model.target import Target
 from forward.resolve.ports import find_port, number_of
 
 MAX_ALIASES = 8
-"""In a row."""
+"""The longest chain of ExternalName Services that is followed."""
 
 
 def is_alias(service: Object) -> bool:
@@ -19,7 +19,10 @@ def is_alias(service: Object) -> bool:
 
 
 def follow_alias(target: Target, service: Object, cluster_domain: str) -> Target:
-    """Another Service of the cluster, or a host. An alias maps no ports, but may give their names."""
+    """Return the target that an ExternalName points to: another Service of the cluster, or a host.
+
+    An ExternalName does not map ports, but it may give names to port numbers.
+    """
     owner, name = f"service/{service['metadata']['name']}", service["spec"].get("externalName", "")
     if filter_of(target) or not name:
         raise ConfigError(f"{owner} is only a DNS alias (ExternalName), and has no pods of its own")

@@ -15,12 +15,12 @@ from forward.resolve.rules import Rule, declared_endpoints
 
 
 async def declared_port(api: ApiClient, target: Target, pod_timeout: float) -> int:
-    """The number of a port that is named or left out. It is the local port where none is given."""
+    """Look up the number of a port that was named or left out, to use as the default local port."""
     return cast(int, (await look_up(api, target, declared_endpoints, pod_timeout))[0].port)
 
 
 async def look_up(api: ApiClient, target: Target, rule: Rule, pod_timeout: float = 0) -> tuple[Endpoint, ...]:
-    """At least one endpoint, or why there is none. The caller bounds the wait for the apiserver."""
+    """Return at least one endpoint, or raise. The caller limits the wait for the apiserver."""
     resolver = Resolver(target)
     async with open_background() as nursery:
         nursery.start_soon(resolver.run, Mirrors(api, nursery), rule)

@@ -11,7 +11,7 @@ from forward.resolve.rules import Rule
 
 
 def endpoints_everywhere(rule: Rule, target: Target, view: View) -> list[Endpoint]:
-    """A namespace whose matches lead nowhere is passed over, unless all are."""
+    """Collect each namespace's endpoints. An error is raised only if no namespace has any."""
     found: list[Endpoint] = []
     errors = []
     for namespace in sorted({item["metadata"]["namespace"] for item in matching(target, view)}):

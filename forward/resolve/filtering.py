@@ -29,7 +29,7 @@ def apply_filter(filter: Filter, target: Target, endpoints: list[Endpoint], view
     """The endpoints to which the filter has no objection. Raises its objection if that leaves none."""
     if all(endpoint.uid for endpoint in endpoints):
         return _accepted(filter, target, endpoints, view)
-    # The apiserver is left to pick the pod. Where we can tell what it would pick from, the filter is asked.
+    # Over /proxy the apiserver picks the pod. If we may look up the candidates, we check those instead.
     with suppress(Forbidden, NotFound, ConfigError, NoEndpoint):
         _accepted(filter, target, stream_endpoints(target, view), view)
     return endpoints
@@ -50,7 +50,7 @@ def _accepted(filter: Filter, target: Target, endpoints: list[Endpoint], view: V
 
 
 def _with_pods(target: Target, endpoints: list[Endpoint], view: View) -> Iterator[tuple[Endpoint, Object]]:
-    """An endpoint from an EndpointSlice comes without its Pod, and is left out until that has been seen."""
+    """Pair each endpoint with its Pod object. An endpoint whose Pod we have not seen yet is left out."""
     path = collection("pod", target.namespace)
     pods = {name_of(pod): pod for pod in view.looked_at(path)}
     missing = [Query(path, endpoint.name) for endpoint in endpoints if endpoint.name not in pods]

@@ -1,4 +1,4 @@
-"""What does exist, for the message that says that a target does not."""
+"""Adds suggestions, such as similar names, to the error for a target that does not exist."""
 
 from contextlib import suppress
 from difflib import get_close_matches
@@ -15,7 +15,7 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=
 
 
 async def list_metadata(api: ApiClient, path: str) -> list[Object]:
-    """Of a collection's first page."""
+    """The metadata of the objects on a collection's first page."""
     page = await api.call("GET", path, {"limit": 500}, accept=_METADATA_ONLY, timeout=HINT_SECONDS)
     return [item["metadata"] for item in page.get("items") or ()]
 

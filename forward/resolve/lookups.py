@@ -1,4 +1,4 @@
-"""The objects that a target names, and the pods that those select, as a view has them."""
+"""Finds, in a view, the objects that a target names and the pods that they select."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -60,7 +60,10 @@ def pod_selector(target: Target, owner: Object) -> str:
 
 
 def each_with(objects: Iterable[Object], find: Callable[[Object], T]) -> list[tuple[Object, T]]:
-    """Pair each object with what `find` gives. One for which it fails is passed over, unless all are."""
+    """Pair each object with `find`'s result.
+
+    Objects for which it fails are skipped, unless it fails for all.
+    """
     found, errors = [], []
     for item in objects:
         try:

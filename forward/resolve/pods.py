@@ -37,7 +37,10 @@ def _pod_port(target: Target, pod: Object) -> int:
 
 
 def admitted(target: Target, pods: list[Object], subdomain: str | None = None) -> list[Object]:
-    """The pods that have the target's hostname. A Service knows only the hostnames of its `subdomain`."""
+    """If the target names a member by its hostname, keep only that pod.
+
+    As in DNS, a pod's hostname counts for a Service only if the pod's `subdomain` is that Service's name.
+    """
 
     def hostname(pod: Object) -> str | None:
         return pod["spec"].get("hostname") if subdomain in (None, pod["spec"].get("subdomain")) else None
@@ -56,13 +59,14 @@ def workload_pods(target: Target, view: View) -> list[Object]:
 
 
 def owned_pods(kind: str, name: str, pods: list[Object]) -> list[Object]:
-    """Those of the pods that a workload owns. If it owns none, all of them: its selector decides."""
+    """The pods that the workload owns. If it owns none, all that its selector matches."""
     return [pod for pod in pods if _is_owner(kind, name, pod["metadata"])] or pods
 
 
 def _is_owner(kind: str, name: str, metadata: Object) -> bool:
     if kind == "deployment":
-        # The owner is a ReplicaSet, whose name tells its Deployment. So no right to read it is needed.
+        # The pod's owner is a ReplicaSet, which is named after its Deployment. Going by the name saves the
+        # right to read ReplicaSets.
         suffix = f"-{(metadata.get('labels') or {}).get('pod-template-hash')}"
         kind, name = "replicaset", name[: _MAX_NAME - len(suffix)] + suffix
     owners = metadata.get("ownerReferences") or ()
@@ -70,7 +74,7 @@ def _is_owner(kind: str, name: str, metadata: Object) -> bool:
 
 
 def readiness(*, ready: bool, serving: bool, terminating: bool) -> Readiness | None:
-    """From an EndpointSlice's three conditions. None for a pod that is on its way out and serves no more."""
+    """Combine an EndpointSlice's three conditions. None means terminating and no longer serving."""
     if terminating:
         return Readiness.TERMINATING if serving else None
     return Readiness.READY if ready else Readiness.UNREADY
@@ -79,11 +83,10 @@ def readiness(*, ready: bool, serving: bool, terminating: bool) -> Readiness | N
 def usable(target: Target, endpoints: list[Endpoint]) -> list[Endpoint]:
     """The endpoints that the target may use, once each, the ready ones first."""
     best: dict[tuple[str, int | str | None], Endpoint] = {}
-    # A pod is there again for each Service of a pool that selects it, and for each address family.
-    # Of its addresses, the one that was given first stays.
+    # A pod is listed once for each matching Service and each address family. We keep its first address.
     for each in sorted(endpoints, key=lambda each: (each.readiness, each.service)):
         best.setdefault((each.uid or each.address, each.port), each)
-    # Whoever names a pod wants that pod, for as long as it runs.
+    # A pod that is named explicitly is used for as long as it runs, ready or not.
     if target.include_unready or (target.kind == "pod" and target.name):
         return list(best.values())
     # As kube-proxy does, turn to the pods that are draining only if none is ready.
@@ -100,7 +103,10 @@ def usable(target: Target, endpoints: list[Endpoint]) -> list[Endpoint]:
 
 
 def in_kubectl_order(endpoints: list[Endpoint], pods: list[Object]) -> list[Endpoint]:
-    """First the one that `kubectl port-forward` would pick. Those whose pod is not given follow, by name."""
+    """Sort so that the pod which `kubectl port-forward` would pick comes first.
+
+    Endpoints that are missing from `pods` come last, in order of name.
+    """
     ranks = {pod["metadata"]["name"]: _rank(pod) for pod in pods}
     return sorted(
         endpoints, key=lambda each: (each.readiness, each.name not in ranks, ranks.get(each.name), each.name)

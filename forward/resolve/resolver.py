@@ -28,7 +28,7 @@ class Resolver:
     def __init__(
         self, target: Target, on_change: Callable[[tuple[Endpoint, ...]], None] | None = None
     ) -> None:
-        """`on_change` gets the endpoints that were, once the new ones are in place."""
+        """`on_change` is called after each change, with the previous endpoints."""
         self.target = target
         self.endpoints: tuple[Endpoint, ...] = ()
         self.problem: ForwardError | None = None
@@ -39,7 +39,7 @@ class Resolver:
         self._stale = trio.Event()
 
     def rerun(self) -> None:
-        """For a rule whose answer has changed although no object has."""
+        """Run the rule again, for when its result may differ although no object has changed."""
         self._stale.set()
 
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:
@@ -65,7 +65,7 @@ class Resolver:
             found = endpoints_everywhere(find, target, view) if target.all_namespaces else find(target, view)
             endpoints = tuple(dict.fromkeys(found))
         except Pending:
-            return  # the last endpoints stand for the moment that a new list takes
+            return  # keep the previous endpoints until the new list has arrived
         except Absent as error:
             self._publish((), error if self.has_worked else await with_hint(mirrors.api, target, error))
         except Exception as error:

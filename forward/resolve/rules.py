@@ -44,7 +44,7 @@ def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
 
 
 def proxy_endpoints(target: Target, view: View) -> list[Endpoint]:
-    """What to name in a /proxy path."""
+    """The Services, pods or nodes to name in a /proxy path."""
     if endpoint := _findable_by_apiserver(target):
         return [endpoint]
     if target.kind == "node":
@@ -55,7 +55,7 @@ def proxy_endpoints(target: Target, view: View) -> list[Endpoint]:
 
 
 def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
-    """A Service itself, with its own port, or else the pods."""
+    """For a Service, the Service itself and its own port. For any other target, its pods."""
     if target.kind != "service":
         return stream_endpoints(target, view)
     services = matching(target, view)

@@ -1,4 +1,4 @@
-"""A Service's endpoints: from its EndpointSlices, or else the same from its pods."""
+"""A Service's endpoints, from its EndpointSlices. Without that right, they are derived from its pods."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,7 +24,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
     ported = each_with(services, lambda service: service_port(target, service))
     endpoints = None
     if trusts_slices(target):
-        with suppress(Forbidden):  # kubectl needs no such right, so neither do we
+        with suppress(Forbidden):  # kubectl works without the right to EndpointSlices, so we must too
             slices = view.objects(slices_query(target, sorted(map(name_of, services))))
             endpoints = _sliced_endpoints(target, ported, slices)
     if endpoints is None:
@@ -35,7 +35,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
         return endpoints
     pods = []
     for service, _ in ported:
-        with suppress(Forbidden, ConfigError):  # without the right, or a selector, names decide
+        with suppress(Forbidden, ConfigError):  # if the pods cannot be listed, they are ordered by name
             pods += selected_pods(target, service, view)
     return in_kubectl_order(endpoints, pods)
 
@@ -55,7 +55,7 @@ def service_port(target: Target, service: Object) -> Object:
 
 
 def setting_that_picks_pods(target: Target, view: View) -> str | None:
-    """The name of a Service's setting by which not every pod will do."""
+    """The name of the Service's setting that restricts the choice of pod, if it has one."""
     services = matching(target, view)
     if any(_is_node_local(target, service, view) for service in services):
         return "internalTrafficPolicy"
@@ -63,7 +63,11 @@ def setting_that_picks_pods(target: Target, view: View) -> str | None:
 
 
 def trusts_slices(target: Target) -> bool:
-    """A filter judges Pods. A slice has none in it, and may give any address for the pod that it names."""
+    """Whether the endpoints may be taken from EndpointSlices.
+
+    Not if a filter must see the Pod objects, or if we would dial a filtered pod's address: whoever writes a
+    slice can pair any address with any pod's name.
+    """
     return not (needs_pods(target) or (filter_of(target) and _dials_addresses(target)))
 
 
@@ -97,7 +101,7 @@ def _on_allowed_nodes(
 
 
 def _first_family_first(target: Target, services: list[Object], endpoints: list[Endpoint]) -> list[Endpoint]:
-    """A Service's ClusterIP leads to the addresses in its first family, so an app is sure to listen there."""
+    """Prefer the Service's first IP family. Its ClusterIP uses that one, so the app must listen there."""
     first = {_dns_name(target, each): (each["spec"].get("ipFamilies") or ["IPv4"])[0] for each in services}
     return sorted(endpoints, key=lambda each: _family(each.address) != first[each.service])
 

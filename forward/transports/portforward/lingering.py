@@ -37,7 +37,7 @@ class Lingering:
         self._unanswered.pop(channel, None)
 
     def make_way(self, channels: Iterable[Channel]) -> None:
-        """Evict lingering channels that may be blocking a newer one of `channels` on the same pod and port."""
+        """Evict lingering channels that may be blocking a newer channel to the same pod and port."""
         if not self._answered:
             return
         late = trio.current_time() - HELD_UP_SECONDS
