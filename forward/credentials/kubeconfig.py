@@ -15,6 +15,7 @@ from forward.model.spec import ClusterSpec
 from forward.model.target import join_host_port
 from forward.model.words import some_of, suggestion
 from forward.net.pod import in_a_pod
+from forward.system.files import kube_file
 from forward.text.files import MAX_KUBECONFIG_BYTES
 from forward.text.mistakes import no_break_space_hint
 
@@ -176,7 +177,7 @@ def _locate(spec: ClusterSpec) -> list[str]:
             raise ConfigError("kubeconfig takes a file's path or a parsed dict; parse its text first")
         paths = [os.fspath(given)]
     elif spec.trusted:
-        paths = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+        paths = (os.environ.get("KUBECONFIG") or kube_file("config")).split(os.pathsep)
     elif spec.server:
         paths = []
     else:

@@ -2,10 +2,12 @@
 
 import os
 import re
-import shutil
+from contextlib import suppress
 
 from forward.credentials.entry import Entry
 from forward.model.errors import ConfigError, CredentialsError
+from forward.system.files import kube_file
+from forward.system.processes import find_program
 from forward.text.files import read_text
 
 _POLICY, _ALLOWLIST = "credentialPluginPolicy", "credentialPluginAllowlist"
@@ -30,7 +32,9 @@ def permitted(command: str) -> str:
 
 
 def _locate(command: str) -> str:
-    found = shutil.which(command) or command
+    found = command
+    with suppress(FileNotFoundError):
+        found = find_program(command)
     return os.path.abspath(found) if os.sep in found else found
 
 
@@ -38,7 +42,7 @@ def _read_preferences() -> Entry:
     from forward.text.yaml import load_like_kubectl
 
     named = os.environ.get("KUBERC")
-    path = named or os.path.expanduser("~/.kube/kuberc")
+    path = named or kube_file("kuberc")
     is_off = named == "off" or os.environ.get("KUBECTL_KUBERC", "").lower() == "false"
     if not is_off and (named or os.path.exists(path)):
         text, lines = read_text(path), 0

@@ -21,6 +21,7 @@ from forward.daemon.status import objections
 from forward.engine import open_engine
 from forward.model.errors import ForwardError, Timeout
 from forward.model.spec import ClusterSpec
+from forward.system.processes import SIGHUP
 
 log = logging.getLogger("forward")
 
@@ -49,7 +50,7 @@ class Daemon:
         if self._signal == signal.SIGTERM and shutdown.delay:
             log.info("stopping; new connections are accepted for another %g s", shutdown.delay)
             await trio.sleep(shutdown.delay)
-        engine.stop(shutdown.drain, patient=self._signal not in (signal.SIGINT, signal.SIGHUP))
+        engine.stop(shutdown.drain, patient=self._signal not in (signal.SIGINT, SIGHUP))
         await engine.wait_drained()
 
     async def wait_ready(self, timeout: float) -> None:
@@ -67,7 +68,7 @@ class Daemon:
         async for number in signals:
             # SIGHUP asks for a reload, but a terminal that closes sends it too. That leaves nobody to stop
             # the process, so it stops by itself.
-            if number == signal.SIGHUP and not (had_terminal and not os.isatty(_STDERR)):
+            if number == SIGHUP and not (had_terminal and not os.isatty(_STDERR)):
                 self.reloader.ask()
             elif self._signal is None:
                 self._signal = number
@@ -93,7 +94,7 @@ async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Dae
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
     """Be the process. Only a config that is wrong at the start raises."""
     trio.to_thread.current_default_thread_limiter().total_tokens = MAX_THREADS
-    with receive_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:
             nursery.start_soon(daemon.obey, signals, nursery.cancel_scope)
             if display:

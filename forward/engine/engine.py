@@ -1,7 +1,6 @@
 """The set of running forwards, and changes to it."""
 
 import logging
-import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
@@ -19,6 +18,7 @@ from forward.model.errors import ConfigError
 from forward.model.spec import ForwardSpec, Shutdown
 from forward.net.listen import resolve_hosts
 from forward.net.poller import Poller
+from forward.system.sockets import HAS_EPOLL
 
 log = logging.getLogger("forward")
 
@@ -31,7 +31,7 @@ class Engine:
         """Those that were removed or replaced, and may still have connections."""
         self.admin: Binding | None = None
         """The admin server's address. It changes with the forwards, since they may trade ports."""
-        self._poller = Poller() if sys.platform == "linux" else None
+        self._poller = Poller() if HAS_EPOLL else None
         if self._poller:
             nursery.start_soon(self._poller.run)
 

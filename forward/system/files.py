@@ -32,6 +32,15 @@ HAS_KEYCHAIN = sys.platform == "darwin"
 _LOCKED_BYTE = 1 << 30
 
 
+def kube_file(name: str) -> str:
+    """A file in ~/.kube. On Windows, kubectl tries three homes for one with a config."""
+    homes: list[str | None] = []
+    if sys.platform == "win32":
+        homes = [os.environ.get("HOME"), os.environ.get("HOMEDRIVE", "") + os.environ.get("HOMEPATH", "")]
+    found = (home for home in homes if home and os.path.exists(os.path.join(home, ".kube", "config")))
+    return os.path.join(next(found, os.path.expanduser("~")), ".kube", name)
+
+
 def try_lock(file: FileIO) -> bool:
     """Lock a file that was just opened, until it is closed. Returns False if another process has it."""
     try:
