@@ -16,9 +16,14 @@ from forward.net.forks import close_in_forks
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
 from forward.system.peer import peer_has_closed
-from forward.system.sockets import error_text, set_tcp_option, unacknowledged_bytes, unread_bytes
-from forward.system.sockets import keep_alive as keep_alive
-from forward.system.sockets import reset_on_close as reset_on_close
+from forward.system.sockets import (
+    error_text,
+    keep_alive,
+    reset_on_close,
+    set_tcp_option,
+    unacknowledged_bytes,
+    unread_bytes,
+)
 
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024

@@ -10,8 +10,9 @@ from ipaddress import ip_address
 import trio
 
 from forward.model.errors import Cut, Overloaded, Refused, Timeout
-from forward.net.sockets import SMALLEST_READ, SocketStream, describe, keep_alive, reset_on_close
+from forward.net.sockets import SMALLEST_READ, SocketStream, describe
 from forward.relay.policy import Address, Policy
+from forward.system.sockets import CONNECTING, keep_alive, reset_on_close
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.session import Connection
 
@@ -87,7 +88,7 @@ class DestinationStream(SocketStream):
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(self.socket, idle=30, interval=10)
         reset_on_close(self.socket)  # so that the relay's death never looks like an end
-        if (code := self.socket.connect_ex((str(address), port))) == errno.EINPROGRESS:
+        if (code := self.socket.connect_ex((str(address), port))) == CONNECTING:
             self._is_known_to_trio = True
             await trio.lowlevel.wait_writable(self.socket)
             code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)

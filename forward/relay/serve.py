@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -15,6 +14,7 @@ from forward.net.listen import Listener, resolve_hosts
 from forward.net.poller import Poller
 from forward.relay.policy import Policy
 from forward.relay.server import Limits, Server
+from forward.system.sockets import HAS_EPOLL
 
 log = logging.getLogger("forward")
 
@@ -29,7 +29,7 @@ async def open_server(policy: Policy, limits: Limits) -> AsyncIterator[Server]:
             server.tick()
 
     async with open_background() as nursery:
-        poller = Poller() if sys.platform == "linux" else None
+        poller = Poller() if HAS_EPOLL else None
         if poller:
             nursery.start_soon(poller.run)
         server = Server(policy, limits, nursery, poller)

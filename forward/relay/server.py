@@ -1,7 +1,6 @@
 """Greets links, keeps their sessions, and joins each connection to its destination."""
 
 import logging
-import resource
 import secrets
 from collections import Counter
 from contextlib import suppress
@@ -19,6 +18,7 @@ from forward.relay.bridge import Bridge
 from forward.relay.destination import DestinationStream, LookUp, dial
 from forward.relay.lookups import SESSION_LOOKUPS, Lookups
 from forward.relay.policy import Policy
+from forward.system.processes import descriptor_limit
 from forward.transports.relay.carrier import Carrier, read_greeting, window_budget
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
@@ -74,7 +74,7 @@ class Server:
         self._greeting: dict[SocketStream, trio.CancelScope] = {}
         self._lookups = Lookups()
         self._begun = 0
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        descriptors = descriptor_limit()
         self._most = min(limits.connections, descriptors - min(RESERVED_DESCRIPTORS, descriptors // 2))
         self._is_stopping = False
 
