@@ -11,7 +11,6 @@ import math
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -22,6 +21,7 @@ from forward.credentials.entry import Entry
 from forward.credentials.exec_plugin import Issued, parse_time
 from forward.credentials.kuberc import permitted
 from forward.model.errors import CredentialsError
+from forward.system.processes import python_command
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,8 @@ class AuthProvider:
             old["cmd-path"] = permitted(old["cmd-path"])
         request = {REQUEST_VARIABLE: json.dumps({"name": self.name, "config": old})}
         try:
-            output = commands.run(
-                str(self), [sys.executable, "-Pm", "forward.credentials.provider_process"], request
-            )
+            argv = python_command("forward.credentials.provider_process", f"renewing the token of {self}")
+            output = commands.run(str(self), argv, request)
         except OSError as error:
             raise CredentialsError(f"cannot run {self}: {str(error.strerror).lower()}") from None
         self._renewed = json.loads(output)

@@ -57,7 +57,3 @@ def main() -> None:
         if isinstance(error, AttributeError) and request["name"] == "gcp":
             sys.exit("it needs cmd-path or the package google-auth; better, use gke-gcloud-auth-plugin")
         sys.exit(f"{type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    main()

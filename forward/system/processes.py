@@ -12,6 +12,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from forward.model.errors import Unsupported
+
 WANTED_DESCRIPTORS = 65536
 _UNLIMITED = 1 << 31
 _PIPE_POLL_SECONDS = 0.01
@@ -99,6 +101,14 @@ def as_shell_would_run(command: Sequence[str]) -> Sequence[str]:
         with suppress(FileNotFoundError):
             return [find_program(command[0]), *command[1:]]
     return command
+
+
+def python_command(module: str, purpose: str) -> list[str]:
+    """Runs `main` of one of our modules in a new Python, which finds this same copy of the package."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise Unsupported(f"{purpose} needs a Python interpreter to start, and this program has none")
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
+    return [sys.executable, "-c", program, *map(os.fspath, sys.path)]
 
 
 def shell_status(returncode: int) -> int:

@@ -20,9 +20,10 @@ from forward.credentials.access import Access
 from forward.credentials.cache import RECHECK, Credentials
 from forward.library.child.link import LastError, Link, Listening, Login, Start, Stop, Verdict
 from forward.library.local_port import LocalPort, ServedPort
-from forward.model.errors import ForwardError, Unavailable, Unsupported, printable
+from forward.model.errors import ForwardError, Unavailable, printable
 from forward.model.spec import ForwardSpec
 from forward.net.forks import close_in_forks
+from forward.system.processes import python_command, without_terminal
 
 log = logging.getLogger("forward")
 
@@ -30,9 +31,6 @@ log = logging.getLogger("forward")
 START_SECONDS = 30
 # The time that it gets to answer a question, or to end after an abort.
 ANSWER_SECONDS = 3
-
-# The arguments are the parent's `sys.path`, so that the child runs the same copy of this package.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from forward.library.child.main import main; main()"
 
 
 @asynccontextmanager
@@ -61,17 +59,11 @@ async def serve_in_child(lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator
 
 
 def _spawn() -> subprocess.Popen[bytes]:
-    if getattr(sys, "frozen", False) or not sys.executable:
-        raise Unsupported("process=True needs a Python interpreter to start, and this program has none")
+    argv = python_command("forward.library.child.main", "process=True")
     try:
+        # Ctrl-C must not reach the child, since the parent may need the port to cancel a query.
         return subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *map(os.fspath, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            # These two keep Ctrl-C from the child, since the parent may need the port to cancel a query.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, **without_terminal()
         )
     except OSError as error:
         raise Unavailable(f"cannot start {sys.executable} for process=True: {error.strerror}") from error
