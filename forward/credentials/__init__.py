@@ -1,1 +1,1 @@
-"""From a kubeconfig, a pod's service account or a plugin to an apiserver's address and a login."""
+"""Loads credentials: the apiserver's, from a kubeconfig or a service account, and those of backends."""

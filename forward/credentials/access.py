@@ -1,4 +1,4 @@
-"""All that it takes, at one moment, to make a request to an apiserver."""
+"""A snapshot of everything needed to make a request to an apiserver: address, TLS and login."""
 
 import ssl
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a backend is shown, and how it is verified: from PEM, files and a Secret. Blocks."""
+"""Loads a backend's client certificate, token and authorities from PEM, files or a Secret. This blocks."""
 
 import logging
 import re
@@ -24,14 +24,14 @@ class BackendAccess:
     tls: ssl.SSLContext | None
     """None for plain HTTP. The same object for as long as the certificates stay the same."""
     certificate: str | None
-    """The client's, as PEM."""
+    """The client certificate, as PEM."""
     authorization: bytes | None
     loss: ForwardError | None
-    """Set if a file or the Secret is gone, so that a part of this is left over from an earlier load."""
+    """Set if a file or the Secret is gone. Some of the other fields then come from an earlier load."""
 
 
 class BackendLoader:
-    """For one thread at a time."""
+    """Loads one target's credentials. It is not thread-safe."""
 
     def __init__(self, target: Target) -> None:
         self._target, self._tls = target, target.tls or Tls()
@@ -40,7 +40,7 @@ class BackendLoader:
         self._tokens = LastGood[bytes](f"token for {target}")
 
     def load(self, secret: Mapping[str, str] | ForwardError) -> BackendAccess:
-        """`secret` holds those of `SECRET_KEYS` that the target's Secret has, or says why it has none."""
+        """`secret` is the content of the target's Secret, or the error that reading it gave."""
         context = certificate = authorization = None
         if self._target.scheme == "https":
             certificates, context = self._contexts.update(lambda: self._context(secret))

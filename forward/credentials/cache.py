@@ -1,4 +1,4 @@
-"""Keeps a cluster's `Access` current: one renewal at a time, in a thread, for all who wait."""
+"""Keeps a cluster's `Access` current. Renewals run in a thread, and all waiting tasks share one."""
 
 import logging
 import math
@@ -16,11 +16,11 @@ from forward.model.spec import ClusterSpec
 log = logging.getLogger(__name__)
 
 RECHECK = 1.0
-"""Seconds between looks at the files, while in use. Also the least time between two renewals for a 401."""
+"""Seconds between checks of the files, while in use. Also the least time between two renewals after a 401."""
 RETRY = 2.0
-"""Seconds for which a failure is the answer, so that a broken plugin is not run for every connection."""
+"""Seconds for which a failure is cached, so that a broken plugin is not run for every connection."""
 RETRY_REFUSED = 10.0
-"""Seconds for which the last good credentials stand in for refused ones, before those are tried again."""
+"""After the apiserver refuses new credentials, the last good ones are used for this many seconds."""
 
 
 class Credentials:
@@ -35,14 +35,17 @@ class Credentials:
         self._rejected = False
         self._next_forced = -math.inf
         self._renewal = SharedJob("forward credentials")
-        self._renewals = 0  # those that ran to their end
-        self._last_good: Access | None = None  # the last that the apiserver took, until it refuses them
+        self._renewals = 0  # counts the renewals that were not abandoned
+        self._last_good: Access | None = None  # the last that the apiserver accepted
         self._refused: Access | None = None
         self._refused_until = -math.inf
 
     @property
     def rotations(self) -> int:
-        """How often the kubeconfig, or a file that it names, has changed. Not a plugin's new token."""
+        """How often the kubeconfig or a file that it names has changed.
+
+        A plugin's new token does not count.
+        """
         return self._loader.rotations
 
     @property
@@ -51,7 +54,10 @@ class Credentials:
         return self._loader.node
 
     async def current(self) -> Access:
-        """Raises `ConfigError` or `CredentialsError`. Not a checkpoint while the answer is at hand."""
+        """Return the credentials, renewing them if that is due. Otherwise this does not yield.
+
+        Raises `ConfigError` or `CredentialsError`.
+        """
         while self._result is None or trio.current_time() >= self._good_until:
             if not self._renewal.is_running:
                 self._start_renewal()
@@ -67,19 +73,20 @@ class Credentials:
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
 
     def is_on_trial(self, access: Access) -> bool:
-        """Whether the apiserver has yet to take `access`, and has taken others that can stand in for it.
+        """Whether `access` is untested, and we have earlier credentials to fall back on.
 
-        A file that is cut off before or inside its token is still valid, so only the apiserver can tell.
+        A file that is cut off in the middle of its token still parses, so only the apiserver can tell that it
+        is bad.
         """
         good = self._last_good
         return good is not None and good is not access and good != access and good.server == access.server
 
     def accepted(self, access: Access) -> None:
-        if access is self._result:  # not a late answer for older ones
+        if access is self._result:  # ignore a late answer to a request with older credentials
             self._last_good, self._refused = access, None
 
     def rejected(self, access: Access) -> None:
-        """After a 401: renew, unless that has happened since `access` was handed out."""
+        """Note a 401. This causes a renewal, unless there has been one since `access` was handed out."""
         if access is self._result and self.is_on_trial(access):
             if access != self._refused:
                 log.warning("keeping the last good credentials: the apiserver refuses the new ones")
@@ -91,11 +98,11 @@ class Credentials:
             self._good_until = min(self._good_until, self._next_forced)
 
     async def wait_idle(self) -> None:
-        """Wait until no renewal's thread runs. One that all have given up on is ending already."""
+        """Wait until no renewal thread is running. An abandoned renewal has been stopped, and ends soon."""
         await self._renewal.wait()
 
     def _start_renewal(self) -> None:
-        """Its plugin is stopped only when every task that waits for it has been cancelled."""
+        """Start a renewal. Its plugin is killed only if every task that waits for it is cancelled."""
         commands = Commands()
         forced = self._rejected and trio.current_time() >= self._next_forced
         self._renewal.start(

@@ -30,7 +30,7 @@ class Certificates:
 
 
 def load_certificate(context: ssl.SSLContext, certificate: str, key: str, side: str = "client") -> None:
-    """`side` is whose certificate it is, for the errors."""
+    """Load a certificate and its key. `side` is "client" or "server", for the error messages."""
     keys = pem.read_blocks(key, "(RSA |EC )?PRIVATE KEY")
     if not keys and "ENCRYPTED" in key:
         raise ConfigError(f"the {side} key is encrypted; save it without a passphrase")

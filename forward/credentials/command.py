@@ -18,7 +18,7 @@ from forward.system.processes import (
 
 TIMEOUT = 60
 TERMINAL_TIMEOUT = 300
-"""Where a person may be typing a password, or logging in with a browser."""
+"""The timeout when there is a terminal, since a person may be typing a password or using a browser."""
 MAX_OUTPUT = 1024 * 1024
 
 _QUIET = 0.25
@@ -45,7 +45,8 @@ class Commands:
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # A session of its own lets its children be ended with it, but would cost it the terminal.
+                # In a session of its own, the helper can be killed with all its children. But it could then
+                # not prompt on our terminal.
                 **({} if terminal else without_terminal()),
             )
         output, errors = bytearray(), bytearray()
@@ -74,7 +75,7 @@ class Commands:
 def _collect(
     process: subprocess.Popen[bytes], output: bytearray, errors: bytearray, timeout: float
 ) -> str | None:
-    """Read until the process ends, or return why not."""
+    """Read the output until the process ends. Return None, or the reason why we stopped early."""
     assert process.stdout and process.stderr
     deadline = time.monotonic() + timeout
     shown = 0
@@ -94,10 +95,10 @@ def _collect(
                 del pipes[descriptor]
         if len(output) + len(errors) > MAX_OUTPUT:
             return "printed more than 1 MiB"
-        if not ready and ended:  # an agent that it left running holds the pipes open
+        if not ready and ended:  # it has exited, but a background child still holds the pipes open
             return None
         if not ready and shown < len(errors):
-            # It spoke and now waits, so that was a prompt or a login code, which someone must see.
+            # The helper wrote to stderr and then went quiet. That is a prompt or a login code, so show it.
             with suppress(OSError):
                 os.write(2, errors[shown:])
             shown = len(errors)

@@ -32,7 +32,10 @@ class Files:
 
 @dataclass(frozen=True)
 class Entry:
-    """A map from a kubeconfig. An error names a key and where it is, never its value."""
+    """A map from a kubeconfig.
+
+    Its errors name the key and its place, but never a value, which may be secret.
+    """
 
     values: Mapping[str, Any] = field(repr=False)
     where: str

@@ -26,7 +26,7 @@ class Issued:
     certificate: str | None = None
     key: str | None = None
     expiry: float = math.inf
-    """By the wall clock, which goes on while a laptop sleeps."""
+    """Wall-clock time, because the monotonic clock may stop while a laptop sleeps."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a TLS listener shows its clients, and which of them it admits: from files and a Secret. Blocks."""
+"""Loads a TLS listener's certificate and its clients' authorities, from files or a Secret. This blocks."""
 
 import logging
 import ssl
@@ -24,7 +24,7 @@ class ListenerAccess:
 
 
 class ListenerLoader:
-    """For one thread at a time."""
+    """Loads one listener's certificates. It is not thread-safe."""
 
     def __init__(self, forward: str, tls: ListenerTls) -> None:
         self._forward, self._tls = forward, tls
@@ -52,7 +52,7 @@ class ListenerLoader:
         return (certificate, key, client_ca), context
 
     def _client_ca(self) -> str | None:
-        """A file whose last authority was removed counts as gone, so that its clients are not kept on."""
+        """The clients' authorities. An emptied file counts as deleted, so that emptying it revokes them."""
         if (path := self._tls.client_ca_file) is None:
             return None
         try:

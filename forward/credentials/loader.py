@@ -1,4 +1,7 @@
-"""From a `ClusterSpec` to an `Access`, redoing only what has changed. Blocks; for one thread at a time."""
+"""Turns a `ClusterSpec` into an `Access`, redoing only what has changed.
+
+It blocks, and is not thread-safe.
+"""
 
 import logging
 import math
@@ -19,9 +22,11 @@ from forward.model.spec import ClusterSpec
 
 log = logging.getLogger(__name__)
 
-# Longer than the time for which an `Access` is reused, so that nothing expired is sent.
+# Renew this many seconds before expiry. That is longer than an `Access` is cached, so no expired token is
+# sent.
 _EXPIRY_MARGIN = 2
-# What arrives expired most likely meets a wrong clock here; asking again at once would not help.
+# A token that is already expired when issued probably means that our clock is wrong. Asking again at once
+# would not help, so it is used for this many seconds.
 _EXPIRED_ON_ARRIVAL = 10
 
 
@@ -46,7 +51,8 @@ class Loader:
         try:
             access = self._access(profile, commands)
         except ForwardError as error:
-            # A file that is cut off among a plugin's arguments is still valid, and then the plugin fails.
+            # A half-written kubeconfig can end inside a plugin's arguments and still parse. The plugin then
+            # fails, so we keep the previous credentials.
             old, access = self._loaded or (profile, profile.access)
             if old.issuer == profile.issuer or access.server != profile.access.server or commands.stopped:
                 raise
@@ -76,7 +82,7 @@ class Loader:
         return replace(access, tls=tls, certificates=certificates)
 
     def _read(self, rejected: bool) -> Profile:
-        """The files as they are now or, since they may be caught mid-change, as they last made sense."""
+        """Read the files. If they are invalid, as when half written, return the last valid profile."""
         try:
             profile = read_profile(self._source.select(rejected), self._source.files)
             if profile.certificates:
@@ -96,7 +102,8 @@ class Loader:
         ):
             self._renew_at = -math.inf
         elif old:
-            profile = replace(profile, issuer=old.issuer)  # it may hold a newer refresh token than the file
+            # The old issuer may hold a newer refresh token than the file.
+            profile = replace(profile, issuer=old.issuer)
         self._source.pin()
         if not old or old.access.server != profile.access.server:
             self.node = own_node(profile.access.host, profile.access.port)

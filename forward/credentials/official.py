@@ -25,7 +25,8 @@ HOOK_INTERVAL = 10
 _WHERE = "the client's configuration"
 
 
-# How long a call of an asyncio client's hook is waited for: when we have no key to use, and when we have one.
+# How long we wait for an asyncio client's refresh hook: the first if we have no usable key, the second if we
+# do.
 _HOOK_SECONDS, _REFRESH_SECONDS = 30, 0.5
 
 
@@ -77,7 +78,7 @@ class OfficialClient:
         return apply_flags(selection, self._spec)
 
     def pin(self) -> None:
-        """A configuration is the caller's own to change."""
+        """Nothing is pinned here, since the caller may change their configuration on purpose."""
 
     def _authorization(self, config: Any, rejected: bool) -> str | None:
         if rejected or config.refresh_api_key_hook is None or time.monotonic() >= self._ask_at:
@@ -90,14 +91,15 @@ class OfficialClient:
             self._ask_at = time.monotonic() + (0 if self._asking else HOOK_INTERVAL)
         if not self._key and config.username:
             return str(config.get_basic_auth_token())
-        return self._key and self._key.strip()  # its loader keeps a token file's last line break
+        return self._key and self._key.strip()  # the client keeps a token file's final line break
 
     def _ask_for_key(self, config: Any, rejected: bool) -> str | None:
         if not isinstance(client := self._spec.configuration, AsyncClient):
             return cast(str | None, _api_key(config))
         if config.refresh_api_key_hook is None:
             return _result_at_once(_api_key(config))
-        # The loop may be blocked in a call that waits for us. So a key that still works is used meanwhile.
+        # The caller's event loop may be blocked in a call that is waiting for us, and then cannot run the
+        # hook. So while we have a working key, we wait only briefly.
         is_needed = rejected or self._key is None
         if is_new := self._asking is None:
             self._asking = client.submit(_api_key(config))
@@ -138,7 +140,7 @@ def _result_at_once(coroutine: Coroutine[Any, Any, str | None]) -> str | None:
 
 
 def _api_key(config: Any) -> Any:
-    """Runs the refresh hook. Release 36 renamed the key, and took the old name for an alias."""
+    """Get the token, which runs the refresh hook. kubernetes 36 renamed its key to `BearerToken`."""
     get = config.get_api_key_with_prefix
     if "alias" not in inspect.signature(get).parameters:
         return get("authorization")
@@ -148,7 +150,11 @@ def _api_key(config: Any) -> Any:
 
 
 def _proxy_url(config: Any) -> str | None:
-    """Only a proxy that was set on purpose: the client reads the environment by other rules than kubectl."""
+    """The proxy that the caller set, if any.
+
+    One that the client took from the environment is ignored, since we read those variables by kubectl's
+    rules.
+    """
     if not config.proxy or _is_proxy_from_environment(config):
         return None
     server = urlsplit(config.host)
@@ -164,7 +170,7 @@ def _proxy_url(config: Any) -> str | None:
 
 
 def _is_proxy_from_environment(config: Any) -> bool:
-    """The client has read the environment since release 34, and has noted when it did since 37."""
+    """kubernetes reads the proxy variables from release 34 on, but records that it did so only from 37."""
     if getattr(sys.modules.get("kubernetes"), "__version__", "").startswith(("34.", "35.", "36.")):
         names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
         return config.proxy in map(os.environ.get, names)

@@ -1,4 +1,4 @@
-"""What a kubeconfig's cluster and user mean: an address, certificates, headers and who issues the rest."""
+"""Interprets a kubeconfig's cluster and user: the address, certificates, headers and login plugin."""
 
 import base64
 import re
@@ -23,7 +23,7 @@ _CERTIFICATE = ("client-certificate", "client-certificate-data")
 @dataclass(frozen=True)
 class Profile:
     access: Access
-    """As yet without `tls`, and without what the issuer gives."""
+    """The `Access` so far. It lacks `tls`, and the token or certificate that the issuer will give."""
     certificates: Certificates | None = None
     """None for an http:// server."""
     issuer: ExecPlugin | AuthProvider | None = None
@@ -96,7 +96,7 @@ def _login(user: Entry, files: Files) -> list[tuple[str, str]]:
     token = user.text("token").strip()
     if user.has("tokenFile"):
         if user.path("tokenFile") in files.seen:
-            token = ""  # the inline one stands in only until the file first appears
+            token = ""  # the inline token is used only until the file first appears
         try:
             token = user.read("tokenFile", files).strip() or token
         except ConfigError:

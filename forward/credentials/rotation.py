@@ -1,4 +1,4 @@
-"""For credentials that are read again and again, from files or a Secret that may change or go. Blocks."""
+"""Helpers for credentials that are reloaded from files or a Secret, which may change or be deleted."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -42,7 +42,10 @@ def pointing_to(source: object) -> Iterator[None]:
 
 
 class LastGood(Generic[T]):
-    """Files may be caught mid-change, as when a certificate is written a moment before its key."""
+    """Keeps the last value that loaded.
+
+    A load may catch files in mid-change, as when a certificate is written a moment before its key.
+    """
 
     def __init__(self, what: str) -> None:
         self.value: T | None = None

@@ -1,4 +1,7 @@
-"""A kubeconfig from a tenant's Secret. Whoever wrote it gets a TLS connection, and nothing else. Blocks."""
+"""Loads the kubeconfig in a tenant's Secret. This blocks.
+
+That kubeconfig is untrusted: it may name an HTTPS server and inline credentials, and nothing else.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -57,7 +60,7 @@ def kubeconfig_text(secret: ClusterSecret, content: Mapping[str, str] | ForwardE
 
 
 def read_kubeconfig(secret: ClusterSecret, text: str) -> tuple[ClusterSpec, Access]:
-    """Raises `ConfigError` for one that asks for more than a tenant may have."""
+    """Parse the kubeconfig. Raises `ConfigError` if it uses anything that tenants may not."""
     from forward.text.yaml import load_like_kubectl  # a pod with only its service account never needs it
 
     document = load_like_kubectl(text, str(secret))
@@ -68,8 +71,8 @@ def read_kubeconfig(secret: ClusterSecret, text: str) -> tuple[ClusterSpec, Acce
         access = Loader(spec).load(Commands(), rejected=False)
     except ForwardError as error:
         raise ConfigError(f"{secret}: {error.fact}", cure=error.cure and _CURE) from None
-    # Either would have us send plain HTTP to an address of the tenant's choice, such as this pod's own
-    # loopback or the cloud's metadata service, and an error would then quote the answer.
+    # An http:// server or a proxy would make us send plain HTTP to an address that the tenant chose, such as
+    # this pod's loopback or the cloud's metadata service. An error message could then quote the answer.
     if access.tls is None:
         raise ConfigError(f"{secret}: its server is not an https:// URL", cure=_CURE)
     if access.proxy_url:

@@ -40,7 +40,7 @@ ANSWER_SECONDS = 1.5
 class TargetStatus:
     endpoints: tuple[Endpoint, ...]
     problem: ForwardError | None
-    """Why there are none. None, too, while they are being looked up."""
+    """Why there are no endpoints. This is None while they are still being looked up."""
     transport: str
     why: str
     """The reason for that transport."""
@@ -59,7 +59,7 @@ class Dialer:
     ):
         self.target = target
         self.holders = 0
-        """How many listeners want it kept, and kept warm."""
+        """How many listeners hold this dialer. While any does, it stays open and keeps spare tunnels."""
         self.idle_ticks = 0
         cluster = mirrors.api.credentials.spec
         self._stream_plan = cluster.plan(target, http=False)
@@ -82,7 +82,7 @@ class Dialer:
         return bool(self.holders or self._calls or any(u.balancer.loads for u in self._upstreams.values()))
 
     async def open_stream(self, timeouts: Timeouts) -> Stream:
-        """Plain bytes to an endpoint, whatever the target's scheme."""
+        """Open a raw stream to an endpoint. No TLS is added, whatever the target's scheme."""
         self._calls += 1
         try:
             preferred, *fallbacks = self._planned(http=False)
@@ -117,7 +117,10 @@ class Dialer:
             self._calls -= 1
 
     async def wait_ready(self, timeout: float, *, http: bool) -> Endpoint:
-        """Return an endpoint once there is a way to it, or raise what a connection would meet."""
+        """Wait until an endpoint can be reached, and return it.
+
+        Raise the error that a connection would get.
+        """
         preferred, *fallbacks = self._planned(http=http)
         if http and self._backend.credentials:
             await self._backend.credentials.current(timeout)
@@ -239,7 +242,8 @@ class Dialer:
             is_passed_over = objection and calls_for_fallback(first, "proxy")
             raise copy_error(failure, f"; {objection}" if is_passed_over else "")
         finally:
-            del first, failure  # a traceback holds this frame, and so the request's body, in a cycle
+            # Avoids a reference cycle through the traceback, which would keep the request's body.
+            del first, failure
 
 
 async def _open_with_detour(upstream: Upstream, timeouts: Timeouts, detour: Detour) -> Stream:

@@ -1,4 +1,4 @@
-"""All that one cluster needs in the background, and its dialers."""
+"""One cluster's dialers, with the API client, watches and transports that they share."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -24,7 +24,7 @@ from forward.transports.portforward import PortForward
 if TYPE_CHECKING:
     from forward.transports.relay.transport import Relay
 
-# Of the targets that no listener names: how many are kept, and for how many ticks of a second once idle.
+# Limits on the targets that are opened on demand: how many are kept, and for how many idle seconds.
 MAX_TARGETS = 256
 IDLE_TICKS = 60
 
@@ -68,7 +68,7 @@ class Dialers:
         return self._transports[spec.name]
 
     def get(self, target: Target) -> Dialer:
-        """For use at once. To keep the dialer, `hold` it."""
+        """The target's dialer, for immediate use. It may be closed when idle, unless you `hold` it."""
         if self._closed:
             raise ConfigError("the cluster was used after its `connect()` block ended")
         if (dialer := self._dialers.get(target)) is None:
@@ -119,7 +119,10 @@ class Dialers:
 
 @asynccontextmanager
 async def open_dialers(spec: ClusterSpec, credentials: Credentials | None = None) -> AsyncIterator[Dialers]:
-    """Never fails and never waits: credentials load on first use. Leaving closes every watch and tunnel."""
+    """Open a cluster. This never fails or waits, since credentials are loaded on first use.
+
+    Leaving the block closes every watch and tunnel.
+    """
     dialers = None
     try:
         async with open_background() as nursery:
@@ -128,7 +131,7 @@ async def open_dialers(spec: ClusterSpec, credentials: Credentials | None = None
             try:
                 yield dialers
             finally:
-                # Idle connections must close before the relay is told goodbye, or it takes them for cut.
+                # Close idle connections before the relay's session ends, or the relay would log them as cut.
                 dialers._close_dialers()
     finally:
         if dialers is not None:

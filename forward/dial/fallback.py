@@ -36,20 +36,27 @@ class Fallback:
         """`preferred` is that transport's title."""
         self.upstream: Upstream | None = None
         self.reason: ForwardError | None = None
-        """Why the preferred one does not serve."""
+        """Why the preferred transport is not in use."""
         self._target, self._preferred = target, preferred
         self._retry_at = 0.0
-        self._backoff = Backoff(2, LONGEST_PAUSE)  # soon at first, since a restarting container refuses too
+        # Retry soon at first, since a restarting container refuses only briefly.
+        self._backoff = Backoff(2, LONGEST_PAUSE)
 
     def shortcut(self) -> Upstream | None:
-        """None now and then, for one caller to try the preferred transport again."""
+        """The fallback in use.
+
+        From time to time this returns None, so that one caller retries the preferred way.
+        """
         if self.upstream and trio.current_time() >= self._retry_at:
             self._retry_at = trio.current_time() + self._pause(self.reason)
             return None
         return self.upstream
 
     def remember(self, upstream: Upstream, reason: ForwardError | None) -> None:
-        """`upstream` has worked: after the failure `reason`, or else as the preferred one."""
+        """Note that `upstream` has worked.
+
+        `reason` is the preferred transport's failure, or None if it is that one.
+        """
         if isinstance(reason, NeedsRelay):
             reason = copy_error(reason)
             reason.cure = None  # the relay that it asks for is there
@@ -65,7 +72,11 @@ class Fallback:
         self.upstream, self.reason = (upstream, copy_error(reason)) if reason else (None, None)
 
     def note_failure(self, error: ForwardError) -> None:
-        """Of the preferred transport. A right that is taken away must not leave the relay in use."""
+        """Note a failure of the preferred transport.
+
+        If the right to port-forward has been taken away, we stop using the relay too, so as not to bypass
+        RBAC.
+        """
         if (
             self.upstream
             and isinstance(error, Forbidden)
@@ -85,12 +96,12 @@ def calls_for_fallback(error: ForwardError, fallback: str) -> bool:
     if fallback == "portforward":  # which follows a temporary relay
         return isinstance(error, NotAllowed | RelayFailed)
     if TRANSPORTS[fallback].needs_relay:
-        return isinstance(error, NeedsRelay)  # never to go round a missing right
-    return isinstance(error, Forbidden | Unsupported)  # the second is a middlebox that passes no upgrade
+        return isinstance(error, NeedsRelay)  # the relay is never used to bypass a missing right
+    return isinstance(error, Forbidden | Unsupported)  # Unsupported means that a middlebox blocks upgrades
 
 
 def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) -> ForwardError:
-    """Of a transport's failure and its fallback's, the one that tells the user what to mend."""
+    """Choose the error to report when a transport and its fallback have both failed."""
     if isinstance(first, NeedsRelay):
         return second
     if first and isinstance(second, NeedsRelay):

@@ -1,4 +1,4 @@
-"""One target as one transport sees it: its endpoints, and the streams and requests to them."""
+"""One target over one transport: its endpoints, and the streams and requests to them."""
 
 import logging
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Upstream:
         self._warmed: tuple[Endpoint, ...] = ()
 
     def start(self) -> None:
-        """Look the endpoints up, and keep them current. Left until needed, since it takes rights."""
+        """Start looking up the endpoints. This is put off until needed, since it takes RBAC rights."""
         if self._resolving is None:
             self._resolving = trio.CancelScope()
             self._transport.nursery.start_soon(self._resolve, self._resolving)
@@ -151,7 +151,7 @@ class Upstream:
         return await send_through(transport, self._target.scheme, request, nursery, attempts)
 
     async def _review(self, verb: str, attempts: Attempts) -> None:
-        """A long body cannot be sent twice, so ask first whether it may go to a pod."""
+        """Check the right to `pods/proxy` first, since a long body cannot be resent after a 403."""
         endpoint = await attempts.choose()
         if endpoint.kind == "pod" and verb not in self._reviewed:
             right = Right("", "pods/proxy", (verb,), None, endpoint.namespace)
@@ -178,7 +178,7 @@ class Upstream:
     def _rule(self) -> Rule:
         target = self._target
         is_apiservers_pick = isinstance(self._transport, RequestTransport) and not picks_pods(target)
-        # A caller that asks for /proxy without a listener is promised that it costs no lookup.
+        # The docs promise that an explicit `transport="proxy"` with no listener makes no lookup.
         may_look = self._is_warm or target.transport == "auto"
         # An affinity holds only for the balance `auto`, and a traffic policy only in a pod.
         may_matter = target.kind == "service" and (target.balance == "auto" or in_a_pod())

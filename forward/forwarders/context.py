@@ -1,4 +1,4 @@
-"""What the engine asks of a forwarder, and what it gives one, whether built in or plugged in."""
+"""The interface between the engine and a forwarder, which is the same for built-in ones and plug-ins."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("forward")
 
-# An outage fails every connection, and the log should not grow with the load.
+# A forward logs at most LOG_LINES failures in LOG_SECONDS. In an outage, every connection fails.
 LOG_LINES = 20
 LOG_SECONDS = 10
 
@@ -43,11 +43,11 @@ class Context:
     def __init__(self, spec: ForwardSpec, needs: Needs, clusters: Clusters, stats: Stats) -> None:
         self.spec, self.stats, self._all_clusters = spec, stats, clusters
         self.clusters: dict[str | None, OpenCluster] = {}
-        """Those that it holds a reference to."""
+        """The clusters to which the forward holds a reference."""
         self.needed_clusters = needs.clusters_with(spec.targets)
-        """Those that it cannot serve without."""
+        """The clusters without which the forward is not ready."""
         self.picked_clusters: set[str | None] = {*needs.optional_clusters}
-        """The others that it has declared, or that its connections have gone to."""
+        """The other clusters that the forwarder has declared, or that its connections have used."""
         self.draining = False
         """Whether the forward is ending, so that a connection should close when that is convenient."""
         self._held: dict[Target, Dialer] = {}
@@ -94,11 +94,11 @@ class Context:
 
     @property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
-        """Its lines go where the process's own do, and name the forward."""
+        """A logger whose lines go to the process's log, with the forward's name."""
         return _ForwardLog(log.getChild("plugin"), {"forward": self.spec.name})
 
     def report(self, error: ForwardError) -> None:
-        """Count and log a failure that was handled. One that leaves `handle` is reported for you."""
+        """Count and log an error that you handled. An error raised from `handle` is reported for you."""
         if isinstance(error, ClientCut):
             log.debug("%s: %s", self.spec.name, error)
             return
@@ -131,37 +131,41 @@ class Context:
         return stream
 
     async def open_confirmed(self, target: Target | None = None) -> Stream:
-        """For a client that is to be told of a refusal, where the transport can learn of one beforehand."""
+        """As `open_stream`, but wait for the endpoint to accept, if the transport can report that."""
         return await confirmed(await self.open_stream(target))
 
     def dialer(self, target: Target | None = None) -> Dialer:
-        """For a target in a cluster that the forward holds."""
+        """The dialer for a target whose cluster the forward already holds."""
         if (target := target or self.spec.target) is None:
             raise ConfigError(f"the forward {self.spec.name} has no target")
         return self._held.get(target) or self.clusters[target.cluster].dialers.get(target)
 
     async def find_dialer(self, target: Target) -> Dialer:
-        """For a target in any cluster. Not a checkpoint if that cluster is open."""
+        """The dialer for a target in any cluster. This does not yield if that cluster is open."""
         return self._held.get(target) or (await self._dialers(target)).get(target)
 
     async def hold_clusters(self, specs: ClusterSpecs) -> None:
-        """A tenant is held only for a target in the spec. Any other opens when a client names it."""
+        """Take a reference to each cluster that the forward uses.
+
+        A cluster from `clusterSecrets` is held only if a target in the spec names it. The others open when a
+        client asks for them.
+        """
         declared = self.needed_clusters | self.picked_clusters
         # A URL is in no cluster, but its dialer lives with those of the default one.
         names = (declared - {ANY_CLUSTER}) & specs.keys() | {target.cluster for target in self.spec.targets}
         if self.spec.tls or (ANY_CLUSTER in specs and (declared | names) - (specs.keys() - {ANY_CLUSTER})):
-            names.add(None)  # the Secrets with its certificates and its tenants' kubeconfigs are there
+            names.add(None)  # the default cluster has the Secrets for the listener and for the tenants
         for name in names:
             self.clusters[name] = cluster = await self._all_clusters.acquire(name, specs)
             cluster.on_reopened[self] = partial(self._hold_again, name)
 
     def hold_targets(self) -> None:
-        """Keep its own targets' endpoints current, and tunnels to them open."""
+        """Keep the endpoints of the forward's targets current, and spare tunnels to them open."""
         for target in self.spec.targets:
             self._hold(target)
 
     def close(self) -> None:
-        """Let go of its targets and its clusters."""
+        """Release the forward's targets and clusters."""
         self._closed = True
         while self._held:
             target, dialer = self._held.popitem()
@@ -181,7 +185,10 @@ class Context:
                 self._hold(target)
 
     async def _dialers(self, target: Target) -> Dialers:
-        """A listed cluster that is not held yet is held from its first use until the forward ends."""
+        """The dialers of the target's cluster.
+
+        A listed cluster is held from first use until the forward ends.
+        """
         name = target.cluster
         while name not in self.clusters:
             if self._closed:
@@ -209,8 +216,8 @@ class Forwarder(Protocol):
     """A class that is registered under its protocol's name in the entry-point group `forward.forwarders`.
 
     Three more methods are used if they exist. The static `needs(spec)` returns its `Needs`. `tick()` is
-    called once a second while there are connections. `async refuse(client, error)` tells a client that is
-    over the limit so, in the protocol's own words.
+    called once a second while there are connections. `async refuse(client, error)` tells a client, in the
+    forwarder's protocol, that the connection limit is reached.
     """
 
     def __init__(self, spec: ForwardSpec) -> None:

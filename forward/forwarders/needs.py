@@ -11,13 +11,16 @@ from forward.model.target import Target
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     clusters: Sequence[str | None] = ()
-    """The clusters that it goes to, by their names in the config. None is the default one."""
+    """The clusters that the forwarder uses, by their names in the config. None is the default cluster."""
     optional_clusters: Sequence[str] = ()
-    """Others that its clients may pick. It stays ready while one is down. `*` is any but the default one."""
+    """Further clusters that clients may pick. `*` means any but the default one.
+
+    The forward stays ready while one of these is down.
+    """
     targets: Sequence[Target] = ()
-    """What it reaches. The rights are derived from these, and their clusters need not be listed."""
+    """The targets that the forwarder connects to. Their rights and clusters are derived from them."""
     namespaces: Sequence[str] = ()
-    """Where it reaches those `targets` that name no namespace. `*` is all. By default, its own."""
+    """The namespaces for those `targets` that name none. `*` means all. The default is the pod's own."""
     rights: Sequence[Right] = ()
     """Any further rights in the default cluster."""
     files: Sequence[FilePath] = ()
@@ -37,6 +40,6 @@ class Needs:
                 Target.pod("any", namespace=namespace)  # checks the name
 
     def clusters_with(self, own_targets: Sequence[Target]) -> set[str | None]:
-        """All that a forward cannot serve without, given the targets in its spec. A URL is in no cluster."""
+        """The clusters that a forward requires, given the targets in its spec. A URL needs no cluster."""
         targets = (*own_targets, *self.targets)
         return {*self.clusters, *(target.cluster for target in targets if target.kind != "url")}

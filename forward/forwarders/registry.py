@@ -86,7 +86,7 @@ def _entry_point(protocol: str) -> EntryPoint | None:
 
 @cache
 def _installed() -> EntryPoints:
-    """Ours need no metadata: a copy inside another program has none."""
+    """The built-in forwarders and the plug-ins. A vendored copy has no metadata, so ours are listed here."""
     built_in = [EntryPoint(name, f"{__package__}.{name}:{kind}", GROUP) for name, kind in _BUILT_IN.items()]
     plug_ins = [entry for entry in entry_points(group=GROUP) if entry.name not in _BUILT_IN]
     return EntryPoints([*built_in, *plug_ins])

@@ -11,7 +11,10 @@ BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 
 
 class Histogram:
-    """`counts[i]` is how many took at most `BUCKETS[i]` seconds and no fewer; the last holds the rest."""
+    """`counts[i]` counts durations above `BUCKETS[i - 1]` and up to `BUCKETS[i]`.
+
+    The last has all longer ones.
+    """
 
     def __init__(self) -> None:
         self.counts = [0] * (len(BUCKETS) + 1)
@@ -33,9 +36,9 @@ class Stats:
         """The last error, until another client connects."""
         self.connect_seconds = Histogram()
         self.requests: Counter[tuple[str, int]] = Counter()
-        """By method, of which there are few, and status."""
+        """Counts by method and status. Unusual methods are counted as "other"."""
         self.request_seconds = Histogram()
-        """Until the response's head."""
+        """The time from each request until its response's head."""
         self._clients: set[SocketStream] = set()
         self._received = self._sent = 0
 

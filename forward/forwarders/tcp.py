@@ -1,4 +1,4 @@
-"""Bytes in, bytes out."""
+"""The `tcp` forwarder, which copies bytes both ways between the client and the target."""
 
 import trio
 

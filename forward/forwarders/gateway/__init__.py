@@ -1,7 +1,7 @@
-"""One port that takes the target from each request, and lends the user's credentials to nothing else.
+"""The gateway: one port, on which each request names its own target.
 
-`addresses` reads what a client asks for; `policy` and `token` say whether it may, and `ports` has the rules
-that apply once the pods are known. `router` and `socks` put those together for their protocol.
+`addresses` parses that target. `policy` and `token` decide whether the client may reach it, and `ports` has
+the rules that apply once the pods are known. `router` combines these for HTTP, and `socks` for SOCKS5.
 """
 
 from forward.forwarders.gateway.forwarder import GatewayForwarder

@@ -35,7 +35,7 @@ class ProxyPath(NamedTuple):
 def parse_authority(text: bytes) -> Authority:
     match = _AUTHORITY.fullmatch(text)
     if not match or (match[3] and not 0 < int(match[3]) < 65536):
-        # Not quoted: what is not a host may be a user and password.
+        # The error does not quote the text, which may hold a user name and password.
         raise Rejection("the request's host is not of the form NAME or NAME:PORT")
     return Authority((match[1] or match[2]).decode().lower(), int(match[3]) if match[3] else None)
 
@@ -65,7 +65,7 @@ def browser_host(host: str) -> Target:
 
 
 def proxy_path(path: bytes) -> ProxyPath:
-    """Read a path as `kubectl proxy` takes it. What comes before the app's part is never sent on."""
+    """Parse a path as `kubectl proxy` would. Only the part after `/proxy` is sent to the app."""
     if not (match := _PROXY_PATH.fullmatch(path)):
         raise Rejection(
             "the gateway serves no part of the Kubernetes API but the proxy paths of services, pods and"

@@ -83,7 +83,7 @@ def _token_path(spec: ForwardSpec, path: object) -> str | None:
 
 
 async def _peek(client: Stream, context: Context) -> bytes:
-    """The client's first bytes, left in the stream. Nothing if it leaves or stays silent."""
+    """Return the client's first bytes without consuming them, or `b""` if it closes or stays silent."""
     for waited in range(FIRST_REQUEST_TICKS):
         if context.draining and waited >= DRAINING_TICKS:
             break

@@ -16,23 +16,26 @@ from forward.model.secrets import ANY_CLUSTER, CLUSTER_NAME
 from forward.model.target import Target
 from forward.transports.apiproxy import ApiProxy, confine
 
-# What a sidecar's admin server keeps for its own pod.
+# The paths that a sidecar's admin server answers only for clients in its own pod.
 _ADMIN_PATHS = (b"/quit", b"/status")
 
 
 def gateway_transports() -> list[str]:
-    """Those that keep to RBAC and the audit log, as the ones that `auto` may take do."""
+    """The transports that a gateway may use.
+
+    `direct` is left out, since it bypasses RBAC and the audit log.
+    """
     return ["auto", *(name for name, spec in TRANSPORTS.items() if "pod" in spec.automatic)]
 
 
 @dataclass(frozen=True)
 class Policy:
     namespaces: tuple[str, ...] = ()
-    """Empty for all."""
+    """The namespaces that clients may reach. Empty means all."""
     clusters: tuple[str, ...] = ()
-    """Those that `X-Cluster-ID` may name. `*` is any."""
+    """The clusters that `X-Cluster-ID` may name. `*` means any."""
     default_cluster: bool = True
-    """Whether a request may name none."""
+    """Whether a request without `X-Cluster-ID` goes to the default cluster."""
     nodes: bool = False
     transport: str = "auto"
 
@@ -72,7 +75,7 @@ class Policy:
         namespaces = self.namespaces or (EVERYWHERE,)
         rights = [Right("", "services", ("list", "watch"), None, each) for each in namespaces]
         if self.nodes:
-            # Only with nodes allowed is the choice of a Service's pod left to the apiserver.
+            # The apiserver may pick a hostNetwork pod, so we let it choose only if nodes are allowed.
             if self.transport in ("auto", "proxy"):
                 [right] = ApiProxy.rights(Target.service(selector="any"), None)
                 rights += [replace(right, namespace=each) for each in namespaces]
@@ -100,7 +103,8 @@ class Policy:
             raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
         # The apiserver's /proxy would decode and clean the path, so it is compared in that form.
         is_harmless = path is not None and confine(path).partition(b"?")[0] not in _ADMIN_PATHS
-        # With nodes allowed, any pod will do for /proxy: it arrives on the pod's address, not on loopback.
+        # If nodes are allowed, /proxy needs no check of the pod. It connects to the pod's address, and so
+        # cannot reach ports on its loopback.
         rules = Filter(PortRules(self.nodes, is_harmless), usual_port, needs_pods=not self.nodes)
         return with_filter(target, rules, cluster=cluster, transport=self.transport)
 

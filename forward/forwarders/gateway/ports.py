@@ -19,7 +19,7 @@ _USUAL_PORTS: dict[str, tuple[int | str, ...]] = {
 class PortRules:
     allows_nodes: bool
     allows_admin_port: bool
-    """True for a request that asks for nothing which a sidecar's admin server keeps to its own pod."""
+    """True if the request is safe to send to a sidecar's admin port: plain HTTP, not to /quit or /status."""
 
     def __call__(self, port: PodPort) -> str | None:
         """Why the gateway refuses the port, if it does."""
@@ -28,7 +28,7 @@ class PortRules:
                 f"pod/{port.pod} runs on its node's network;"
                 " --allow-nodes or allowNodes lets a gateway reach it"
             )
-        # The relay has no login but the port-forward itself, so the client would get all that it allows.
+        # The relay trusts whoever can port-forward to it, so our client could reach all that the relay can.
         if RELAY_PORT in port.names and RELAY_LABEL in port.labels.items():
             return f"{port} is the relay's own port, to which the gateway never connects"
         if ADMIN_PORT_NAME in port.names and not self.allows_admin_port:

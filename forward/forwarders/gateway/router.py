@@ -1,4 +1,4 @@
-"""From an HTTP request to its target, past every guard."""
+"""Finds the target of a gateway's HTTP request, and applies the token, origin and policy checks."""
 
 import re
 from functools import partial
@@ -20,15 +20,17 @@ _API_TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
 
 _AS_PROXY = (b"Proxy-Authenticate", b'Basic realm="forward"')
 _AS_APP = (b"WWW-Authenticate", b'Basic realm="forward"')
-# Not Basic, which a browser would go on sending to the one origin that all proxy paths share.
+# With Basic, a browser would cache the token and send it for every app, since all proxy paths share an
+# origin.
 _AS_API = (b"WWW-Authenticate", b'Bearer realm="forward"')
 
 
 class GatewayRouter:
     def __init__(self, policy: Policy, token: Token | None, spec: ForwardSpec) -> None:
         self._policy, self._token, self._spec = policy, token, spec
-        # No page reaches a Unix socket. Off loopback the gateway has names that it cannot know, and the
-        # token, which a page that rebinds its own name lacks, is the guard.
+        # The Host check stops DNS rebinding, and is needed only on loopback. A web page cannot reach a Unix
+        # socket. On any other address we cannot know the gateway's names, but there clients must
+        # authenticate.
         self._takes_any_host = spec.listen.path is not None or not spec.listen.is_local
 
     def __call__(self, request: Request, client: Stream) -> Target:
@@ -49,7 +51,8 @@ class GatewayRouter:
         is_raw = request.method == b"CONNECT" or header(request.headers, b"upgrade") is not None
         path = None if is_raw else request.target
         if path and path.partition(b"?")[0] == b"/readyz":
-            # A sidecar would take us for its own pod, and give the messages that /status is refused for.
+            # A sidecar gives its error messages in /readyz to loopback clients, as we appear to be. `Via`
+            # tells it that the request comes from elsewhere.
             request.headers.append((b"Via", b"1.1 forward"))
         return self._policy.admit(target, cluster, path=path)
 
@@ -73,7 +76,10 @@ class GatewayRouter:
         return addresses.cluster_host(host, port or 80, domain)
 
     def _by_browser_host(self, request: Request, authority: bytes, host: str) -> Target:
-        """The whole path is the app's, so its pages cannot reach the proxy paths."""
+        """Route by a `*.localhost` host.
+
+        The whole path goes to the app, so its pages cannot use proxy paths.
+        """
         _refuse_other_origins(request.headers, authority)
         self._authenticate(request, 401, _AS_APP)
         return addresses.browser_host(host)
@@ -92,7 +98,7 @@ class GatewayRouter:
         return target
 
     def _authenticate(self, request: Request, status: int, challenge: Header) -> None:
-        """Also drops every header that holds the token."""
+        """Require the token, and remove every header that holds it."""
         if (token := self._token) is None:
             return
         shown = [item for item in request.headers if item[0].lower() in _LOGINS and token.is_in(item[1])]
@@ -123,7 +129,7 @@ def _refuse_pages(headers: Headers) -> None:
 
 
 def _is_api_credential(item: Header) -> bool:
-    """A client of the proxy paths takes the gateway for an apiserver, which would not pass these on."""
+    """Whether the header may hold a token meant for an apiserver, which must not reach the app."""
     name = item[0].lower()
     return name == b"authorization" or (name == b"sec-websocket-protocol" and _API_TOKEN_PROTOCOL in item[1])
 

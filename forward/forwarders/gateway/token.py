@@ -22,7 +22,7 @@ MAX_LENGTH = 255
 
 class Token:
     def __init__(self, path: Path) -> None:
-        """Blocks."""
+        """Read the token's file. This blocks."""
         self._path = path
         self._digest: bytes | None = _read_digest(path)
         self._read_at = time.monotonic()
@@ -49,12 +49,12 @@ class Token:
         await self._reading.wait()
 
     def refresh_soon(self) -> None:
-        """For the connections that are open already. One thread reads the file for all who ask."""
+        """Start reading the file again in a thread, unless that was done within the last second."""
         if not self._reading.is_running and time.monotonic() - self._read_at >= RECHECK_SECONDS:
             self._reading.start(lambda: _read_digest(self._path), self._take)
 
     def _matches(self, offered: bytes) -> bool:
-        # Digests are all of one length, so the comparison's time tells nothing.
+        # Digests all have the same length, so the time taken does not reveal the token's length.
         return hmac.compare_digest(hashlib.sha256(offered).digest(), self._digest or b"")
 
     def _take(self, result: bytes | BaseException) -> None:

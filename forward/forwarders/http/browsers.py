@@ -1,7 +1,7 @@
-"""Keeps a web page from borrowing a forward's credentials, except to reach the app that it came from.
+"""Stops a web page from using a forward's credentials, except to call the app that served the page.
 
-A page cannot forge `Sec-Fetch-Site` or `Origin`. Browsers send the first only to HTTPS and loopback hosts,
-and not on every WebSocket handshake, so `Origin` and `Referer` are read too.
+A page cannot forge `Sec-Fetch-Site` or `Origin`. Browsers send `Sec-Fetch-Site` only to HTTPS and loopback
+hosts, and not on every WebSocket handshake, so we read `Origin` and `Referer` too.
 """
 
 import re
@@ -74,9 +74,9 @@ class BrowserGuard:
 
 
 def foreign_page(headers: Headers, authority: bytes, allowed: Container[bytes] = ()) -> str | None:
-    """For a request that a page of another origin has made, that origin in words. Otherwise None.
+    """If a page of another origin made the request, describe that origin. Otherwise return None.
 
-    `same-site` counts as foreign: every app of a namespace, and every port of localhost, is one site.
+    `same-site` counts as foreign, because all apps of a namespace, and all ports of localhost, are one site.
     """
     site, source = header(headers, b"sec-fetch-site"), header(headers, b"origin")
     origin = _origin_of(source or header(headers, b"referer"))

@@ -22,7 +22,7 @@ class Downstream:
         """Whether the current request's response has begun."""
         self.body_bytes = 0
         self.moved = 0
-        """Grows with the bytes to and from the client."""
+        """The bytes received from and sent to the client so far. It shows whether there is progress."""
         self._outbox = outbox
         self._reader = Reader(of_requests=True, max_head=MAX_HEAD)
         self._body: Body | None = None
@@ -95,7 +95,7 @@ class Downstream:
         await self._write(response_head(status, reason, headers))
 
     def give_back(self, parsed: bytes = b"") -> None:
-        """Return to `stream` what was read past the request, after what was `parsed` of it."""
+        """Put `parsed`, and then any bytes that were read past the request, back into `stream`."""
         self.stream.unread(parsed + self._reader.pending)
 
     async def _relay_interim(self, status: int, reason: bytes, headers: Headers) -> None:

@@ -1,4 +1,4 @@
-"""The HTTP answers that are our own, marked so that nobody takes them for the app's."""
+"""Our own HTTP error responses. They carry `Proxy-Status`, so that nobody takes them for the app's."""
 
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -25,7 +25,7 @@ _ANSWERS = {
 
 
 class Rejection(ForwardError):
-    """The request is at fault, and goes nowhere."""
+    """The request is invalid or not allowed, and is not forwarded."""
 
     reason = "rejected"
 

@@ -100,7 +100,7 @@ def to_origin_form(request: Request) -> None:
 
 
 def _add_forwarded(request: Request, client: Stream) -> None:
-    """Append to the chain of addresses. The scheme and host that an Ingress in front gave stand."""
+    """Append the client to `X-Forwarded-For`. A scheme and host that an Ingress has set are kept."""
     chain = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
     if not is_unix(sock := socket_under(client).socket):
         with suppress(OSError):

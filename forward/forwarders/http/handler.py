@@ -25,11 +25,12 @@ access_log = logging.getLogger("forward.access")
 Router = Callable[[Request, Stream], Target]
 """Picks a request's target, or raises `Rejection`. It drops hop-by-hop headers, and may rewrite more."""
 
-# In ticks of a second: for a head to arrive once begun, for the first request, and for each one after it.
+# Timeouts in seconds: for the rest of a request's head, for the first request, and for each later request.
 HEAD_TICKS = 10
 FIRST_REQUEST_TICKS = 30
 KEEP_ALIVE_TICKS = 600
-# While draining: a busy client is told with its next response, so only one that stays idle is closed on.
+# During a drain, a busy client gets `Connection: close` with its next response. A client that is idle for
+# this many seconds is closed.
 DRAINING_TICKS = 2
 
 # An absolute URL, or the authority of a CONNECT, can hold a password.
@@ -38,7 +39,7 @@ _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTI
 
 
 class Handler:
-    """Its timeouts are counted by `tick`, which costs a request nothing."""
+    """Serves one client. Timeouts are counted in `tick`, which saves setting a timer for each request."""
 
     def __init__(self, downstream: Downstream, context: Context, router: Router, *, log_access: bool) -> None:
         self._downstream, self._context = downstream, context
@@ -91,7 +92,7 @@ class Handler:
                 self._interrupt(None)
 
     def _should_close(self) -> bool:
-        """A client whose authority is no longer trusted must not go on by keeping its connection."""
+        """Whether to close soon: we are draining, or the client's TLS authority has changed."""
         return self._context.draining or (self._secured is not None and self._secured.is_outdated)
 
     async def _serve(self, uploads: trio.Nursery) -> None:
@@ -165,7 +166,11 @@ class Handler:
         await pump(self._downstream.stream, await self._context.open_stream())
 
     def _check_on_client(self) -> None:
-        """Nobody reads from a client that waits for its response, so a long poll would outlive it."""
+        """Check whether a client that is waiting for its response has left.
+
+        No task reads from the client at that time, so without this a long poll would go on after its client
+        had gone.
+        """
         client = self._downstream.stream
         try:
             data = client.read()
@@ -174,7 +179,8 @@ class Handler:
         if data:
             client.unread(data)
         elif data is not None:
-            self._ticks += not socket_under(client).unsent()  # a slow reader's pause is not the app's silence
+            # Time spent waiting for a slow client does not count.
+            self._ticks += not socket_under(client).unsent()
             left = client.peer_has_left()
             # A request with a body is given time to arrive, even if nobody waits for the answer.
             is_uploading = self._request and self._request.body and not self._downstream.has_answered

@@ -1,7 +1,7 @@
-"""Answers to many clients, sent back to back.
+"""Batches the responses that are ready for several clients, and sends them back to back.
 
-A send wakes a local client, which on a busy machine takes the processor from us. Answered one by one, every
-request would cost two switches of process, and be handled with cold caches.
+Each send wakes a local client, which on a busy machine takes the CPU from us. Sending responses one by one
+would cost two context switches for every request.
 """
 
 from dataclasses import dataclass
@@ -25,8 +25,11 @@ class Outbox:
         self._last_client = 0
 
     async def write(self, stream: Stream, data: Data) -> None:
-        """As `stream.write`, one pass of the event loop later. The first task to resume writes for all."""
-        if id(stream) == self._last_client:  # a client that is alone has nothing to gain
+        """As `stream.write`, but after one pass of the event loop.
+
+        The first task to resume writes the batch.
+        """
+        if id(stream) == self._last_client:  # with a single client there is nothing to batch
             stream.write(data)
             return
         self._last_client = id(stream)
