@@ -18,6 +18,8 @@ RECEIPTS = "receipts"
 # An OPEN with a timeout of 0 is checked against the rules, and never dialled.
 CHECKS = "checks"
 FEATURES = [RECEIPTS, CHECKS]
+# The relay opens connections too. Only the two ends of a session with exposed ports list this.
+EXPOSE = "expose"
 # As many numbers of connections as fit into a greeting.
 MAX_GIVEN_UP = 256
 

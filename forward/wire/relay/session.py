@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 
 from forward.wire.relay import frames
 from forward.wire.relay.frames import AMOUNT, COUNT, HEADER, Cause, Destination, ProtocolError, Reset
-from forward.wire.relay.greeting import FEATURES, MAX_GIVEN_UP, RECEIPTS, Greeting
+from forward.wire.relay.greeting import EXPOSE, FEATURES, MAX_GIVEN_UP, RECEIPTS, Greeting
 from forward.wire.relay.ledger import Ledger
 from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MAX_WINDOW, MIB, Budget, ReceiveWindow, SendWindow
 
@@ -29,7 +29,8 @@ MAX_CONTROL_BACKLOG = 4 * MIB
 HEARTBEAT_TICKS = 2
 IDLE_TICKS = 2
 
-_LAST_ID = 0xFFFF_FFFF
+# The number of a connection that the relay opens has this bit set, so the two ends never pick the same.
+_RELAY_BIT = 0x8000_0000
 _RECEIPT_KINDS = (frames.AWAIT, frames.RECEIPT)
 
 
@@ -241,7 +242,10 @@ class Connection:
 class Session:
     """Its owner writes `outgoing` to the link after any other call, and calls `tick` every second."""
 
-    def __init__(self, budget: Budget, clock: Callable[[], float], *, is_relay: bool) -> None:
+    def __init__(
+        self, budget: Budget, clock: Callable[[], float], *, is_relay: bool, exposed: Collection[int] = ()
+    ) -> None:
+        """`exposed` are the only ports for which the relay may open a connection to the client."""
         self.budget, self.clock = budget, clock
         self.connections: dict[int, Connection] = {}
         self.peer_is_draining = False
@@ -249,7 +253,10 @@ class Session:
         self.peer_said_goodbye = False
         self.features: Collection[str] = ()
         """Those that the peer has listed in its greeting."""
-        self._is_relay = is_relay
+        self.is_two_way = False
+        """Whether both ends have exposed ports, so that the relay may open connections."""
+        self._is_relay, self._exposed = is_relay, exposed
+        self._takes_opens = is_relay
         self._decoder = frames.Decoder()
         self._ledger = Ledger()
         self._send_window = SendWindow(budget)
@@ -285,12 +292,15 @@ class Session:
     def greeting(self) -> Greeting:
         """This end's for a new link, less what only its owner knows."""
         given_up = list(self._given_up)[:MAX_GIVEN_UP]
-        return Greeting(received=self.received, features=FEATURES, given_up=given_up)
+        features = [*FEATURES, EXPOSE] if self._exposed else FEATURES
+        return Greeting(received=self.received, features=features, given_up=given_up)
 
     def resume(self, greeting: Greeting) -> None:
         """A new link has been greeted. If the count cannot be right, it raises and changes nothing."""
         self._ledger.acknowledge(greeting.received)
         self.features = greeting.features
+        if self._exposed and EXPOSE in greeting.features:
+            self.is_two_way = self._takes_opens = True
         # The rest of a DATA frame that was cut in two comes before any RESET, and must not be passed on.
         for id_ in greeting.given_up:
             if (connection := self.connections.get(id_)) and not (connection.is_ours or connection.reset):
@@ -306,11 +316,8 @@ class Session:
 
     def open(self, destination: Destination) -> Connection:
         """It may be written to at once."""
-        self._last_id = self._last_id % _LAST_ID + 1
-        while self._last_id in self.connections:
-            self._last_id = self._last_id % _LAST_ID + 1
-        payload = destination.encode()
-        connection = self.connections[self._last_id] = Connection(self, self._last_id, destination)
+        id_, payload = self._next_id(), destination.encode()
+        connection = self.connections[id_] = Connection(self, id_, destination)
         connection._say(frames.OPEN, payload)
         connection.opened_until = self._ledger.written
         return connection
@@ -330,8 +337,8 @@ class Session:
         if self._ledger.to_resend:
             return self._ledger.to_resend.popleft()
         ack = b""
-        # With an ACK in front of its answer, a client can close without asking for one.
-        if self._owes_ack or (self._is_relay and self._ledger.queued and self.received > self._reported):
+        # With an ACK in front of its answer, the end that opened a connection can close without asking.
+        if self._owes_ack or (self._takes_opens and self._ledger.queued and self.received > self._reported):
             self._owes_ack, self._reported = False, self.received
             ack = frames.frame(frames.ACK, 0, COUNT.pack(self._reported))
         flight = self._ledger.take_flight(ack, self.clock())
@@ -353,7 +360,7 @@ class Session:
                     connection._on_control(kind, payload)
         if self._decoder.count - self._reported >= ACK_AFTER:
             self._owes_ack = True
-        if self._is_relay and self._room < -MAX_CONTROL_BACKLOG:
+        if self._takes_opens and self._room < -MAX_CONTROL_BACKLOG:
             raise ProtocolError("it does not acknowledge what it is sent")
 
     def take_changed(self) -> dict[Connection, None]:
@@ -388,8 +395,15 @@ class Session:
         return self._send_window.size - self._ledger.backlog
 
     def _is_ours(self, id_: int) -> bool:
-        """Whether that number is for a connection that this end opens. Only clients open any."""
-        return id_ != 0 and not self._is_relay
+        """Whether that number is for a connection that this end opens."""
+        is_relays = self.is_two_way and id_ >= _RELAY_BIT
+        return is_relays == self._is_relay
+
+    def _next_id(self) -> int:
+        while True:
+            self._last_id = self._last_id % (_RELAY_BIT - 1) + 1
+            if (id_ := self._last_id + _RELAY_BIT * self._is_relay) not in self.connections:
+                return id_
 
     def _take_back(self) -> None:
         """Send no more of the connections that are given up, so that no request runs long after it failed.
@@ -431,15 +445,20 @@ class Session:
                 self._on_ack(frames.unpack(COUNT, payload)[0])
             case frames.PING:
                 self._owes_ack = True
-            case frames.OPEN if self._is_relay and id_ not in self.connections:
-                connection = self.connections[id_] = Connection(self, id_, Destination.decode(payload))
-                self._changed[connection] = None
+            case frames.OPEN if not self._is_ours(id_) and id_ not in self.connections:
+                self._on_open(id_, Destination.decode(payload))
             case frames.DRAINING:
                 self.peer_is_draining = True
             case frames.GOODBYE:
                 self.peer_said_goodbye = True
             case _:
                 raise ProtocolError(f"it sent a frame of kind {kind} out of place")
+
+    def _on_open(self, id_: int, destination: Destination) -> None:
+        if not self._is_relay and destination.port not in self._exposed:
+            raise ProtocolError(f"it asked for port {destination.port}, which is not exposed")
+        connection = self.connections[id_] = Connection(self, id_, destination)
+        self._changed[connection] = None
 
     def _on_ack(self, count: int) -> None:
         if flight := self._ledger.acknowledge(count):

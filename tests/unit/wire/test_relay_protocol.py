@@ -6,7 +6,7 @@ import random
 from collections import deque
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from forward.wire.relay import frames
@@ -17,23 +17,26 @@ from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MIB, MIN_SEND_WINDOW
 
 DB = Destination("db.example.internal", 5432, 10)
 OPEN = frame(frames.OPEN, 1, DB.encode())
+RELAYS_FIRST = 0x8000_0001
 
 
 class Ends:
     """A client and a relay. `wires[end]` is what is on its way to that end."""
 
-    def __init__(self, budget=32 * MIB):
+    def __init__(self, budget=32 * MIB, exposed=()):
         self.now = 0.0
         self.client, self.relay = (
-            Session(Budget(budget), lambda: self.now, is_relay=r) for r in (False, True)
+            Session(Budget(budget), lambda: self.now, is_relay=r, exposed=exposed) for r in (False, True)
         )
         self.other = {self.client: self.relay, self.relay: self.client}
         self.wires = {end: bytearray() for end in self.other}
+        if exposed:
+            self.cut()  # for the greetings
 
-    def open(self):
-        near = self.client.open(DB)
+    def open(self, by=None):
+        near = (by := by or self.client).open(DB)
         self.exchange()
-        (far := self.relay.connections[near.id]).confirm()
+        (far := self.other[by].connections[near.id]).confirm()
         self.exchange()
         return near, far
 
@@ -86,11 +89,16 @@ class Flow:
 
 
 @settings(max_examples=10)
-@given(st.integers(), st.integers(1, 4), st.sampled_from([0, MIB, 32 * MIB]))
-def test_checksummed_streams_both_ways_survive_hundreds_of_cuts_at_random_points(seed, count, budget):
-    rng, ends, cuts = random.Random(seed), Ends(budget), 0
-    pairs = [ends.open() for _ in range(count)]
-    flows = [Flow(*each, 3 * MIB // count) for pair in pairs for each in (pair, pair[::-1])]
+@given(
+    st.integers(),
+    st.lists(st.sampled_from(["client", "relay"]), min_size=1, max_size=4),
+    st.sampled_from([0, MIB, 32 * MIB]),
+)
+@example(0, ["relay", "client"], MIB)
+def test_checksummed_streams_both_ways_survive_hundreds_of_cuts_at_random_points(seed, openers, budget):
+    rng, ends, cuts = random.Random(seed), Ends(budget, [DB.port] * ("relay" in openers)), 0
+    pairs = [ends.open(getattr(ends, opener)) for opener in openers]
+    flows = [Flow(*each, 3 * MIB // len(pairs)) for pair in pairs for each in (pair, pair[::-1])]
     for _ in range(200_000):
         if all(flow.has_ended for flow in flows):
             break
@@ -142,28 +150,30 @@ def test_a_cut_at_any_byte_of_a_short_connection_loses_and_repeats_nothing():
 
 
 @pytest.mark.parametrize("is_new", [True, False])
-def test_nothing_more_arrives_of_a_connection_that_was_given_up_wherever_the_link_was_cut(is_new):
+@pytest.mark.parametrize("by_relay", [True, False])
+def test_nothing_more_arrives_of_a_connection_that_was_given_up_wherever_the_link_was_cut(is_new, by_relay):
     for point in range(130):
-        ends = Ends()
-        kept, far_kept = ends.open()
-        near = ends.client.open(DB) if is_new else ends.open()[0]
+        ends = Ends(exposed=[DB.port] * by_relay)
+        opener, dialer = (ends.relay, ends.client) if by_relay else (ends.client, ends.relay)
+        kept, far_kept = ends.open(opener)
+        near = opener.open(DB) if is_new else ends.open(opener)[0]
         kept.write(b"before ")
         near.write(b"POST /pay")
         near.end()
-        late = ends.client.open(DB)
+        late = opener.open(DB)
         late.write(b"late")
         kept.write(b"after")
-        ends.move(ends.relay, point)
-        far = ends.relay.connections.get(near.id)
+        ends.move(dialer, point)
+        far = dialer.connections.get(near.id)
         before = far and (far.arrived, far.peer_ended)
         near.abort(Reset(Cause.BROKEN))
         for size in (point % 7, point % 11, None):
             ends.cut()
-            ends.move(ends.relay, size)
-        assert ends.relay.connections.get(near.id) is far
+            ends.move(dialer, size)
+        assert dialer.connections.get(near.id) is far
         assert not far or (far.reset and (far.arrived, far.peer_ended) == before)
-        assert (far_kept.read(), ends.relay.connections[late.id].read()) == (b"before after", b"late")
-        assert max(kept.sent_until, late.sent_until, late.opened_until) <= ends.relay.received
+        assert (far_kept.read(), dialer.connections[late.id].read()) == (b"before after", b"late")
+        assert max(kept.sent_until, late.sent_until, late.opened_until) <= dialer.received
 
 
 @pytest.mark.parametrize("kind", [frames.END, frames.CLOSE])
@@ -352,35 +362,56 @@ def test_a_peer_that_breaks_a_rule_is_told_apart(sent, complaint):
         relay.receive(sent)
 
 
-def test_a_relay_cannot_open_a_connection_to_its_client():
-    with pytest.raises(ProtocolError):
-        Ends().client.receive(OPEN)
+@pytest.mark.parametrize(
+    ("exposed", "features", "number", "complaint"),
+    [
+        ([], ["expose"], 1, "out of place"),
+        ([], ["expose"], RELAYS_FIRST, "out of place"),
+        ([DB.port], [], RELAYS_FIRST, "out of place"),
+        ([DB.port], ["expose"], 1, "out of place"),
+        ([443], ["expose"], RELAYS_FIRST, "port 5432, which is not exposed"),
+    ],
+)
+def test_a_relay_can_open_only_an_exposed_port_with_a_number_of_its_own(exposed, features, number, complaint):
+    client = Session(Budget(0), float, is_relay=False, exposed=exposed)
+    client.resume(Greeting(features=features))
+    with pytest.raises(ProtocolError, match=complaint):
+        client.receive(frame(frames.OPEN, number, DB.encode()))
+    assert not (client.connections or client.take_changed())
+
+
+def test_the_upper_numbers_are_the_relays_only_where_ports_are_exposed():
+    upper = frame(frames.OPEN, RELAYS_FIRST, DB.encode())
+    (relay := Ends().relay).receive(upper)  # as from a client of the first release
+    assert not relay.connections[RELAYS_FIRST].is_ours
+    with pytest.raises(ProtocolError, match="out of place"):
+        Ends(exposed=[443]).relay.receive(upper)
 
 
 plausible = st.builds(
     frame,
     st.sampled_from([*range(14), frames.ACK, frames.PING]),
-    st.integers(0, 2),
+    st.sampled_from([0, 1, 2, RELAYS_FIRST, RELAYS_FIRST + 1]),
     st.binary(max_size=12) | st.integers(0, 2 * INITIAL_CREDIT).map(AMOUNT.pack) | st.just(b""),
 )
 
 
 @settings(max_examples=300)
-@given(st.lists(plausible | st.binary(), max_size=20))
-def test_garbage_is_a_protocol_error_at_worst_and_costs_the_budget_nothing(pieces):
-    relay = Ends().relay
+@given(st.lists(plausible | st.binary(), max_size=20), st.booleans())
+def test_garbage_is_a_protocol_error_at_worst_and_costs_the_budget_nothing(pieces, is_from_relay):
+    end = Ends(exposed=[DB.port]).client if is_from_relay else Ends().relay
     with contextlib.suppress(ProtocolError):
-        for piece in [OPEN, *pieces]:
-            relay.receive(piece)
-            for connection in relay.take_changed():
+        for piece in [frame(frames.OPEN, RELAYS_FIRST if is_from_relay else 1, DB.encode()), *pieces]:
+            end.receive(piece)
+            for connection in end.take_changed():
                 connection.write(connection.read())
                 connection.settle()
-            relay.outgoing()
-            assert relay.budget.used >= 0
-    relay.end("over")
-    for connection in list(relay.connections.values()):
+            end.outgoing()
+            assert end.budget.used >= 0
+    end.end("over")
+    for connection in list(end.connections.values()):
         connection.close()
-    assert relay.budget.used == 0
+    assert end.budget.used == 0
 
 
 greetings = st.builds(
