@@ -125,6 +125,7 @@ def values_schema():
             "additionalProperties": {"if": {"type": "null"}, "else": {"$ref": "#/$defs/KnownForward"}},
         },
         clusters=MAP | {"propertyNames": {"pattern": name}, "additionalProperties": cluster},
+        clusterSecrets=section(**config["ClusterSecrets"]["properties"]) | {"type": ["object", "null"]},
         relay=relay,
         clusterDomain=domain,
         files=LABELS | {"propertyNames": {"pattern": key, "not": {"const": "forward.yaml"}}},

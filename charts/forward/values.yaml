@@ -11,6 +11,8 @@ fullnameOverride: ""
 # A list, or a map by name. It has no default, since Helm warns when one kind replaces the other.
 forwards:
 clusters: {}
+# Off until one of its keys is set: namespace, name or key.
+clusterSecrets:
 relay: ""
 clusterDomain: ""
 files: {}

@@ -60,6 +60,7 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
 {{- end -}}
 {{- with .Values.relay }}{{ $_ = set $config "relay" . }}{{ end -}}
 {{- with .Values.clusterDomain }}{{ $_ = set $config "clusterDomain" . }}{{ end -}}
+{{- with .Values.clusterSecrets }}{{ $_ = set $config "clusterSecrets" . }}{{ end -}}
 {{- with $clusters }}{{ $_ = set $config "clusters" . }}{{ end -}}
 {{- merge (dict "forward.yaml" (toYaml $config | printf "%s\n")) .Values.files | toJson -}}
 {{- end }}
@@ -136,7 +137,8 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
   {{- if and (not $targets) (has $protocol (list "tcp" "http")) -}}
     {{- fail (printf "forward %s: give it a target" .name) -}}
   {{- end -}}
-  {{- if eq $protocol "gateway" }}{{ include "forward.validateGateway" (dict "forward" . "clusters" $.Values.clusters) }}{{ end -}}
+  {{- if eq $protocol "gateway" }}{{ include "forward.validateGateway" . }}{{ end -}}
+  {{- include "forward.validateClusters" (dict "root" $ "forward" .) -}}
   {{- include "forward.validateRoutes" . -}}
   {{- if hasKey . "tls" }}{{ include "forward.validateListenerTls" (dict "forward" .name "tls" .tls "files" $.Values.files) }}{{ end -}}
   {{- range $targets -}}
@@ -161,9 +163,6 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
     {{- if and .url (omit . "url" "tls" "tokenFile" "transport") -}}
       {{- fail (printf "forward %s: a url is reached directly, and goes with tls and tokenFile alone" $forward.name) -}}
     {{- end -}}
-    {{- if and .cluster (not (hasKey $.Values.clusters (toString .cluster))) -}}
-      {{- fail (printf "forward %s: there is no cluster %s; add it under clusters" $forward.name .cluster) -}}
-    {{- end -}}
   {{- end -}}
 {{- end -}}
 {{- if and (not .Values.sidecar.enabled) (not (include "forward.exposed" . | fromJsonArray)) -}}
@@ -171,19 +170,17 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
 {{- end -}}
 {{- end }}
 
+{{/* Given a forward. */}}
 {{- define "forward.validateGateway" -}}
-{{- $options := .forward.options | default dict -}}
-{{- if .forward.target -}}
-  {{- fail (printf "forward %s: a gateway takes its target from each request; drop the target" .forward.name) -}}
+{{- $options := .options | default dict -}}
+{{- if .target -}}
+  {{- fail (printf "forward %s: a gateway takes its target from each request; drop the target" .name) -}}
 {{- end -}}
 {{- if and (hasKey $options "allowNamespaces") (not $options.allowNamespaces) -}}
-  {{- fail (printf "forward %s: allowNamespaces is empty; name some, or leave it out to allow all" .forward.name) -}}
+  {{- fail (printf "forward %s: allowNamespaces is empty; name some, or leave it out to allow all" .name) -}}
 {{- end -}}
 {{- if not (or (hasKey $options "allowClusters") (include "forward.allowsDefaultCluster" $options)) -}}
-  {{- fail (printf "forward %s: with allowDefaultCluster off it would reach no cluster; set allowClusters" .forward.name) -}}
-{{- end -}}
-{{- range $options.allowClusters -}}
-  {{- if not (hasKey $.clusters .) }}{{ fail (printf "forward %s: there is no cluster %s; add it under clusters" $.forward.name .) }}{{ end -}}
+  {{- fail (printf "forward %s: with allowDefaultCluster off it would reach no cluster; set allowClusters" .name) -}}
 {{- end -}}
 {{- end }}
 

@@ -84,7 +84,12 @@ exec: {command: {{ list "python3" "-ISc" $script (toString (int (first .).Values
 {{- end }}
 {{- range $index, $name := keys .Values.clusters | sortAlpha }}
 - name: forward-secret-{{ $index }}
-  secret: {secretName: {{ tpl (get $.Values.clusters $name).secretName $ | quote }}}
+  secret:
+    secretName: {{ tpl (get $.Values.clusters $name).secretName $ | quote }}
+    {{- if not $.Values.sidecar.enabled }}
+    {{- /* A shared pod must start without one cluster's Secret. The kubelet fills the volume once it appears. */}}
+    optional: true
+    {{- end }}
 {{- end }}
 {{- range deepCopy .Values.extraVolumes }}
 {{- with .secret }}{{ $_ := set . "secretName" (tpl .secretName $) }}{{ end }}

@@ -25,7 +25,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
       {{- if include "forward.mayTakeRelay" . }}{{ $needed = concat $needed $relayRights }}{{ end -}}
     {{- end -}}
   {{- end -}}
-  {{- range $needed -}}
+  {{- range concat $needed (include "forward.tenantRights" (dict "root" $ "forward" .) | fromJsonArray) -}}
     {{- $rights = append $rights (merge (deepCopy .) (dict "forward" $forward.name "namespace" $.Release.Namespace "group" "" "name" "")) -}}
   {{- end -}}
 {{- end -}}
@@ -154,7 +154,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 
 {{/* Not empty if the container needs its account's token. A plug-in with no target may pick its own. */}}
 {{- define "forward.needsToken" -}}
-{{- if or .Values.rbac.extraRules (include "forward.rights" . | fromJsonArray) }}yes{{ end -}}
+{{- if or .Values.rbac.extraRules .Values.clusterSecrets (include "forward.rights" . | fromJsonArray) }}yes{{ end -}}
 {{- range include "forward.forwards" . | fromJsonArray -}}
   {{- if not (or (include "forward.targets" . | fromJsonArray) (has (.protocol | default "tcp" | lower) (list "tcp" "http" "gateway"))) }}yes{{ end -}}
 {{- end -}}

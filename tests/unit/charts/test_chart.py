@@ -101,7 +101,7 @@ def test_version_1_values_keep_their_meaning():
     low_ports = {"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}
     assert pod["securityContext"] == {"fsGroup": 1000, "sysctls": [low_ports]}
     assert pod["volumes"][-2:] == [
-        {"name": "forward-secret-0", "secret": {"secretName": "prod-kubeconfig"}},
+        {"name": "forward-secret-0", "secret": {"secretName": "prod-kubeconfig", "optional": True}},
         *FROZEN["extraVolumes"],
     ]
 
