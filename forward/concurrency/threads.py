@@ -14,6 +14,11 @@ import trio
 T = TypeVar("T")
 
 
+def is_exiting() -> bool:
+    """Whether the program's main thread has come to its end."""
+    return not threading.main_thread().is_alive()
+
+
 def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], object], name: str) -> None:
     """Run `job` in a new thread.
 
@@ -39,7 +44,7 @@ def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], ob
     try:
         thread.start()
     except RuntimeError:
-        if threading.main_thread().is_alive():
+        if not is_exiting():
             raise
         run()  # Python 3.12 starts no thread during its exit, when uploads may still need credentials
 

@@ -39,6 +39,8 @@ RESET_TICKS = 5
 DEPARTED_TICKS = 5
 # More than the socket buffers hold, so a far client that sends this much after the stop has not left.
 MAX_LEFT_BEHIND = 32 * 1024 * 1024
+# A client on this machine has nothing more queued for us if next to nothing has come for this long.
+SILENCE_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -136,13 +138,18 @@ class Forward:
         for connection in self._connections.values():
             connection.scope.deadline = math.inf
 
-    def cut_connected(self) -> None:
-        """Reset the clients that are still there. What the others sent before leaving is delivered."""
+    def cut_connected(self, *, flush: bool = False) -> None:
+        """Reset the clients that are still there. What the others sent before leaving is delivered.
+
+        With `flush`, what a connected client has sent is delivered too, before its reset.
+        """
         if self.handshakes:
             self.handshakes.hurry(0)
         for client, connection in self._connections.items():
             left = client.closed or client.peer_has_left()
-            if left is False:
+            if left is False and flush:
+                self._nursery.start_soon(self._flush_and_cut, client, connection)
+            elif left is False:
                 connection.scope.cancel()
             else:
                 connection.unread = client.waiting()
@@ -187,6 +194,23 @@ class Forward:
             return True
         departed = (client.has_ended and client.is_far for client in self._connections)
         return excess < MAX_DEPARTED and excess < sum(departed)
+
+    async def _flush_and_cut(self, client: SocketStream, connection: _Connection) -> None:
+        """Once a client has fallen silent, treat it as one that broke off: the pump delivers what it sent."""
+        scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
+        while True:
+            before = client.bytes_received
+            await trio.sleep(SILENCE_SECONDS)
+            moved = client.bytes_received - before
+            if client.closed or not (client.has_input() or moved >= SMALLEST_READ):
+                break
+            if client.bytes_received > limit:  # it is still sending, so this is no finished upload
+                scope.cancel()
+                return
+            if moved:
+                scope.deadline = trio.current_time() + self._drain
+        client.break_off("its process is exiting")
+        await self._await_upload(client, connection, is_far=False)
 
     async def _await_upload(self, client: SocketStream, connection: _Connection, is_far: bool) -> None:
         """Keep a connection past the time to drain, for as long as its upload moves.

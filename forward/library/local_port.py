@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from forward.calls.lifetime import Lifetime
+from forward.concurrency.threads import is_exiting
 from forward.engine import Engine
 from forward.model.errors import ForwardError
 from forward.model.spec import ForwardSpec, Shutdown
@@ -47,7 +48,9 @@ class ServedPort(LocalPort):
 
 
 @asynccontextmanager
-async def serve_here(engine: Engine, lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator[LocalPort]:
+async def serve_here(
+    engine: Engine, lifetime: Lifetime, spec: ForwardSpec, is_exit: Callable[[], bool] = is_exiting
+) -> AsyncIterator[LocalPort]:
     """Entered once the port works. Its end waits for finished uploads, unless it is interrupted."""
     assert spec.target
     with lifetime.scope():
@@ -55,7 +58,8 @@ async def serve_here(engine: Engine, lifetime: Lifetime, spec: ForwardSpec) -> A
         forward = await engine.add(spec)
 
     async def deliver() -> None:
-        engine.remove(spec.name, Shutdown.drain).cut_connected()
+        # A program need not close its socket before it exits. An HTTP client has waited for its answer.
+        engine.remove(spec.name, Shutdown.drain).cut_connected(flush=is_exit() and spec.protocol == "tcp")
         await forward.ended.wait()
 
     try:

@@ -196,6 +196,12 @@ class SocketStream(Stream):
         if self._departure and self.is_far:
             self._departure.cancel()
 
+    def break_off(self, why: str) -> None:
+        """Make the reader meet a cut, as if the peer had reset the connection. Input must not be waiting."""
+        self._failure = self._failure or why
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RD)
+
     def has_failed(self) -> bool:
         """Whether the peer takes no more bytes, because it has reset the connection or closed its socket."""
         if not self.closed and (code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):

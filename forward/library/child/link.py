@@ -40,6 +40,8 @@ class Stop:
     """To the child. The end of its input means the same as `Stop(deliver=True)`."""
 
     deliver: bool
+    is_exit: bool = False
+    """Whether the parent's process is exiting."""
 
 
 @dataclass
@@ -48,6 +50,10 @@ class Verdict:
 
     number: int
     accepted: bool
+
+
+class Running:
+    """To the parent: Python has started. From here on the child keeps to its own time limits."""
 
 
 @dataclass

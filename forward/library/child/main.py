@@ -13,7 +13,7 @@ from forward.calls.lifetime import open_lifetime
 from forward.credentials.access import Access
 from forward.credentials.cache import Credentials
 from forward.engine import open_engine
-from forward.library.child.link import LastError, Link, Listening, Login, Start, Stop, Verdict
+from forward.library.child.link import LastError, Link, Listening, Login, Running, Start, Stop, Verdict
 from forward.library.local_port import LocalPort, serve_here
 from forward.model.errors import ForwardError
 from forward.model.spec import ClusterSpec
@@ -74,6 +74,7 @@ class Child:
         self._start, self._link = start, link
         self._credentials = PushedCredentials(start.cluster, start.login, link)
         self._local: LocalPort | None = None
+        self._is_exit = False
         self._stopped, self._scope = trio.Event(), trio.CancelScope()
 
     async def run(self) -> None:
@@ -84,6 +85,7 @@ class Child:
                 token.run_sync_soon(self._handle, message)
 
         self._link.start(pass_on, on_end=lambda: pass_on(Stop(deliver=True)))
+        self._link.send(Running())
         try:
             with self._scope:
                 await self._serve()
@@ -95,9 +97,10 @@ class Child:
         async with open_engine({None: self._start.cluster}) as engine:
             dialers = (await engine.clusters.acquire(None)).dialers
             dialers.api.credentials = self._credentials
+            await dialers.start()  # a temporary relay serves one session, so we start our own
             async with (
                 open_lifetime(dialers, is_only_cluster=True) as lifetime,
-                serve_here(engine, lifetime, self._start.forward) as self._local,
+                serve_here(engine, lifetime, self._start.forward, lambda: self._is_exit) as self._local,
             ):
                 self._link.send(Listening(self._local.host, self._local.port))
                 await self._stopped.wait()
@@ -111,6 +114,7 @@ class Child:
             case LastError():
                 self._link.send(LastError(self._local.last_error if self._local else None))
             case Stop(deliver=True) if self._local:
+                self._is_exit |= message.is_exit
                 self._stopped.set()
             case Stop():
                 self._scope.cancel()

@@ -15,10 +15,10 @@ import trio
 
 from forward.calls.lifetime import Lifetime, ended
 from forward.concurrency.nurseries import open_background
-from forward.concurrency.threads import in_thread
+from forward.concurrency.threads import in_thread, is_exiting
 from forward.credentials.access import Access
 from forward.credentials.cache import RECHECK, Credentials
-from forward.library.child.link import LastError, Link, Listening, Login, Start, Stop, Verdict
+from forward.library.child.link import LastError, Link, Listening, Login, Running, Start, Stop, Verdict
 from forward.library.local_port import LocalPort, ServedPort
 from forward.model.errors import ForwardError, Unavailable, printable
 from forward.model.spec import ForwardSpec
@@ -27,10 +27,10 @@ from forward.system.processes import python_command, without_terminal
 
 log = logging.getLogger("forward")
 
-# The time that a child gets to start Python, on top of the forward's own timeout.
-START_SECONDS = 30
-# The time that it gets to answer a question, or to end after an abort.
-ANSWER_SECONDS = 3
+# The seconds that a child gets to start Python, and to answer a question.
+START_SECONDS, ANSWER_SECONDS = 30, 3
+# The seconds that it gets to end after an abort. It may have a temporary relay to delete.
+END_SECONDS = 15
 
 
 @asynccontextmanager
@@ -45,7 +45,9 @@ async def serve_in_child(lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator
         child.start(spec, access)
         async with open_background() as nursery:
             nursery.start_soon(child.push_credentials)
-            with lifetime.within(spec.timeouts.connect + START_SECONDS, "the child process did not start"):
+            with lifetime.within(START_SECONDS, "the child process did not start"):
+                await child.running.wait()
+            with lifetime.scope():
                 address = await child.wait_listening()
             try:
                 yield ServedPort(address.host, address.port, child.ask_last_error)
@@ -83,6 +85,8 @@ class _Child:
         self._error: ForwardError | None = None
         self._is_stopping = self._has_failed = False
         self._settled, self._exited, self._wake = trio.Event(), trio.Event(), trio.Event()
+        self.running = trio.Event()
+        """Set once the child has spoken, or has ended without a word."""
         self._asking, self._answered = threading.RLock(), threading.Event()
 
     def start(self, spec: ForwardSpec, access: Access) -> None:
@@ -124,7 +128,7 @@ class _Child:
 
     async def deliver(self) -> None:
         self._is_stopping = True
-        self._link.send(Stop(deliver=True))
+        self._link.send(Stop(deliver=True, is_exit=is_exiting()))
         await self._exited.wait()
 
     def abort(self) -> None:
@@ -133,7 +137,7 @@ class _Child:
 
     async def end(self) -> None:
         self.abort()
-        with trio.move_on_after(ANSWER_SECONDS if self._address else 0):
+        with trio.move_on_after(END_SECONDS if self.running.is_set() else 0):
             await self._exited.wait()
         self._process.kill()
         await self._exited.wait()
@@ -168,6 +172,8 @@ class _Child:
                     logger.handle(message)
             case Verdict():
                 self._soon(lambda: self._take_verdict(message))
+            case Running():
+                self._soon(self.running.set)
             case Listening():
                 self._address = message
                 self._soon(self._settled.set)
@@ -184,8 +190,8 @@ class _Child:
         self._link.finish()
         self._process.wait()
         self._answered.set()
-        self._soon(self._settled.set)
-        self._soon(self._exited.set)
+        for event in (self.running, self._settled, self._exited):
+            self._soon(event.set)
 
     def _soon(self, function: Callable[[], object]) -> None:
         with suppress(trio.RunFinishedError):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ import trio
 
 import forward
 from forward import Target
+from forward.model.spec import Shutdown
 from tests.support.apiserver import Apiserver
 from tests.support.clients import is_listening
 from tests.support.exchange import echo
@@ -148,6 +150,11 @@ UPLOADS = {
                 client.sendall(bytes(SIZE))
         asyncio.run(main())
     """,
+    "socket left open": """
+        local = forward.sync.connect(kubeconfig=config).forward_tcp(SINK, process=process)
+        client = socket.create_connection((local.host, local.port))
+        client.sendall(bytes(SIZE))
+    """,
     "exit in the block": """
         with forward.sync.connect(kubeconfig=config) as cluster, cluster.forward_tcp(SINK) as local:
             with socket.create_connection((local.host, local.port)) as client:
@@ -157,11 +164,38 @@ UPLOADS = {
 }
 
 
-@pytest.mark.parametrize(("name", "process"), [*((name, False) for name in UPLOADS), ("blocking", True)])
+@pytest.mark.parametrize(
+    ("name", "process"), [*((name, False) for name in UPLOADS), ("socket left open", True)]
+)
 def test_exit_with_an_open_port_delivers_a_finished_upload(api, name, process):
     done = run_program(api, UPLOADS[name], process=process)
     assert (done.stderr, done.returncode) == ("", 0)
     assert api.uploads.get(timeout=10) == SIZE
+
+
+@both_ways
+def test_exit_does_not_wait_for_an_idle_client_or_an_unread_download(api, process):
+    async def source(stream):
+        await stream.receive_some()
+        while True:
+            await stream.send_all(bytes(65536))
+
+    api.call(api.add_pod, "web-1", {1: source})
+    started = time.monotonic()
+    done = run_program(
+        api,
+        """
+        cluster, clients = forward.sync.connect(kubeconfig=config), []
+        for target in (ECHO, Target.pod("web-1", port=1)):
+            local = cluster.forward_tcp(target, process=process)
+            clients.append(socket.create_connection((local.host, local.port)))
+            clients[-1].sendall(b"hello")
+            clients[-1].recv(5)
+        """,
+        process=process,
+    )
+    assert (done.stderr, done.returncode) == ("", 0)
+    assert time.monotonic() - started < Shutdown.drain
 
 
 @both_ways
