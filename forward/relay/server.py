@@ -14,12 +14,13 @@ from forward.model.errors import Cut, ForwardError, NotAllowed, Overloaded, prin
 from forward.model.target import join_host_port
 from forward.net.poller import Poller
 from forward.net.sockets import SocketStream
-from forward.relay.bridge import Bridge
-from forward.relay.destination import DestinationStream, LookUp, dial
+from forward.relay.destination import LookUp, dial
 from forward.relay.lookups import SESSION_LOOKUPS, Lookups
 from forward.relay.policy import Policy
 from forward.system.processes import descriptor_limit
+from forward.transports.relay.bridge import Bridge
 from forward.transports.relay.carrier import Carrier, read_greeting, window_budget
+from forward.transports.relay.destination import DestinationStream
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
 from forward.wire.relay.frames import ProtocolError

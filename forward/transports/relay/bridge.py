@@ -6,8 +6,8 @@ import trio
 
 from forward.model.errors import Cut, ForwardError, printable
 from forward.net.pump import pump
-from forward.relay.destination import DestinationStream, polling_pauses
 from forward.transports.relay.carrier import Carrier
+from forward.transports.relay.destination import DestinationStream, polling_pauses
 from forward.transports.relay.stream import DELIVERY_SECONDS, RelayStream
 
 # Once a connection is cut: how long what had arrived before that gets to reach the other side.
