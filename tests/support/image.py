@@ -24,11 +24,22 @@ class Image(NamedTuple):
         return {"image": {"repository": repository, "tag": tag, "pullPolicy": "Never"}}
 
 
-@functools.cache
 def image():
     """Build it, unless its sources are unchanged, and load it into the node."""
+    return _load()
+
+
+def stock_image():
+    """Load a Debian root with Python into the node, under the name of a temporary relay's default image."""
+    return _load("stock")
+
+
+@functools.cache
+def _load(*arguments):
     env = {**os.environ, "PYTHON": sys.executable}
-    archive, name = cluster.outside(cluster.ROOT / "tests/image/build", env=env, timeout=290).split()
+    archive, name = cluster.outside(
+        cluster.ROOT / "tests/image/build", *arguments, env=env, timeout=290
+    ).split()
     with cluster.state("images").open("a+") as loaded:  # shared by test processes that run side by side
         fcntl.flock(loaded, fcntl.LOCK_EX)
         loaded.seek(0)
