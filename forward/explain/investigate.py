@@ -10,12 +10,20 @@ import trio
 from forward.dial.dialers import Dialers, open_dialers
 from forward.explain.path import follow
 from forward.explain.report import Apiserver, Report
-from forward.explain.rights import review, smallest_roles
+from forward.explain.rights import TEMPORARY, review, smallest_roles
 from forward.explain.trials import try_transport
 from forward.explain.verdict import decide
 from forward.kube.client import ApiClient
-from forward.model.errors import ConfigError, Forbidden, ForwardError, NotFound, Refused, Timeout, Unavailable
-from forward.model.plan import plan
+from forward.model.errors import (
+    ConfigError,
+    Forbidden,
+    ForwardError,
+    NeedsRelay,
+    NotFound,
+    Refused,
+    Timeout,
+    Unavailable,
+)
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target, join_host_port
 
@@ -24,11 +32,11 @@ _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: float) -> Report:
     """`timeout` is for each step. Only a `ConfigError` is raised: every other fault is in the report."""
-    planned = plan(target, http=protocol == "http", relay=bool(cluster.relay))
+    planned = cluster.plan(target, http=protocol == "http")
     if not (transports := [spec.name for spec in planned.transports]):
         raise ConfigError(f"{planned.why}; add --protocol http")
     report = Report(str(target), target.namespace, target.port, protocol)
-    choice = None
+    relay, ways = cluster.relay, transports
     async with open_dialers(cluster) as dialers:
         await _greet(dialers.api, report.apiserver, timeout)
         has_namespace = target.kind not in ("node", "host") or (target.tls and target.tls.secret)
@@ -38,11 +46,21 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
         if report.apiserver.error:
             report.why = report.apiserver.error
         else:
-            choice = await _examine(dialers, target, transports, report, timeout)
-    report.choice = choice
-    report.role, *others = smallest_roles(target, protocol, choice or transports[0], cluster.relay)
+            report.choice = await _examine(dialers, target, transports, report, timeout)
+            if cluster.temporary_relay or (not relay and _lacks_relay(report)):
+                relay = await dialers.api.default_namespace()
+                ways = [TEMPORARY, *(name for name in transports if name != "relay")]
+            report.rights = await review(dialers.api, target, protocol, ways, relay)
+    way = ways[0] if cluster.temporary_relay else report.choice or ways[0]
+    report.role, *others = smallest_roles(target, protocol, way, relay)
     report.second_role = others[0] if others else None
     return report
+
+
+def _lacks_relay(report: Report) -> bool:
+    """Whether nothing works, for a cause that a relay may cure."""
+    reasons = (NeedsRelay.reason, Refused.reason)
+    return not report.choice and any(trial.reason in reasons for trial in report.trials)
 
 
 async def log_in(cluster: ClusterSpec, timeout: float) -> Apiserver:
@@ -81,7 +99,14 @@ async def _examine(
         await follow(dialers.api, target, report.path)
     if limit.cancelled_caught:
         report.path.error = f"the lookup did not end within {timeout:g} s"
-    report.rights = await review(dialers.api, target, report.protocol, transports)
+    if "relay" in transports:
+        try:
+            await dialers.start()
+        except ConfigError:
+            raise
+        except ForwardError as error:
+            report.why = str(error)
+            return None
     outcomes = {
         transport: await try_transport(
             dialers, replace(target, transport=transport), report.protocol, timeout

@@ -11,28 +11,31 @@ from forward.kube.review import is_allowed
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests.rbac import role_rules, target_rights
 from forward.model.target import Target
+from forward.transports.relay.temporary.pods import RIGHTS
+
+# A way to a target that takes other rights than the transport `relay` does with the chart.
+TEMPORARY = "--temporary-relay"
 
 
 async def review(
-    api: ApiClient, target: Target, protocol: str, transports: Sequence[str]
+    api: ApiClient, target: Target, protocol: str, ways: Sequence[str], relay: str | None
 ) -> list[Permission]:
+    """Each way is a transport's name, or `TEMPORARY`. `relay` is the namespace of either kind of relay."""
     permissions: dict[Right, Permission] = {}
-    for transport in transports:
-        for right in target_rights(
-            replace(target, transport=transport), protocol, api.credentials.spec.relay
-        ):
+    for way in ways:
+        for right in _rights(target, protocol, way, relay):
             resource = f"{right.resource}.{right.group}" if right.group else right.resource
             permission = Permission(resource, right.name, [], namespace=_elsewhere(right, target))
-            permissions.setdefault(right, permission).transports.append(transport)
+            permissions.setdefault(right, permission).transports.append(way)
     async with trio.open_nursery() as nursery:
         for right, permission in permissions.items():
             nursery.start_soon(_ask, api, right, permission)
     return list(permissions.values())
 
 
-def smallest_roles(target: Target, protocol: str, transport: str, relay: str | None) -> list[Object]:
+def smallest_roles(target: Target, protocol: str, way: str, relay: str | None) -> list[Object]:
     """One for each place where rights are needed. A ClusterRole would grant a Secret in every namespace."""
-    rights = target_rights(replace(target, transport=transport), protocol, relay)
+    rights = _rights(target, protocol, way, relay)
     name = f"forward-{target.name or target.kind}"[:253].rstrip("-.")
     roles = []
     if wide := [right for right in rights if right.namespace == EVERYWHERE]:
@@ -42,6 +45,13 @@ def smallest_roles(target: Target, protocol: str, transport: str, relay: str | N
     if others := [right for right in rights if _elsewhere(right, target)]:
         roles.append(_role("Role", "forward-relay-user", relay, others))
     return roles or [_role("Role", name, target.namespace, [])]
+
+
+def _rights(target: Target, protocol: str, way: str, relay: str | None) -> list[Right]:
+    if way != TEMPORARY:
+        return target_rights(replace(target, transport=way), protocol, relay)
+    lookups = target_rights(replace(target, transport="relay"), protocol)
+    return lookups + [replace(right, namespace=relay) for right in RIGHTS]
 
 
 def _role(kind: str, name: str, namespace: str | None, rights: list[Right]) -> Object:

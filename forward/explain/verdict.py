@@ -19,6 +19,8 @@ _ON_POD_IP = "the app listens on its pod IP only, and port-forward connects to t
 def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[str | None, str]:
     """`outcomes` is in the order of preference. For `tcp` it may hold /proxy, as evidence only."""
     first = next(iter(outcomes))
+    if first == "relay" and "portforward" in outcomes:
+        return _decide_after_temporary_relay(target, protocol, path, outcomes)
     error = outcomes[first][0].error
     if _works(outcomes[first]):
         return first, plan(target, http=protocol == "http").why + _some_fail(outcomes[first])
@@ -40,7 +42,11 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
         if protocol == "http" and (objection := plan(target, http=True).passed_over):
             return None, f"{cause}; bind it to 0.0.0.0, since {objection}"
         if protocol == "tcp" or not _works(proxied):
-            by_relay = f"the relay fails too: {relayed[0].error}" if relayed else "a relay would reach it too"
+            by_relay = (
+                f"the relay fails too: {relayed[0].error}"
+                if relayed
+                else "--temporary-relay would reach it too"
+            )
             return None, f"{cause}; bind it to 0.0.0.0, or use forward http if it speaks HTTP; {by_relay}"
     elif type(error) is Refused and first == "portforward":
         is_closed = any(type(each.error) is Refused for each in proxied)
@@ -66,6 +72,16 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
         other = "http" if target.scheme == "https" else "https"
         cause += f"; the port may not speak {target.scheme}: try --scheme {other} or --protocol tcp"
     return None, cause
+
+
+def _decide_after_temporary_relay(
+    target: Target, protocol: str, path: Path, outcomes: Outcomes
+) -> tuple[str | None, str]:
+    if _works(relayed := outcomes["relay"]):
+        return "relay", plan(target, http=True, relay_first=True).why + _some_fail(relayed)
+    if _works(outcomes["portforward"]):
+        return "portforward", f"the relay failed: {relayed[0].error}"
+    return decide(target, protocol, path, {"portforward": outcomes["portforward"], **outcomes})
 
 
 def _works(outcomes: list[Outcome]) -> bool:

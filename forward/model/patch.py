@@ -45,9 +45,9 @@ def merge_patch(original: Any, patch: Any, key: str = "") -> Any:
                 merged[name] = merge_patch(merged.get(name), value, name)
         return merged
     identity = _MERGE_KEYS.get(key)
-    if not (identity and isinstance(patch, list) and all(isinstance(item, Mapping) for item in patch)):
+    if not (identity and _holds_objects(patch)):
         return patch
-    items = {str(item.get(identity)): item for item in original or ()}
+    items = {str(item.get(identity)): item for item in original} if _holds_objects(original) else {}
     for item in patch:
         if identity not in item:
             raise ConfigError(f"in the patch for the relay's pod, each of the {key} needs its {identity}")
@@ -56,6 +56,10 @@ def merge_patch(original: Any, patch: Any, key: str = "") -> Any:
         else:
             items[str(item[identity])] = merge_patch(items.get(str(item[identity])), item)
     return list(items.values())
+
+
+def _holds_objects(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
 
 
 def _is_deletion(value: object) -> bool:

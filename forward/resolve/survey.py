@@ -79,9 +79,11 @@ async def _alias_ports(api: ApiClient, service: Object, known: dict[ServiceName,
     for _ in range(MAX_ALIASES):
         host = service["spec"].get("externalName", "")
         if (name := parse_service_name(host, cluster.cluster_domain)) is None:
-            if cluster.relay:
+            if cluster.relay or cluster.temporary_relay:
                 return ports
-            cure = "--relay or --cluster-domain" if parse_service_name(host, None) else "--relay"
+            cure = "--temporary-relay or --relay" + ", or --cluster-domain" * bool(
+                parse_service_name(host, None)
+            )
             raise _LeftOut(f"is an alias (ExternalName) of {host}, outside the cluster, and needs {cure}")
         if (found := known.get(name._replace(member=None)) or await _get(api, name)) is None:
             return ports

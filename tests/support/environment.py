@@ -5,7 +5,13 @@ PROXY_VARIABLES = [
     for name in ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "ALL_PROXY")
     for spelling in (name, name.lower())
 ]
-CLUSTER_VARIABLES = ["KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "POD_NAMESPACE"]
+CLUSTER_VARIABLES = [
+    "KUBECONFIG",
+    "KUBERNETES_SERVICE_HOST",
+    "KUBERNETES_SERVICE_PORT",
+    "POD_NAMESPACE",
+    "FORWARD_RELAY",
+]
 
 
 def set_environment(monkeypatch, **variables):

@@ -302,7 +302,7 @@ class Channel(Stream):
                 return Cut(
                     f"{pod} {what} within {self._half_close_timeout:g} s after the client's half-close, which"
                     " port-forward cannot pass on",
-                    cure="the relay can: use --transport relay",
+                    cure="the relay can: add --temporary-relay, or --transport relay with --relay",
                 )
             case Pod.ENDED_WITHOUT_VERDICT if (
                 not pair.received and pair.ended_at < self.opened_at + QUICKEST_CLOSE

@@ -104,6 +104,25 @@ async def test_auto_moves_a_refused_stream_to_the_relay_with_what_it_had_sent():
         assert await stream.receive_some() == b"200000"
 
 
+async def test_a_port_opens_only_for_a_destination_that_the_rules_allow_and_asking_dials_nothing():
+    arrived = []
+
+    async def note(stream):
+        arrived.append(await stream.receive_some())
+        await stream.send_all(b"noted")
+
+    async with open_scene(note) as scene:
+        with pytest.raises(NotAllowed, match="no rule of the relay allows it"):
+            async with scene.cluster.forward_tcp(Target.host("db.example.internal", port=5432)):
+                pass
+        allowed = Target.host(scene.pod_ip, port=scene.port)
+        async with scene.cluster.forward_tcp(allowed), await scene.cluster.open_stream(allowed) as stream:
+            await stream.send_all(b"first")
+            assert await stream.receive_some() == b"noted"
+        assert arrived == [b"first"]
+        assert scene.server.totals.connections.keys() <= {"not_allowed", "ok"}
+
+
 async def test_auto_returns_to_port_forward_once_that_works(always_probing, caplog):
     caplog.set_level("INFO")
     async with open_scene(greet("by relay")) as scene:
