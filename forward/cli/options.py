@@ -19,7 +19,7 @@ from forward.model.target import Balance
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-class Duration(click.ParamType[float]):
+class Duration(click.ParamType):  # type: ignore[type-arg]  # click before 8.4 takes no type here
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -33,7 +33,7 @@ def combine(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
-def one_of(*words: str) -> click.Choice[str]:
+def one_of(*words: str) -> "click.Choice[str]":
     return click.Choice(list(dict.fromkeys(words)), case_sensitive=False)
 
 
