@@ -221,6 +221,11 @@ class Apiserver(Store):
         for link in self._links:
             link.frozen = True
 
+    def thaw_tunnels(self):
+        """Frozen tunnels pass on what they were sent, as a hop does that was only stuck."""
+        for link in self._links:
+            link.thawed.set()
+
     def swallow_spdy(self, status=None, websocket_too=False):
         """Stand behind a proxy that answers such an upgrade itself: with `status`, or never."""
         self._swallowed = dict.fromkeys(["SPDY/3.1", *["websocket"] * websocket_too], status)

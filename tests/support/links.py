@@ -13,6 +13,8 @@ class Link:
 
     def __init__(self, stream):
         self._stream, self.frozen = stream, False
+        self.thawed = trio.Event()
+        """Once set, what the client sent meanwhile arrives after all."""
 
     async def send_all(self, data):
         if not self.frozen:
@@ -21,7 +23,7 @@ class Link:
     async def receive_some(self, max_bytes=None):
         data = await self._stream.receive_some(max_bytes)
         if self.frozen:
-            await trio.sleep_forever()
+            await self.thawed.wait()
         return data
 
 

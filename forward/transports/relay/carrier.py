@@ -1,5 +1,6 @@
 """Runs one end of a session over one link after another."""
 
+import math
 from collections.abc import Callable
 
 import trio
@@ -11,7 +12,7 @@ from forward.net.stream import SLICE, Stream
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.greeting import Greeting, parse_greeting
-from forward.wire.relay.session import SMALL, Session
+from forward.wire.relay.session import HEARTBEAT_TICKS, SMALL, Session
 from forward.wire.relay.windows import Budget
 
 # In ticks of a second. The peer's heartbeat comes every two, and a link that is given up loses nothing.
@@ -19,6 +20,9 @@ SILENT_TICKS = 8
 # The runtime passes an upload on only in whole frames, so to the relay a slow link seems silent for longer.
 # It need not hurry: a new link evicts the old one.
 RELAY_SILENT_TICKS = 60
+# After a silence this long the peer may have left the link, and what arrives may have lain in a stuck hop.
+# An OPEN among that may have timed out since, or be for an address that another pod has by now.
+STALE_SECONDS = SILENT_TICKS - HEARTBEAT_TICKS
 # How many control frames are handled before other tasks get a turn. One read can hold thousands of OPENs,
 # and each costs the relay a task and a socket.
 CONTROL_FRAMES_PER_TURN = 32
@@ -184,6 +188,7 @@ class Carrier:
     async def _read(self, link: Stream, scope: trio.CancelScope) -> None:
         """Never waits on a connection: credit bounds what each can be sent."""
         session = self.session
+        heard_at = math.inf  # the first read is never stale, or a very slow link could open nothing
         while not session.peer_said_goodbye:
             if session.has_held_frames:
                 data = b""
@@ -195,11 +200,16 @@ class Carrier:
             if not (data or session.has_held_frames):
                 raise Cut("it was closed")
             self._silent_ticks, self._has_heard, was_draining = 0, True, session.peer_is_draining
+            if (now := session.clock()) > heard_at + STALE_SECONDS:
+                session.distrust_link()
+            heard_at = now
             session.receive(data, CONTROL_FRAMES_PER_TURN)
             self._announce_changes()
             self.flush()
             if session.peer_is_draining and not was_draining:
                 self._on_draining()
+            if session.needs_new_link:
+                raise Cut("it brought a new connection after a long silence")
         self._why_dropped = "the peer said goodbye"
 
     async def _write(self, link: Stream, scope: trio.CancelScope) -> None:

@@ -85,6 +85,8 @@ class Decoder:
         self.count = 0
         self.has_held_frames = False
         """Whether `feed` stopped at its limit. What it holds is not counted until it is returned."""
+        self.stops_at_open = self.has_stopped = False
+        """If the first is set, the link is of no more use at its next OPEN, which is left uncounted."""
         self._partial = b""  # of a header or a control frame, or all that is held
         self._connection = 0
         self._remaining = 0  # of a DATA frame's payload
@@ -92,6 +94,7 @@ class Decoder:
     def change_link(self) -> None:
         """The next bytes follow on from `count`, which may lie inside a DATA frame."""
         self._partial, self.has_held_frames = b"", False
+        self.stops_at_open = self.has_stopped = False
 
     def feed(self, data: bytes, max_control_frames: float = math.inf) -> list[tuple[int, int, bytes]]:
         """Returns (kind, connection, payload). A payload is a copy: a view would keep all of `data` alive."""
@@ -113,6 +116,9 @@ class Decoder:
             if kind == DATA:
                 at, self._connection, self._remaining = start, connection, length
                 continue
+            if kind == OPEN and self.stops_at_open:
+                self.has_stopped = True
+                break
             if length > MAX_CONTROL_LENGTH:
                 raise ProtocolError("a frame is too long")
             if start + length > len(data):

@@ -289,6 +289,15 @@ class Session:
         """Whether `receive` stopped at its limit, and should be called again with no new bytes."""
         return self._decoder.has_held_frames
 
+    @property
+    def needs_new_link(self) -> bool:
+        """Whether `receive` has met an OPEN after `distrust_link`."""
+        return self._decoder.has_stopped
+
+    def distrust_link(self) -> None:
+        """Take no more OPENs from this link. The peer sends those that it still wants on the next."""
+        self._decoder.stops_at_open = True
+
     def greeting(self) -> Greeting:
         """This end's for a new link, less what only its owner knows."""
         given_up = list(self._given_up)[:MAX_GIVEN_UP]

@@ -204,6 +204,24 @@ async def test_the_connect_timeout_holds_on_a_silent_link_and_the_request_never_
         assert scene.relays[0].totals.resumptions and not sink.connections
 
 
+@pytest.mark.parametrize("sender", ["timed out", "closed", "closed, and its pod went"])
+async def test_a_hop_that_delivers_an_old_link_late_opens_only_what_is_still_wanted(sender, mock_clock):
+    async with scene_of(sink := Sink()) as scene, scene.cluster.forward_tcp(scene.target, timeout=5) as local:
+        scene.silence(30)
+        near = await dial(local)
+        await near.send_all(b"pay")
+        if sender != "timed out":
+            await near.aclose()
+        await trio.sleep(15)
+        if "went" in sender:
+            scene.api.delete("pods", "web-0")
+            await scene.listen(scene.add_pod("web-1"), Sink(), scene.port)
+        scene.api.thaw_tunnels()
+        await trio.sleep(50)
+        assert scene.relays[0].totals.resumptions
+        assert (sink.connections, sink.size) == ((1, 3) if sender == "closed" else (0, 0))
+
+
 async def test_a_connection_that_was_never_confirmed_may_have_arrived(mock_clock):
     async with scene_of(echo) as scene:
         await (await scene.cluster.open_stream(scene.target)).aclose()
