@@ -3,7 +3,8 @@
 import logging
 import secrets
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import sha256
@@ -45,6 +46,8 @@ class Limits:
     resume_seconds: float = 120
     secret_digest: str = ""
     """If set, the relay serves only the client whose secret has this SHA-256, in hex."""
+    exposed: tuple[int, ...] = ()
+    """The ports for which the relay opens connections to that client."""
 
 
 @dataclass
@@ -71,10 +74,10 @@ class Server:
         self.is_draining = False
         self.drained = trio.Event()
         """Set once it is draining, and nothing is left."""
-        self._policy, self._limits, self._nursery, self._poller = policy, limits, nursery, poller
+        self._policy, self._limits, self._nursery, self.poller = policy, limits, nursery, poller
         self._greeting: dict[SocketStream, trio.CancelScope] = {}
         self._lookups = Lookups()
-        self._begun = 0
+        self._begun = self._drain_delays = 0
         descriptors = descriptor_limit()
         self._most = min(limits.connections, descriptors - min(RESERVED_DESCRIPTORS, descriptors // 2))
         self._is_stopping = False
@@ -100,6 +103,16 @@ class Server:
             carrier.session.announce_draining()
             carrier.flush()
         self._check_drained()
+
+    @contextmanager
+    def delaying_drain(self) -> Iterator[None]:
+        """Around a connection that the relay opened, which may go on delivering after its session's end."""
+        self._drain_delays += 1
+        try:
+            yield
+        finally:
+            self._drain_delays -= 1
+            self._check_drained()
 
     def stop(self) -> None:
         """End every session now, and tell its client, which would else wait for the relay to return."""
@@ -147,11 +160,12 @@ class Server:
         token = hello.token or self._begin()
         carrier = self.sessions[token]
         # Nothing waits from here until `carry` has dropped the old link, so the count stays true.
+        answer = carrier.greeting()  # this may give connections up, which `resume` then takes back
         carrier.session.resume(hello if hello.token else replace(hello, received=0))
         self.totals.resumptions += bool(hello.token)
         carrier.drop_link("a new link took its place")
         resume_ms = round(self._limits.resume_seconds * 1000)
-        link.write(replace(carrier.greeting(), token=token, resume_ms=resume_ms).encode())
+        link.write(replace(answer, token=token, resume_ms=resume_ms).encode())
         try:
             why = await carrier.carry(link)
         except ProtocolError as error:
@@ -192,7 +206,11 @@ class Server:
         token, name = secrets.token_hex(16), f"session {self._begun}"
         look_up = partial(self._lookups.find, trio.Semaphore(SESSION_LOOKUPS))
         self.sessions[token] = Carrier(
-            Share(self.budget), name, on_open=partial(self._on_open, token, look_up)
+            Share(self.budget),
+            name,
+            is_relay=True,
+            exposed=self._limits.exposed,
+            on_open=partial(self._on_open, look_up),
         )
         log.info("%s has begun", name)
         return token
@@ -210,17 +228,17 @@ class Server:
             self._check_drained()
 
     def _check_drained(self) -> None:
-        if self.is_draining and not (self.sessions or self.connections):
+        if self.is_draining and not (self.sessions or self.connections or self._drain_delays):
             self.drained.set()
 
-    def _on_open(self, token: str, look_up: LookUp, client: RelayStream) -> None:
-        carrier, share = self.sessions[token], (self._limits.connections + 1) // 2
+    def _on_open(self, look_up: LookUp, carrier: Carrier, client: RelayStream) -> None:
+        share = (self._limits.connections + 1) // 2
         if self.connections >= self._most or len(carrier.streams) > share:
             error = Overloaded(f"the relay takes {self._most} connections, and {share} from one client")
             client.refuse(error)
             self._record(carrier, client, None, error, 0)
         else:
-            client.poller = self._poller
+            client.poller = self.poller
             self._bridges.add(bridge := Bridge(carrier, client, self._nursery))
             self._nursery.start_soon(self._serve_connection, bridge, look_up)
 

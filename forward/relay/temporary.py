@@ -2,12 +2,14 @@
 
 import logging
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 
 import trio
 
 from forward.concurrency.tuning import run_server
 from forward.relay.destination import is_own
+from forward.relay.exposed import serve_exposed
 from forward.relay.policy import Policy, Rule
 from forward.relay.serve import serve
 from forward.relay.server import Limits, Server, connection_log
@@ -18,15 +20,29 @@ _EVERYWHERE = ("0.0.0.0/0", "::/0")
 
 
 def main(
-    owner: socket.socket, *, port: int, secret_digest: str, resume_seconds: float, drain_seconds: float
+    owner: socket.socket,
+    *,
+    port: int,
+    secret_digest: str,
+    resume_seconds: float,
+    drain_seconds: float,
+    exposed: Sequence[tuple[int, int]] = (),
+    ready_port: int = 0,
 ) -> None:
-    """`owner` is the connection that brought the code. It is answered once the relay listens."""
+    """`owner` is the connection that brought the code. It is answered once the relay listens.
+
+    `exposed` pairs each exposed port with the pod's port for it. With any, it answers probes on `ready_port`.
+    """
+    pod_ports = dict(exposed)
 
     async def accompany(server: Server) -> None:
-        with suppress(OSError), owner:
-            owner.send(b"\n")
-        await _wait_until_abandoned(server, resume_seconds)
-        server.drain()
+        async with trio.open_nursery() as nursery:
+            if pod_ports:
+                await nursery.start(serve_exposed, server, pod_ports, ready_port)
+            with suppress(OSError), owner:
+                owner.send(b"\n")
+            await _wait_until_abandoned(server, resume_seconds)
+            server.drain()
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     connection_log.setLevel(logging.WARNING)
@@ -34,7 +50,10 @@ def main(
     policy = Policy(map(Rule.parse, _EVERYWHERE), is_own)
     # One session may have half of the connections, and here there is only one.
     limits = Limits(
-        connections=2 * Limits.connections, resume_seconds=resume_seconds, secret_digest=secret_digest
+        connections=2 * Limits.connections,
+        resume_seconds=resume_seconds,
+        secret_digest=secret_digest,
+        exposed=tuple(pod_ports),
     )
     run_server(serve, policy, limits, port, None, drain_seconds, accompany)
 

@@ -1,7 +1,7 @@
 """Runs one end of a session over one link after another."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import trio
 
@@ -26,6 +26,8 @@ STALE_SECONDS = SILENT_TICKS - HEARTBEAT_TICKS
 # How many control frames are handled before other tasks get a turn. One read can hold thousands of OPENs,
 # and each costs the relay a task and a socket.
 CONTROL_FRAMES_PER_TURN = 32
+
+OnOpen = Callable[["Carrier", RelayStream], None]
 
 
 def window_budget() -> int:
@@ -52,11 +54,14 @@ class Carrier:
         windows: Budget,
         name: str,
         *,
-        on_open: Callable[[RelayStream], None] | None = None,
+        is_relay: bool = False,
+        exposed: Collection[int] = (),
+        on_open: OnOpen | None = None,
         on_draining: Callable[[], None] = lambda: None,
     ) -> None:
-        """The relay's end is the one with `on_open`."""
-        self.session = Session(windows, trio.lowlevel.current_clock().current_time, is_relay=bool(on_open))
+        """`on_open` gets the connections that the peer opens. A client needs it if it has `exposed` ports."""
+        clock = trio.lowlevel.current_clock().current_time
+        self.session = Session(windows, clock, is_relay=is_relay, exposed=exposed)
         self.name = name
         self.streams: dict[int, RelayStream] = {}
         self.awaiting_ack: set[RelayStream] = set()
@@ -73,7 +78,7 @@ class Carrier:
         self._link_scope: trio.CancelScope | None = None
         self._why_dropped = ""
         self._idle_writer = trio.lowlevel.ParkingLot()
-        self._silence_limit = RELAY_SILENT_TICKS if on_open else SILENT_TICKS
+        self._silence_limit = RELAY_SILENT_TICKS if is_relay else SILENT_TICKS
         self._is_leaving = False
 
     @property
@@ -235,6 +240,6 @@ class Carrier:
                 connection.close()  # it opened with the session's last bytes, and may hold some of the budget
             elif self._on_open and connection.id in self.session.connections:
                 stream = self.streams[connection.id] = RelayStream(self, connection, "the client")
-                self._on_open(stream)
+                self._on_open(self, stream)
         for stream in self.awaiting_ack:
             stream.wake()

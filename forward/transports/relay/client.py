@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from forward.model.errors import (
     printable,
 )
 from forward.net.stream import Stream
-from forward.transports.relay.carrier import SILENT_TICKS, Carrier, read_greeting
+from forward.transports.relay.carrier import SILENT_TICKS, Carrier, OnOpen, read_greeting
 from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
 from forward.wire.relay.frames import ProtocolError
@@ -56,13 +56,18 @@ class Client:
         on_change: OnChange,
         recheck: Recheck | None = None,
         secret: str = "",
+        exposed: Collection[int] = (),
+        on_open: OnOpen | None = None,
     ) -> None:
         """`name` is the relay's, for messages. `on_change` hears of each link that comes, goes or fails.
 
         `recheck` gets the streams that the relay has not heard of, before they are sent on a new link. It
         fails those whose destination is out of date. `secret` shows a temporary relay that this is its owner.
+        `on_open` gets the connections that such a relay opens for the `exposed` ports.
         """
-        self.carrier = Carrier(budget, name, on_draining=lambda: on_change(None))
+        self.carrier = Carrier(
+            budget, name, exposed=exposed, on_open=on_open, on_draining=lambda: on_change(None)
+        )
         self.resumptions = 0
         self._name, self._open_link, self._on_change = name, open_link, on_change
         self._recheck, self._secret = recheck, secret
@@ -138,6 +143,8 @@ class Client:
                 # A refusal means that the process which held the session is gone. But a restarted kubelet
                 # says that a live pod is gone, so only the watch is trusted on that.
                 is_gone = isinstance(failure, Refused) and not isinstance(failure, PodGone)
+                if isinstance(failure, ProtocolError) and self.has_begun:
+                    log.error("%s", error)  # the next session may work, and then no caller would hear of this
                 if is_gone or not (self.has_begun and isinstance(failure, ForwardError)):
                     self.end(str(error))
                 self._on_change(error)

@@ -75,9 +75,10 @@ class Relay(StreamTransport):
         """With `extras` it starts a temporary relay that has them, whichever relay the cluster has."""
         super().__init__(api, nursery)
         self._tunnels = PortForward(api, nursery)
+        self._extras = extras or Extras()
         self._pods: RelayPods
         if extras or api.credentials.spec.temporary_relay:
-            self._pods = TemporaryPods(api, self._tunnels, self._on_pods, extras or Extras())
+            self._pods = TemporaryPods(api, self._tunnels, self._on_pods, self._extras)
         else:
             self._pods = InstalledPods(api, api.credentials.spec.relay, self._on_pods)
         self._clients: dict[Endpoint, Client] = {}
@@ -214,7 +215,14 @@ class Relay(StreamTransport):
             name = f"the relay {pod.namespace}/{pod.name}"
             open_link = partial(self._open_link, pod)
             self._clients[pod] = Client(
-                name, open_link, _budget, self._on_link, self._recheck, self._pods.secret
+                name,
+                open_link,
+                _budget,
+                self._on_link,
+                self._recheck,
+                self._pods.secret,
+                self._extras.exposed,
+                self._extras.on_open,
             )
             self.nursery.start_soon(self._run, pod)
 

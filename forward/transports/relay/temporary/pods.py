@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from forward.kube.review import is_allowed
 from forward.kube.rights import Right
 from forward.model.errors import Forbidden, ForwardError, Invalid, as_forward_error, copy_error, ungrouped
 from forward.transports.portforward import PortForward
+from forward.transports.relay.carrier import OnOpen
 from forward.transports.relay.pods import RelayPods
 from forward.transports.relay.temporary.code import pack_code
 from forward.transports.relay.temporary.job import Job
@@ -48,6 +49,9 @@ class Extras:
     rights: Sequence[Right] = ()
     on_job: Callable[[Job], Awaitable[None]] | None = None
     """Creates the objects that a new Job owns, before its pod runs. An error fails that start."""
+    exposed: Collection[int] = ()
+    """The ports for which it may open connections to this end, which go to `on_open`."""
+    on_open: OnOpen | None = None
 
 
 class TemporaryPods(RelayPods):
