@@ -156,7 +156,8 @@ def _path(report: Report) -> Iterator[Line]:
     for match in report.path.matches:
         if match.kind != "pod":
             selects = f" selects {match.selector}" if match.selector else ""
-            yield "ok", f"{match.kind}/{match.name}{selects}"
+            where = f" in namespace {match.namespace}" if match.namespace else ""
+            yield "ok", f"{match.kind}/{match.name}{where}{selects}"
         if match.ports:
             yield "", f"  ports {', '.join(match.ports)}"
         if match.error:

@@ -55,7 +55,7 @@ def implied_by_hostnames(forward: model.Forward, target: model.Target, domain: s
     if named is None or target.url or target.kind in ("node", "host"):
         return {}
     implied = {
-        "namespace": target.namespace or named.namespace,
+        "namespace": target.namespace or (None if target.all_namespaces else named.namespace),
         "port": target.port or forward.listen.port or None,
     }
     if target.kind == "pod" and target.selector is None:

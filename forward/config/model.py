@@ -29,6 +29,7 @@ class Target(Section):
     name: fields.TargetName | None = _key("The object's name, or a host's name or address.")
     selector: fields.Selector | None = _key("The object's own labels, in place of a name.")
     namespace: fields.Namespace | None = _key("Default: the context's, or the pod's own.")
+    all_namespaces: fields.Flag = _key("Whether selector is looked for in every namespace.", False)
     port: fields.Port | None = _key("A number or a name. May be left out if the target has just one.")
     balance: fields.Balance = _key("one keeps to one pod; auto obeys the Service's affinity.", "auto")
     include_unready: fields.Flag = _key("Whether pods that run but are not ready count too.", False)

@@ -33,7 +33,8 @@ async def follow(api: ApiClient, target: Target, path: Path) -> None:
         path.matches.append(Match("pod", target.name or "", selector=target.selector, pods=pods))
     else:
         for item in found[:MAX_MATCHES]:
-            path.matches.append(match := Match(target.kind, item["metadata"]["name"]))
+            namespace = item["metadata"]["namespace"] if target.all_namespaces else None
+            path.matches.append(match := Match(target.kind, item["metadata"]["name"], namespace=namespace))
             if target.kind != "node":
                 await _fill(api, target, item, match)
         if len(found) > MAX_MATCHES:
@@ -55,7 +56,9 @@ async def _fill(api: ApiClient, target: Target, owner: Object, match: Match) -> 
             wanted = wanted if owner["spec"].get("clusterIP") == "None" else None
     try:
         match.selector = pod_selector(target, owner)
-        pods = await _list(api, Query(collection("pod", target.namespace), labels=match.selector))
+        pods = await _list(
+            api, Query(collection("pod", owner["metadata"].get("namespace")), labels=match.selector)
+        )
     except ForwardError as error:
         match.error = str(error)
     else:

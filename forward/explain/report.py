@@ -34,6 +34,8 @@ class Match:
     selector: str | None = None
     pods: list[Pod] = field(default_factory=list)
     error: str | None = None
+    namespace: str | None = None
+    """Only for a target in all namespaces."""
 
 
 @dataclass

@@ -24,7 +24,10 @@ def target_rights(target: Target, protocol: str, relay: str | None = None) -> li
     planned = plan(target, http=protocol == "http", relay=bool(relay))
     transports = planned.transports or plan(target, http=True).transports
     rights += _lookups(target, picks_pods(target) or any(spec.carries_bytes for spec in transports))
-    return rights + [right for spec in transports for right in transport_class(spec).rights(target, relay)]
+    rights += [right for spec in transports for right in transport_class(spec).rights(target, relay)]
+    if target.all_namespaces:
+        return [replace(right, namespace=right.namespace or EVERYWHERE) for right in rights]
+    return rights
 
 
 def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right]:

@@ -73,7 +73,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
   {{- $resource := printf "%ss/proxy" (ternary $kind "pod" (and (has $kind (list "service" "node")) (not $picksPods))) -}}
   {{- $rights = append $rights (dict "resource" $resource "name" (ternary "" $id (not $fullyNamed))) -}}
 {{- end -}}
-{{- range $rights }}{{ $_ := set . "namespace" (ternary "*" ($target.namespace | default "") (eq $kind "node")) }}{{ end -}}
+{{- range $rights }}{{ $_ := set . "namespace" (ternary "*" ($target.namespace | default "") (or (eq $kind "node") ($target.allNamespaces | default false))) }}{{ end -}}
 {{- toJson $rights -}}
 {{- end }}
 

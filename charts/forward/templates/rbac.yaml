@@ -1,7 +1,7 @@
 {{- if .Values.rbac.create }}
 {{- range include "forward.rights" . | fromJsonArray }}
   {{- if and (eq .namespace "*") (not .name) }}
-    {{- fail (printf "forward %s needs %s in the whole cluster; name its node or set allowNamespaces, or grant the rights yourself and set rbac.create to false" .forward .resource) }}
+    {{- fail (printf "forward %s needs %s in the whole cluster; name its node or its namespace, or set allowNamespaces, or grant the rights yourself and set rbac.create to false" .forward .resource) }}
   {{- end }}
   {{- if and (eq .namespace "*") (not $.Values.rbac.allowNodes) }}
     {{- fail (printf "forward %s reaches a node, and nodes/proxy amounts to running commands there; set rbac.allowNodes to grant it" .forward) }}

@@ -416,6 +416,7 @@ WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/
         ),
         (GATEWAY | {"rbac": {"create": False}}, "needs options.tokenFile"),
         (WITH_TOKEN, "set allowNamespaces"),
+        (forward(target={"selector": "a=b", "allNamespaces": True}), "services in the whole cluster"),
         (forward(routes=[{"target": {"name": "a"}}]), "routes need protocol: http"),
         (forward(target={"name": "a", "scheme": "https", "tls": {"caFile": "ca.crt"}}), "add it under files"),
         (forward(target={"name": "a", "transport": "proxy"}), "carries only HTTP"),
