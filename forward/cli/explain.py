@@ -62,7 +62,7 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
     target = Target.parse(
         flags["target"],
         selector=flags["selector"],
-        namespace=cluster.namespace or None,
+        namespace=options.target_namespace(cluster, flags),
         port=None if flags["remote"] is None else parse_port_pair(flags["remote"])[1],
         transport=flags["transport"],
         **options.pod_settings(flags),

@@ -115,12 +115,20 @@ pod_options: Decorator = combine(
         "auto obeys a Service's affinity; otherwise only tcp to a named target keeps to a pod.",
     ),
     click.option("--include-unready", is_flag=True, help="Use pods that run but are not ready, too."),
+    click.option(
+        "-A", "--all-namespaces", is_flag=True, help="Look for the labels of -l in every namespace."
+    ),
 )
 
 
 def pod_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """What `pod_options` gave, as arguments of `Target`."""
-    return {key: flags[key] for key in ("balance", "include_unready")}
+    return {key: flags[key] for key in ("balance", "include_unready", "all_namespaces")}
+
+
+def target_namespace(cluster: ClusterSpec, flags: dict[str, Any]) -> str | None:
+    """As in kubectl, `-A` overrules `-n`."""
+    return None if flags["all_namespaces"] else cluster.namespace or None
 
 
 timeout_options: Decorator = combine(

@@ -118,7 +118,7 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
     target = Target.parse(
         flags["target"],
         selector=flags["selector"],
-        namespace=cluster.namespace or None,
+        namespace=options.target_namespace(cluster, flags),
         transport=flags["transport"],
         **options.pod_settings(flags),
         **backend_settings(flags),

@@ -57,7 +57,7 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
     return Target.parse(
         flags["target"],
         selector=flags["selector"],
-        namespace=cluster.namespace or None,
+        namespace=options.target_namespace(cluster, flags),
         port=flags["remote"],
         transport=flags["transport"],
         **options.pod_settings(flags),

@@ -40,7 +40,7 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
     async with open_dialers(cluster) as dialers:
         await _greet(dialers.api, report.apiserver, timeout)
         has_namespace = target.kind not in ("node", "host") or (target.tls and target.tls.secret)
-        if report.apiserver.url and has_namespace:
+        if report.apiserver.url and has_namespace and not target.all_namespaces:
             report.namespace = target.namespace or await dialers.api.default_namespace()
             target = replace(target, namespace=report.namespace)
         if report.apiserver.error:

@@ -24,7 +24,7 @@ KUBECTL = f"""{SHOWN} --as-group --as-uid --cluster --user --username --password
     --cache-dir --disable-compression --match-server-version --warnings-as-errors --as-user-extra --kuberc
     --log-flush-frequency --vmodule --profile --profile-output"""
 TARGET = f"{KUBECTL} target -l --selector --transport"
-PODS = "--balance --include-unready"
+PODS = "--balance --include-unready -A --all-namespaces"
 PORTS = f"""{TARGET} {PODS} ports --address --pod-running-timeout --connect-timeout --idle-timeout
     --half-close-timeout --drain-timeout --max-connections --memory-budget"""
 BACKEND = """--scheme --backend-ca --backend-name --backend-cert --backend-key --backend-secret
@@ -38,7 +38,7 @@ SURFACE = {
     "discover": f"{KUBECTL} -A --all-namespaces -l --selector",
     "hosts": "-f --file --write --remove --cluster-domain -v --verbose",
     "gateway": f"""{KUBECTL} --listen --allow-namespace --allow-context --allow-nodes --token-file --transport
-        --access-log --connect-timeout --memory-budget""",
+        --access-log --connect-timeout --memory-budget --tls-cert --tls-key --tls-client-ca""",
     "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include
         --timeout --body-timeout""",
     "explain": f"{TARGET} {PODS} {BACKEND} remote -f --file --protocol --timeout -o --output",
