@@ -206,7 +206,8 @@ def _rights(injection: Injection) -> list[Right]:
             if right.namespace == EVERYWHERE and right.name is None:
                 raise ConfigError(
                     f"the forward {forward.name} needs {right.resource} in the whole cluster; name its node "
-                    "or its namespace, or set allowNamespaces, or grant the rights yourself and pass --no-rbac"
+                    "or its namespace, or set allowNamespaces, or grant the rights yourself "
+                    "and pass --no-rbac"
                 )
             if right.resource.partition("/")[0] == "nodes" and not injection.allow_nodes:
                 raise ConfigError(
