@@ -29,6 +29,16 @@ ROWS = {
     **{f"{n} connections, memory": (f"Memory added by {n:,} connections, MB", False) for n in (100, 1000)},
     **{f"{n} endpoints, time": (f"Start to first byte with {n:,} endpoints, s", False) for n in (100, 1000)},
     **{f"{n} endpoints, memory": (f"Memory with {n:,} endpoints, MB", False) for n in (100, 1000)},
+    **{
+        f"{n} tenants, {row}": (title.format(n), False)
+        for row, title in {
+            "memory": "Memory with {} tenants, MB",
+            "memory each": "Memory for each of {} tenants, kB",
+            "opening": "CPU to open each of {} tenants, ms",
+            "serving": "CPU in 15 s for each of {} tenants, ms",
+        }.items()
+        for n in (50, 500)
+    },
     "library": ("200 requests in turn, s", False),
 }
 _CHARTED = ("download", "upload", "cpu", "requests 1", "requests 32", "connections", "first byte", "memory")

@@ -5,7 +5,7 @@ import resource
 from pathlib import Path
 
 import forward
-from tests.bench import ceiling, endpoints, work
+from tests.bench import ceiling, endpoints, tenants, work
 from tests.bench.contenders import HTTP, TCP
 
 _LEADERS = ("forward", "forward relay", "kubectl")
@@ -27,6 +27,7 @@ WORKS = {
     "endpoints": [(endpoints.many_endpoints, "forward tcp")],
     "library": [],
     # Last, since the control plane stays swollen afterwards.
+    "tenants": [(tenants.many_tenants, "forward gateway")],
     "held": [(work.held_connections, name) for name in _LEADERS],
 }
 
