@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from forward.model.errors import Unsupported
 
-_PACKAGES = ("forward", "h11", "trio", "attr", "attrs", "idna", "outcome", "sniffio", "sortedcontainers")
+PACKAGES = ("forward", "h11", "trio", "attr", "attrs", "idna", "outcome", "sniffio", "sortedcontainers")
 _LEFT_OUT = ("__pycache__", "_tests", "_tools", "tests")
 
 
@@ -24,7 +24,7 @@ class Code(NamedTuple):
 def pack_code() -> Code:
     """Blocks. The files are found as `import` finds them, so the way they were installed does not matter."""
     sources: dict[str, str] = {}
-    for package in _PACKAGES:
+    for package in PACKAGES:
         sources.update(_sources(files(package), package))
         if f"{package}/__init__.py" not in sources:
             raise Unsupported(f"a temporary relay is sent the .py files of {package}, and none is installed")
