@@ -115,7 +115,7 @@ class OfficialClient:
         expected = config.assert_hostname if isinstance(config.assert_hostname, str) else None
         cluster = {
             "server": config.host,
-            "tls-server-name": config.tls_server_name or expected,
+            "tls-server-name": getattr(config, "tls_server_name", None) or expected,
             "proxy-url": _proxy_url(config),
         }
         if not config.verify_ssl:

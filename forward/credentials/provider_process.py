@@ -6,6 +6,7 @@ import os
 import ssl
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import certifi
@@ -19,13 +20,16 @@ _EXPIRED = "e30." + base64.urlsafe_b64encode(b'{"exp":1}').decode() + "."
 
 def renew(name: str, config: dict[str, str]) -> dict[str, str]:
     """Return the keys of `config` that a renewal changes."""
+    import kubernetes
     from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
     with ExitStack() as stack:
         if name == "oidc":
             config |= {"id-token": _EXPIRED, "client-secret": config.get("client-secret", "")}
-            config["idp-certificate-authority"] = _issuer_ca(config, stack)
+            config["idp-certificate-authority"] = ca = _issuer_ca(config, stack)
+            if int(kubernetes.__version__.partition(".")[0]) < 28:  # it would ignore the path, and not verify
+                config["idp-certificate-authority-data"] = base64.b64encode(Path(ca).read_bytes()).decode()
         else:
             config.pop("access-token", None)
         document: dict[str, Any] = {

@@ -16,13 +16,17 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECLARED = [Requirement(each) for each in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["httpx"]]
 # Between them, these use every dependency. All other tests run on the newest releases.
 SAMPLE = [
-    "tests/unit/cli/test_surface.py::test_a_switch_takes_every_value_that_go_does",
+    "tests/unit/cli/test_arguments.py",
+    "tests/unit/cli/test_surface.py",
     "tests/unit/config/test_config.py::test_a_version_1_file_keeps_its_meaning",
     "tests/unit/text/test_text.py",
     "tests/unit/manifests/test_splice.py::test_an_addition_follows_the_text_around_it",
     "tests/unit/credentials/test_official.py",
     "tests/unit/library/test_arguments.py",
     "tests/unit/library/test_httpx.py",
+    "tests/unit/net/test_pump.py",
+    "tests/e2e/test_library.py::test_each_style_requests_streams_and_forwards",
+    "tests/e2e/test_request.py::test_command_gets_the_ports_and_stdout_and_gives_the_status",
     "tests/e2e/test_admin.py::test_the_metrics_count_what_happened",
     "tests/e2e/test_egress.py::test_a_prefix_behind_a_gateway_that_passes_only_websocket_upgrades",
     "tests/e2e/test_run.py::test_a_terminal_shows_a_live_table_and_cannot_stall_the_forwards",
@@ -51,7 +55,7 @@ def test_the_oldest_releases_that_are_allowed_work(spawn, tmp_path):
     uv("pip", "install", "--python", sys.executable, "--target", folder, *pins)
     env = {"PYTHONPATH": folder}  # ahead of the newest, also in the commands that the tests start
     probe = spawn(sys.executable, "-c", "import kubernetes; print(kubernetes.__version__)", env=env)
-    assert (probe.wait(), probe.stdout) == (0, "28.1.0\n")
+    assert (probe.wait(), probe.stdout) == (0, "18.20.0\n")
     flags = ("-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}")
     assert spawn(sys.executable, "-m", "pytest", *flags, *SAMPLE, env=env, cwd=ROOT).wait(240) == 0
 

@@ -46,7 +46,8 @@ async def test_an_api_client_gives_its_token_certificates_and_impersonation(tmp_
     load_kube_config_from_dict(kubeconfig, client_configuration=config, temp_file_path=str(tmp_path))
     access = await load(ApiClient(config, "Impersonate-User", "bob"))
     assert access.headers == ((b"Authorization", b"Bearer abc"), (b"Impersonate-User", b"bob"))
-    assert (access.prefix, access.server_name, await AUTHORITY.identify(access)) == ("/k8s", "other", "alice")
+    name = "other" if hasattr(config, "tls_server_name") else None  # old releases drop it on loading
+    assert (access.prefix, access.server_name, await AUTHORITY.identify(access)) == ("/k8s", name, "alice")
 
 
 async def test_the_refresh_hook_runs_off_the_event_loop_and_again_after_a_401(mock_clock):
