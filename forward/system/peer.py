@@ -36,7 +36,6 @@ def peer_has_closed(sock: socket.socket) -> bool | None:
 
 def _is_orphan(family: int, local: tuple[str, int], remote: tuple[str, int]) -> bool | None:
     """Look up the socket from `local` to `remote`: once closed, it has no inode."""
-    assert sys.platform == "linux"
     request = _REQUEST.pack(
         family,
         socket.IPPROTO_TCP,

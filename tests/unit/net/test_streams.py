@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import os
 import socket
 import ssl
@@ -199,3 +200,27 @@ async def test_on_macos_unsent_bytes_are_a_socket_option(monkeypatch):
             patch.setattr(sys, "platform", "darwin")
             patch.setattr(near, "socket", SimpleNamespace(getsockopt=lambda _, name: {0x1024: 7}[name]))
             assert near.unsent() == 7
+
+
+async def test_on_macos_a_close_behind_unread_bytes_is_no_reset(monkeypatch):
+    near, far = tcp_pair()
+    far.write(b"whole")
+    far.close()
+    await near.readable()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.delattr("select.poll")  # there it reports a hang-up for any FIN
+        assert (near.has_failed(), near.is_reset(), near.peer_has_left()) == (False, False, None)
+    assert await read_all(near) == b"whole"
+    near.close()
+
+
+async def test_an_end_that_was_read_stays_one_where_a_write_after_it_is_called_a_reset(monkeypatch):
+    near, far = tcp_pair()
+    far.close()
+    assert await near.receive() == b""
+    with monkeypatch.context() as patch:  # Linux says EPIPE, and macOS and Windows say this
+        patch.setattr(near, "socket", SimpleNamespace(getsockopt=lambda *_: errno.ECONNRESET))
+        assert (near.has_failed(), near.is_reset()) == (True, False)
+    assert near.read() == b""
+    near.close()
