@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import Protocol
 from weakref import WeakSet
 
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.concurrency.threads import is_exiting
 from forward.dial.dialer import Dialer
 from forward.dial.dialers import Dialers
 from forward.kube.discovery import Discovery
-from forward.model.errors import ConfigError, Timeout
+from forward.model.errors import ConfigError, ForwardError, Timeout
 from forward.model.target import Target
+from forward.net.stream import Stream
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -71,6 +73,19 @@ class Lifetime:
         if scope.cancelled_caught:
             raise Timeout(f"{what} within {timeout:g} s")
 
+    async def deliver(self) -> None:
+        """Wait until what was sent on the open streams has arrived, as the kernel would see to at an exit."""
+
+        async def deliver(stream: Stream) -> None:
+            # Another thread of the program may still be using the stream.
+            with suppress(ForwardError, trio.BusyResourceError, trio.ClosedResourceError):
+                await stream.deliver()
+
+        async with trio.open_nursery() as nursery:
+            for thing in self._owned:
+                if isinstance(thing, Stream) and not thing.closed:
+                    nursery.start_soon(deliver, thing)
+
     def close(self) -> None:
         self._closed = True
         for scope in self._waits:
@@ -85,6 +100,8 @@ async def open_lifetime(dialers: Dialers, *, is_only_cluster: bool = False) -> A
     async with open_background() as nursery:
         with closing(Lifetime(dialers, nursery, is_only_cluster)) as lifetime:
             yield lifetime
+            if is_exiting():
+                await lifetime.deliver()
 
 
 def ended() -> ConfigError:

@@ -71,6 +71,12 @@ def test_psql_reaches_a_database_that_is_no_pod(forward, relay, database, namesp
     wait_until(lambda: re.search(rf"to {DB_NAME}:{database}: sent \d+ bytes and received \d+ in", relay.log))
 
 
+def test_a_child_process_uses_the_relay(relay, database):
+    with sync.connect(relay=relay.name) as cluster:
+        local = cluster.forward_tcp(Target.host(DB_NAME, port=database), process=True)
+        assert psql(local.port, "select inet_client_addr()") == relay.pods[0]["status"]["podIP"]
+
+
 def test_with_no_relay_the_error_says_how_to_get_one_and_an_alias_of_a_service_needs_none(forward, namespace):
     inner = alias("inner", "web.default.svc.cluster.local", ports=[{"name": "www", "port": 80}])
     namespace.apply(*selectorless("managed", 5432), alias("named", DB_NAME), inner)

@@ -155,6 +155,10 @@ UPLOADS = {
         client = socket.create_connection((local.host, local.port))
         client.sendall(bytes(SIZE))
     """,
+    "stream left open": """
+        stream = forward.sync.connect(kubeconfig=config).open_stream(SINK)
+        stream.send_all(bytes(SIZE))
+    """,
     "exit in the block": """
         with forward.sync.connect(kubeconfig=config) as cluster, cluster.forward_tcp(SINK) as local:
             with socket.create_connection((local.host, local.port)) as client:
@@ -185,12 +189,22 @@ def test_exit_does_not_wait_for_an_idle_client_or_an_unread_download(api, proces
     done = run_program(
         api,
         """
+        import contextlib, threading
+        def receive(stream):
+            with contextlib.suppress(forward.ForwardError):
+                stream.receive_some()
         cluster, clients = forward.sync.connect(kubeconfig=config), []
         for target in (ECHO, Target.pod("web-1", port=1)):
             local = cluster.forward_tcp(target, process=process)
             clients.append(socket.create_connection((local.host, local.port)))
             clients[-1].sendall(b"hello")
             clients[-1].recv(5)
+            clients.append(cluster.open_stream(target))
+            clients[-1].send_all(b"hello")
+        # A thread that waits on a stream holds nothing up either.
+        quiet = cluster.open_stream(SINK)
+        quiet.send_all(b"hello")
+        threading.Thread(target=receive, args=[quiet], daemon=True).start()
         """,
         process=process,
     )
