@@ -99,6 +99,7 @@ class Link:
 
     def finish(self) -> None:
         """Close our pipe, once what is queued has been written."""
+        self.send(None)  # on Windows a venv's launcher holds the pipe open too, so its end would not show
         self._outbox.put(b"")
 
     def close(self) -> None:
@@ -116,7 +117,7 @@ class Link:
     def _read(self, on_message: Callable[[object], None], on_end: Callable[[], None]) -> None:
         try:
             with suppress(OSError, EOFError, pickle.UnpicklingError), self._reader:
-                while True:
-                    on_message(self.receive())
+                while (message := self.receive()) is not None:
+                    on_message(message)
         finally:
             on_end()
