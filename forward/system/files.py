@@ -8,7 +8,7 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -43,16 +43,17 @@ def kube_file(name: str) -> str:
 
 def try_lock(file: FileIO) -> bool:
     """Lock a file that was just opened, until it is closed. Returns False if another process has it."""
-    try:
-        if sys.platform == "win32":
+    if sys.platform == "win32":
+        with suppress(OSError):
             file.seek(_LOCKED_BYTE)
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
             file.seek(0)
-        else:
+            return True
+    else:
+        with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+            return True
+    return False
 
 
 @contextmanager
