@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from forward.forwarders.needs import Needs as Needs
     from forward.kube.rights import Right as Right
     from forward.kube.watch import Event as Event
+    from forward.library.exposed import ExposedService as ExposedService
     from forward.library.local_port import LocalPort as LocalPort
     from forward.library.resource import Resource as Resource
     from forward.manifests.publish import reconcile_ingress as reconcile_ingress
@@ -66,6 +67,7 @@ else:
         "kube.rights": "Right",
         "kube.watch": "Event",
         "calls.exchange": "StreamResponse",
+        "library.exposed": "ExposedService",
         "library.local_port": "LocalPort",
         "library.resource": "Resource",
         "calls.response": "Headers Response ResponseError",

@@ -16,13 +16,14 @@ from forward.calls.response import Response, ResponseHead
 from forward.credentials.official import AsyncClient, is_async
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
-from forward.library import local_port, resource
+from forward.library import exposed, local_port, resource
 from forward.library.awaiting import close_kept, enter, lend, open_kept, run
 from forward.library.facade import (
     Facade,
     Inner,
     KeptFacade,
     KeptPort,
+    KeptService,
     adapt_method,
     keep_cluster,
     keep_method,
@@ -32,7 +33,7 @@ from forward.library.portal import Portal
 from forward.library.portal_stream import PortalStream
 from forward.model.target import Selector, Target
 
-__all__ = ["Cluster", "LocalPort", "Resource", "Stream", "StreamResponse", "connect"]
+__all__ = ["Cluster", "ExposedService", "LocalPort", "Resource", "Stream", "StreamResponse", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,6 +91,14 @@ class LocalPort(_Closable[local_port.LocalPort], KeptPort):
 
 def _open_port(kept: Kept[local_port.LocalPort]) -> _Opening[LocalPort]:
     return _Opening(kept, LocalPort)
+
+
+class ExposedService(_Closable[exposed.ExposedService], KeptService):
+    """A `forward.ExposedService` that exists until it is closed, or its cluster is."""
+
+
+def _open_service(kept: Kept[exposed.ExposedService]) -> _Opening[ExposedService]:
+    return _Opening(kept, ExposedService)
 
 
 def _open_cluster(kept: Kept[cluster.Cluster]) -> _Opening[Cluster]:
@@ -197,6 +206,7 @@ class Cluster(_Closable[cluster.Cluster]):
     api = adapt_method(cluster.Cluster.api, Resource)
     forward_tcp = keep_method(cluster.Cluster.forward_tcp, _open_port)
     forward_http = keep_method(cluster.Cluster.forward_http, _open_port)
+    expose = keep_method(cluster.Cluster.expose, _open_service)
 
 
 @asynccontextmanager

@@ -17,6 +17,7 @@ from forward.calls.response import Response
 from forward.engine import Engine, open_engine
 from forward.http.messages import MAX_SIZE
 from forward.library.child.parent import serve_in_child
+from forward.library.exposed import ExposedService, expose
 from forward.library.local_port import LocalPort, serve_here
 from forward.library.resource import Resource
 from forward.model.arguments import check_text, check_type
@@ -133,6 +134,16 @@ class Cluster:
         """
         listen = Listen(port, (host,))
         return self._forward("http", target, listen, seconds(timeout), process, allowOrigins=allow_origins)
+
+    def expose(
+        self, name: str, *, port: int | None = None, to: int | tuple[str, int] | None = None
+    ) -> AbstractAsyncContextManager[ExposedService]:
+        """Create a Service whose `port` leads to a local one. The block is entered once the Service answers.
+
+        `to` is a port on this machine, or `(host, port)`. Each of the two ports defaults to the other.
+        Any pod can connect. The Service and its temporary relay are deleted when the block ends.
+        """
+        return expose(self._lifetime, name, port, to)
 
     def _forward(
         self, protocol: str, target: Target, listen: Listen, timeout: float, process: bool, **options: object

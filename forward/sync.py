@@ -15,13 +15,14 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.calls.response import Response, ResponseHead
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
-from forward.library import local_port, resource
+from forward.library import exposed, local_port, resource
 from forward.library.blocking import Inbox, close_kept, enter, lend, open_kept, run
 from forward.library.facade import (
     Facade,
     Inner,
     KeptFacade,
     KeptPort,
+    KeptService,
     adapt_method,
     keep_cluster,
     keep_method,
@@ -31,7 +32,7 @@ from forward.library.portal import Portal
 from forward.library.portal_stream import PortalStream
 from forward.model.target import Selector, Target
 
-__all__ = ["Cluster", "LocalPort", "Resource", "Stream", "StreamResponse", "connect"]
+__all__ = ["Cluster", "ExposedService", "LocalPort", "Resource", "Stream", "StreamResponse", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,6 +58,15 @@ class LocalPort(_Closable[local_port.LocalPort], KeptPort):
 def _open_port(kept: Kept[local_port.LocalPort]) -> LocalPort:
     open_kept(kept)
     return LocalPort(kept)
+
+
+class ExposedService(_Closable[exposed.ExposedService], KeptService):
+    """A `forward.ExposedService` that exists until it is closed, or its cluster is."""
+
+
+def _open_service(kept: Kept[exposed.ExposedService]) -> ExposedService:
+    open_kept(kept)
+    return ExposedService(kept)
 
 
 def _open_cluster(kept: Kept[cluster.Cluster]) -> Cluster:
@@ -153,6 +163,7 @@ class Cluster(_Closable[cluster.Cluster]):
     api = adapt_method(cluster.Cluster.api, Resource)
     forward_tcp = keep_method(cluster.Cluster.forward_tcp, _open_port)
     forward_http = keep_method(cluster.Cluster.forward_http, _open_port)
+    expose = keep_method(cluster.Cluster.expose, _open_service)
 
 
 @contextmanager

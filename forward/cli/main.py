@@ -27,6 +27,7 @@ _COMMANDS = {
     "hosts": "hostnames",
     "gateway": "gateway",
     "request": "request",
+    "expose": "expose",
     "explain": "explain",
     "inject": "inject",
     "relay": "relay",

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager as Block
 from functools import partial, wraps
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
+from forward.library.exposed import ExposedService
 from forward.library.kept import Kept
 from forward.library.local_port import LocalPort, ServedPort
 from forward.library.portal import Portal
@@ -39,6 +40,14 @@ class KeptPort(KeptFacade[LocalPort], ServedPort):
     def _read_error(self) -> ForwardError | None:
         self._portal.catch_up()  # the step that resets a client also notes why
         return self._inner.last_error
+
+
+class KeptService(KeptFacade[ExposedService], ExposedService):
+    def __init__(self, kept: Kept[ExposedService]) -> None:
+        KeptFacade.__init__(self, kept)
+        ExposedService.__init__(
+            self, kept.value.name, kept.value.namespace, kept.value.port, lambda: kept.value.last_error
+        )
 
 
 def keep_cluster(function: Callable[P, Block[T]], convert: Callable[[Kept[T]], U]) -> Callable[P, U]:

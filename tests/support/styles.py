@@ -23,6 +23,10 @@ class Style:
             return _Awaitable(forward.sync.connect(**options))
         return (forward if self.name == "trio" else forward.aio).connect(**options)
 
+    async def in_thread(self, function):
+        """Under trio, the library works only while the test's own task does not block."""
+        return await trio.to_thread.run_sync(function) if self.name == "trio" else function()
+
     def run(self, test):
         """Run a coroutine function; as a decorator, at once."""
         if self.name == "trio":
@@ -72,7 +76,9 @@ class _Awaitable:
         async def awaited(*arguments, **options):
             return call(*arguments, **options)
 
-        return call if name in ("api", "stream", "watch", "forward_tcp", "forward_http") else awaited
+        return (
+            call if name in ("api", "stream", "watch", "forward_tcp", "forward_http", "expose") else awaited
+        )
 
     async def __aenter__(self):
         return _dress(self.inner.__enter__())

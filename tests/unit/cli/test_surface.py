@@ -41,6 +41,7 @@ SURFACE = {
         --access-log --connect-timeout --memory-budget --tls-cert --tls-key --tls-client-ca""",
     "request": f"""{TARGET} {PODS} {BACKEND} remote path -X --request -H --header -d --data -i --include
         --timeout --body-timeout""",
+    "expose": f"{KUBECTL} name ports --to --drain-timeout --memory-budget",
     "explain": f"{TARGET} {PODS} {BACKEND} remote -f --file --protocol --timeout -o --output",
     "inject": "manifest -f --file --image -n --namespace --secret --pass-proxy-env --allow-nodes --no-rbac "
     "--only --requests --limits",
