@@ -13,7 +13,7 @@ ENGINE ?= $(firstword $(foreach engine,docker podman buildah,$(shell command -v 
 HELM ?= $(or $(shell command -v helm),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/forward-cluster/bin/helm)
 DIST ?= dist
 
-.PHONY: demo test lint older ipv6 programs matrix fuzz soak bench constraints image dist
+.PHONY: demo test lint older ipv6 windows programs matrix fuzz soak bench constraints image dist
 
 demo: $(VENV)/.product
 	@$(WITH_CLUSTER) --minimal --optional $(BIN)/python -m tests.demo
@@ -40,8 +40,14 @@ ipv6: $(VENV)/.test
 	tests/cluster/cluster install
 	CLUSTER_FAMILY=IPv6 $(WITH_CLUSTER) --minimal $(BIN)/pytest -n3 tests/e2e/test_ipv6.py $(ARGS)
 
+WINE := tests/windows/wine
+
+windows: $(VENV)/.test
+	$(WINE) install $(BIN)
+	$(WITH_CLUSTER) $(WINE) exec $(BIN)/pytest -n3 --dist=loadfile tests/windows $(ARGS)
+
 programs:
-	tests/cluster/cluster install
+	tests/cluster/cluster install windows
 	$(OLDER) tests/cluster/cluster install
 
 matrix: older
