@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from forward import __version__
 from tests.support.clients import fetch
 from tests.support.cluster import ROOT, run, uv
 
@@ -48,4 +49,24 @@ def test_installed_package_forwards_as_a_kubectl_plugin(source, repository, tmp_
     process = spawn(
         "kubectl", "forward", "http", "service", "-l", "role=frontend", ":80", env=env, cwd=tmp_path
     )
+    assert fetch(process.wait_for_ports().port).text.startswith("web-")
+
+
+def test_a_vendored_copy_needs_no_metadata(tmp_path, spawn):
+    vendor = tmp_path / "_vendor"
+    shutil.copytree(ROOT / "forward", vendor / "forward")
+    pins = ("--constraint", ROOT / "constraints.txt", "--requirement", ROOT / "pyproject.toml")
+    uv("venv", "--python", sys.executable, venv := tmp_path / "venv")
+    uv("pip", "install", "--python", venv, *pins)
+    # Only the program itself knows of the folder, so a child process has to be told.
+    program = (
+        "import sys; sys.path.append('_vendor'); import forward, urllib.request\n"
+        "with forward.sync.connect() as cluster:\n"
+        "    local = cluster.forward_http(forward.Target.service('web', port=80), process=True)\n"
+        "    print(urllib.request.urlopen(local.url).read().decode())"
+    )
+    python = venv / "bin/python"
+    assert run(python, "-c", program, cwd=tmp_path).startswith("web-")
+    assert __version__ in run(python, "-m", "forward", "--version", cwd=vendor)
+    process = spawn(python, "-m", "forward", "tcp", "svc/web", ":80", cwd=vendor)
     assert fetch(process.wait_for_ports().port).text.startswith("web-")
