@@ -15,11 +15,12 @@ from tests.support.running import examples
 from tests.support.waiting import wait_until
 
 # As a real one does, it needs a home to write to, and the token that the cloud's webhook mounts.
-LOGIN_PROGRAM = """#!/bin/sh -e
-mkdir -p "$HOME/.cache"
-cp "$AWS_WEB_IDENTITY_TOKEN_FILE" "$HOME/.cache/token.$$"
-printf '{"apiVersion": "client.authentication.k8s.io/v1beta1", "kind": "ExecCredential",
-  "status": {"token": "%s"}}' "$(cat "$HOME/.cache/token.$$")"
+LOGIN_PROGRAM = """#!/opt/forward/bin/python
+import json, os, pathlib
+token = pathlib.Path(os.environ["AWS_WEB_IDENTITY_TOKEN_FILE"]).read_text()
+pathlib.Path(os.environ["HOME"], "cached-token").write_text(token)
+version = "client.authentication.k8s.io/v1beta1"
+print(json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}}))
 """
 
 
@@ -37,13 +38,15 @@ def shell(release, tmp_path):
     return shell
 
 
-def test_gitops_applies_change_after_change_and_prunes_old_rights(release, shell, kubectl, tmp_path, request):
+def test_gitops_applies_change_after_change_and_prunes_old_rights(
+    release, shell, kubectl, module_namespace, tmp_path, request
+):
     [text], (deploy, prune, explain) = examples("gitops.md", "yaml"), examples("gitops.md", "sh")
     values = yaml.safe_load(text) | image().values | {"shutdown": {"delay": "0s"}}
     namespace = release.namespace
     owned = f"kube-forward/namespace={namespace.name}"
-    request.addfinalizer(lambda: kubectl("delete", "roles,rolebindings", "-A", "-l", owned))
-    [own_pod] = namespace.deploy("web")
+    request.addfinalizer(lambda: run("kubectl", "delete", "roles,rolebindings", "-A", "-l", owned))
+    [other_pod] = module_namespace.deploy("web")
 
     def change(**target):
         values["forwards"]["web"]["target"] |= target
@@ -64,13 +67,13 @@ def test_gitops_applies_change_after_change_and_prunes_old_rights(release, shell
         shell(prune.replace("5m", "1s"))
     assert release.get(8080)[1] in kubectl.endpoints("web")
 
-    assert "+kind: ConfigMap" in change(name="web", namespace=namespace.name)
+    assert "+kind: ConfigMap" in change(name="web", namespace=module_namespace.name)
     assert may_forward_in_default()
     shell(prune)
     assert not may_forward_in_default()
     left = kubectl.get("configmaps,roles,rolebindings,pods", "-A", "-l", owned)["items"]
     assert sorted(each["kind"] for each in left) == ["ConfigMap", "Pod", "Role", "RoleBinding"]
-    wait_until(lambda: release.get(8080)[1] == own_pod, ignore=OSError)
+    wait_until(lambda: release.get(8080)[1] == other_pod, ignore=OSError)
     shell("kubectl diff -f edge.yaml")
     assert "by portforward" in shell(explain)
 
@@ -87,7 +90,7 @@ def test_a_stand_in_logs_in_and_helm_test_names_a_missing_one(release, shell, ku
     # These stand in for the image that has the program, and for the cloud's webhook.
     namespace("create", "configmap", "programs", f"--from-literal=aws-iam-authenticator={LOGIN_PROGRAM}")
     [copier] = values["extraInitContainers"]
-    copier["image"] = image().name
+    copier |= {"image": "localhost/host:1", "command": ["/busybox", *copier["command"]]}
     copier["volumeMounts"].append({"name": "programs", "mountPath": "/programs"})
     values["extraVolumes"] += [
         {"name": "programs", "configMap": {"name": "programs", "defaultMode": 0o755}},
