@@ -86,8 +86,8 @@ class Job:
                 raise
             self.uid = created["metadata"]["uid"]
 
-    async def start(self, tunnels: PortForward, upload: bytes) -> Endpoint:
-        """Wait for the pod, and send it `upload`. Returns the relay's port, once that listens."""
+    async def start(self, tunnels: PortForward, secret: str, code: bytes) -> Endpoint:
+        """Wait for the pod, and send it the code. Returns the relay's port, once that listens."""
         async with open_background() as nursery:
             nursery.start_soon(self._report_progress)
             nursery.start_soon(self._read_events)
@@ -95,7 +95,7 @@ class Job:
             assert self.pod
             metadata = self.pod["metadata"]
             loader = Endpoint("pod", metadata["name"], LOADER_PORT, self.namespace, metadata["uid"])
-            while not await self._upload(tunnels, loader, upload):  # noqa: ASYNC110
+            while not await self._upload(tunnels, loader, secret, code):  # noqa: ASYNC110
                 await trio.sleep(LOADER_PAUSE)
         # From here on the relay ends by itself when its client has gone, so the Job needs no deadline.
         await self._api.call(
@@ -123,11 +123,13 @@ class Job:
                 failure = error.fact
         log.warning("job/%s was not deleted, and will remove itself in a few minutes: %s", self.name, failure)
 
-    async def _upload(self, tunnels: PortForward, loader: Endpoint, upload: bytes) -> bool:
+    async def _upload(self, tunnels: PortForward, loader: Endpoint, secret: str, code: bytes) -> bool:
         """Returns False if the loader does not listen yet."""
         try:
             with closing(await tunnels.open(loader, Timeouts())) as stream:
-                await stream.send_all(upload)
+                # The runtime passes on only whole frames, and the loader's wait for the secret is short.
+                await stream.send_all(secret.encode())
+                await stream.send_all(code)
                 if await stream.receive():
                     return True
             failure: ForwardError = Unavailable("its pod did not take the code")

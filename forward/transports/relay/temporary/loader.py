@@ -20,7 +20,9 @@ SECRET_SECONDS = 1
 FOLDER = "/dev/shm/forward"
 
 
-def receive_code(port: int, size: int, digest: str, secret_digest: str, seconds: float) -> tuple:  # type: ignore[type-arg]
+def receive_code(
+    port: int, size: int, digest: str, secret_digest: str, seconds: float
+) -> "tuple[socket.socket, bytes]":
     """Return the owner's connection and the code. Whoever lacks the secret or sends other code is dropped."""
     deadline = time.monotonic() + seconds
     with socket.create_server(("127.0.0.1", port)) as listener:

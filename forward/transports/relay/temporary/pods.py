@@ -15,7 +15,15 @@ from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.review import is_allowed
 from forward.kube.rights import Right
-from forward.model.errors import Forbidden, ForwardError, Invalid, as_forward_error, copy_error, ungrouped
+from forward.model.errors import (
+    Forbidden,
+    ForwardError,
+    Invalid,
+    RelayFailed,
+    as_forward_error,
+    copy_error,
+    ungrouped,
+)
 from forward.transports.portforward import PortForward
 from forward.transports.relay.carrier import OnOpen
 from forward.transports.relay.pods import RelayPods
@@ -23,7 +31,7 @@ from forward.transports.relay.temporary.code import pack_code
 from forward.transports.relay.temporary.job import Job
 from forward.transports.relay.temporary.loader import SECRET_BYTES
 from forward.transports.relay.temporary.manifest import DRAIN_SECONDS, WAIT_SECONDS, relay_job, relay_pod
-from forward.transports.relay.temporary.progress import PodRefused
+from forward.transports.relay.temporary.progress import POD_CURE, PodRefused
 
 log = logging.getLogger("forward")
 
@@ -127,11 +135,13 @@ class TemporaryPods(RelayPods):
             await job.create(relay_job(job.name, pod, patches))
         except Invalid as error:
             raise copy_error(error, cure="check --relay-pod and --relay-image") from None
+        except Forbidden as error:  # the rights are there, so this is a quota or a policy
+            raise RelayFailed(f"its Job was refused: {error.fact}", cure=POD_CURE) from None
         log.info("starting a temporary relay, job/%s in namespace %s", job.name, job.namespace)
         nursery.start_soon(job.follow)
         if extras.on_job:
             await extras.on_job(job)
-        return await job.start(self._tunnels, self.secret.encode() + code.archive)
+        return await job.start(self._tunnels, self.secret, code.archive)
 
     async def _check_rights(self, namespace: str) -> None:
         """Asked first, since a user who may create a Job but not delete it would leave one behind."""

@@ -11,7 +11,7 @@ UNSCHEDULABLE_SECONDS = 15
 
 _IMAGE_CURE = "name an image that the cluster can pull with --relay-image, or a pull secret with --relay-pod"
 _PYTHON_CURE = "name an image that has python3 3.11 or later with --relay-image"
-_POD_CURE = "change its pod with --relay-pod, or choose another namespace with -n"
+POD_CURE = "change its pod with --relay-pod, or choose another namespace with -n"
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAILURES = ("CreateContainerError", "CreateContainerConfigError", "RunContainerError")
@@ -38,7 +38,7 @@ def awaited(pod: Object | None, events: Sequence[Object], seconds: float) -> str
     """What the start is waiting for, `seconds` after it began. Raises if waiting will not help."""
     if pod is None:
         if refusal := next((each for each in events if each.get("reason") == "FailedCreate"), None):
-            raise PodRefused(f"its pod was refused: {_words(refusal)}", cure=_POD_CURE)
+            raise PodRefused(f"its pod was refused: {_words(refusal)}", cure=POD_CURE)
         return "its pod to be created"
     status, state = pod.get("status") or {}, _container_state(pod)
     waiting = state.get("waiting") or {}
@@ -47,7 +47,7 @@ def awaited(pod: Object | None, events: Sequence[Object], seconds: float) -> str
     if has_finished(pod) or waiting.get("reason") in _START_FAILURES:
         words = _words(state.get("terminated") or (status if has_finished(pod) else waiting))
         raise RelayFailed(
-            f"its pod failed: {words}", cure=_PYTHON_CURE if "python" in words.lower() else _POD_CURE
+            f"its pod failed: {words}", cure=_PYTHON_CURE if "python" in words.lower() else POD_CURE
         )
     if pod["metadata"].get("deletionTimestamp"):
         raise RelayFailed("its pod was deleted")
@@ -58,7 +58,7 @@ def awaited(pod: Object | None, events: Sequence[Object], seconds: float) -> str
             if seconds > UNSCHEDULABLE_SECONDS and not any(
                 e.get("reason") in _NODE_IS_COMING for e in events
             ):
-                raise RelayFailed(f"its pod fits no node: {_words(condition)}", cure=_POD_CURE)
+                raise RelayFailed(f"its pod fits no node: {_words(condition)}", cure=POD_CURE)
             return f"a node: {_words(condition)}"
     news = [each for each in events if each.get("reason") in _NEWS]
     return "its pod to start" + (f": {_words(news[-1])}" if news else "")
