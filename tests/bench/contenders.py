@@ -12,10 +12,12 @@ from pathlib import Path
 
 from tests.bench.stage import HTTP_PORT
 from tests.support.clients import free_port
+from tests.support.image import stock_image
 from tests.support.process import FORWARD, Process
 
 TCP = ("forward", "forward relay", "kubectl", "portforward", "kr8s")
 HTTP = ("forward http", "kubectl proxy")
+TEMPORARY = "forward tcp --temporary-relay"
 # A start is timed by looking this often.
 START_RESOLUTION = 0.002
 
@@ -58,8 +60,10 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
             settings["relay"], target["transport"] = relay.name, "relay"
         config.write_text(json.dumps(settings))
         argv = [FORWARD, "run", "-f", config]
-    elif name in ("forward tcp", "kubectl"):
-        command = [FORWARD, "tcp"] if name == "forward tcp" else ["kubectl", "port-forward"]
+    elif name in ("forward tcp", TEMPORARY, "kubectl"):
+        if name == TEMPORARY:
+            stock_image()
+        command = ["kubectl", "port-forward"] if name == "kubectl" else [FORWARD, *name.split()[1:]]
         argv = [*command, "-n", stage.namespace, stage.pod, f"{port}:{remote}"]
     elif name == "kubectl proxy":
         argv = ["kubectl", "proxy", f"--port={port}"]
@@ -83,7 +87,7 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
         if admin:
             urllib.request.urlopen(f"http://127.0.0.1:{admin}/metrics").close()
         yield Running(process, port, prefix, started, [process.pid, *others])
-        if relay:
+        if relay or name == TEMPORARY:
             process.stop()  # the relay waits for a killed client, whose windows the next round would lack
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import forward
 from tests.bench import ceiling, endpoints, tenants, work
-from tests.bench.contenders import HTTP, TCP
+from tests.bench.contenders import HTTP, TCP, TEMPORARY
 
 _LEADERS = ("forward", "forward relay", "kubectl")
 
@@ -23,6 +23,7 @@ WORKS = {
     "far": [(work.first_byte_from_afar, name) for name in TCP],
     "stalled": [(work.beside_a_stalled_download, name) for name in TCP],
     "start": [(work.start_up, name) for name in (*TCP, "forward tcp")],
+    "temporary": [(work.start_up, TEMPORARY)],
     "burst": [(work.cold_burst, name) for name in TCP],
     "endpoints": [(endpoints.many_endpoints, "forward tcp")],
     "library": [],
