@@ -75,15 +75,16 @@ class Dialer:
             self._preferred.answer_seconds = ANSWER_SECONDS
         self._fallback = Fallback(target, self._preferred.title)
         self._is_held_for_http = False
-        self._calls = 0
+        self.waiting = 0
+        """How many callers wait for a stream, or for a response's head."""
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.holders or self._calls or any(u.balancer.loads for u in self._upstreams.values()))
+        return bool(self.holders or self.waiting or any(u.balancer.loads for u in self._upstreams.values()))
 
     async def open_stream(self, timeouts: Timeouts) -> Stream:
         """Open a raw stream to an endpoint. No TLS is added, whatever the target's scheme."""
-        self._calls += 1
+        self.waiting += 1
         try:
             preferred, *fallbacks = self._planned(http=False)
             if not fallbacks:
@@ -96,12 +97,12 @@ class Dialer:
                 preferred, timeouts, partial(self._open_fallback, fallback, timeouts)
             )
         finally:
-            self._calls -= 1
+            self.waiting -= 1
 
     async def send(self, request: Request, nursery: trio.Nursery, timeouts: Timeouts) -> ClientResponse:
         """Return the head of the app's response. A large body goes on uploading in `nursery`."""
         request = self._backend.address(request)
-        self._calls += 1
+        self.waiting += 1
         try:
             if self._backend.credentials:
                 request = await self._backend.authenticate(request, timeouts.connect)
@@ -114,7 +115,7 @@ class Dialer:
                         raise
             return await self._send_by_plan(request, nursery, timeouts)
         finally:
-            self._calls -= 1
+            self.waiting -= 1
 
     async def wait_ready(self, timeout: float, *, http: bool) -> Endpoint:
         """Wait until an endpoint can be reached, and return it.

@@ -48,6 +48,10 @@ class Dialers:
         return not self._dialers and self._ticks > IDLE_TICKS
 
     @property
+    def waiting(self) -> int:
+        return sum(dialer.waiting for dialer in self._dialers.values())
+
+    @property
     def tunnels(self) -> PortForward:
         return cast(PortForward, self.transport(TRANSPORTS["portforward"]))
 

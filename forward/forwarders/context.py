@@ -17,7 +17,7 @@ from forward.dial.dialers import Dialers
 from forward.forwarders.needs import Needs
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
-from forward.model.errors import ClientCut, ConfigError, ForwardError, printable
+from forward.model.errors import ClientCut, ConfigError, ForwardError, Overloaded, printable
 from forward.model.filter import DefaultPort, Filter, Objection, with_filter
 from forward.model.secrets import ANY_CLUSTER
 from forward.model.spec import ForwardSpec
@@ -35,6 +35,8 @@ log = logging.getLogger("forward")
 # A forward logs at most LOG_LINES failures in LOG_SECONDS. In an outage, every connection fails.
 LOG_LINES = 20
 LOG_SECONDS = 10
+# The part of a forward's connections that may wait for one named cluster. A slow one leaves the rest free.
+CLUSTER_SHARE = 0.75
 
 
 class Context:
@@ -142,7 +144,12 @@ class Context:
 
     async def find_dialer(self, target: Target) -> Dialer:
         """The dialer for a target in any cluster. This does not yield if that cluster is open."""
-        return self._held.get(target) or (await self._dialers(target)).get(target)
+        if dialer := self._held.get(target):
+            return dialer
+        dialers, share = await self._dialers(target), self.spec.max_connections * CLUSTER_SHARE
+        if target.cluster and self.stats.active > share and (waiting := dialers.waiting) >= share:
+            raise Overloaded(f"{waiting} clients are waiting for the cluster {target.cluster} already")
+        return dialers.get(target)
 
     async def hold_clusters(self, specs: ClusterSpecs) -> None:
         """Take a reference to each cluster that the forward uses.

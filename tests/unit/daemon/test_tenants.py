@@ -344,6 +344,17 @@ async def test_a_silent_tenant_delays_no_other_and_leaves_the_gateway_ready(mock
         assert objections(fleet.state) == []
 
 
+async def test_a_silent_tenants_clients_leave_places_for_the_others(mock_clock, tmp_path):
+    async with open_fleet(tmp_path, GATEWAY | {"maxConnections": 8}) as fleet, open_background() as nursery:
+        fleet.enroll("south", fleet.south.kubeconfig())
+        fleet.south.hang(times=math.inf)
+        for _ in range(12):
+            nursery.start_soon(fleet.get, "south")
+            await trio.sleep(0.1)
+        assert await fleet.get("north") == (200, "north")
+        assert "6 clients are waiting for the cluster south" in (await fleet.get("south"))[1]
+
+
 async def test_a_tenants_malformed_answer_ends_no_other_tenant(mock_clock, tmp_path, caplog):
     async with open_fleet(tmp_path) as fleet, await fleet.tunnel("north") as stream:
         fleet.enroll("south", fleet.south.kubeconfig())
