@@ -87,6 +87,7 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
     {{- $entry := dict "name" $name "port" (atoi .) "protocol" ($forward.protocol | default "tcp" | lower) -}}
     {{- $_ := set $entry "connect" (include "forward.seconds" ($forward.timeouts).connect | atoi | default 30) -}}
     {{- $_ := set $entry "tls" (not (empty $forward.tls)) -}}
+    {{- /* Whether `forward explain` tries its target, so that `helm test` need not wait for a reset. */ -}}
     {{- $own := include "forward.ownTarget" $forward | fromJson -}}
     {{- $_ := set $entry "explained" (and (eq $entry.protocol "tcp") (not $own.url)) -}}
     {{- if and (not $forward.target) $forward.routes -}}
