@@ -17,7 +17,7 @@ from forward.net.forks import close_in_forks
 from forward.net.pod import in_an_ipv6_pod
 from forward.net.sockets import SocketStream, describe
 from forward.system.processes import descriptor_limit
-from forward.system.sockets import allow_rebinding, keep_alive, reset_on_close, unix_socket
+from forward.system.sockets import DENIED_PORT_CURE, allow_rebinding, keep_alive, reset_on_close, unix_socket
 
 log = logging.getLogger("forward")
 
@@ -31,7 +31,7 @@ RESERVED_DESCRIPTORS = 64
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 _CURES = {
     errno.EADDRINUSE: "stop what holds it, or choose another; port 0 picks a free one",
-    errno.EACCES: "choose a port above 1023, or a path that you may write",
+    errno.EACCES: DENIED_PORT_CURE,
     errno.EADDRNOTAVAIL: "choose an address of this machine",
 }
 

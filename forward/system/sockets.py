@@ -21,6 +21,11 @@ else:
 HAS_EPOLL = sys.platform == "linux"
 CONNECTING = errno.EWOULDBLOCK if sys.platform == "win32" else errno.EINPROGRESS
 """What `connect_ex` returns when the connection is under way."""
+DENIED_PORT_CURE = (
+    "choose another port; `netsh interface ipv4 show excludedportrange tcp` lists those that Windows reserves"
+    if sys.platform == "win32"
+    else "choose a port above 1023, or a path that you may write"
+)
 
 _AF_UNIX: int | None = getattr(socket, "AF_UNIX", None)
 _SO_NWRITE = 0x1024
