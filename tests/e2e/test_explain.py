@@ -160,9 +160,9 @@ def test_it_explains_each_forward_of_a_config_in_its_own_cluster(forward, accoun
 
     one, misspelt, mixed, bare = (
         forward.start("explain", *words)
-        for words in (["-f", file, "web"], ["-f", file, "wbe"], ["-f", file, "--transport=auto"], ["svc/web"])
+        for words in (["-f", file, "web"], ["-f", file, "wbe"], ["-f", file, "--transport=auto"], [])
     )
     assert [each.wait() for each in (one, misspelt, mixed, bare)] == [0, 2, 2, 2]
     assert one.stdout.endswith("== Summary\n  ok    web: service/web by portforward\n")
     assert "did you mean web?" in misspelt.stderr
-    assert "--transport does not go with -f" in mixed.stderr and "REMOTE" in bare.stderr
+    assert "--transport does not go with -f" in mixed.stderr and "Missing argument 'TARGET'" in bare.stderr
