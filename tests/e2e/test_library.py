@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import os
+import sys
 
 import httpx
 import kubernetes
@@ -15,9 +16,10 @@ import forward
 from forward import Target
 from tests.support.apiserver import Apiserver
 from tests.support.clients import fetch
-from tests.support.cluster import kubeconfig, state, unique
+from tests.support.cluster import kubeconfig, run, state, unique
 from tests.support.exchange import web
 from tests.support.styles import STYLES, leaving_nothing
+from tests.support.temporary import place_for_relays
 from tests.support.waiting import wait_until
 
 APP = Target.service("app", port=80)
@@ -275,3 +277,38 @@ def test_kubernetes_asyncio_configuration_connects_and_reaches_a_child(kubectl):
 
     with leaving_nothing():
         asyncio.run(main())
+
+
+UPLOAD_AND_EXIT = """
+import socket, sys, forward
+pod, key, way = sys.argv[1:]
+cluster, target = forward.sync.connect(), forward.Target.pod(pod, port="script")
+upload = f"sink {key} 4000000\\n".encode() + bytes(6_000_000)
+if way == "stream":
+    stream = cluster.open_stream(target)
+    stream.send_all(upload)
+else:
+    local = cluster.forward_tcp(target, process=way == "child")
+    client = socket.create_connection((local.host, local.port))
+    client.sendall(upload)
+"""
+
+
+@pytest.mark.parametrize("way", ["port", "child", "stream"])
+def test_exit_that_closes_nothing_delivers_an_upload_to_a_slow_pod(cluster, kubectl, way):
+    pod, key = min(kubectl.pods("app=app")), unique("exit")
+    run(sys.executable, "-c", UPLOAD_AND_EXIT, pod, key, way)
+    records = Target.pod(pod, port="http")
+    [record] = wait_until(
+        lambda: cluster.request("GET", records, f"/records/{key}").json(), what="the record"
+    )
+    assert record["size"] == 6_000_000
+
+
+def test_child_process_starts_a_temporary_relay_and_deletes_it(kubectl):
+    pod = kubectl.get("pod", min(kubectl.pods("app=app")))
+    with place_for_relays() as place:
+        with forward.sync.connect(kubeconfig=place.kubeconfig, temporary_relay=True) as cluster:
+            local = cluster.forward_tcp(Target.host(pod["status"]["podIP"], port=8001), process=True)
+            assert fetch(local.port).json()["pod"] == pod["metadata"]["name"]
+        place.wait_until_empty()

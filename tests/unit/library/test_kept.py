@@ -36,7 +36,10 @@ def api():
         try:
             async for data in stream:
                 size += len(data)
-                await trio.sleep(len(data) / SIZE / 4)  # so that the upload outlasts its client
+                # The upload must outlast its client. But the pod catches up before the end, since the
+                # scripted runtime drops a frame that it is still writing when its tunnel closes.
+                if size < SIZE / 2:
+                    await trio.sleep(len(data) / SIZE / 2)
         finally:
             api.uploads.put(size)
 
