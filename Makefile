@@ -51,7 +51,7 @@ programs:
 	$(OLDER) tests/cluster/cluster install
 
 matrix: older
-	CLUSTER_SUITE=forky $(ON_VERSIONS) $(ARGS)
+	CLUSTER_SUITE=forky $(ON_VERSIONS) tests/frozen $(ARGS)
 
 fuzz: $(VENV)/.test
 	$(BIN)/pytest tests/unit -m hypothesis --hypothesis-profile=long --timeout=0 -n auto $(ARGS)

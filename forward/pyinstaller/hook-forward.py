@@ -10,3 +10,6 @@ _MODULES = walk_packages(forward.__path__, "forward.")
 hiddenimports = [module.name for module in _MODULES if "pyinstaller" not in module.name]
 # A temporary relay is sent the source of these.
 module_collection_mode = dict.fromkeys(PACKAGES, "pyz+py")
+# We use this large package only in a child process, which a frozen program cannot start. A program that
+# imports it itself still gets it.
+excludedimports = ["kubernetes"]
