@@ -266,6 +266,11 @@ def test_a_destination_that_fails_says_why_at_once(forward, relay, target, port,
         assert process.status == 1 and words in process.stdout + process.stderr
 
 
+def test_a_destination_that_no_rule_allows_is_not_announced(forward, relay):
+    process = forward.run("tcp", "host/10.96.0.1", ":443", env={"FORWARD_RELAY": relay.name})
+    assert (process.status, process.stdout) == (1, "") and "no rule of the relay allows it" in process.stderr
+
+
 def test_explain_tries_the_relay_and_names_a_missing_right(forward, relay, database, account):
     def explain(*arguments):
         return json.loads(forward.run("explain", *arguments, "--relay", relay.name, "-o", "json").stdout)

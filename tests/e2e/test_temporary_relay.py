@@ -17,7 +17,7 @@ from forward.transports.relay.temporary.code import pack_code
 from forward.transports.relay.temporary.manifest import LOADER_PORT, RELAY_PORT
 from forward.wire.relay.greeting import NOT_OWNER, Greeting, parse_greeting
 from tests.support.backends import host_pod
-from tests.support.clients import connect, free_port, greeting, read_to_end, read_until
+from tests.support.clients import connect, fetch, free_port, greeting, read_to_end, read_until
 from tests.support.cluster import NODE_IP, ROOT, outside, uv
 from tests.support.image import stock_image
 from tests.support.postgres import address, node_postgres, program, psql
@@ -33,7 +33,8 @@ server = socket.create_server((sys.argv[1], 7000))
 while True:
     client, (host, _) = server.accept()
     with client:
-        client.sendall(host.encode() + b"\\n")
+        client.recv(65536)
+        client.sendall(b"HTTP/1.0 200 OK\\r\\nContent-Length: %d\\r\\n\\r\\n%b" % (len(host), host.encode()))
 """
 # What a network plug-in does for a NetworkPolicy that admits nobody. The test cluster's has no policies.
 DROP_ALL = (
@@ -119,9 +120,9 @@ def test_a_half_close_is_passed_on(forward, place):
     ids=["localhost", "policy"],
 )
 def test_a_pod_that_the_relay_cannot_reach_gets_port_forward(forward, namespace, host, rules, cause):
-    def seen_from():
+    def seen_from(port):
         started = time.monotonic()
-        return greeting(process.port), time.monotonic() - started
+        return fetch(port).text, time.monotonic() - started
 
     script = '/usr/sbin/nft "$1" && exec /usr/bin/python3 -c "$2" "$3"'
     for name in ("one", "two", "three"):
@@ -134,14 +135,15 @@ def test_a_pod_that_the_relay_cannot_reach_gets_port_forward(forward, namespace,
         namespace.apply(pod)
     wait_until(lambda: len(namespace.pods("app=witness")) == 3, 90, what="the pods")
     stock_image()
-    process = forward("tcp", "pod", "-l", "app=witness", ":7000", "--temporary-relay", "-n", namespace.name)
-    first, *later = [seen_from() for _ in range(5)]
-    assert {host for host, _ in (first, *later)} == {"127.0.0.1"}
-    assert first[1] < 4.5  # not a wait for each of the three pods
-    assert max(seconds for _, seconds in later) < 1.5
-    assert (
-        len(re.findall(f"warning .*using port-forward, as the relay failed: .*{cause}", process.stderr)) == 1
-    )
+    arguments = ("pod", "-l", "app=witness", ":7000", "--temporary-relay", "-n", namespace.name)
+    for process in [forward.start(command, *arguments) for command in ("tcp", "http")]:
+        port = process.wait_for_ports(deadline=60).port
+        first, *later = [seen_from(port) for _ in range(5)]
+        assert {host for host, _ in (first, *later)} == {"127.0.0.1"}
+        assert first[1] < 4.5  # not a wait for each of the three pods
+        assert max(seconds for _, seconds in later) < 1.5
+        warnings = re.findall(f"warning .*using port-forward, as the relay failed: .*{cause}", process.stderr)
+        assert len(warnings) == 1
 
 
 def test_another_user_can_neither_give_it_code_nor_use_it(forward, place, account):
