@@ -11,7 +11,7 @@ from forward.expose.local import LocalAddress, LocalPorts
 from forward.expose.service import POD_PATCH, RIGHTS, Service
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import ForwardError, RelayFailed
+from forward.model.errors import Forbidden, ForwardError, RelayFailed
 from forward.model.spec import Timeouts
 from forward.net.poller import Poller
 from forward.transports.relay.temporary.job import Job
@@ -40,6 +40,8 @@ class Exposure:
     async def run(self, *, task_status: trio.TaskStatus["Exposure"]) -> None:
         """Counts as started once the Service answers. From then on, a relay that is lost is replaced."""
         self.namespace, service = await self._api.default_namespace(), self._service
+        with suppress(Forbidden):  # the relay's start names all the missing rights at once
+            await service.free_name(self.namespace)  # so that no pod is started in vain
         relay = None
         try:
             async with open_background() as nursery:

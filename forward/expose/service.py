@@ -49,10 +49,28 @@ class Service:
     def relay_settings(self) -> Object:
         return {"exposed": list(self.pod_ports.items()), "ready_port": READY_PORT}
 
+    async def free_name(self, namespace: str) -> None:
+        """Delete a Service of ours whose Job has finished. Raises `Conflict` if any other has the name."""
+        path = f"/api/v1/namespaces/{namespace}/services/{self.name}"
+        with suppress(NotFound):
+            metadata = (await self._api.call("GET", path))["metadata"]
+            taken = f"service/{self.name} exists already in namespace {namespace}"
+            job = next((each for each in metadata.get("ownerReferences", ()) if each["kind"] == "Job"), None)
+            if not (job and MANAGED_BY.items() <= metadata.get("labels", {}).items()):
+                raise copy_error(
+                    Conflict(f"{taken}, and forward did not create it", 409), cure="choose another name"
+                )
+            if metadata["uid"] != self._uid and await self._is_running(namespace, job["name"]):
+                raise copy_error(
+                    Conflict(f"{taken}, and another forward exposes it", 409),
+                    cure=f"stop that, or if it was killed: kubectl delete -n {namespace} job/{job['name']}",
+                )
+            options = {"preconditions": {"uid": metadata["uid"]}}
+            await self._api.call("DELETE", path, body=json.dumps(options).encode())
+
     async def create(self, job: Job) -> None:
-        """Raises `Conflict` if the name belongs to a Service that must be left alone."""
         path = f"/api/v1/namespaces/{job.namespace}/services"
-        await self._remove_leftover(f"{path}/{self.name}", job.namespace)
+        await self.free_name(job.namespace)
         try:
             created = await self._api.call("POST", path, body=self._manifest(job))
         except Invalid:
@@ -77,29 +95,9 @@ class Service:
         }
         return json.dumps(service).encode()
 
-    async def _remove_leftover(self, path: str, namespace: str) -> None:
-        """The cluster removes a finished Job's Service too, but only some seconds later."""
-        with suppress(NotFound):
-            metadata = (await self._api.call("GET", path))["metadata"]
-            taken = f"service/{self.name} exists already in namespace {namespace}"
-            owner = next(
-                (each for each in metadata.get("ownerReferences", ()) if each["kind"] == "Job"), None
-            )
-            if not (owner and MANAGED_BY.items() <= metadata.get("labels", {}).items()):
-                raise copy_error(
-                    Conflict(f"{taken}, and forward did not create it", 409), cure="choose another name"
-                )
-            if metadata["uid"] != self._uid and await self._is_running(namespace, owner):
-                raise copy_error(
-                    Conflict(f"{taken}, and another forward exposes it", 409),
-                    cure=f"stop it, or if it was killed: kubectl delete -n {namespace} job/{owner['name']}",
-                )
-            options = {"preconditions": {"uid": metadata["uid"]}}
-            await self._api.call("DELETE", path, body=json.dumps(options).encode())
-
-    async def _is_running(self, namespace: str, owner: Object) -> bool:
+    async def _is_running(self, namespace: str, name: str) -> bool:
         try:
-            job = await self._api.call("GET", f"/apis/batch/v1/namespaces/{namespace}/jobs/{owner['name']}")
+            job = await self._api.call("GET", f"/apis/batch/v1/namespaces/{namespace}/jobs/{name}")
         except NotFound:
             return False
         conditions = {
