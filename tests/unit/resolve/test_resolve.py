@@ -190,8 +190,8 @@ async def test_external_name_says_what_to_do_instead(api, dialers):
 @pytest.mark.parametrize("status", [500, 404, 429])
 async def test_many_waiting_clients_make_few_tries_at_a_tunnel(api, dialers, status):
     """A kubelet that is down gives 500, and one that is just back gives 404 for a live pod."""
+    api.fail(status, resource="pods/portforward", times=math.inf)  # before any spare tunnel can open
     await finds(web := dialers.get(WEB), "a:8080")
-    api.fail(status, resource="pods/portforward", times=math.inf)
     with pytest.raises((Unavailable, Refused), match="pod a"):
         await greeting(web, timeout=0.5)
     before, served = len(api.seen("create")), []
