@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import trio
 
-from forward.kube.client import ApiClient
-from forward.kube.watch import WATCH_SECONDS
+from forward.kube import heartbeat
+from forward.kube.client import PROBE_PATH, ApiClient
 from forward.model.errors import ForwardError, Timeout, as_forward_error
 
 log = logging.getLogger("forward")
 
 # With no answer for this long a cluster is down. Rounding to ticks adds up to 1.5 s.
 SILENT_SECONDS = 13
-# How long it may be quiet before it is probed. A watch gets an answer each time that it is renewed.
+# How long it may be quiet before it is probed. With a watch, the cluster's heartbeat brings the answers.
 QUIET_SECONDS = 5
-WATCHED_QUIET_SECONDS = WATCH_SECONDS + 0.5
+WATCHED_QUIET_SECONDS = heartbeat.PROBE_SECONDS + 0.5
 PROBE_SECONDS = 10
 # Open tunnels outlast a restart of the control plane, so a short outage takes no pod out of its Service.
 GRACE_SECONDS = 15
@@ -83,8 +83,7 @@ class Health:
         """It may outlast the verdict: cancelling it would end a login that the user is in the middle of."""
         with scope:
             try:
-                # Any user may read this path, and unlike /version it is not public.
-                await self.api.call("GET", "/api", timeout=PROBE_SECONDS)
+                await self.api.call("GET", PROBE_PATH, timeout=PROBE_SECONDS)
             except Exception as error:
                 if not self._has_answered:
                     self._fail(as_forward_error(error))

@@ -105,6 +105,8 @@ class Attempts:
         endpoint = self.endpoint
         assert endpoint is not None
         self.release()
+        if not error.retry_after:
+            self._balancer.resolver.recheck()
         self._refusals += _is_final(endpoint, error)
         next_try = trio.current_time() + (error.retry_after or 0)
         is_spent = self._refusals >= MAX_REFUSALS or next_try >= self._deadline
@@ -119,6 +121,8 @@ class Attempts:
     async def _wait(self) -> None:
         resolver, pause = self._balancer.resolver, math.inf
         cause = resolver.problem or self._last_error
+        if resolver.problem:
+            resolver.recheck()
         if resolver.endpoints:
             tried = [endpoint for endpoint in resolver.endpoints if endpoint in self._errors]
             if all(_is_final(endpoint, self._errors[endpoint]) for endpoint in tried):

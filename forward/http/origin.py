@@ -10,7 +10,7 @@ import trio
 from forward.concurrency.breaker import CircuitBreaker
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request, header
-from forward.http.pool import DirectPool
+from forward.http.pool import ConnectionPool, DirectPool
 from forward.model.errors import Cut, Refused, Unavailable, copy_error, may_retry
 from forward.model.target import join_host_port
 from forward.net import egress
@@ -73,23 +73,33 @@ class Origin:
         self.address, self._on_connect = address, on_connect
         self.authority = authority(address.host, address.port, secure=bool(address.tls))
         self.pool = DirectPool()
+        self.reserved = ConnectionPool()
+        """A connection that serves only the requests that name this pool."""
         self.recovered_at = float("-inf")
         """When a connect last worked after one had failed."""
         self._session: ssl.SSLSession | None = None
         self._next_session, self._session_pause = float("-inf"), 1
         self._breaker = CircuitBreaker()
 
-    async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
+    async def send(
+        self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
+    ) -> ClientResponse:
         """Send a request that already has its `Host` header, and a path rather than a full URL."""
-        if not header(request.headers, b"upgrade") and (connection := self.pool.take(request)):
+        if not header(request.headers, b"upgrade") and (connection := (pool or self.pool).take(request)):
             try:
-                return await self._exchange(connection, request, nursery)
+                return await self._exchange(connection, request, nursery, pool)
             except Cut as error:
                 if connection.answering or not may_retry(error, repeatable=request.repeatable):
                     raise
         host, port, tls, _, proxy_url = self.address
         proxy = None if tls else forwarding_proxy(request, host, port, proxy_url)
-        return await self._exchange(await self._connect(proxy), request, nursery)
+        return await self._exchange(await self._connect(proxy), request, nursery, pool)
+
+    async def reserve(self) -> None:
+        """Open the `reserved` connection. None can be kept through a proxy that forwards plain HTTP."""
+        host, port, tls, _, proxy_url = self.address
+        if tls or not egress.plain_http_proxy(host, port, proxy_url):
+            self.reserved.put(await self._connect(None))
 
     def drop_idle(self) -> None:
         """Close the idle connections after one has hung, since the same fault has probably hit them too."""
@@ -97,13 +107,13 @@ class Origin:
         self.pool = DirectPool()
 
     async def _exchange(
-        self, connection: Connection, request: Request, nursery: trio.Nursery
+        self, connection: Connection, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None
     ) -> ClientResponse:
         response = await connection.send(request, nursery)
         if connection.responses == 1 and isinstance(connection.stream, TlsStream):
             self._keep_session(connection.stream)
         if not header(request.headers, b"upgrade"):
-            response.pool = self.pool
+            response.pool = pool or self.pool
         return response
 
     def _keep_session(self, stream: TlsStream) -> None:

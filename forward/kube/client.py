@@ -17,11 +17,12 @@ import trio
 
 from forward.credentials.access import Access
 from forward.credentials.cache import Credentials
-from forward.http.client import ClientResponse
+from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
+from forward.kube.heartbeat import Heartbeat
 from forward.kube.status import MAX_STATUS, parse_status, read_error
-from forward.model.errors import ApiError, Timeout, Unavailable, printable
+from forward.model.errors import ApiError, ForwardError, Timeout, Unavailable, printable
 
 log = logging.getLogger("forward")
 
@@ -33,6 +34,8 @@ MAX_ANSWER = 256 * 1024 * 1024
 WARM_UP_SECONDS = 10
 # How often a call is made again after a `Retry-After`, as in client-go.
 BUSY_RETRIES = 10
+# Audit policies usually skip this path. It is public, but credentials that are bad get a 401 there too.
+PROBE_PATH = "/version"
 
 _MAX_TRIES = 3  # the credentials at hand, renewed ones, and the last good ones
 _REMEMBERED_WARNINGS = 100
@@ -46,6 +49,9 @@ class ApiClient:
         self.credentials = credentials
         self.watches = 0
         """How many watches are open or being polled."""
+        self.short_watches = 0
+        """How many of those are renewed every few seconds."""
+        self.heartbeat = Heartbeat(self, nursery)
         self.has_answered = False
         self.succeeded_at = -math.inf
         """When the apiserver last gave any answer but a 401 or a 5xx, by trio's clock."""
@@ -62,11 +68,9 @@ class ApiClient:
     async def send(self, request: Request, nursery: trio.Nursery | None = None) -> ClientResponse:
         """Send a request that has no `Host` or credentials yet. The caller bounds the wait."""
         credentials, nursery = self.credentials, nursery or self._nursery
-        access = await credentials.current()
-        if request.body and not request.body.is_small and credentials.is_on_trial(access):
-            # A long body cannot be sent twice, so another request finds out whether new credentials work.
-            (await self.send(Request(b"GET", b"/api", [_USER_AGENT]))).close()
-            access = await credentials.current()
+        # New credentials are not tried on a long body, which cannot be sent twice, or on a public path.
+        is_unfit = (request.body and not request.body.is_small) or request.target == PROBE_PATH.encode()
+        access = await (self.settled_access() if is_unfit else credentials.current())
         tried: list[Access] = []
         while True:
             response = await self._send(access, request, nursery)
@@ -84,6 +88,31 @@ class ApiClient:
                 return response
             response.close()
             await response.wait_uploaded()
+
+    async def settled_access(self) -> Access:
+        """The current credentials, once a request has found out whether new ones work."""
+        if self.credentials.is_on_trial(await self.credentials.current()):
+            with suppress(ForwardError):
+                await self.call("GET", "/api", retries=0)
+        return await self.credentials.current()
+
+    @property
+    def reserved(self) -> Connection | None:
+        """The connection that only probes use."""
+        return next(iter(self._origin.reserved.idle), None) if self._origin else None
+
+    async def reserve_connection(self) -> None:
+        if self._origin and not self.reserved:
+            await self._origin.reserve()
+
+    def release_reserved(self) -> None:
+        if self._origin and (connection := self._origin.reserved.take_recent(math.inf)):
+            connection.stream.close()
+
+    async def send_probe(self, access: Access) -> ClientResponse:
+        """On the reserved connection. A 401 starts no login, since the caller's wait is too short for one."""
+        request = Request(b"GET", PROBE_PATH.encode(), [_USER_AGENT])
+        return await self._send(access, request, self._nursery, is_probe=True)
 
     async def open(
         self,
@@ -169,6 +198,7 @@ class ApiClient:
     def close(self) -> None:
         if self._origin:
             self._origin.pool.close()
+            self._origin.reserved.close()
 
     def cut(self) -> None:
         """Break every connection to the apiserver. Whoever uses one sees what an outage would show."""
@@ -197,7 +227,9 @@ class ApiClient:
             self.credentials.accepted(access)
         return False
 
-    async def _send(self, access: Access, request: Request, nursery: trio.Nursery) -> ClientResponse:
+    async def _send(
+        self, access: Access, request: Request, nursery: trio.Nursery, *, is_probe: bool = False
+    ) -> ClientResponse:
         address = Address(access.host, access.port, access.tls, access.server_name, access.proxy_url)
         if self._origin is None or self._origin.address != address:
             self.close()
@@ -205,7 +237,9 @@ class ApiClient:
         headers = [(b"Host", self._origin.authority), *access.headers, *request.headers]
         try:
             response = await self._origin.send(
-                request.readdressed(access.prefix.encode() + request.target, headers), nursery
+                request.readdressed(access.prefix.encode() + request.target, headers),
+                nursery,
+                self._origin.reserved if is_probe else None,
             )
         except Unavailable as error:
             raise Unavailable(f"the apiserver is out of reach: {error}") from error

@@ -45,6 +45,7 @@ class _Mirror:
         self.error: ForwardError | None = None
         self.views: dict[_Topic, set[View]] = {}
         self.scope = trio.CancelScope()
+        self.watch: Watch | None = None
         self.indexes: dict[_Texts, dict[_Texts, _ByName]] = {}  # by a topic's keys, then by its values
 
     def select(self, topic: _Topic) -> list[Object]:
@@ -55,7 +56,7 @@ class _Mirror:
         return list(self.indexes[topic.keys].get(topic.values, {}).values())
 
     async def run(self, api: ApiClient, query: Query) -> None:
-        watch = Watch(api, query, trim)
+        watch = self.watch = Watch(api, query, trim)
         try:
             with self.scope:
                 while True:
@@ -115,6 +116,10 @@ class Mirrors:
         mirror.views.setdefault(topic, set()).add(view)
         return mirror
 
+    def recheck(self, query: Query) -> None:
+        if watch := self._mirrors[query].watch:
+            watch.recheck()
+
     def leave(self, query: Query, topic: _Topic, view: "View") -> None:
         mirror = self._mirrors[query]
         mirror.views[topic].remove(view)
@@ -161,6 +166,11 @@ class View:
     def looked_at(self, path: str) -> list[Object]:
         """The objects of one collection that have been handed out since the last `drop_unseen`."""
         return [item for query, items in self._answers.items() if query.path == path for item in items]
+
+    def recheck(self) -> None:
+        """Make sure that no watch behind this view has hung."""
+        for query, _ in self._joined:
+            self._mirrors.recheck(query)
 
     def drop_unseen(self) -> None:
         """Stop watching whatever was not looked at since the last call."""

@@ -89,7 +89,9 @@ class Secrets:
 
 
 def _watch(api: ApiClient, namespace: str, name: str, keys: tuple[str, ...]) -> Watch:
-    return Watch(api, Query(f"/api/v1/namespaces/{namespace}/secrets", name), partial(_trim, keys))
+    """A short one, so that taking away the right to the Secret soon revokes what it holds."""
+    query = Query(f"/api/v1/namespaces/{namespace}/secrets", name)
+    return Watch(api, query, partial(_trim, keys), is_short=True)
 
 
 def _content(watch: Watch, namespace: str, name: str) -> Content:

@@ -1,5 +1,7 @@
 """List and watch: a copy of some objects that outlives every kind of interruption."""
 
+import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -21,10 +23,18 @@ PAGE_SECONDS = 10.0
 MAX_PAGE_SECONDS = 60
 MAX_EVENT = 16 * 1024 * 1024
 
-# HTTP/1.1 has no ping, so a watch asks to be ended soon, and one that does not end has hung. With many
-# watches they last longer, so that a cluster sees about two renewals a second at most.
-WATCH_SECONDS = 10
+# A watch lasts between this long and twice as long, as in client-go.
+WATCH_SECONDS = 300
+# The apiserver checks a right only when a watch starts, so one that must notice the loss of its right is
+# short. With many such watches they last longer, so that a cluster sees about two renewals a second at most.
+SHORT_WATCH_SECONDS = 10
+# A watch has hung if it is this late in ending, or has no answer after `OPEN_SECONDS`.
 WATCH_GRACE = 3
+OPEN_SECONDS = 13
+# The apiserver sends a bookmark every minute, so a watch that is silent for this long has hung too.
+SILENT_SECONDS = 90
+# However many connections fail, they renew a watch only this often.
+RECHECK_SECONDS = 10
 # Under the second of the shortest `preStop`. With many queries it stretches, to ten polls a second in all.
 POLL_SECONDS = 0.8
 # The right to watch may be granted later, so it is tried again after this many.
@@ -95,13 +105,22 @@ class Watch:
     Without the right to watch it polls, and without the right to list it gets a named object.
     """
 
-    def __init__(self, api: ApiClient, query: Query, trim: Callable[[Object], Object] = _whole) -> None:
+    def __init__(
+        self,
+        api: ApiClient,
+        query: Query,
+        trim: Callable[[Object], Object] = _whole,
+        *,
+        is_short: bool = False,
+    ) -> None:
         self.objects: dict[tuple[str, str], Object] = {}
         self._api, self._query, self._trim = api, query, trim
         self._version: str | None = None
         self._response: ClientResponse | None = None
         self._buffer = bytearray()
-        self._opened_at = self._hung_at = self._resume_at = float("-inf")
+        self._is_short = is_short
+        self._opened_at = self._heard_at = self._ends_by = self._resume_at = self._rechecked_at = -math.inf
+        self._reading: trio.CancelScope | None = None
         self._polls_left = 0
         self._may_list = True
         self._list_was_refused = self._watch_was_refused = False
@@ -109,6 +128,7 @@ class Watch:
         self._backoff = Backoff(0.25, 2)
         self._refusal_backoff = Backoff(1, 30)
         api.watches += 1
+        api.short_watches += is_short
 
     async def changes(self) -> list[Event]:
         """Wait for news, which may turn out to be none. The first call lists what exists.
@@ -123,6 +143,8 @@ class Watch:
         except Exception as failure:
             error = as_forward_error(failure)
             self._end_response()
+            if isinstance(error, Cut):
+                self._api.drop_idle()  # whatever cut this connection may have silenced those
             if isinstance(error, Timeout):
                 self._page_seconds = min(self._page_seconds * 2, MAX_PAGE_SECONDS)
             # Polling must not stop over a new try for a right that was missing.
@@ -133,9 +155,25 @@ class Watch:
             self._resume_at = trio.current_time() + max(backoff.next(), error.retry_after or 0)
             raise error from error.__cause__
 
+    def renew(self) -> None:
+        """Give up the open watch. The next one starts from the last event, and so brings any that it hid."""
+        if self._reading:
+            self._reading.cancel()
+        else:
+            self._end_response()
+
+    def recheck(self) -> None:
+        """Renew, because a connection that relied on the objects has failed."""
+        now = trio.current_time()
+        if self._response and now >= max(self._opened_at + 1, self._rechecked_at + RECHECK_SECONDS):
+            self._rechecked_at = now
+            self.renew()
+
     def close(self) -> None:
         self._end_response()
+        self._api.heartbeat.unsubscribe(self.renew)
         self._api.watches -= 1
+        self._api.short_watches -= self._is_short
 
     async def _relist(self) -> list[Event]:
         started = trio.current_time()
@@ -187,16 +225,19 @@ class Watch:
     async def _follow(self) -> list[Event]:
         if self._response is None:
             await self._api.credentials.current()  # a login is not a hang
-            seconds = max(WATCH_SECONDS, self._api.watches // 2)
-            self._opened_at = trio.current_time()
-            self._hung_at = self._opened_at + seconds + WATCH_GRACE
         try:
-            with trio.move_on_at(self._hung_at):
+            with trio.move_on_after(OPEN_SECONDS) as self._reading:
                 if self._response is None:
-                    self._response = await self._open(seconds)
+                    self._response = await self._open()
                     self._watch_was_refused = False
-                return self._parse(await self._response.receive())
+                    self._api.heartbeat.subscribe(self.renew)
+                self._reading.deadline = min(self._heard_at + SILENT_SECONDS, self._ends_by)
+                events = self._parse(await self._response.receive())
+                if self._reading.cancel_called:  # as the last bytes came
+                    self._end_response()
+                return events
         except Forbidden:
+            self._api.heartbeat.unsubscribe(self.renew)
             self._version, self._watch_was_refused, self._polls_left = None, True, POLLS_BETWEEN_WATCHES
         except ApiError as error:
             if error.status != 410 and "too large resource version" not in str(error).lower():
@@ -205,10 +246,18 @@ class Watch:
             self._resume_at = trio.current_time() + self._backoff.next()
         else:
             self._api.drop_idle()
+        finally:
+            self._reading = None
         self._end_response()
         return []
 
-    async def _open(self, seconds: int) -> ClientResponse:
+    async def _open(self) -> ClientResponse:
+        if self._is_short:
+            seconds = max(SHORT_WATCH_SECONDS, self._api.short_watches // 2)
+        else:
+            seconds = random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)
+        self._opened_at = self._heard_at = trio.current_time()
+        self._ends_by = self._opened_at + seconds + WATCH_GRACE
         query = self._query.parameters
         query.update(
             watch="true", allowWatchBookmarks="true", timeoutSeconds=seconds, resourceVersion=self._version
@@ -216,11 +265,12 @@ class Watch:
         return await self._api.open("GET", self._query.path, query)
 
     def _parse(self, data: bytes) -> list[Event]:
-        if trio.current_time() > self._opened_at + 1:
+        self._heard_at = trio.current_time()
+        if self._heard_at > self._opened_at + 1:
             self._backoff.reset()
         if not data:
             self._end_response()
-            if trio.current_time() < self._opened_at + 1:
+            if self._heard_at < self._opened_at + 1:
                 self._resume_at = trio.current_time() + self._backoff.next()
             return []
         self._buffer += data

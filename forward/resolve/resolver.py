@@ -37,6 +37,12 @@ class Resolver:
         self.changed = trio.Event()
         self._on_change = on_change
         self._stale = trio.Event()
+        self._view: View | None = None
+
+    def recheck(self) -> None:
+        """After a failure to connect, which may be the first sign that a watch has hung."""
+        if self._view:
+            self._view.recheck()
 
     def rerun(self) -> None:
         """Run the rule again, for when its result may differ although no object has changed."""
@@ -45,6 +51,7 @@ class Resolver:
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:
         target = await self._in_namespace(mirrors)
         with closing(View(mirrors, self.rerun, all_namespaces=target.all_namespaces)) as view:
+            self._view = view
             while True:
                 self._stale = trio.Event()
                 await self._resolve(mirrors, rule, target, view)

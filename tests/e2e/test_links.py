@@ -90,10 +90,11 @@ def test_silent_links_are_found_and_replaced_within_15_s(forward, namespace, acc
 
 
 def test_quiet_and_stalled_connections_outlast_an_idle_limit_and_a_forward_outlasts_a_vpn(
-    forward, kubectl, stack, tmp_path
+    forward, kubectl, account, stack, tmp_path
 ):
     balancer, vpn = stack.enter_context(Relay(IDLE_LIMIT)), stack.enter_context(Relay())
-    login = ("--kubeconfig", balancer.kubeconfig(tmp_path))
+    # This balancer ignores TCP keep-alives, and would end a quiet watch. With none, it must end no link.
+    login = ("--kubeconfig", balancer.kubeconfig(tmp_path, account(KUBECTL_RIGHTS)))
     echo, script = forward("tcp", "svc/app", ":7000", ":7002", *login).ports
     http = forward("http", "svc/app", ":80", *login).port
     unlimited = forward("tcp", "svc/app", ":7000").port

@@ -32,6 +32,7 @@ from tests.support.rest import Refusal, Request
 from tests.support.runtime import MANNERS, PodGone
 
 PORT_FORWARD = "portforward.k8s.io"
+BOOKMARK_SECONDS = 60
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Apiserver(Store):
         super().__init__()
         self.manner, self.second = manner, second
         self.konnectivity = False  # whether /proxy dials through it
+        self._swallowed_connections = set()
         self._links, self._lost_sandboxes, self._swallowed = [], {}, {}
         self.requests, self.tunnels, self.watches, self.faults = [], [], [], []
         self.page_size = None  # makes pages shorter than asked for
@@ -216,6 +218,12 @@ class Apiserver(Store):
         for scope in self._connections:
             scope.cancel()
 
+    def swallow_connections(self):
+        """Every open connection goes silent, as behind a middlebox that has forgotten it. New ones work."""
+        self._swallowed_connections = set(self._connections)
+        self.hang_watches()
+        self.freeze_tunnels()
+
     def freeze_tunnels(self):
         """Open tunnels go silent, as when a VPN drops."""
         for link in self._links:
@@ -249,6 +257,8 @@ class Apiserver(Store):
         try:
             with scope:
                 while message := await peer.next_request():
+                    if scope in self._swallowed_connections:
+                        return await _until_hangup(peer)
                     head, body = message
                     headers = {}
                     for name, value in ((n.decode(), v.decode("latin-1")) for n, v in head.headers):
@@ -323,12 +333,17 @@ class Apiserver(Store):
             since = self.version
         elif since < self._oldest_version:
             watch.fate = "expire"
+        wants_bookmarks = request.query.get("allowWatchBookmarks") == "true"
+        bookmark_at = trio.current_time() + BOOKMARK_SECONDS if wants_bookmarks else math.inf
         while not watch.fate and trio.current_time() < deadline:
             pending += rest.events(self, request, since)
             since, changed = self.version, self.changed
+            if trio.current_time() >= bookmark_at:
+                pending.append({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(since)}}})
+                bookmark_at += BOOKMARK_SECONDS
             while pending:
                 await peer.send(h11.Data(json.dumps(pending.pop(0)).encode() + b"\n"))
-            with trio.move_on_at(deadline):
+            with trio.move_on_at(min(deadline, bookmark_at)):
                 await changed.wait()
         if watch.fate == "expire":
             event = {"type": "ERROR", "object": Refusal(410, f"too old resource version: {since}").status}

@@ -15,7 +15,7 @@ from forward.daemon.rows import notes
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
 from forward.daemon.status import describe, objections
-from forward.kube.watch import WATCH_SECONDS
+from forward.kube.heartbeat import PROBE_SECONDS
 from forward.model.errors import ForwardError, Timeout, Unauthorized
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target
@@ -59,7 +59,7 @@ async def followed(watches, phase=0):
     async with open_background() as nursery:
         subject = health.Health("prod", api, nursery)
         if watches:
-            nursery.start_soon(every, WATCH_SECONDS + 0.1, api.ask)
+            nursery.start_soon(every, PROBE_SECONDS + 0.1, api.ask)
         nursery.start_soon(every, monitor.TICK_SECONDS, subject.tick, 0.01 + phase)
         yield api, subject
 

@@ -175,6 +175,7 @@ async def test_watches_that_end_at_once_are_not_renewed_in_a_tight_loop(api, fol
 async def test_watch_that_hangs_is_replaced_and_nothing_is_missed(api, follow, monkeypatch, when):
     monkeypatch.setattr(watch_module, "WATCH_SECONDS", 1)
     monkeypatch.setattr(watch_module, "WATCH_GRACE", 0.3)
+    monkeypatch.setattr(watch_module, "OPEN_SECONDS", 1)
     if when == "before its head":
         api.hang("watch")
     follower = follow()

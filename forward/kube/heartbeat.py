@@ -1,0 +1,67 @@
+"""One cheap probe for each cluster, which lets its watches stay open for minutes.
+
+HTTP/1.1 has no ping, so a quiet watch looks the same as one on a dead link or with a revoked token. The probe
+has a connection of its own, which opens with the watches and so shares their fate. When a probe fails, or
+that connection is gone, every watch is renewed.
+"""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+import trio
+
+from forward.kube.status import MAX_STATUS
+
+if TYPE_CHECKING:
+    from forward.kube.client import ApiClient
+
+# Together they stay under the 15 s within which a dead link is promised to be found.
+PROBE_SECONDS = 10
+ANSWER_SECONDS = 3
+
+
+class Heartbeat:
+    """Runs while it has subscribers."""
+
+    def __init__(self, api: "ApiClient", nursery: trio.Nursery) -> None:
+        self._api, self._nursery = api, nursery
+        self._subscribers: set[Callable[[], None]] = set()
+        self._running = trio.CancelScope()
+
+    def subscribe(self, on_failure: Callable[[], None]) -> None:
+        if not self._subscribers:
+            self._running = trio.CancelScope()
+            self._nursery.start_soon(self._run, self._running)
+        self._subscribers.add(on_failure)
+
+    def unsubscribe(self, on_failure: Callable[[], None]) -> None:
+        self._subscribers.discard(on_failure)
+        if not self._subscribers:
+            self._running.cancel()
+            self._api.release_reserved()
+
+    async def _run(self, running: trio.CancelScope) -> None:
+        with running:
+            while True:
+                due = trio.current_time() + PROBE_SECONDS
+                # The watches meet the same errors, and report them.
+                with suppress(Exception):
+                    await self._api.reserve_connection()
+                await trio.sleep_until(due)
+                if not await self._probe():
+                    self._api.drop_idle()
+                    for on_failure in self._subscribers:
+                        on_failure()
+
+    async def _probe(self) -> bool:
+        """Whether the reserved connection still leads to an apiserver that takes our credentials."""
+        api, connection = self._api, self._api.reserved
+        with suppress(Exception):
+            access = await api.settled_access()  # a login is not a hang
+            with trio.move_on_after(ANSWER_SECONDS):
+                with closing(await api.send_probe(access)) as response:
+                    await response.receive_all(MAX_STATUS)
+                is_same_link = connection is not None and api.reserved is connection
+                return is_same_link and response.status != 401 and response.status < 500
+        return False
