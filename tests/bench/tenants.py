@@ -48,7 +48,7 @@ def _enroll(api, count):
         api.put(
             {
                 "kind": "Secret",
-                "metadata": {"name": f"t{number}-kubeconfig", "namespace": "default"},
+                "metadata": {"name": f"t{number}-kubeconfig", "namespace": f"t{number}"},
                 "data": data,
             }
         )
@@ -58,7 +58,10 @@ def _serve(kubeconfig, count):
     port, admin, file = free_port(), free_port(), kubeconfig.with_name("tenants.yaml")
     options = {"allowClusters": ["*"], "allowNamespaces": ["default"]}
     gateway = {"name": "gateway", "listen": port, "protocol": "gateway", "options": options}
-    file.write_text(json.dumps({"clusterSecrets": {}, "admin": {"listen": admin}, "forwards": [gateway]}))
+    secrets = {"namespace": "{cluster}"}  # the scripted apiserver is slow to search a large namespace
+    file.write_text(
+        json.dumps({"clusterSecrets": secrets, "admin": {"listen": admin}, "forwards": [gateway]})
+    )
 
     def ask(number, not_before=0):
         time.sleep(max(not_before - time.monotonic(), 0))
