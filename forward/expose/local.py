@@ -22,7 +22,7 @@ from forward.model.errors import (
 from forward.model.spec import Shutdown
 from forward.model.target import join_host_port
 from forward.net.poller import Poller
-from forward.net.sockets import SocketStream, connect_tcp
+from forward.net.sockets import SMALLEST_READ, SocketStream, connect_tcp
 from forward.system.processes import descriptor_limit
 from forward.system.sockets import reset_on_close
 from forward.transports.relay.bridge import Bridge
@@ -123,14 +123,17 @@ class LocalPorts:
         if patience and self._bridges:
             log.info("draining %d connection(s) for up to %g s", len(self._bridges), patience)
         await self._wait_idle(patience)
-        limits = {each: each.client.connection.written + MAX_LEFT_BEHIND for each in self._bridges}
-        still_seconds = 0
-        while self._bridges and still_seconds < Shutdown.drain:
-            for bridge in self._bridges:
-                _cut_if_connected(bridge, limits[bridge])
+        for bridge in self._bridges:
+            app = bridge.destination
+            if app is None or (has_left := app.closed or app.peer_has_left()) is False:
+                bridge.cut(Cut("it is no longer exposed"))
+            elif has_left is None:
+                self._nursery.start_soon(_cut_unless_leaving, bridge, app)
+        while self._bridges:
             before = self._progress()
-            await self._wait_idle(1)
-            still_seconds = still_seconds + 1 if self._progress() == before else 0
+            await self._wait_idle(Shutdown.drain)
+            if self._progress() == before:
+                break
         if self._bridges:
             log.warning(
                 "%s: %d answer(s) are given up, since nobody reads them", self._name, len(self._bridges)
@@ -180,12 +183,18 @@ class LocalPorts:
         self.last_error = error
 
 
-def _cut_if_connected(bridge: Bridge, limit: int) -> None:
-    """Where the kernel cannot tell, an app counts as having left while its last bytes are being read."""
-    app = bridge.destination
-    has_left = app is not None and (app.closed or app.peer_has_left())
-    if app and has_left is None and (app.has_ended or (app.has_input() and app.bytes_received < limit)):
-        if app.has_ended:
-            app.presume_gone()
-    elif not has_left:
-        bridge.cut(Cut("it is no longer exposed"))
+async def _cut_unless_leaving(bridge: Bridge, app: DestinationStream) -> None:
+    """For an app whose socket the kernel cannot see. Its FIN may wait behind an answer that is unread."""
+    limit = app.bytes_received + MAX_LEFT_BEHIND
+    app.presume_gone()
+    while True:
+        before = app.bytes_received
+        await trio.sleep(1)
+        if app.closed or app.has_ended:
+            return
+        if (
+            not (app.has_input() or app.bytes_received - before >= SMALLEST_READ)
+            or app.bytes_received > limit
+        ):
+            bridge.cut(Cut("it is no longer exposed"))
+            return

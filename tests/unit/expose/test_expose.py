@@ -1,6 +1,8 @@
 """What `expose` refuses before it asks the cluster, and its local end with a session in memory."""
 
+import os
 import socket
+from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 import trio
@@ -11,11 +13,13 @@ from forward.cli.main import group
 from forward.concurrency.nurseries import open_background
 from forward.expose import local
 from forward.expose.local import LocalAddress, LocalPorts
+from forward.model.spec import Shutdown
 from forward.net.sockets import SocketStream
 from forward.transports.relay.carrier import Carrier
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.windows import Budget
 from tests.support.apiserver import Apiserver
+from tests.support.relay_scene import far_clients
 
 
 @pytest.mark.parametrize(
@@ -53,26 +57,72 @@ async def test_the_library_refuses_bad_arguments(name, options, complaint):
         assert not api.requests
 
 
-async def test_the_relay_chooses_no_host_and_gets_only_so_many_connections(monkeypatch, caplog, request):
-    monkeypatch.setattr(local, "MAX_CONNECTIONS", 2)
+async def answer_and_close(app):
+    """With more than the connection's credit, so that the rest waits in the kernel."""
+    app.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 20)
+    async with app:
+        await app.send_all(answer := os.urandom(300_000))
+    return answer
+
+
+@asynccontextmanager
+async def exposed():
+    """Yields the local ports, the relay's end of their session, and the app's listener."""
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    async with listener, open_background() as nursery:
-        ports = LocalPorts("hook", {443: LocalAddress(*listener.socket.getsockname())}, nursery, None)
-        ports.is_open = True
-        client = Carrier(Budget(0), "the relay", exposed=[443], on_open=ports.on_open)
-        relay = Carrier(Budget(0), "the client", is_relay=True, exposed=[443])
-        client.session.resume(relay.greeting())
-        relay.session.resume(client.greeting())
-        for carrier, sock in zip((client, relay), socket.socketpair(), strict=True):
-            link = SocketStream(sock)
-            request.addfinalizer(sock.close)
-            nursery.start_soon(carrier.carry, link)
+    near, far = socket.socketpair()
+    with near, far, trio.fail_after(20):
+        async with listener, open_background() as nursery:
+            ports = LocalPorts("hook", {443: LocalAddress(*listener.socket.getsockname())}, nursery, None)
+            ports.is_open = True
+            client = Carrier(Budget(0), "the relay", exposed=[443], on_open=ports.on_open)
+            relay = Carrier(Budget(0), "the client", is_relay=True, exposed=[443])
+            for carrier, peer, sock in ((client, relay, near), (relay, client, far)):
+                carrier.session.resume(peer.greeting())
+                nursery.start_soon(carrier.carry, SocketStream(sock))
+            yield ports, relay, listener
+
+
+async def test_the_relay_chooses_no_host_and_gets_only_so_many_connections(monkeypatch, caplog):
+    monkeypatch.setattr(local, "MAX_CONNECTIONS", 2)
+    async with exposed() as (_, relay, listener):
         *taken, extra = (relay.open(Destination("127.0.0.2", 443, 0), "hook") for _ in range(3))
-        with trio.fail_after(20):
-            with pytest.raises(forward.Overloaded):
-                await extra.receive()
-            for _ in taken:
-                async with await listener.accept() as accepted:
-                    await accepted.send_all(b"hello")
-            assert [await stream.receive() for stream in taken] == [b"hello"] * 2
+        with pytest.raises(forward.Overloaded):
+            await extra.receive()
+        for _ in taken:
+            async with await listener.accept() as app:
+                await app.send_all(b"hello")
+        assert [await stream.receive() for stream in taken] == [b"hello"] * 2
         assert "2 connections are open" in caplog.text
+
+
+@pytest.mark.parametrize("sight", [nullcontext, far_clients], ids=["a local app", "an app elsewhere"])
+async def test_a_stop_resets_what_the_app_has_open_and_delivers_what_it_has_closed(sight):
+    async def stop():
+        assert await ports.stop(0)
+
+    async def connect():
+        stream = relay.open(Destination("", 443, 1), "hook")
+        app = await listener.accept()
+        await app.send_all(b"hello")
+        assert await stream.receive() == b"hello"
+        return stream, app
+
+    with sight():
+        async with exposed() as (ports, relay, listener), trio.open_nursery() as nursery:
+            (idle, idle_app), (finished, app) = await connect(), await connect()
+            answer = await answer_and_close(app)
+            nursery.start_soon(stop)
+            async with idle_app:
+                with pytest.raises(forward.Cut):
+                    await idle.receive()
+            assert b"".join([chunk async for chunk in finished]) == answer
+
+
+async def test_a_stop_reports_an_answer_that_nobody_reads(monkeypatch, caplog):
+    monkeypatch.setattr(Shutdown, "drain", 0.1)
+    async with exposed() as (ports, relay, listener):
+        stream = relay.open(Destination("", 443, 1), "hook")
+        await answer_and_close(await listener.accept())
+        await stream.receive()
+        assert not await ports.stop(0)
+        assert "1 answer(s) are given up" in caplog.text
