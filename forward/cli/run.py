@@ -65,7 +65,7 @@ def run(
     if command:
         sys.exit(run_server(_serve_command, source, cluster, command, pod_running_timeout))
     with _live_table() if log_format is None and _has_terminal() else nullcontext() as display:
-        run_server(serve, source, cluster, display)
+        sys.exit(run_server(serve, source, cluster, display))
 
 
 async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[str], timeout: float) -> int:
@@ -86,7 +86,7 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
             daemon.state.stopping.set()
             engine.stop(daemon.state.config.shutdown.drain, patient=False)
             await interruptibly(signals, engine.wait_drained)
-    return status
+    return status or int(engine.has_lost_upload)
 
 
 def _has_terminal() -> bool:

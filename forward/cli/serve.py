@@ -36,10 +36,8 @@ async def serve_forwards(
             else:
                 patient = await anext(signals) == signal.SIGTERM
             engine.stop(drain, patient=patient)
-            stopped = list(engine.draining)
             await wait_for(signals, engine.wait_drained)
-    # A client that has left cannot be told that its upload was lost, so the status has to say it.
-    return status or int(any(forward.has_lost_upload for forward in stopped))
+    return status or int(engine.has_lost_upload)
 
 
 def port_variables(engine: Engine) -> dict[str, str]:

@@ -91,8 +91,8 @@ async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Dae
         yield Daemon(source, State(source.path, engine), default)
 
 
-async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> None:
-    """Be the process. Only a config that is wrong at the start raises."""
+async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> int:
+    """Be the process, and return its exit status. Only a config that is wrong at the start raises."""
     trio.to_thread.current_default_thread_limiter().total_tokens = MAX_THREADS
     with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:
@@ -100,3 +100,4 @@ async def serve(source: Source, default: ClusterSpec, display: Display | None = 
             if display:
                 nursery.start_soon(display, daemon.state)
             await daemon.run()
+    return int(daemon.state.engine.has_lost_upload)

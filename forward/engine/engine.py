@@ -29,6 +29,7 @@ class Engine:
         self.forwards: dict[str, Forward] = {}
         self.draining: list[Forward] = []
         """Those that were removed or replaced, and may still have connections."""
+        self._stopped: set[Forward] = set()
         self.admin: Binding | None = None
         """The admin server's address. It changes with the forwards, since they may trade ports."""
         self._poller = Poller() if HAS_EPOLL else None
@@ -98,6 +99,7 @@ class Engine:
         """Remove every forward. Unless `patient`, only what departed clients left is still delivered."""
         for name in list(self.forwards):
             self.remove(name, drain)
+        self._stopped.update(self.draining)
         for forward in self.draining:
             forward.stop(drain)
         if not patient:
@@ -105,6 +107,11 @@ class Engine:
                 forward.cut_connected()
         elif active := sum(stats.active for stats in {forward.stats for forward in self.draining}):
             log.info("draining %d connection(s) for up to %g s; a second signal ends them", active, drain)
+
+    @property
+    def has_lost_upload(self) -> bool:
+        """Since `stop`. A client that has left cannot be told of that, so the exit status has to say it."""
+        return any(forward.has_lost_upload for forward in self._stopped)
 
     async def wait_drained(self) -> None:
         for forward in list(self.draining):

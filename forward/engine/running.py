@@ -39,6 +39,8 @@ RESET_TICKS = 5
 DEPARTED_TICKS = 5
 # More than the socket buffers hold, so a far client that sends this much after the stop has not left.
 MAX_LEFT_BEHIND = 32 * 1024 * 1024
+# How long an upload that outlasts the drain may stand still. Buffers on the way free up megabytes at a time.
+STANDSTILL_SECONDS = 60
 # A client on this machine has nothing more queued for us if next to nothing has come for this long.
 SILENCE_SECONDS = 0.05
 
@@ -49,10 +51,17 @@ class _Connection:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     moved: int = 0
     still_ticks: int = 0
+    outlasts_drain: bool = False
+    """Whether a task waits for its upload, and sets its deadline."""
     has_upload: bool = False
     """Whether the forward has stopped, and was last seen waiting for this client's upload."""
     unread: int = 0
     """How much of that upload was then still in its socket."""
+
+    def wait_for_upload(self, client: SocketStream) -> None:
+        self.outlasts_drain, self.unread = True, client.waiting()
+        self.has_upload = bool(self.unread or client.is_delivering)
+        self.scope.relative_deadline = STANDSTILL_SECONDS
 
 
 class Forward:
@@ -69,11 +78,11 @@ class Forward:
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
         self.has_lost_upload = False
-        """Whether it has given up on what a client had left behind, since `cut_connected`."""
+        """Whether, since it was stopped, it has given up on what a client had left behind."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _Connection] = {}
         self._refusing = 0
-        self._drain, self._deadline = 0.0, math.inf
+        self._deadline = math.inf  # of the drain
         self.handshakes: Handshakes | None = None
         if self.spec.tls:
             from forward.engine import handshakes  # most processes never need it
@@ -122,21 +131,26 @@ class Forward:
             client.abort()
 
     def stop(self, drain: float) -> None:
-        """Give the open connections `drain` seconds, or less if an earlier call did."""
+        """Give the open connections `drain` seconds, or less if an earlier call did.
+
+        A client that has left cannot be told of a cut, so its upload may take longer, unless `drain` is 0.
+        """
         self.context.draining = True
-        self._drain, deadline = drain, trio.current_time() + drain
-        self._deadline = min(self._deadline, deadline)
+        self._deadline = min(self._deadline, trio.current_time() + drain)
         if self.handshakes:
             self.handshakes.hurry(drain)
-        for connection in self._connections.values():
-            connection.scope.deadline = min(connection.scope.deadline, deadline)
+        if not drain:
+            for connection in self._connections.values():
+                connection.scope.cancel()
+        elif self._connections:
+            self._nursery.start_soon(self._end_drain)
         self._end_if_done()
 
     def resume(self) -> None:
         """Take `stop` back, before it has ended."""
         self.context.draining, self._deadline = False, math.inf
         for connection in self._connections.values():
-            connection.scope.deadline = math.inf
+            connection.scope.deadline, connection.outlasts_drain = math.inf, False
 
     def cut_connected(self, *, flush: bool = False) -> None:
         """Reset the clients that are still there. What the others sent before leaving is delivered.
@@ -148,12 +162,12 @@ class Forward:
         for client, connection in self._connections.items():
             left = client.closed or client.peer_has_left()
             if left is False and flush:
+                connection.wait_for_upload(client)
                 self._nursery.start_soon(self._flush_and_cut, client, connection)
             elif left is False:
                 connection.scope.cancel()
             else:
-                connection.unread = client.waiting()
-                connection.has_upload = bool(connection.unread or client.is_delivering)
+                connection.wait_for_upload(client)
                 self._nursery.start_soon(self._await_upload, client, connection, left is None)
 
     def tick(self) -> None:
@@ -195,6 +209,21 @@ class Forward:
         departed = (client.has_ended and client.is_far for client in self._connections)
         return excess < MAX_DEPARTED and excess < sum(departed)
 
+    async def _end_drain(self) -> None:
+        with trio.move_on_at(self._deadline):
+            await self.ended.wait()
+        if trio.current_time() < self._deadline:  # it has ended, or was resumed
+            return
+        for client, connection in self._connections.items():
+            if connection.outlasts_drain:
+                continue
+            left = client.closed or client.peer_has_left()
+            if left is not False and (client.is_delivering or (not client.closed and client.has_input())):
+                connection.wait_for_upload(client)
+                self._nursery.start_soon(self._await_upload, client, connection, left is None)
+            else:
+                connection.scope.cancel()
+
     async def _flush_and_cut(self, client: SocketStream, connection: _Connection) -> None:
         """Once a client has fallen silent, treat it as one that broke off: the pump delivers what it sent."""
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
@@ -208,7 +237,7 @@ class Forward:
                 scope.cancel()
                 return
             if moved:
-                scope.deadline = trio.current_time() + self._drain
+                scope.relative_deadline = STANDSTILL_SECONDS
         client.break_off("its process is exiting")
         await self._await_upload(client, connection, is_far=False)
 
@@ -227,7 +256,7 @@ class Forward:
             is_held_up = not (client.closed or client.has_ended) and client.has_input()
             connection.has_upload = client.is_delivering or is_held_up
             if moved or client.is_delivering:  # a delivery gives up by itself when it stands still
-                scope.deadline = trio.current_time() + self._drain
+                scope.relative_deadline = STANDSTILL_SECONDS
             if connection.has_upload and client in self._connections and not has_told:
                 has_told = True
                 log.info("%s: waiting for a pod to read what a client has sent", self.spec.name)
@@ -235,6 +264,8 @@ class Forward:
                 client.presume_gone()
                 if not (client.has_input() or moved >= SMALLEST_READ) or client.bytes_received > limit:
                     scope.cancel()
+            elif not (moved or connection.has_upload) and trio.current_time() >= self._deadline:
+                scope.cancel()
 
     async def _serve(self, client: SocketStream, connection: _Connection) -> None:
         client_socket.set(client.socket)
@@ -249,7 +280,11 @@ class Forward:
                 raise Cut(f"an upload is given up at the stop; {lost} are lost")
         except Exception as error:
             self._report(error)
-            self.has_lost_upload |= connection.has_upload and not isinstance(error, ClientCut)
+            if connection.has_upload and client.bytes_received and not isinstance(error, ClientCut):
+                self.has_lost_upload = True
+        except trio.Cancelled:  # as by a second signal
+            self.has_lost_upload |= connection.has_upload or client.is_delivering
+            raise
         finally:
             if not client.closed:
                 client.abort()

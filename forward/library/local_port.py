@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from forward.calls.lifetime import Lifetime
 from forward.concurrency.threads import is_exiting
 from forward.engine import Engine
-from forward.model.errors import ForwardError
+from forward.model.errors import Cut, ForwardError
 from forward.model.spec import ForwardSpec, Shutdown
 from forward.model.target import join_host_port
 
@@ -72,6 +72,10 @@ async def serve_here(
             await deliver()
             raise
         await deliver()
+        if forward.has_lost_upload:
+            raise Cut(
+                f"what a client had sent to {spec.target} did not all arrive: {stats.latest_connection_error}"
+            )
     finally:
         if spec.name in engine.forwards:
             engine.remove(spec.name, 0)

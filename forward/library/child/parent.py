@@ -55,6 +55,7 @@ async def serve_in_child(lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator
                 await child.deliver()
                 raise
             await child.deliver()
+            child.check()
     finally:
         with trio.CancelScope(shield=True):
             await child.end()
@@ -130,6 +131,11 @@ class _Child:
         self._is_stopping = True
         self._link.send(Stop(deliver=True, is_exit=is_exiting()))
         await self._exited.wait()
+
+    def check(self) -> None:
+        """Raise what the child's own block raised."""
+        if self._has_failed and self._error:
+            raise self._error
 
     def abort(self) -> None:
         self._is_stopping = True

@@ -1,17 +1,22 @@
 """The start and the end of a relayed connection: an upload is seen through, and what failed stays failed."""
 
+import json
 import math
 import re
+import subprocess
 import sys
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import trio
 
 import forward
+from forward.concurrency.nurseries import open_background
 from forward.model.errors import Cut, Timeout
 from forward.transports.relay import client
+from tests.support.clients import free_port
 from tests.support.exchange import echo, web
 from tests.support.process import FORWARD
 from tests.support.relay_scene import by_relay, far_clients, open_relay_scene, reset
@@ -113,14 +118,15 @@ async def test_leaving_a_forward_waits_for_what_a_client_has_left(is_far, pod, m
 
 
 @pytest.mark.parametrize("size", [1000, 70_000, 110_000], ids=["sent", "in the process", "in the socket"])
-async def test_an_exit_that_gives_an_upload_up_says_so_wherever_its_end_waits(size, mock_clock, caplog):
-    async with scene_of(Sink()) as scene, scene.cluster.forward_tcp(scene.target) as local:
-        [running] = scene.cluster._engine.forwards.values()
-        near = await dial(local)
-        await trio.sleep(0.1)
-        scene.silence(math.inf)
-        await upload(near, size)
-    assert running.has_lost_upload and "are lost" in caplog.text
+async def test_a_block_that_gives_an_upload_up_raises_wherever_its_end_waits(size, mock_clock, caplog):
+    async with scene_of(Sink()) as scene:
+        with pytest.raises(Cut, match="did not all arrive"):
+            async with scene.cluster.forward_tcp(scene.target) as local:
+                near = await dial(local)
+                await trio.sleep(0.1)
+                scene.silence(math.inf)
+                await upload(near, size)
+    assert "are lost" in caplog.text
 
 
 @pytest.mark.parametrize("half_closes", [False, True])
@@ -314,3 +320,72 @@ async def test_a_process_that_exits_closes_its_connections_and_says_goodbye(prog
         with trio.move_on_after(10):
             await relay.drained.wait()
         assert (relay.totals.sessions, relay.totals.connections) == ({"goodbye": 1}, {"ok": 1})
+
+
+@pytest.mark.parametrize("is_far", [False, True])
+async def test_a_drain_goes_on_while_a_pod_reads_what_a_client_has_left(is_far, mock_clock, request):
+    if is_far:
+        request.getfixturevalue("far")
+    async with scene_of(sink := Sink(rate=20_000)) as scene, scene.cluster.forward_tcp(scene.target) as local:
+        await upload(await dial(local), MB)
+        await trio.sleep(0.1)
+        [running] = scene.cluster._engine.forwards.values()
+        running.stop(5)  # as for SIGTERM or a reload
+        assert await sink.result() == (MB, True)
+
+
+async def test_an_exit_waits_for_a_pod_that_pauses_for_longer_than_the_drain(mock_clock):
+    async with scene_of(sink := Sink()) as scene:
+        async with scene.cluster.forward_tcp(scene.target) as local:
+            near = await dial(local)
+            await trio.sleep(0.1)
+            scene.silence(35)
+            await upload(near, 110_000)
+        assert await sink.result() == (110_000, True)
+
+
+@pytest.mark.parametrize("how", ["run -- COMMAND", "run", "tcp", "tcp, signalled twice"])
+async def test_a_process_that_loses_an_upload_does_not_exit_0(how, tmp_path):
+    async with open_relay_scene() as scene:
+        arrived = trio.Event()
+
+        async def stall(stream):
+            await stream.receive_some(1)
+            arrived.set()
+            await trio.sleep_forever()
+
+        port = await scene.listen(scene.add_pod("web-0"), stall)
+        local = forward.LocalPort("127.0.0.1", free_port())
+        target = {"kind": "pod", "name": "web-0", "port": port, "transport": "relay"}
+        config = {
+            "forwards": [{"name": "a", "listen": local.port, "target": target}],
+            "shutdown": {"drain": 0.5},
+        }
+        (tmp_path / "forward.yaml").write_text(json.dumps(config))
+        scene.api.write_kubeconfig(kubeconfig := tmp_path / "kubeconfig")
+        argv = {
+            "run": ["run", "-f", tmp_path / "forward.yaml"],
+            "tcp": ["tcp", "web-0", f"{local.port}:{port}", "--transport=relay", "--drain-timeout=0.5s"],
+        }[how[:3]] + ["--relay=door", "--kubeconfig", kubeconfig]
+        if "COMMAND" in how:
+            argv += ["--", "sh", "-c", "read line; exit 0"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        async with open_background() as nursery:
+            process = await nursery.start(partial(trio.run_process, [FORWARD, *argv], check=False, **pipes))
+            while not scene.links and process.returncode is None:  # noqa: ASYNC110
+                await trio.sleep(0.05)
+            await upload(await dial(local), 500_000)
+            await arrived.wait()
+            if "COMMAND" in how:
+                await process.stdin.aclose()
+            else:
+                process.terminate()
+            log = b""
+            async for data in process.stderr:
+                if b"waiting for a pod" in (log := log + data):
+                    break
+            if "twice" in how:
+                process.terminate()
+            else:
+                scene.relays[0].stop()
+            assert await process.wait() == 1, log
