@@ -7,7 +7,7 @@ import trio
 
 from forward.dial.affinity import Pins, client_address
 from forward.kube.endpoint import Endpoint, Readiness
-from forward.model.errors import ForwardError, PodGone, Refused
+from forward.model.errors import ForwardError, PodGone, PodUnknown, Refused
 from forward.resolve.resolver import Resolver
 
 # An endpoint is avoided for this long after a failure. Having no connections, it would otherwise be picked
@@ -121,7 +121,7 @@ class Balancer:
         )
         if self._pins_target:
             return pods, target.include_unready
-        return pods, target.port, target.transport, client_address()
+        return pods, target.port, client_address()
 
     def _may_leave(self, endpoint: Endpoint, failure: ForwardError) -> bool:
         """Only a refusal ends a pin, since trouble on the way says nothing about the pod."""
@@ -131,7 +131,7 @@ class Balancer:
             return True
         if self._pins_client:  # a kubelet that has just restarted wrongly reports live pods as gone
             return not isinstance(failure, PodGone)
-        return self._balance == "sticky"
+        return self._balance == "sticky" and not isinstance(failure, PodUnknown)
 
 
 def _pod_of(endpoint: Endpoint) -> str:

@@ -117,6 +117,10 @@ class PodGone(Refused):
     reason = "pod_gone"
 
 
+class PodUnknown(PodGone):
+    """The apiserver or the kubelet does not know the pod. A kubelet that has just restarted knows none."""
+
+
 class NotAllowed(ForwardError):
     """The relay's rules do not allow the destination. No byte reached it."""
 

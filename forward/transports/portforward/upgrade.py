@@ -9,7 +9,7 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
 from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import ApiError, Cut, Forbidden, ForwardError, PodGone, Unavailable, Unsupported
+from forward.model.errors import ApiError, Cut, Forbidden, ForwardError, PodUnknown, Unavailable, Unsupported
 from forward.net.stream import Stream
 
 UPGRADE_SECONDS = 10
@@ -134,7 +134,7 @@ def _classify(pod: Endpoint, refusals: list[ApiError | Cut]) -> ForwardError:
         if isinstance(error, ApiError) and error.status == 401:
             return error
         if isinstance(error, ApiError) and (error.status == 404 or "pod not found" in error.fact):
-            return PodGone(f"cannot reach pod {pod.name}: {error}")
+            return PodUnknown(f"cannot reach pod {pod.name}: {error}")
     if all(isinstance(error, Cut) or error.status in (*_NOT_THE_UPGRADE, 502) for error in refusals):
         outage = Unavailable(f"cannot open a tunnel to pod {pod.name}: {refusals[0]}")
         outage.retry_after = refusals[0].retry_after

@@ -66,6 +66,13 @@ async def test_affinity_ends_when_the_service_drops_it():
     assert pick(balancer) != pick(balancer)
 
 
+async def test_a_client_keeps_its_pod_when_the_transport_changes():
+    pins = Pins()
+    first, second = (balancer_of(replace(WEB, transport=way), A, B, pins=pins) for way in ("relay", "proxy"))
+    pick(second, "10.0.0.2")
+    assert pick(first) == pick(second)
+
+
 async def test_table_of_clients_forgets_the_one_that_stayed_away_longest(monkeypatch):
     monkeypatch.setattr(affinity, "MAX_CLIENTS", 2)
     pins = Pins()
@@ -196,6 +203,15 @@ async def test_sticky_moves_all_its_ports_for_good_once_another_pod_accepts(api)
         assert await greeting(dialers, first) == "b"
         ports["a"][8080] = listener
         assert {await greeting(dialers, target) for target in (second, first)} == {"b"}
+
+
+async def test_sticky_stays_with_a_pod_that_a_restarted_kubelet_does_not_know_yet(api):
+    for name in "ab":
+        api.add_pod(name, {8080: greet(name)}, {"app": "web"})
+    api.add_service("web", {"app": "web"}, {80: 8080})
+    async with open_dialers(ClusterSpec(api.kubeconfig())) as dialers:
+        api.fail(404, resource="pods/portforward", message="pod does not exist")
+        assert [await greeting(dialers, STICKY) for _ in range(2)] == ["a", "a"]
 
 
 async def test_spare_tunnels_follow_sticky_to_its_new_pod(api):
