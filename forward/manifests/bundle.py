@@ -11,6 +11,7 @@ from forward.manifests.container import ADMIN_PORT, CONFIG
 from forward.model.errors import ConfigError
 from forward.model.spec import Config, ForwardSpec
 from forward.text.files import read_text
+from forward.text.tree import Node
 from forward.text.yaml import load_config_tree
 
 _MOVE_ADMIN = 'move that with admin: {listen: "0.0.0.0:PORT"}'
@@ -55,8 +56,9 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
                 f" own cluster, delete clusters.{name} and each target's `cluster: {name}`",
             )
         outside.append(Path(cluster.kubeconfig))
-    if config.admin is None:
-        text = _with_admin(text, source, config)
+    document = load_config_tree(text, source)
+    if not document.value.get("admin"):
+        text = _with_admin(text, document, source, config)
         config = parse(text, f"{source} (with admin added)", CONFIG.parent)
     if not (config.admin and config.admin.port and {"0.0.0.0", "::"} & {*config.admin.hosts}):
         raise ConfigError(
@@ -101,18 +103,18 @@ def _ports(config: Config, admin_port: int) -> dict[int, str]:
     return ports | {admin_port: f"as the sidecar's admin server does; {_MOVE_ADMIN}"}
 
 
-def _with_admin(text: str, source: str, config: Config) -> str:
-    """Add the admin server that probes need, and leave the rest of the text as it is."""
+def _with_admin(text: str, document: Node, source: str, config: Config) -> str:
+    """Add the admin address that probes need, and leave the rest of the text as it is."""
     for forward in config.forwards:
         if forward.listen.port == ADMIN_PORT:
             raise ConfigError(
                 f"{source}: forward {forward.name}: port {ADMIN_PORT} is taken by admin.listen, which the "
                 f"sidecar's probes need and which has that port by default; {_MOVE_ADMIN}"
             )
-    document = load_config_tree(text, source)
-    if "admin" in document.value:
-        raise ConfigError(f"{source}: admin is empty; remove it")
-    before, rest, address = text[: document.start], text[document.start :], f"0.0.0.0:{ADMIN_PORT}"
+    address = f"0.0.0.0:{ADMIN_PORT}"
+    if empty := (document.entries or {}).get("admin"):
+        return f'{text[: empty.node.start].rstrip(" ")} {{"listen": "{address}"}}{text[empty.node.end :]}'
+    before, rest = text[: document.start], text[document.start :]
     if rest.startswith("{"):
         return f'{before}{{"admin": {{"listen": "{address}"}}, {rest[1:]}'
     indent = " " * len(before.rpartition("\n")[2])

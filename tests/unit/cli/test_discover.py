@@ -168,4 +168,4 @@ def test_inject_says_what_to_change_in_such_a_config(api, tmp_path, by_flag):
     kubeconfig = str(api.write_kubeconfig(tmp_path / "mine"))
     config = output_of(*["--kubeconfig", kubeconfig] * by_flag, KUBECONFIG=kubeconfig)
     with pytest.raises(ConfigError, match=r"--secret .* delete clusters.scripted .*`cluster: scripted`"):
-        Inject(tmp_path)(pod(), config=config.replace("admin: {}", ""))
+        Inject(tmp_path)(pod(), config=config)

@@ -268,6 +268,16 @@ def test_the_config_keeps_its_text_and_has_an_admin_server_for_the_probes(inject
     assert sidecar["startupProbe"]["exec"]["command"][-2:] == [str(port), "/startup"]
 
 
+@pytest.mark.parametrize(
+    "admin", ["admin: {}  # as discover writes it", "admin:", "admin: null", "admin: { }"]
+)
+def test_an_admin_that_names_no_address_gets_the_one_for_the_probes(inject, admin):
+    output = inject(pod(), config=f"{admin}\n{CONFIG}")
+    text = only(load_objects(output), "ConfigMap")["data"]["forward.yaml"]
+    assert parse_config(text, "", Path()).admin == Listen(9091, ("0.0.0.0",))
+    assert text.endswith(CONFIG)
+
+
 @pytest.mark.parametrize(("probe", "path"), [("startupProbe", "/startup"), ("livenessProbe", "/livez")])
 def test_the_probes_that_a_mesh_must_not_rewrite_are_commands_that_pass_only_on_a_200(inject, probe, path):
     class Admin(BaseHTTPRequestHandler):
