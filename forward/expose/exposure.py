@@ -1,6 +1,5 @@
 """One exposed Service, from the start of its relay to its end."""
 
-import sys
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
@@ -14,6 +13,7 @@ from forward.kube.endpoint import Endpoint
 from forward.model.errors import Forbidden, ForwardError, RelayFailed
 from forward.model.spec import Timeouts
 from forward.net.poller import Poller
+from forward.system.sockets import HAS_EPOLL
 from forward.transports.relay.temporary.job import Job
 from forward.transports.relay.temporary.pods import Extras
 from forward.transports.relay.transport import Relay
@@ -45,7 +45,7 @@ class Exposure:
         relay = None
         try:
             async with open_background() as nursery:
-                poller = Poller() if sys.platform == "linux" else None
+                poller = Poller() if HAS_EPOLL else None
                 if poller:
                     nursery.start_soon(poller.run)
                 self.ports = LocalPorts(f"service/{service.name}", self._addresses, nursery, poller)
