@@ -286,12 +286,12 @@ def test_a_request_that_is_reset_while_there_is_no_link_never_arrives_and_one_th
     place.kubeconfig = middlebox.kubeconfig(tmp_path)
     app.expose(forward, "-n", place.name)
     middlebox.swallow()
-    given_up, patient = app.dial(), app.dial()
-    given_up.sendall(b"POST /pay")
-    patient.sendall(b"GET")
+    (given_up := app.dial()).sendall(b"POST /pay")
+    for _ in range(4):  # these put enough bytes between that request and its reset for an app to get it
+        app.dial().sendall(b"PUT".ljust(60_000))
     reset(given_up)
     middlebox.cut()
-    assert read_exactly(app.accept(), 3) == b"GET"
+    assert [read_exactly(app.accept(), 3) for _ in range(4)] == [b"PUT"] * 4
     app.pair()
     assert not app.has_a_caller()
 
