@@ -100,7 +100,8 @@ class Dialers:
 
     async def _keep_house(self) -> None:
         while True:
-            await trio.sleep(1)
+            # Rounded to a quarter of a second, so that many clusters share a few wake-ups of the event loop.
+            await trio.sleep_until(round(4 * (trio.current_time() + 1)) / 4)
             self._ticks += 1
             for dialer in list(self._dialers.values()):
                 dialer.tick()
