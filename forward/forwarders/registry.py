@@ -1,11 +1,11 @@
 """Finds forwarders by their protocol's name, and helps them check their settings."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from importlib.metadata import EntryPoint, EntryPoints, entry_points
+from functools import cache, partial
+from pkgutil import resolve_name
 from typing import Any
 
 from forward.forwarders.context import Forwarder
@@ -20,32 +20,30 @@ _BUILT_IN = {"tcp": "TcpForwarder", "http": "HttpForwarder", "gateway": "Gateway
 
 def make_forwarder(spec: ForwardSpec) -> Forwarder:
     """Blocks, since it may import a package."""
-    installed = _installed()
-    if (entry := _entry_point(spec.protocol)) is None:
-        cure = suggestion(spec.protocol, sorted(installed.names))
+    if (load := _loader(spec.protocol)) is None:
+        cure = suggestion(spec.protocol, sorted({*_BUILT_IN, *_plug_ins()}))
         raise ConfigError(f"no forwarder has the protocol {spec.protocol!r}", cure=cure, key="protocol")
     with _blaming(spec):
-        forwarder: Forwarder = entry.load()(spec)
+        forwarder: Forwarder = load()(spec)
     return forwarder
 
 
 def needs_of(spec: ForwardSpec) -> Needs:
     """What its forwarder declares: nothing, if that is not installed. Blocks, as `make_forwarder` does."""
-    entry = _entry_point(spec.protocol)
+    load = _loader(spec.protocol)
     with _blaming(spec):
-        needs = entry.load().needs(spec) if entry and hasattr(entry.load(), "needs") else Needs()
+        needs = load().needs(spec) if load and hasattr(load(), "needs") else Needs()
         if not isinstance(needs, Needs):
             raise TypeError(f"needs() must return a forward.Needs, not {type(needs).__name__}")
         return replace(needs, files=[spec.folder / os.path.expanduser(path) for path in needs.files])
 
 
 def is_installed(protocol: str) -> bool:
-    return _entry_point(protocol) is not None
+    return _loader(protocol) is not None
 
 
 def is_built_in(protocol: str) -> bool:
-    entry = _entry_point(protocol)
-    return entry is not None and entry.name in _BUILT_IN
+    return protocol in _BUILT_IN or (protocol.lower() in _BUILT_IN and protocol not in _plug_ins())
 
 
 def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,14 +77,19 @@ def _blaming(spec: ForwardSpec) -> Iterator[None]:
         raise ConfigError(f"the forwarder for {spec.protocol} failed to start: {error!r}") from error
 
 
-def _entry_point(protocol: str) -> EntryPoint | None:
-    installed = _installed()
-    return next((installed[name] for name in (protocol, protocol.lower()) if name in installed.names), None)
+def _loader(protocol: str) -> Callable[[], Any] | None:
+    """A function that imports the protocol's class. A vendored copy has no metadata, so ours need none."""
+    for name in (protocol, protocol.lower()):
+        if name in _BUILT_IN:
+            return partial(resolve_name, f"{__package__}.{name}:{_BUILT_IN[name]}")
+        if name in _plug_ins():
+            return _plug_ins()[name]
+    return None
 
 
 @cache
-def _installed() -> EntryPoints:
-    """The built-in forwarders and the plug-ins. A vendored copy has no metadata, so ours are listed here."""
-    built_in = [EntryPoint(name, f"{__package__}.{name}:{kind}", GROUP) for name, kind in _BUILT_IN.items()]
-    plug_ins = [entry for entry in entry_points(group=GROUP) if entry.name not in _BUILT_IN]
-    return EntryPoints([*built_in, *plug_ins])
+def _plug_ins() -> dict[str, Callable[[], Any]]:
+    """Reading the metadata of every installed package is slow, so the built-in forwarders do without."""
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.load for entry in reversed(entry_points(group=GROUP))}

@@ -1,7 +1,7 @@
 """What a plug-in declares: the config is held to it, `inject` grants it, and its forward holds it."""
 
 import sys
-from importlib.metadata import EntryPoint, EntryPoints
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -34,9 +34,8 @@ def installed(monkeypatch):
     """The plug-ins of docs/plugins.md."""
     monkeypatch.setitem(sys.modules, "banner", module := ModuleType("banner"))
     exec("".join(examples("plugins.md", "python")) + OTHERS, vars(module))
-    added = [EntryPoint(name.lower(), f"banner:{name}", "") for name in ("Regions", "Declared", "Roamer")]
-    points = EntryPoints([*registry._installed(), *added])
-    monkeypatch.setattr(registry, "_installed", lambda: points)
+    added = {name.lower(): partial(getattr, module, name) for name in ("Regions", "Declared", "Roamer")}
+    monkeypatch.setattr(registry, "_plug_ins", lambda: added)
 
 
 def regions(clusters="[]", file="/etc/regions/greeting"):
