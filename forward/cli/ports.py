@@ -148,6 +148,7 @@ async def _start(
 ) -> list[str]:
     """Return kubectl's lines, once every port works."""
     dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
+    await dialers.api.connect_ahead()
     await dialers.start()
     specs: list[ForwardSpec] = []
     for local, target in pairs:

@@ -72,6 +72,7 @@ async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool
 
 async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool:
     async with open_dialers(cluster) as dialers:
+        await dialers.api.connect_ahead()
         await dialers.start()
         upstream = await dialers.get(target).open_stream(timeouts)
         with closing(_Stdio()) as client:

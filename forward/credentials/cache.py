@@ -5,7 +5,7 @@ import math
 
 import trio
 
-from forward.concurrency.threads import SharedJob
+from forward.concurrency.threads import SharedJob, in_thread
 from forward.credentials.access import Access
 from forward.credentials.command import Commands
 from forward.credentials.kubeconfig import Kubeconfig
@@ -71,6 +71,15 @@ class Credentials:
         if isinstance(self._result, ForwardError):
             raise copy_error(self._result)
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
+
+    async def before_login(self) -> Access:
+        """Enough to connect to the server. Call it only before the first `current`."""
+        try:
+            return await in_thread(self._loader.load_without_login, abandon_on_cancel=True)
+        except ForwardError:
+            raise
+        except Exception:
+            return await self.current()  # which puts the failure into words
 
     def is_on_trial(self, access: Access) -> bool:
         """Whether `access` is untested, and we have earlier credentials to fall back on.

@@ -63,6 +63,11 @@ class Loader:
             self._loaded, self._failed = (profile, access), None
         return access
 
+    def load_without_login(self) -> Access:
+        """Enough to connect to the server, without running a plugin."""
+        profile = self._read(False)
+        return replace(profile.access, tls=profile.certificates and self._tls(profile.certificates))
+
     def _access(self, profile: Profile, commands: Commands) -> Access:
         access, certificates = profile.access, profile.certificates
         if certificates is None:

@@ -3,6 +3,8 @@
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import trio
@@ -11,7 +13,7 @@ from forward.concurrency.breaker import CircuitBreaker
 from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool, DirectPool
-from forward.model.errors import Cut, Refused, Unavailable, copy_error, may_retry
+from forward.model.errors import Cut, ForwardError, Refused, Unavailable, copy_error, may_retry
 from forward.model.target import join_host_port
 from forward.net import egress
 from forward.net.proxy_env import Proxy, ascii_host
@@ -20,6 +22,8 @@ from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
 
 CONNECT_SECONDS = 8
+# How long a connection that was opened ahead of need waits for a request.
+AHEAD_SECONDS = 10
 # A small request always fits in the server's receive buffer. So if TCP has not acknowledged it after this
 # long, the link is dead.
 ACK_SECONDS = 12
@@ -66,6 +70,14 @@ class DirectConnection(Connection):
         return self._proxy is None and super().is_usable()
 
 
+@dataclass(eq=False)
+class _Ahead:
+    """A connection that is opened before any request needs it."""
+
+    stream: Stream | None = None
+    settled: trio.Event = field(default_factory=trio.Event)
+
+
 class Origin:
     """The apiserver as an HTTP server: its pool, its TLS session, and whether it is down."""
 
@@ -80,6 +92,7 @@ class Origin:
         self._session: ssl.SSLSession | None = None
         self._next_session, self._session_pause = float("-inf"), 1
         self._breaker = CircuitBreaker()
+        self._ahead: list[_Ahead] = []
 
     async def send(
         self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
@@ -99,7 +112,13 @@ class Origin:
         """Open the `reserved` connection. None can be kept through a proxy that forwards plain HTTP."""
         host, port, tls, _, proxy_url = self.address
         if tls or not egress.plain_http_proxy(host, port, proxy_url):
-            self.reserved.put(await self._connect(None))
+            self.reserved.put(await self._connect(None, may_take_ahead=False))
+
+    def connect_ahead(self, count: int, nursery: trio.Nursery) -> None:
+        """Start the handshakes for the next `count` requests that need a new connection."""
+        for _ in range(count if self.address.tls else 0):
+            self._ahead.append(ahead := _Ahead())
+            nursery.start_soon(self._hold_ahead, ahead)
 
     def drop_idle(self) -> None:
         """Close the idle connections after one has hung, since the same fault has probably hit them too."""
@@ -128,7 +147,29 @@ class Origin:
             self._session, self._next_session = stream.session, now + self._session_pause
             self._session_pause = min(self._session_pause * 2, 3600)
 
-    async def _connect(self, proxy: Proxy | None) -> Connection:
+    async def _hold_ahead(self, ahead: _Ahead) -> None:
+        # After a failure the request connects by itself, and so meets the error and reports it.
+        with suppress(ForwardError), trio.move_on_after(CONNECT_SECONDS):
+            ahead.stream = await self._open_stream(None)
+        ahead.settled.set()
+        try:
+            await trio.sleep(AHEAD_SECONDS)
+        finally:
+            if stream := ahead.stream:
+                ahead.stream = None
+                stream.close()
+
+    async def _take_ahead(self) -> Stream | None:
+        if not self._ahead:
+            return None
+        ahead = self._ahead.pop(0)
+        await ahead.settled.wait()
+        if (stream := ahead.stream) and Connection(stream).is_usable():
+            ahead.stream = None
+            return stream
+        return None
+
+    async def _connect(self, proxy: Proxy | None, *, may_take_ahead: bool = True) -> Connection:
         breaker, server = self._breaker, self.authority.decode()
         if outage := breaker.cause:
             if not breaker.may_probe:
@@ -136,7 +177,8 @@ class Origin:
             breaker.trip(outage)  # other callers keep failing fast while this one probes
         try:
             with trio.move_on_after(CONNECT_SECONDS):
-                stream = await self._open_stream(proxy)
+                ahead = await self._take_ahead() if may_take_ahead else None
+                stream = ahead or await self._open_stream(proxy)
                 self._on_connect(socket_under(stream).socket)
                 if breaker.is_open:
                     breaker.reset()

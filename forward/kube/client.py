@@ -34,6 +34,8 @@ MAX_ANSWER = 256 * 1024 * 1024
 WARM_UP_SECONDS = 10
 # How often a call is made again after a `Retry-After`, as in client-go.
 BUSY_RETRIES = 10
+# A forward to a Service begins with three lists and a tunnel.
+FIRST_CONNECTIONS = 4
 # Audit policies usually skip this path. It is public, but credentials that are bad get a 401 there too.
 PROBE_PATH = "/version"
 
@@ -61,6 +63,14 @@ class ApiClient:
         self._warnings: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
         self._origin: Origin | None = None
         self._sockets: WeakSet[socket.socket] = WeakSet()  # those of earlier origins too
+
+    async def connect_ahead(self) -> None:
+        """For a command that is about to use the cluster. Call it before anything else.
+
+        The TCP and TLS handshakes of its first requests then overlap with each other and with the login.
+        """
+        origin = self._origin_for(await self.credentials.before_login())
+        origin.connect_ahead(FIRST_CONNECTIONS, self._nursery)
 
     async def default_namespace(self) -> str:
         return (await self.credentials.current()).namespace
@@ -227,19 +237,23 @@ class ApiClient:
             self.credentials.accepted(access)
         return False
 
-    async def _send(
-        self, access: Access, request: Request, nursery: trio.Nursery, *, is_probe: bool = False
-    ) -> ClientResponse:
+    def _origin_for(self, access: Access) -> Origin:
         address = Address(access.host, access.port, access.tls, access.server_name, access.proxy_url)
         if self._origin is None or self._origin.address != address:
             self.close()
             self._origin = Origin(address, self._sockets.add)
-        headers = [(b"Host", self._origin.authority), *access.headers, *request.headers]
+        return self._origin
+
+    async def _send(
+        self, access: Access, request: Request, nursery: trio.Nursery, *, is_probe: bool = False
+    ) -> ClientResponse:
+        origin = self._origin_for(access)
+        headers = [(b"Host", origin.authority), *access.headers, *request.headers]
         try:
-            response = await self._origin.send(
+            response = await origin.send(
                 request.readdressed(access.prefix.encode() + request.target, headers),
                 nursery,
-                self._origin.reserved if is_probe else None,
+                origin.reserved if is_probe else None,
             )
         except Unavailable as error:
             raise Unavailable(f"the apiserver is out of reach: {error}") from error

@@ -40,7 +40,11 @@ def scope_of(target: Target) -> str:
 
 
 def selected_pods(target: Target, owner: Object, view: View) -> list[Object]:
-    return view.objects(Query(collection("pod", target.namespace), labels=pod_selector(target, owner)))
+    return view.objects(pods_query(target, owner))
+
+
+def pods_query(target: Target, owner: Object) -> Query:
+    return Query(collection("pod", target.namespace), labels=pod_selector(target, owner))
 
 
 def pod_selector(target: Target, owner: Object) -> str:

@@ -12,7 +12,7 @@ from forward.model.filter import filter_of, needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.aliases import is_alias
-from forward.resolve.lookups import each_with, matching, name_of, selected_pods
+from forward.resolve.lookups import each_with, matching, name_of, pods_query, selected_pods
 from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
 from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp, tcp_ports
 
@@ -33,10 +33,13 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
     endpoints = usable(target, _first_family_first(target, services, endpoints))
     if target.balance not in ("one", "sticky"):
         return endpoints
-    pods = []
+    pods, has_choice = [], len({each.name for each in endpoints}) > 1
     for service, _ in ported:
         with suppress(Forbidden, ConfigError):  # if the pods cannot be listed, they are ordered by name
-            pods += selected_pods(target, service, view)
+            if has_choice:
+                pods += selected_pods(target, service, view)
+            else:  # one pod needs no order, so the start does not wait for the list
+                view.expect(pods_query(target, service))
     return in_kubectl_order(endpoints, pods)
 
 
