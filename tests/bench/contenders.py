@@ -42,7 +42,7 @@ class Running:
 
 
 @contextlib.contextmanager
-def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
+def start(name, stage, remote=HTTP_PORT, kubeconfig=None, service=None):
     """`forward` is `forward run` with its admin server, scraped once; `forward tcp` is the bare command."""
     port, admin, prefix = free_port(), None, ""
     relay = stage.relay if name == "forward relay" else None
@@ -64,7 +64,8 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
         if name == TEMPORARY:
             stock_image()
         command = ["kubectl", "port-forward"] if name == "kubectl" else [FORWARD, *name.split()[1:]]
-        argv = [*command, "-n", stage.namespace, stage.pod, f"{port}:{remote}"]
+        target = (f"svc/{service}", f"{port}:80") if service else (stage.pod, f"{port}:{remote}")
+        argv = [*command, "-n", stage.namespace, *target]
     elif name == "kubectl proxy":
         argv = ["kubectl", "proxy", f"--port={port}"]
         prefix = f"/api/v1/namespaces/{stage.namespace}/pods/{stage.pod}:{remote}/proxy"
@@ -82,7 +83,7 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
     started = time.perf_counter()
     with Process(*argv, env={"KUBECONFIG": kubeconfig or os.environ["KUBECONFIG"]}) as process:
         process.wait_for(
-            lambda: _is_bound(admin or port) and _is_bound(port), "its ports", longest_pause=START_RESOLUTION
+            lambda: is_bound(admin or port) and is_bound(port), "its ports", longest_pause=START_RESOLUTION
         )
         if admin:
             urllib.request.urlopen(f"http://127.0.0.1:{admin}/metrics").close()
@@ -91,7 +92,7 @@ def start(name, stage, remote=HTTP_PORT, kubeconfig=None):
             process.stop()  # the relay waits for a killed client, whose windows the next round would lack
 
 
-def _is_bound(port):
+def is_bound(port):
     """Without connecting, which some peers do not survive."""
     with open("/proc/net/tcp") as table:
         for line in table:  # listeners come first

@@ -24,6 +24,11 @@ ROWS = {
     "cut link": ("Standstill when the link is cut, ms", False),
     "memory": ("Peak memory at 32 connections, MB", False),
     "start-up": ("Start to first byte, ms", False),
+    "service start": ("Start to first byte for a Service, ms", False),
+    "far service start": ("The same 50 ms from the apiserver, ms", False),
+    "login service start": ("The same with a login program of 0.7 s too, ms", False),
+    "idle requests": ("Lists and watches in a minute, for four idle Services", False),
+    "idle cpu": ("CPU of 100 idle clusters, % of a core", False),
     "burst": ("p99 of a cold burst of 100, ms", False),
     **{f"{n} connections, time": (f"Answering {n:,} held connections, s", False) for n in (100, 1000)},
     **{f"{n} connections, memory": (f"Memory added by {n:,} connections, MB", False) for n in (100, 1000)},
@@ -48,6 +53,7 @@ _COLUMNS = (
     ("forward", "kubectl", "portforward", "kr8s"),
     ("forward relay", "kubectl"),
     ("forward http", "kubectl proxy"),
+    ("forward tcp", "kubectl"),
 )
 
 

@@ -17,6 +17,9 @@ from tests.support.relay import installed_relay
 HTTP_PORT, SINK_PORT = 8080, 9000
 FILE_SIZE = 256 * 1024 * 1024
 ROUND_TRIP = 0.05
+LOGIN_SECONDS = 0.7
+
+_LOOKED_AT = "services,pods,pods/portforward,endpointslices.discovery.k8s.io"
 
 
 @dataclass
@@ -32,6 +35,33 @@ class Stage:
     @functools.cached_property
     def relay(self):
         return self.stack.enter_context(installed_relay())
+
+    @functools.cached_property
+    def login_kubeconfig(self):
+        """As `far_kubeconfig`, with a login program that takes its time to print a token."""
+        kubectl = cluster.Kubectl(self.namespace)
+        kubectl(
+            "create", "rolebinding", "bench", "--role=bench", f"--serviceaccount={self.namespace}:default"
+        )
+        kubectl("create", "role", "bench", "--verb=get,list,watch,create", f"--resource={_LOOKED_AT}")
+        version = "client.authentication.k8s.io/v1"
+        token = kubectl("create", "token", "default", "--duration=2h").strip()
+        issued = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}})
+        script = ["-c", f'sleep {LOGIN_SECONDS}; echo "$0"', issued]
+        config = json.loads(self.far_kubeconfig.read_text())
+        login = {"apiVersion": version, "command": "sh", "args": script, "interactiveMode": "Never"}
+        config["users"][0]["user"] = {"exec": login}
+        (path := self.folder / "login").write_text(json.dumps(config))
+        return path
+
+    def add_services(self, count):
+        """Return their names. Each selects the pod by a label of its own, so that none shares a watch."""
+        kubectl, names = cluster.Kubectl(self.namespace), [f"web-{number}" for number in range(count)]
+        kubectl("label", "--overwrite", "pod", self.pod, *(f"{name}=yes" for name in names))
+        for name in names:
+            spec = {"selector": {name: "yes"}, "ports": [{"port": 80, "targetPort": HTTP_PORT}]}
+            kubectl.apply({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec})
+        return names
 
     def relay_pid(self):
         [pod] = self.relay.pods

@@ -139,6 +139,20 @@ def start_up(name, stage):
         return {"start-up": (time.perf_counter() - peer.started) * 1000}
 
 
+def start_for_a_service(name, stage):
+    ways = {
+        "service start": None,
+        "far service start": stage.far_kubeconfig,
+        "login service start": stage.login_kubeconfig,
+    }
+    figures = {}
+    for row, kubeconfig in ways.items():
+        with start(name, stage, kubeconfig=kubeconfig, service="web") as peer:
+            small_request(peer, stage)
+            figures[row] = (time.perf_counter() - peer.started) * 1000
+    return figures
+
+
 def cold_burst(name, stage):
     with start(name, stage) as peer:
         small_request(peer, stage)

@@ -5,7 +5,7 @@ import resource
 from pathlib import Path
 
 import forward
-from tests.bench import ceiling, endpoints, tenants, work
+from tests.bench import ceiling, endpoints, idle, tenants, work
 from tests.bench.contenders import HTTP, TCP, TEMPORARY
 
 _LEADERS = ("forward", "forward relay", "kubectl")
@@ -23,11 +23,14 @@ WORKS = {
     "far": [(work.first_byte_from_afar, name) for name in TCP],
     "stalled": [(work.beside_a_stalled_download, name) for name in TCP],
     "start": [(work.start_up, name) for name in (*TCP, "forward tcp")],
+    "service-start": [(work.start_for_a_service, name) for name in ("forward tcp", "kubectl")],
+    "idle-requests": [(idle.requests_of_idle_services, "forward")],
     "temporary": [(work.start_up, TEMPORARY)],
     "burst": [(work.cold_burst, name) for name in TCP],
     "endpoints": [(endpoints.many_endpoints, "forward tcp")],
     "library": [],
     # Last, since the control plane stays swollen afterwards.
+    "idle-cpu": [(idle.cpu_of_idle_clusters, "forward")],
     "tenants": [(tenants.many_tenants, "forward gateway")],
     "held": [(work.held_connections, name) for name in _LEADERS],
 }
