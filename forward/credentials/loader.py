@@ -66,7 +66,7 @@ class Loader:
     def load_without_login(self) -> Access:
         """Enough to connect to the server, without running a plugin."""
         profile = self._read(False)
-        return replace(profile.access, tls=profile.certificates and self._tls(profile.certificates))
+        return replace(profile.access, tls=self._tls(profile.certificates) if profile.certificates else None)
 
     def _access(self, profile: Profile, commands: Commands) -> Access:
         access, certificates = profile.access, profile.certificates
