@@ -1,5 +1,9 @@
 """The main HTTP tests, again with `forward` on Windows."""
 
+# This one goes first. A later test leaves a request open for a while, and the balancer then avoids its pod.
+from tests.e2e.test_http import test_requests_of_one_connection_spread_over_the_pods  # noqa: F401
+
+# isort: split
 from tests.e2e.test_http import (  # noqa: F401
     app,
     test_app_gets_the_request_as_it_was_sent,
@@ -12,6 +16,5 @@ from tests.e2e.test_http import (  # noqa: F401
     test_our_own_failure_is_marked_and_says_why_in_one_line,
     test_post_that_may_have_been_delivered_is_not_sent_again,
     test_posts_never_fail_because_the_app_closed_an_idle_connection,
-    test_requests_of_one_connection_spread_over_the_pods,
     test_websocket_keeps_its_query_and_echoes,
 )
