@@ -1,4 +1,4 @@
-"""From a valid model to frozen specs, with the rules that span more than one key."""
+"""Builds frozen specs from the validated model, and checks the rules that involve more than one key."""
 
 import os
 from collections.abc import Callable, Hashable
@@ -96,7 +96,11 @@ class Builder:
         )
 
     def _domains(self, forward: model.Forward) -> dict[str | None, str]:
-        """Without those of clusters that it has no use for, since a change would replace the forward."""
+        """Return the DNS domains of the default cluster and of the target's cluster.
+
+        Other clusters are left out, so that a change to their domains does not restart this forward on a
+        reload.
+        """
         own = forward.target.cluster if forward.target else None
         return {None: self._file.cluster_domain} | {
             name: cluster.cluster_domain
@@ -176,11 +180,15 @@ class Builder:
         if text is None:
             return None
         with at.blamed():
-            self._read_ca(self._path(text))  # only to find a mistake now, since the forward follows the file
+            self._read_ca(self._path(text))  # only to report a bad file early; the forward rereads it
         return self._path(text)
 
     def _credential_file(self, text: str | None, at: Place) -> Path | None:
-        """It is read when it is used, so that a config holds no key, and a new key replaces no forward."""
+        """Check that the file is readable, and return its path.
+
+        The file is read only when it is used. So a `Config` holds no secret, and a new key restarts no
+        forward.
+        """
         if text is None:
             return None
         with at.blamed():

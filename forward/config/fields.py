@@ -16,7 +16,7 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 
 
 def _text(value: object) -> str:
-    """YAML reads `1.5` and `true` as other things, but where text is wanted they are text."""
+    """Return a scalar as text, even if YAML read it as a number or a boolean."""
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | int | float):
@@ -36,7 +36,7 @@ def _matching(pattern: str, cure: str) -> Syntax:
 
 
 def _template(pattern: str) -> Syntax:
-    """Text that matches `pattern` once a cluster's name stands in it."""
+    """The syntax of text that must match `pattern` after `{cluster}` is replaced by a cluster's name."""
 
     def parse(value: object) -> str:
         if isinstance(value, dict):

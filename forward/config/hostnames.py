@@ -10,7 +10,7 @@ from forward.model.names import address_for, reached_at, short_name, spellings, 
 
 
 class Addresses:
-    """Gives each forward its address, and sees that a name leads to just one."""
+    """Assigns each forward its listening address, and checks that no host name gets two addresses."""
 
     def __init__(self) -> None:
         self._first_names: dict[str, tuple[str, Place]] = {}  # by the address that each was turned into
@@ -20,7 +20,7 @@ class Addresses:
         listen = forward.listen
         if not forward.hostnames:
             return listen
-        if str((at / "listen").node).strip().isdigit():  # once parsed, it looks like localhost:PORT
+        if str((at / "listen").node).strip().isdigit():  # a bare port; after parsing it equals localhost:PORT
             address = self._own_address(short_name(forward.hostnames[0], domain), at / "hostnames" / 0)
             listen = spec.Listen(listen.port, (address,))
         elif listen.path is not None or not _is_address(reached_at(listen)):

@@ -1,4 +1,4 @@
-"""A config file to a `Config`. Every error names the file, the line and the key."""
+"""Parses a config file into a `Config`. Every error names the file, the line and the key."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def read_ca(path: Path) -> str:
 
 
 def check_file(path: Path) -> None:
-    """Without reading it, since that would empty a pipe."""
+    """Check that the file is readable. It is not read, because that would consume a pipe's content."""
     if not os.access(path, os.R_OK) or path.is_dir():
         raise ConfigError(f"there is no readable file {path}")
 
@@ -48,9 +48,10 @@ def parse_config(
     read_ca: Callable[[Path], str] = read_ca,
     check_file: Callable[[Path], None] = check_file,
 ) -> Config:
-    """Read a config, which errors call `source`, and check the files that it names from `folder`. Blocks.
+    """Parse a config, and check the files that it names, relative to `folder`. This blocks.
 
-    `needs_of` and `check` are called for each forward. Their `ConfigError` is placed at its `key` there.
+    `source` is the config's name in error messages. `needs_of` and `check` are called for each forward. If
+    they raise `ConfigError`, its `key` is looked up in that forward to find the line to report.
     """
     document = load_config_tree(text, source)
     if isinstance(document.value, dict):

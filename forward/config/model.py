@@ -6,7 +6,7 @@ from forward.config import fields
 from forward.config.sections import Key, Section
 from forward.model import dns, secrets, spec
 
-_key: Any = Key  # so that it passes for a value of any type
+_key: Any = Key  # typed as Any, so that it can be assigned to a field of any type
 
 
 def _seconds(description: str, default: float) -> Any:

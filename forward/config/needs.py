@@ -1,4 +1,4 @@
-"""Holds a forward to what its forwarder declares: its clusters, its files, and whether it takes a target."""
+"""Checks a forward against the needs that its forwarder declares: clusters, files and a target."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -33,7 +33,7 @@ class Declaration(Protocol):
 def meet_needs(
     forward: ForwardSpec, needs: Declaration, config: Config, at: Place, check_file: Callable[[Path], None]
 ) -> ForwardSpec:
-    """Return the forward as its forwarder is to get it, or raise an error at the setting that is to blame."""
+    """Return the forward, adjusted to its forwarder's needs, or raise an error at the setting at fault."""
     if not needs.takes_target:
         if forward.routes:
             raise (at / "routes").error("routes need `protocol: http`")
@@ -41,7 +41,7 @@ def meet_needs(
             raise (at / "target").error(
                 f"a {forward.protocol} forward takes its target from each request; drop the target"
             )
-        forward = replace(forward, target=None)  # the one that its host names implied
+        forward = replace(forward, target=None)  # drop the target that its host names implied
     for file in map(Path, needs.files):
         options = _scalars(at / "options")
         named = (each for each in options if forward.folder / os.path.expanduser(str(each.node)) == file)
@@ -63,7 +63,10 @@ def meet_needs(
 
 
 def check_cluster(name: str, listed: Collection[str], secrets: ClusterSecret | None) -> None:
-    """A tenant's Secret may come later, so only its name is checked."""
+    """Raise `ConfigError` unless `name` is a listed cluster, or a valid name for a tenant.
+
+    A tenant's Secret need not exist yet.
+    """
     if name in listed:
         return
     if secrets is None:

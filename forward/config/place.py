@@ -10,7 +10,7 @@ from forward.text.tree import Node
 
 
 class PlacedError(ConfigError):
-    """It names its file, line and key already."""
+    """A config error whose message already names the file, the line and the key."""
 
     line = 0
 
@@ -20,12 +20,15 @@ class Place(NamedTuple):
     node: Any
     """The value; None if the file leaves it out."""
     written: Node | None = None
-    """How the file has it. A key's default is not in the file."""
+    """The value's node in the parsed file. None for a key that is left out, even if it has a default."""
     key: str = ""
     line: int = 1
 
     def __truediv__(self, step: Hashable) -> "Place":
-        """The place of a key or an index below this one. One that is left out keeps this line."""
+        """Return the place of a key or an index below this one.
+
+        If it is missing, it gets this place's line.
+        """
         if isinstance(step, int) and not isinstance(self.node, dict):
             key = f"{self.key}[{step}]"
         else:
@@ -36,7 +39,11 @@ class Place(NamedTuple):
         return Place(self.source, None, None, key, self.line)
 
     def value(self, *, spelled: bool) -> Any:
-        """As plain dicts and lists. If `spelled`, a number is its text, so the label 1.10 is not 1.1."""
+        """Return the value as plain dicts and lists.
+
+        With `spelled`, numbers are returned as their text in the file, so that the label 1.10 does not become
+        1.1.
+        """
         return (
             _plain(self.written, spelled) if self.written and self.written.value is self.node else self.node
         )
@@ -48,7 +55,7 @@ class Place(NamedTuple):
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Put this place on any config error that has none."""
+        """Add this place to any `ConfigError` that the block raises, unless it already has one."""
         try:
             yield
         except PlacedError:

@@ -9,7 +9,7 @@ from forward.model.words import suggestion
 
 
 class Syntax:
-    """Annotates a type: how a value becomes one, or a `ConfigError`, and how the JSON Schema says so."""
+    """An annotation for a type, with the function that parses a value and the type's JSON Schema."""
 
     def __init__(self, parse: Callable[[Any], object], **schema: object) -> None:
         self.parse, self.schema = parse, schema
@@ -18,7 +18,7 @@ class Syntax:
 class Key(NamedTuple):
     description: str
     default: Any = None
-    """As a file would write it; `...` if the key is required."""
+    """The default, as it would be written in a file. `...` means that the key is required."""
 
 
 class Section:

@@ -1,7 +1,7 @@
 """The `oidc` and `gcp` auth-providers, which came before exec plugins.
 
-The official client renews their tokens, in a process of its own. That gives it the time limit that
-it lacks, and gives its memory back.
+The `kubernetes` package renews their tokens. We run it in a child process, because it has no timeout of its
+own and its import takes memory that would never be freed.
 """
 
 import base64
@@ -61,7 +61,7 @@ class AuthProvider:
             return stored
         if not can_renew:
             raise CredentialsError(f"{self} has no valid id-token, and no way to renew it; log in again")
-        if "cmd-path" in old:  # a credential plugin by another name
+        if "cmd-path" in old:  # cmd-path runs a command, so kuberc's policy on plugins applies
             old["cmd-path"] = permitted(old["cmd-path"])
         request = {REQUEST_VARIABLE: json.dumps({"name": self.name, "config": old})}
         try:

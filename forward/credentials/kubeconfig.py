@@ -186,7 +186,7 @@ def _locate(spec: ClusterSpec) -> list[str]:
 
 
 def _merge(documents: list[_Document], kind: str) -> dict[str, Entry]:
-    """The first file to define a name wins it whole."""
+    """Merge the files' entries of one kind. As in kubectl, the first file to define a name wins."""
     merged: dict[str, Entry] = {}
     for document in reversed(documents):
         merged |= document.named(kind)

@@ -46,7 +46,8 @@ def _read_preferences() -> Entry:
     is_off = named == "off" or os.environ.get("KUBECTL_KUBERC", "").lower() == "false"
     if not is_off and (named or os.path.exists(path)):
         text, lines = read_text(path), 0
-        # There may be a document for each version of kubectl. A fault in one with no policy is not ours.
+        # The file may hold one document for each version of kubectl. We parse only those that mention a
+        # policy, so that an error in any other does not stop us.
         for part in re.split(r"^(?=---)", text, flags=re.MULTILINE):
             if re.search(rf"^(?![ \t]*#).*({_POLICY}|{_ALLOWLIST})", part, re.MULTILINE):
                 document = load_like_kubectl("\n" * lines + part, path)

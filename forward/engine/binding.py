@@ -32,7 +32,8 @@ class Binding:
     def socket_key(self) -> tuple[Listen, str | None]:
         """Equal for two bindings if one can take over the other's sockets.
 
-        A port that the system picked stays with the name.
+        With port 0 the key includes the name, so that each forward keeps the port that the system picked for
+        it.
         """
         return self.listen, None if self.listen.port or self.listen.path else self.name
 
@@ -52,8 +53,9 @@ def rebind(old: Sequence[Binding], new: Sequence[Binding], nursery: trio.Nursery
 
 
 def _bind(wanted: list[Binding], leaving: list[Binding], nursery: trio.Nursery) -> dict[Binding, Listener]:
-    # 0.0.0.0:80 cannot be bound while 127.0.0.1:80 is, so a leaving socket on a wanted port must close first.
-    # Such ports come after the others, which may fail at no cost. Port 0 is last, so that it takes none.
+    # 0.0.0.0:80 cannot be bound while 127.0.0.1:80 is, so an old socket on a wanted port must be closed
+    # first. We bind such ports after the others, so that most failures happen before anything is closed. Port
+    # 0 comes last, so that the system cannot pick a port that another binding wants.
     leaving_ports = {each.listener.port for each in leaving}
     in_order = sorted(wanted, key=lambda each: (not each.listen.port, each.listen.port in leaving_ports))
     bound: dict[Binding, Listener] = {}

@@ -28,7 +28,7 @@ class Engine:
         self.clusters, self.nursery = clusters, nursery
         self.forwards: dict[str, Forward] = {}
         self.draining: list[Forward] = []
-        """Those that were removed or replaced, and may still have connections."""
+        """The forwards that were removed or replaced, and may still have connections."""
         self._stopped: set[Forward] = set()
         self.admin: Binding | None = None
         """The admin server's address. It changes with the forwards, since they may trade ports."""
@@ -96,7 +96,11 @@ class Engine:
                 forward.resume()
 
     def stop(self, drain: float, *, patient: bool) -> None:
-        """Remove every forward. Unless `patient`, only what departed clients left is still delivered."""
+        """Remove every forward.
+
+        If `patient`, open connections get `drain` seconds. Otherwise connected clients are reset at once, and
+        only the uploads of clients that have already left are still delivered.
+        """
         for name in list(self.forwards):
             self.remove(name, drain)
         self._stopped.update(self.draining)
@@ -118,11 +122,12 @@ class Engine:
             await forward.ended.wait()
 
     def _alive(self) -> list[Forward]:
-        """The oldest come first."""
+        """Return the running and draining forwards that have not ended, the oldest first."""
         return [each for each in (*self.draining, *self.forwards.values()) if not each.ended.is_set()]
 
     def _unchanged(self, specs: Sequence[ForwardSpec], clusters: ClusterSpecs) -> dict[str, Forward]:
-        """The forwards that have one of these specs, and whose clusters' names mean what they did.
+        """Return the forwards that can be kept: their spec is among `specs`, and their clusters are
+        unchanged.
 
         Draining ones count too, since a half-written file drops forwards that the whole one brings back.
         """

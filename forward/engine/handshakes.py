@@ -1,4 +1,4 @@
-"""A TLS listener's clients, from their connect until they have shaken hands."""
+"""Runs the TLS handshakes of a listener's new clients."""
 
 import ssl
 from collections.abc import Callable
@@ -14,14 +14,18 @@ from forward.net.sockets import SocketStream
 from forward.net.tls_server import ServerTlsStream
 
 HANDSHAKE_SECONDS = 10
-# What is left to a handshake once the forward is stopped, so that a silent client does not delay the end.
+# How long a handshake may still take once the forward is stopped, so that a silent client cannot delay the
+# exit.
 STOPPING_SECONDS = 2
-# Handshakes have places of their own, as many as `maxConnections` and at least this many.
+# Pending handshakes have their own limit, which is `maxConnections` but at least this many.
 FEWEST_PLACES = 128
 
 
 class Handshakes:
-    """Strangers take none of the forward's places, and push out each other: the oldest handshake goes."""
+    """The pending handshakes of one listener.
+
+    They do not count toward the forward's connections. At their own limit, each new one cancels the oldest.
+    """
 
     def __init__(self, tls: ListenerTls, context: Context, nursery: trio.Nursery) -> None:
         self._context, self._nursery = context, nursery
@@ -65,7 +69,7 @@ class Handshakes:
             self._context.log.error("it refuses every client, for lack of certificates: %s", problem)
 
     def is_current(self, context: ssl.SSLContext) -> bool:
-        """Whether a new client would be judged as those were that came in under `context`."""
+        """Whether `context` is still the one that new clients get, so the certificates have not changed."""
         access = self.certificates.latest
         return access is not None and access.context is context
 
@@ -86,7 +90,7 @@ class Handshakes:
 
     async def _shake_hands(self, client: SocketStream) -> ServerTlsStream:
         with trio.move_on_after(HANDSHAKE_SECONDS):
-            await client.readable()  # until then it costs no memory of OpenSSL's
+            await client.readable()  # a silent client then costs no OpenSSL memory
             secured = ServerTlsStream(client, (await self.certificates.current(0)).context)
             await secured.accept()
             return secured
@@ -94,7 +98,7 @@ class Handshakes:
 
 
 def _blame(error: Exception) -> ForwardError:
-    """A client that just leaves is no failure, since a load balancer's health check does that."""
+    """Convert a handshake's error. A client that just leaves is not our failure: health checks do that."""
     if isinstance(error, Cut):
         return ClientCut("the client left during the TLS handshake")
     return as_forward_error(error)

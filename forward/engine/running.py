@@ -28,20 +28,23 @@ log = logging.getLogger("forward")
 
 # Past the limit, this many clients at a time are told why. The rest are just reset.
 MAX_REFUSING = 128
-# A far client that has sent FIN has most likely left, so up to this many do not count toward the limit.
+# A remote client is one whose socket we cannot inspect, so we cannot tell its close from a half-close. If it
+# has sent FIN it has most likely left, so up to this many such clients do not count toward the limit.
 MAX_DEPARTED = 256
-# Once this many of those places are taken, each new client evicts the oldest such client. The other places
-# give the evicted ones time to deliver what they had sent.
+# Once the limit is exceeded by this many, each new client evicts the oldest client that seems to have left.
+# The remaining headroom gives the evicted ones time to deliver what they had sent.
 EVICT_FROM = MAX_DEPARTED // 2
-# Nobody reads from a client whose upload is stalled, so its reset is looked for after this many still ticks.
+# Check a connection for a reset each time it has been idle for this many ticks. Nothing reads from a client
+# whose upload is stalled, so its reset would otherwise go unnoticed.
 RESET_TICKS = 5
-# A far client that sent FIN after an answer has nearly always left. It holds up a drain this many ticks.
+# During a drain, a remote client that got an answer and sent FIN is presumed gone after this many idle ticks.
 DEPARTED_TICKS = 5
-# More than the socket buffers hold, so a far client that sends this much after the stop has not left.
+# The most that a client can have left in the socket buffers. One that sends more after the stop is still
+# there.
 MAX_LEFT_BEHIND = 32 * 1024 * 1024
 # How long an upload that outlasts the drain may stand still. Buffers on the way free up megabytes at a time.
 STANDSTILL_SECONDS = 60
-# A client on this machine has nothing more queued for us if next to nothing has come for this long.
+# If almost nothing arrives from a local client for this long, it has no more data queued for us.
 SILENCE_SECONDS = 0.05
 
 
@@ -78,7 +81,7 @@ class Forward:
         self.ended = trio.Event()
         """Set once it has been stopped and its last connection has closed."""
         self.has_lost_upload = False
-        """Whether, since it was stopped, it has given up on what a client had left behind."""
+        """Whether a client's upload was lost, in whole or in part, after `cut_connected`."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _Connection] = {}
         self._refusing = 0
@@ -147,7 +150,7 @@ class Forward:
         self._end_if_done()
 
     def resume(self) -> None:
-        """Take `stop` back, before it has ended."""
+        """Undo `stop`. The forward must not have ended yet."""
         self.context.draining, self._deadline = False, math.inf
         for connection in self._connections.values():
             connection.scope.deadline, connection.outlasts_drain = math.inf, False
@@ -191,7 +194,8 @@ class Forward:
             is_overdue = self.context.draining and connection.still_ticks >= DEPARTED_TICKS
             if is_overdue and client.bytes_sent and client.seems_gone:
                 client.presume_gone()
-            # A connection's first tick may come at once, so it does not count unless bytes have moved.
+            # A connection's first tick may come just after it opens, so that tick is not counted as an idle
+            # second.
             if 0 < idle <= connection.still_ticks - (not moved):
                 self.context.report(Timeout(f"a connection was idle for {idle:g} s"))
                 connection.scope.cancel()
@@ -199,7 +203,10 @@ class Forward:
                 connection.scope.cancel()
 
     def _evict_departed(self) -> None:
-        """By the relay, a server that ignores a FIN would hold the place of a client that has left."""
+        """Close the oldest connection whose client seems to have left.
+
+        The relay passes a FIN on as a half-close, so a server that ignores it would keep the connection open.
+        """
         if oldest := next((client for client in self._connections if client.seems_gone), None):
             oldest.presume_gone()
 
@@ -225,7 +232,7 @@ class Forward:
                 connection.scope.cancel()
 
     async def _flush_and_cut(self, client: SocketStream, connection: _Connection) -> None:
-        """Once a client has fallen silent, treat it as one that broke off: the pump delivers what it sent."""
+        """Wait until a client stops sending, and then cut it. The pump still delivers what it has sent."""
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
         while True:
             before = client.bytes_received
@@ -242,9 +249,10 @@ class Forward:
         await self._await_upload(client, connection, is_far=False)
 
     async def _await_upload(self, client: SocketStream, connection: _Connection, is_far: bool) -> None:
-        """Keep a connection past the time to drain, for as long as its upload moves.
+        """Keep a connection open past the drain's deadline, for as long as its upload makes progress.
 
-        A far client's FIN waits behind its upload. So it may have left if it has anything for us to read.
+        A remote client's FIN arrives only after its upload. So while it has unread bytes, it may already have
+        left.
         """
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
         has_told = False
@@ -255,7 +263,7 @@ class Forward:
             # A FIN that goes unread shows that the bytes before it are still being passed on.
             is_held_up = not (client.closed or client.has_ended) and client.has_input()
             connection.has_upload = client.is_delivering or is_held_up
-            if moved or client.is_delivering:  # a delivery gives up by itself when it stands still
+            if moved or client.is_delivering:  # a stalled delivery has its own timeout
                 scope.relative_deadline = STANDSTILL_SECONDS
             if connection.has_upload and client in self._connections and not has_told:
                 has_told = True

@@ -1,4 +1,4 @@
-"""What the certificates of an HTTPS target say: ours, and each backend's."""
+"""Describes the certificates for an HTTPS target: our client certificate, and each backend's."""
 
 import ssl
 import time
@@ -17,7 +17,7 @@ from forward.transports.interface import StreamTransport
 
 
 async def fetch_certificate(transport: StreamTransport, endpoint: Endpoint, name: str) -> Certificate | None:
-    """By a handshake of its own that verifies nothing, since an untrusted certificate tells the most."""
+    """Fetch a backend's certificate with a separate, unverified handshake, so that we see a bad one too."""
     with suppress(ForwardError):
         plain = await transport.open(endpoint, Timeouts())
         with closing(await start_tls(plain, client_context(verify=False), name)) as stream:
@@ -27,7 +27,7 @@ async def fetch_certificate(transport: StreamTransport, endpoint: Endpoint, name
 
 
 def describe_certificate(owner: str, pem: str) -> Certificate | None:
-    """Of the first one in `pem`. None where this Python cannot read it."""
+    """Describe the first certificate in `pem`. Returns None if this Python cannot decode it."""
     # The standard library has no public way to read a certificate that it has not verified.
     try:
         with pem_file(pem) as path:
@@ -46,6 +46,6 @@ def describe_certificate(owner: str, pem: str) -> Certificate | None:
 
 
 def _distinguished_name(parts: Any) -> str:
-    """Its common name, or all of it where it has none."""
+    """Return the common name, or all the parts of the name if there is no common name."""
     values = dict(pair for part in parts for pair in part)
     return str(values.get("commonName") or ", ".join(values.values()))

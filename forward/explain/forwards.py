@@ -1,4 +1,4 @@
-"""The explanation of each target of a config's forwards, by its own cluster and protocol."""
+"""Explains every target in a config, each with its forward's cluster and protocol."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,8 @@ from forward.model.spec import ClusterSpec, Config, ForwardSpec
 from forward.model.target import Target
 from forward.model.words import suggestion
 
-# Most of an explanation's time is the wait for a refusal, and a config may have hundreds of targets.
+# How many targets are examined at once. Most of the time goes to waiting for a possible refusal, and a config
+# may have hundreds of targets.
 AT_ONCE = 4
 
 
@@ -37,7 +38,7 @@ class Finding:
 async def explain_forwards(
     config: Config, default: ClusterSpec, name: str | None, timeout: float
 ) -> list[Finding]:
-    """In the config's order. Raises only for a name that no forward has."""
+    """Return the findings in the config's order. Raises only if no forward is called `name`."""
     findings = []
     relay = None if default.temporary_relay else default.relay or config.relay
     default = replace(default, relay=relay, cluster_domain=config.cluster_domain)
@@ -79,7 +80,10 @@ async def explain_forwards(
 
 
 def _named_clusters(forward: ForwardSpec, config: Config) -> list[str]:
-    """Those that its clients may pick, without the tenants that only a Secret knows of. Blocks."""
+    """Return the clusters that the forward's clients may choose. This blocks.
+
+    Tenants that the config does not name are left out.
+    """
     needs = needs_of(forward)
     names = {*filter(None, needs.clusters), *needs.optional_clusters}
     if ANY_CLUSTER in names:

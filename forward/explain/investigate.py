@@ -31,7 +31,10 @@ _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: float) -> Report:
-    """`timeout` is for each step. Only a `ConfigError` is raised: every other fault is in the report."""
+    """Examine a target, allowing each step `timeout` seconds.
+
+    Only a `ConfigError` is raised. Every other fault goes into the report.
+    """
     planned = cluster.plan(target, http=protocol == "http")
     if not (transports := [spec.name for spec in planned.transports]):
         raise ConfigError(f"{planned.why}; add --protocol http")
@@ -64,7 +67,7 @@ def _lacks_relay(report: Report) -> bool:
 
 
 async def log_in(cluster: ClusterSpec, timeout: float) -> Apiserver:
-    """The first step alone, for a cluster in which no target is known."""
+    """Check only that we can reach the apiserver and log in. This is for a cluster with no known target."""
     async with open_dialers(cluster) as dialers:
         await _greet(dialers.api, found := Apiserver(), timeout)
     return found
@@ -77,7 +80,7 @@ async def _greet(api: ApiClient, found: Apiserver, timeout: float) -> None:
         found.url = f"{scheme}://{join_host_port(access.host, access.port)}{access.prefix}"
         found.context = access.context
         started = perf_counter()
-        with suppress(Forbidden, NotFound):  # it has answered, which is the point
+        with suppress(Forbidden, NotFound):  # any answer proves that the apiserver is reachable
             found.version = (await api.call("GET", "/version", timeout=timeout)).get("gitVersion")
         found.seconds = round(perf_counter() - started, 4)
     except ConfigError:
@@ -117,7 +120,8 @@ async def _examine(
     report.certificates = [each for outcome in outcomes[transports[0]] for each in outcome.certificates]
     refused = all(type(outcome.error) is Refused for outcome in outcomes[transports[0]])
     if refused and target.transport == "auto" and "proxy" not in outcomes:
-        # The apiserver dials the pod IP, which tells a closed port from one that is bound there alone.
+        # /proxy connects to the pod IP, so it shows whether the port is closed or is bound only to that
+        # address.
         anonymous = replace(target, transport="proxy", tls=None, token_file=None)
         outcomes["proxy"] = await try_transport(dialers, anonymous, "http", timeout)
     choice, report.why = decide(target, report.protocol, report.path, outcomes)

@@ -1,4 +1,4 @@
-"""From a name or a label to the objects, their ports and their pods, ready or not."""
+"""Follows a target's name or labels to the matching objects, their ports and their pods, ready or not."""
 
 from contextlib import closing, suppress
 
@@ -11,12 +11,12 @@ from forward.resolve.lookups import collection, pod_selector
 from forward.resolve.pods import owned_pods
 from forward.resolve.ports import find_port, number_of
 
-# A label can match thousands of objects, and each costs a list of its pods.
+# The most objects to follow. A label can match thousands, and each needs a request to list its pods.
 MAX_MATCHES = 10
 
 
 async def follow(api: ApiClient, target: Target, path: Path) -> None:
-    """Fills `path` as it goes, so that a time limit loses nothing."""
+    """Look the target up. `path` is filled step by step, so a timeout keeps what was already found."""
     if target.kind == "host":
         return
     try:
@@ -66,7 +66,7 @@ async def _fill(api: ApiClient, target: Target, owner: Object, match: Match) -> 
 
 
 async def _list(api: ApiClient, query: Query) -> list[Object]:
-    # A watch's first answer, unlike a list, also comes to whoever may only `get` a named object.
+    # Use a `Watch`, because unlike a plain list it also works for a user who may only `get` a named object.
     with closing(Watch(api, query)) as watch:
         await watch.changes()
         return list(watch.objects.values())

@@ -21,7 +21,7 @@ class Pod:
     state: str
     address: str | None
     port: int | None
-    """Where a connection would go."""
+    """The port on the pod that a connection would go to."""
 
 
 @dataclass
@@ -49,13 +49,13 @@ class Permission:
     resource: str
     name: str | None
     transports: list[str]
-    """Those that use it."""
+    """The transports that need this right."""
     held: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
-    """The verbs for which the apiserver would not say."""
+    """The verbs for which the apiserver did not answer the access review."""
     namespace: str | None = None
-    """Set where it is not the target's."""
+    """The right's namespace, if it differs from the target's."""
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Trial:
     seconds: float
     detail: str
     reason: str | None = None
-    """Of a failure: `ForwardError.reason`."""
+    """The `ForwardError.reason`, if the trial failed."""
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Certificate:
     issuer: str
     expires: str
     valid: bool
-    """Whether the time is within its validity. The trials tell whether it is trusted."""
+    """Whether the current time is within its validity period. The trials show whether it is trusted."""
 
 
 @dataclass
@@ -98,4 +98,4 @@ class Report:
     why: str = ""
     role: dict[str, Any] = field(default_factory=dict)
     second_role: dict[str, Any] | None = None
-    """For the relay, or for a node's Secret."""
+    """A Role for another namespace, if one is needed: the relay's, or that of a node target's TLS Secret."""

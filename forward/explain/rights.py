@@ -13,14 +13,17 @@ from forward.manifests.rbac import role_rules, target_rights
 from forward.model.target import Target
 from forward.transports.relay.temporary.pods import RIGHTS
 
-# A way to a target that takes other rights than the transport `relay` does with the chart.
+# The temporary relay is listed beside the transports, because it needs other rights than an installed relay.
 TEMPORARY = "--temporary-relay"
 
 
 async def review(
     api: ApiClient, target: Target, protocol: str, ways: Sequence[str], relay: str | None
 ) -> list[Permission]:
-    """Each way is a transport's name, or `TEMPORARY`. `relay` is the namespace of either kind of relay."""
+    """Ask the apiserver which of the rights that `ways` need the user holds.
+
+    Each way is a transport's name, or `TEMPORARY`. `relay` is the relay's namespace.
+    """
     permissions: dict[Right, Permission] = {}
     for way in ways:
         for right in _rights(target, protocol, way, relay):
@@ -34,7 +37,10 @@ async def review(
 
 
 def smallest_roles(target: Target, protocol: str, way: str, relay: str | None) -> list[Object]:
-    """One for each place where rights are needed. A ClusterRole would grant a Secret in every namespace."""
+    """Build a Role for each namespace that needs rights, and a ClusterRole for any cluster-wide ones.
+
+    A single ClusterRole for all of them would grant access to a Secret's name in every namespace.
+    """
     rights = _rights(target, protocol, way, relay)
     name = f"forward-{target.name or target.kind}"[:253].rstrip("-.")
     roles = []

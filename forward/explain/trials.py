@@ -1,4 +1,4 @@
-"""One real connection by one transport to each of a few endpoints, with no retry to hide a fault."""
+"""Tries one transport by really connecting to a few endpoints. Nothing is retried, so no fault is hidden."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import closing
@@ -26,8 +26,8 @@ from forward.resolve.rules import rule_for
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 MAX_ENDPOINTS = 4
-# Port-forward reports a refusal, but never a success. So a silent pod gets this long, and as long again as
-# its tunnel took to open, which is several round trips.
+# How long to wait for a refusal, since port-forward never reports a success. The time that the tunnel took to
+# open, which is several round trips, is added to this.
 REFUSAL_SECONDS = 0.5
 
 
@@ -41,11 +41,11 @@ class Outcome:
 class _Success(NamedTuple):
     detail: str
     lingered: float = 0
-    """Seconds of waiting for a refusal that did not come, which are not the transport's."""
+    """Seconds spent waiting for a refusal that never came. They are left out of the reported time."""
 
 
 async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout: float) -> list[Outcome]:
-    """By `target.transport`, which is not `auto`. There is at least one outcome."""
+    """Try `target.transport`, which must not be `auto`. Returns at least one outcome."""
     endpoints: list[Endpoint] = []
     outcomes: dict[Endpoint, Outcome] = {}
 
@@ -101,7 +101,7 @@ async def _timed(
 async def _reach(
     transport: Transport, backend: Backend, target: Target, endpoint: Endpoint, request: Request | None
 ) -> _Success:
-    """Without a request, it only connects."""
+    """Send `request` to the endpoint, or only connect if there is no request."""
     started = perf_counter()
     if isinstance(transport, RequestTransport):
         assert request
@@ -116,7 +116,7 @@ async def _reach(
 
 
 async def _listen(stream: Stream, patience: float) -> _Success:
-    """Sends nothing, since the app's protocol is unknown."""
+    """Wait for the app to speak, hang up or refuse. Nothing is sent, since its protocol is unknown."""
     with trio.move_on_after(patience):
         return _Success("connected, and the app " + ("spoke first" if await stream.receive() else "hung up"))
     return _Success("connected", patience)

@@ -1,4 +1,4 @@
-"""From what was found to the transport to use, or to the one fault to mend first."""
+"""Decides from the findings which transport to use, or which fault to fix first."""
 
 import ssl
 from collections import Counter
@@ -17,7 +17,11 @@ _ON_POD_IP = "the app listens on its pod IP only, and port-forward connects to t
 
 
 def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[str | None, str]:
-    """`outcomes` is in the order of preference. For `tcp` it may hold /proxy, as evidence only."""
+    """Return the transport to use, or None, and the reason.
+
+    `outcomes` is in order of preference. For `tcp` it may include /proxy, which then only helps the
+    diagnosis.
+    """
     first = next(iter(outcomes))
     if first == "relay" and "portforward" in outcomes:
         return _decide_after_temporary_relay(target, protocol, path, outcomes)
@@ -61,7 +65,7 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     if isinstance(error, NoEndpoint):
         cause += _why_no_pod(path)
     elif isinstance(error, Forbidden):
-        # The relay's chart has a Role already, so its cure is worth keeping.
+        # The relay's chart already has a Role, so keep the error's own advice, which points to it.
         cause = f"{cause if first == 'relay' else error.fact}; the Role below would do"
     elif (
         isinstance(error, Cut | Timeout)

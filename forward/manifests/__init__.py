@@ -1,4 +1,4 @@
-"""Objects made for a cluster, as plain dicts: RBAC, the sidecar container, its injection, the Ingress.
+"""Builds Kubernetes objects as plain dicts: RBAC, the sidecar and its injection, and the Ingress.
 
-The chart renders the same objects from templates, and tests hold the two together.
+The chart renders the same objects from templates, and tests check that the two agree.
 """

@@ -24,7 +24,8 @@ class Bundle:
     config: Config
     admin_port: int
     ports: dict[int, str]
-    """Each fixed TCP port, with what to tell someone whose app uses it too."""
+    """The fixed TCP ports that the sidecar listens on, each with the advice to give if the app uses it too.
+    """
     files: dict[str, str]
     """The config and the CA files beside it, by their paths below its folder."""
     outside_paths: tuple[Path, ...]
@@ -89,7 +90,10 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
 
 
 def _check(forward: ForwardSpec) -> None:
-    """Only a built-in forwarder is made here, and not if it reads files: those exist only in the pod."""
+    """Check the forward's options by building its forwarder.
+
+    Plug-ins are skipped, and so is a forwarder that reads files, because those files exist only in the pod.
+    """
     if is_built_in(forward.protocol) and not needs_of(forward).files:
         make_forwarder(forward)
 

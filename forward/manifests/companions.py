@@ -17,7 +17,8 @@ Identity = tuple[str, str, str]
 _RBAC = "rbac.authorization.k8s.io"
 _HELM_WEIGHT = "helm.sh/hook-weight"
 _HOOKS = ("helm.sh/hook", "argocd.argoproj.io/hook", "argocd.argoproj.io/sync-wave")
-# Each with the policy that lets a hook be made again while the last run's is still there.
+# The annotations for a hook's delete policy, each with the value that deletes the previous run's object
+# before the hook is created again.
 _DELETE_POLICIES = {
     "helm.sh/hook-delete-policy": "before-hook-creation",
     "argocd.argoproj.io/hook-delete-policy": "BeforeHookCreation",
@@ -35,9 +36,10 @@ def service_account(name: str, namespace: str | None) -> dict[str, Any]:
 def grants(
     name: str, namespace: str | None, account: str, rights: Iterable[Right], home: str | None
 ) -> list[dict[str, Any]]:
-    """A Role and its binding for each namespace that the rights are in.
+    """Build a Role and a RoleBinding for each namespace that the rights are in.
 
-    `namespace` is the workload's as it is written. `home` is where it will be, if rights reach beyond it.
+    `namespace` is the one written in the workload's manifest, if any. `home` is the namespace in which the
+    workload will run, and is needed only if some rights are in other namespaces.
     """
     by_namespace: dict[str, list[Right]] = {}
     for right in rights:
@@ -47,7 +49,7 @@ def grants(
     objects = []
     for where, some in sorted(by_namespace.items()):
         kind = "ClusterRole" if where == EVERYWHERE else "Role"
-        # The suffix keeps apart workloads of one name in several namespaces.
+        # The suffix prevents a clash between workloads that have the same name in different namespaces.
         title, subject_namespace = (f"{name}.{home}", home) if where else (name, namespace)
         place = None if where == EVERYWHERE else where or namespace
         subject = {"kind": "ServiceAccount", "name": account} | _in(subject_namespace)
@@ -64,10 +66,11 @@ def follow_hooks(objects: Iterable[dict[str, Any]], workload: Workload) -> None:
     given = {key: dig(workload.annotations, key) for key in (*_HOOKS, *_DELETE_POLICIES, _HELM_WEIGHT)}
     annotations = {key: str(value) for key, value in given.items() if value is not None}
     for key, policy in _DELETE_POLICIES.items():
-        if key in annotations and policy not in annotations[key]:  # a failed run leaves them behind
+        if key in annotations and policy not in annotations[key]:  # a failed run leaves our objects behind
             annotations[key] += f",{policy}"
     if "helm.sh/hook" in annotations:
-        # Helm makes hooks of one weight by name, and waits for a Job. To it, a weight that is no number is 0.
+        # Helm creates hooks of equal weight in the order of their names, and waits for a Job to finish. Our
+        # objects need a lower weight to exist before that. Helm reads a weight that is not a number as 0.
         weight = annotations.get(_HELM_WEIGHT, "")
         annotations[_HELM_WEIGHT] = str(int(weight) - 1 if re.fullmatch(r"[-+]?[0-9]{1,18}", weight) else -1)
     for each in objects if annotations else ():
@@ -80,7 +83,10 @@ def identity(item: Any) -> Identity:
 
 
 def outdated(present: Mapping[Identity, Any], made: Iterable[dict[str, Any]]) -> Callable[[Any], bool]:
-    """Return a test for what an earlier injection made for the workloads that `made` is for."""
+    """Return a predicate that matches the objects that an earlier injection made for the same workloads.
+
+    `made` holds the objects of this injection. Raises `ConfigError` if a user's object has the name of one.
+    """
     identities = [identity(each) for each in made]
     for each in identities:
         if each in present and not _is_ours(present[each]):

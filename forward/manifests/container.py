@@ -12,17 +12,19 @@ CONFIG = Path("/etc/forward/forward.yaml")
 CONFIG_VOLUME = "forward-config"
 ADMIN_PORT = 9091
 USER = 65532
-"""The image's. A pod does not name it, since OpenShift admits only the users that it assigns."""
+"""The ID of the image's user. Pods do not set it, since OpenShift admits only the IDs that it assigns."""
 FIRST_OPEN_PORT = 1024
 
 REQUESTS = {"cpu": "50m", "memory": "64Mi"}
 
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
-# The kubelet stops renewing a token once its pod is terminating. The apiserver makes up for that by
-# extending a token, but only one that asks for exactly as long as automounting does.
+# The lifetime to request for the service account's token. The kubelet stops renewing a token once its pod is
+# terminating. The apiserver makes up for that by extending the token, but only if the requested lifetime is
+# exactly that of an automounted token.
 _TOKEN_SECONDS = 3607
 
-# It runs every ten seconds under the sidecar's CPU limit, so it imports neither forward nor http.client.
+# The script of the exec probes. It runs every ten seconds under the sidecar's CPU limit, so it imports
+# neither forward nor http.client.
 _PROBE = (
     "import socket, sys; sys.tracebacklimit = 0; _, port, path = sys.argv; "
     'admin = socket.socket(); admin.connect(("127.0.0.1", int(port))); '
@@ -32,7 +34,11 @@ _PROBE = (
 
 
 def default_limits(config: Config) -> dict[str, str]:
-    """Memory for the process, its budget and all the connections of one forward; storage for its log."""
+    """Return the sidecar's default resource limits.
+
+    The memory covers the process, its memory budget and the largest `maxConnections`. The storage is for
+    logs.
+    """
     connections = max((forward.max_connections for forward in config.forwards), default=0)
     memory = (48 << 20) + config.memory_budget + connections * (128 << 10)
     return {"cpu": "500m", "memory": f"{math.ceil(memory / 2**20)}Mi", "ephemeral-storage": "128Mi"}
@@ -51,7 +57,10 @@ def sidecar_container(
         return {**action, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
     def from_inside(path: str) -> dict[str, Any]:
-        """Istio sends every other kind of probe to its agent, which may start after all init containers."""
+        """Build an exec probe.
+
+        Istio redirects other kinds of probe to its agent, which may not start until all init containers have.
+        """
         return {"exec": {"command": ["python3", "-ISc", _PROBE, str(admin_port), path]}}
 
     # The kubelet would expand $(NAME) in a value.
@@ -103,7 +112,10 @@ def sidecar_volumes(
 
 
 def _token_sources() -> list[dict[str, Any]]:
-    """What automounting gives, for this container alone, so that a pod may keep the token from its app."""
+    """Return the sources of a volume with the same files as an automounted service account token.
+
+    Only the sidecar mounts it, so a pod can turn automounting off for its app.
+    """
     namespace = {"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}
     return [
         {"serviceAccountToken": {"path": "token", "expirationSeconds": _TOKEN_SECONDS}},

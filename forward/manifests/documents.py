@@ -17,7 +17,7 @@ _SPACE = re.compile(r"[ \t\n]*")
 
 
 class Document:
-    """Edit `value` in place, and then take `text` once."""
+    """One document of a manifest file. Edit `value` in place, and then call `text`, only once."""
 
     def __init__(self, marker: str, body: str, reader: Reader) -> None:
         self.marker, self.is_json = marker, reader.is_json
@@ -29,10 +29,11 @@ class Document:
         if self._root is None or self.value == self._root.value:
             return self._body
         text = splice(self._body, self._root)
-        del self._root  # the check below needs its memory
+        del self._root  # free memory for the check below
         if self._reader.reads_as(text, self.value):
             return text
-        # Rare notations, such as `? key`, have no safe place for an edit. Values matter more than looks.
+        # Some rare notations, such as `? key`, cannot be edited safely. Write the whole document afresh,
+        # which keeps its values but loses its formatting.
         return _written_anew(self.value, self.is_json)
 
 
@@ -48,7 +49,7 @@ def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
 
 
 def split_documents(text: str, source: str) -> list[Document]:
-    text = text.removesuffix("\n") + "\n"  # as kubectl does, which shows in a closing block scalar
+    text = text.removesuffix("\n") + "\n"  # kubectl does this too, which affects a final block scalar
     objects = _json_objects(text)
     reader = Reader(is_json=bool(objects))
     documents, line = [], 1
@@ -63,7 +64,10 @@ def split_documents(text: str, source: str) -> list[Document]:
 
 
 def join_documents(parts: list[Document | dict[str, Any]], *, as_list: bool) -> str:
-    """New objects are written in the notation of the documents. `as_list` makes one object of JSON ones."""
+    """Join documents and new objects into one text, in the documents' notation: YAML or JSON.
+
+    With `as_list`, JSON objects are wrapped in a single List.
+    """
     is_json = any(isinstance(part, Document) and part.is_json for part in parts)
     texts = [part.text() if isinstance(part, Document) else _written_anew(part, is_json) for part in parts]
     if is_json and as_list:
@@ -102,7 +106,7 @@ def _skip_space(text: str, index: int) -> int:
 
 
 def _yaml_documents(text: str) -> Iterator[tuple[str, str]]:
-    """Each one's `---` line, which the first may lack, and its body."""
+    """Yield each document's `---` line and its body. The first document may have no such line."""
     marker, start = "", 0
     for found in _MARKER.finditer(text):
         if found.start():

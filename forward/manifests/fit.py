@@ -33,7 +33,7 @@ def check_ports(workload: Workload, bundle: Bundle) -> None:
 
 
 def advice(bundle: Bundle) -> Iterator[str]:
-    """What holds for every pod with this config."""
+    """Yield the warnings that apply to every pod with this config."""
     if ports := sorted({forward.listen.port for forward in bundle.config.forwards if forward.hostnames}):
         yield (
             "hostnames are written into the pod, so a new name needs a new pod; and an app that itself "
@@ -53,10 +53,11 @@ def side_effects(workload: Workload, bundle: Bundle) -> Iterator[str]:
 
 
 def resources(workload: Workload, bundle: Bundle, chosen: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
-    """The user's choices, over an earlier sidecar's resources, over the defaults.
+    """Return the sidecar's resources.
 
-    A quota admits a pod only if every container has the limits that it counts, so the sidecar has each limit
-    that the app has.
+    The user's choices come first, then the resources of a previously injected sidecar, then the defaults. A
+    quota admits a pod only if every container has the limits that it counts, so the sidecar gets a limit for
+    each resource that the app limits.
     """
     result = dict(_resources(workload.earlier_sidecar) or {"requests": container.REQUESTS})
     requests, limits = (_amounts(result, key) | dict(chosen.get(key, {})) for key in ("requests", "limits"))

@@ -9,13 +9,13 @@ from forward.model.errors import ConfigError, Conflict, NotFound
 from forward.model.spec import ForwardSpec, IngressSpec
 
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "forward"
-# Annotations of our own: for which Service it is kept, and which optional fields we set. Controllers and
-# admission add theirs, so a field that is not in the config is removed only if it once was.
+# Our annotations record which Service the Ingress is for, and which optional fields we set. Controllers and
+# admission webhooks add fields too, so we remove a field only if we had set it.
 OWNER = "kube-forward/service"
 ANNOTATIONS_SET = "kube-forward/annotations"
 CLASS_SET = "kube-forward/class"
 
-# Replicas race for the same write, and all but one must look again.
+# How often to try a write. Replicas race to make the same change, and the losers must read the Ingress again.
 ATTEMPTS = 4
 
 
@@ -55,7 +55,11 @@ def build_ingress(spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> Object 
 
 
 async def reconcile_ingress(api: ApiClient, spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> str:
-    """Return `created`, `updated`, `unchanged`, `deleted` or `absent`. Raise `Conflict` for another's."""
+    """Make the cluster's Ingress match the routes.
+
+    Returns `created`, `updated`, `unchanged`, `deleted` or `absent`. Raises `Conflict` if the Ingress belongs
+    to someone else.
+    """
     wanted = build_ingress(spec, forwards)
     collection = await collection_of(api, spec)
     path = f"{collection}/{quote(spec.name, safe='')}"
@@ -98,7 +102,7 @@ def _present(**fields: object) -> Object:
 
 
 async def _write(api: ApiClient, collection: str, path: str, live: Object | None, new: Object | None) -> str:
-    """Every write fails if the object is no longer the one that was found to be ours."""
+    """Create, update or delete the Ingress. The write fails if the object has changed since we read it."""
     if new == live:
         return "unchanged" if live else "absent"
     if live is None:
@@ -113,7 +117,7 @@ async def _write(api: ApiClient, collection: str, path: str, live: Object | None
 
 
 def _merged(live: Object, wanted: Object, spec: IngressSpec) -> Object:
-    """`wanted`, with what others may add to `live`: labels, annotations, status and the default class."""
+    """Return `wanted`, keeping what others added to `live`: labels, annotations, status and default class."""
     metadata = live.get("metadata", {})
     before = metadata.get("annotations") or {}
     ours = {ANNOTATIONS_SET, CLASS_SET, *before.get(ANNOTATIONS_SET, "").split(",")}

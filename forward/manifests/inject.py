@@ -28,7 +28,7 @@ from forward.text.mistakes import no_break_space_hint
 
 Object = dict[str, Any]
 
-# Each one grows by about 60 KB of memory while it is injected.
+# The most workloads in one file. Injecting one takes about 60 KB of memory.
 MAX_WORKLOADS = 10_000
 
 
@@ -37,9 +37,9 @@ class Injection:
     bundle: Bundle
     image: str
     default_namespace: Callable[[], str]
-    """Where a workload that names no namespace will be applied. Asked only if rights reach beyond it."""
+    """Returns the namespace for workloads that name none. Called only if a right names its own namespace."""
     namespace: str | None = None
-    """To write into every namespaced object that names none."""
+    """A namespace to write into every namespaced object that has none."""
     only: Sequence[str] = ()
     """The workloads to inject, as `NAME` or `KIND/NAME`. Default: all."""
     env: Sequence[Mapping[str, str]] = ()
@@ -165,7 +165,8 @@ def _inject_into(
         objects += companions.grants(name, namespace, workload.account, rights, home)
     companions.follow_hooks(objects, workload)
 
-    # A plug-in with no target may pick its own, with rights that the user gives to the pod's account.
+    # A plug-in with no target may choose targets itself, using rights that the user grants to the pod's
+    # account.
     roams = any(not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards)
     needs_token = bool(rights or roams or tenants_of(bundle.config))
     volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, needs_token)

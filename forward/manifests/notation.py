@@ -1,4 +1,4 @@
-"""Values as YAML text that every reader takes for the same values."""
+"""Writes values as YAML in a form that all YAML parsers read the same way."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff
 
 @dataclass(frozen=True)
 class BlockStyle:
-    """How far to indent below a key."""
+    """Writes YAML in block style. The fields say how far maps and lists are indented below their key."""
 
     maps: int = 2
     lists: int = 0
@@ -34,7 +34,7 @@ class BlockStyle:
         return lines
 
     def after_key(self, value: Any) -> list[str]:
-        """What follows a key's colon: on its line, and then below it."""
+        """Return the text after a key's colon: first the rest of the key's line, then the lines below it."""
         if value and isinstance(value, dict | list):
             return ["", *indented(self.lines(value), self.maps if isinstance(value, dict) else self.lists)]
         if _suits_a_block(value):
@@ -43,7 +43,10 @@ class BlockStyle:
 
 
 def flow(value: Any, margin: str = "") -> str:
-    """In flow style, which is JSON too. With a `margin`, a newline and an indent, it takes several lines."""
+    """Write `value` in flow style, which is also JSON.
+
+    If `margin` is given, as a newline followed by an indent, each entry gets its own line.
+    """
     if not (value and isinstance(value, dict | list)):
         return value if isinstance(value, Bare) else _json(value)
     inner = margin and f"{margin}  "

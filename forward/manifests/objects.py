@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-# By API group.
+# The built-in kinds that have no namespace, by API group.
 _CLUSTER_SCOPED = {
     "": "ComponentStatus Namespace Node PersistentVolume",
     "admissionregistration.k8s.io": "MutatingAdmissionPolicy MutatingAdmissionPolicyBinding "
@@ -48,7 +48,7 @@ def objects_in(value: Any) -> list[dict[str, Any]]:
 
 
 def set_namespace(objects: Sequence[dict[str, Any]], namespace: str) -> None:
-    """Give it to each namespaced object that names none.
+    """Set `namespace` on each namespaced object that has none.
 
     A custom kind whose definition is not among the objects counts as namespaced. That is the safe guess,
     since kubectl drops the namespace of a cluster-scoped object.

@@ -1,4 +1,4 @@
-"""The library's way to the Ingress that `forward run` keeps."""
+"""The public function with which a program maintains an Ingress, as `forward run` does."""
 
 from collections.abc import Mapping
 

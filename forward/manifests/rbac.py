@@ -16,7 +16,7 @@ LOOKUP = ("list", "watch")
 
 
 def target_rights(target: Target, protocol: str, relay: str | None = None) -> list[Right]:
-    """What it takes to find `target`, and to reach it by each transport of its plan."""
+    """Return the rights needed to look `target` up, and to reach it by each transport that may be tried."""
     secret = target.tls and target.tls.secret
     rights = [Right("", "secrets", LOOKUP, secret, target.namespace)] if secret else []
     if target.kind == "url":
@@ -50,7 +50,7 @@ def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right
 
 
 def tenants_of(config: Config) -> list[str]:
-    """The clusters that its forwards need from `clusterSecrets`. `*` is any."""
+    """Return the clusters that the config's forwards load through `clusterSecrets`. `*` means any."""
     names: set[str | None] = set()
     for forward in config.forwards if config.cluster_secrets else ():
         needs = needs_of(forward)
@@ -59,7 +59,10 @@ def tenants_of(config: Config) -> list[str]:
 
 
 def tenant_rights(config: Config) -> list[Right]:
-    """None for a namespace with `{cluster}`, since only a right to every Secret in the cluster would do."""
+    """Return the rights needed to read the tenants' kubeconfig Secrets.
+
+    If the Secrets' namespace contains `{cluster}`, return none, since they would cover the whole cluster.
+    """
     if not ((secret := config.cluster_secrets) and secret.has_fixed_namespace):
         return []
     names = [None if tenant == ANY_CLUSTER else secret.of(tenant).name for tenant in tenants_of(config)]
@@ -67,7 +70,7 @@ def tenant_rights(config: Config) -> list[Right]:
 
 
 def ingress_rights(ingress: IngressSpec) -> list[Right]:
-    """What it takes to keep the Ingress. A new object has no name yet for RBAC to check."""
+    """Return the rights needed to maintain the Ingress. RBAC cannot restrict `create` to one name."""
     kept = ("get", "list", "watch", "update", "delete")
     return [
         Right("networking.k8s.io", "ingresses", ("create",), None, ingress.namespace),

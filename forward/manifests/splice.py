@@ -1,7 +1,8 @@
-"""Write an edited draft into its document's text, touching only the places that differ.
+"""Writes a document's edited values (its draft) back into its text, changing only what differs.
 
-The text is walked once, beside the draft. An edit below an anchor would reach its aliases too, so an alias
-stays only while its anchor holds what the alias should. Otherwise its value is written out in its place.
+The text and the draft are walked together, once. Editing a value under an anchor would change its aliases
+too, so an alias is kept only if its anchor still has the value that the alias should have. Otherwise the
+alias is replaced by its value.
 """
 
 import re
@@ -28,7 +29,7 @@ class _Entry:
     node: Node
     wanted: Any
     followed_by: Any
-    """New entries, as a map or a list."""
+    """The new entries to insert after this one, as a map or a list."""
 
     @property
     def start(self) -> int:
@@ -41,7 +42,7 @@ class _Splicer:
         self._style = _style_of(root)
         self._pieces: list[str] = []
         self._cursor = 0
-        self._anchored: dict[Node, Any] = {}  # what the anchors so far hold in the new text
+        self._anchored: dict[Node, Any] = {}  # the new value of each anchor passed so far
 
     def result(self) -> str:
         self._update(self._root, self._root.draft)
@@ -75,9 +76,9 @@ class _Splicer:
     def _update_flow(self, leading: Any, entries: list[_Entry]) -> None:
         first = entries[0].start
         spaces = self._text[self._skip_spaces_before(first) - 1 : first]
-        margin = spaces if spaces.startswith("\n") else ""  # new entries get lines of their own if these do
+        margin = spaces if spaces.startswith("\n") else ""  # if entries are one per line, new ones are too
         comma = f",{margin or ' '}"
-        end = None  # of the entry before, once one has been kept
+        end = None  # where the previous entry ends; None until one has been kept
         for entry in entries:
             if entry.wanted is _GONE:
                 if end is not None:
@@ -108,7 +109,7 @@ class _Splicer:
                 self._insert(below, entry.followed_by, indent)
 
     def _replace_in_block(self, entry: _Entry, indent: int, below: int) -> None:
-        """A comment at the end of the line stays on it."""
+        """Replace an entry's whole value, keeping any comment at the end of its line."""
         if entry.key:
             first, *rest = self._style.after_key(entry.wanted)
             self._put(entry.key.end, entry.node.end, f":{first}")
@@ -122,19 +123,19 @@ class _Splicer:
             self._put(key.start, key.end, flow(key.value))
 
     def _first_line(self, entry: _Entry, indent: int) -> int:
-        """Where it starts. An item's dash may be on a line above its value."""
+        """Return where the entry's first line starts. A list item's dash may be on a line above its value."""
         start = self._line_start(entry.start)
         while not entry.key and start and not re.match(r"[- ]*-\s", self._text[start : start + indent + 2]):
             start = self._line_start(start - 1)
         return start
 
     def _follows_a_dash(self, entry: _Entry, indent: int) -> bool:
-        """As a collection's first entry does, when the collection is a list's item."""
+        """Whether the entry shares its line with the dash of an enclosing list item, as in `- name: a`."""
         start = self._first_line(entry, indent)
         return "-" in self._text[start : start + indent]
 
     def _above_comments(self, start: int) -> int:
-        """The comments above an item are about that item."""
+        """Move `start` up past any comment lines, so that an insertion does not part them from their item."""
         while start and self._text[(above := self._line_start(start - 1)) : start].lstrip()[:1] in "#":
             start = above
         return start
@@ -156,9 +157,13 @@ class _Splicer:
 
 
 def _match_keys(node: Node, wanted: dict[Any, Any]) -> tuple[Any, list[_Entry]]:
-    """Only the entry that wins for a key is edited. What a merge gives is overridden after it."""
+    """Pair a map's entries with their wanted values.
+
+    Of duplicate keys, only the one in effect is edited. A value that comes from a `<<` merge is changed by
+    adding the key after the merge.
+    """
     entries: list[_Entry] = []
-    given: dict[Any, Any] = {}  # what the entries will say
+    given: dict[Any, Any] = {}  # the values that the existing entries will have
     for key, child in reversed(list(zip(node.children[::2], node.children[1::2], strict=True))):
         value = child.value
         if key.is_merge_key:
@@ -179,7 +184,10 @@ def _match_keys(node: Node, wanted: dict[Any, Any]) -> tuple[Any, list[_Entry]]:
 
 
 def _match_items(node: Node, wanted: list[Any]) -> tuple[Any, list[_Entry]]:
-    """An item is known by its draft's identity."""
+    """Pair a list's items with their wanted values, by the identity of each item's draft.
+
+    Returns the new items that go before all existing ones, and an entry for each existing item.
+    """
     if wanted == node.value:
         return [], [_Entry(None, child, child.value, []) for child in node.children]
     places = {id(item): index for index, item in enumerate(wanted)}
@@ -196,7 +204,7 @@ def _match_items(node: Node, wanted: list[Any]) -> tuple[Any, list[_Entry]]:
 
 
 def _style_of(root: Node) -> BlockStyle:
-    """As the document indents its first map and its first list."""
+    """Return the document's style of indentation, taken from its first nested map and list."""
     steps: dict[type, int] = {}
     for kind, step in _steps(root):
         steps.setdefault(kind, step)

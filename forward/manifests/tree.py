@@ -1,4 +1,4 @@
-"""A manifest's document as kubectl reads it, with a draft of its values to edit."""
+"""Parses a manifest as kubectl does, and gives each node a draft: a copy of its value to edit."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from forward.text.events import json_events, yaml_events
 from forward.text.mistakes import Unreadable
 from forward.text.tree import Builder, Dialect, Node
 
-# With these limits, and that on workloads, `inject` needs less than 2 GB of memory.
+# With these limits and `MAX_WORKLOADS`, `inject` needs less than 2 GB of memory.
 MAX_BYTES = 32 * 1024 * 1024
 MAX_VALUES = 2_000_000
 
@@ -60,7 +60,10 @@ class Reader:
         return root
 
     def reads_as(self, text: str, value: Any) -> bool:
-        """For checking text that we have written, which may be larger than any input."""
+        """Whether `text` parses to `value`.
+
+        This checks our own output, so the input's size limits do not apply.
+        """
         try:
             root = _only_document(text, Builder(text, self._events(text), _OUTPUT, keep_children=False))
         except Unreadable:
@@ -95,7 +98,7 @@ def _add_drafts(node: Node) -> Any:
 
 
 def _copy(value: Any) -> Any:
-    """Unlike `deepcopy`, it makes two of what is there twice."""
+    """Copy deeply. Unlike with `deepcopy`, an object that appears twice becomes two separate copies."""
     if isinstance(value, dict):
         return {key: _copy(item) for key, item in value.items()}
     return [_copy(item) for item in value] if isinstance(value, list) else value

@@ -18,7 +18,7 @@ class _Kind(NamedTuple):
     group: str
     short_name: str
     template: tuple[str, ...] = ("spec", "template")
-    """The way from the object to its pod template."""
+    """The keys that lead from the object to its pod template."""
 
 
 WORKLOADS = {
@@ -133,7 +133,8 @@ class Workload:
         old = [each for each in present if _OUR_VOLUME.fullmatch(str(each.get("name")))]
         if old and not self.earlier_sidecar:
             raise self.error(f"it has a volume of its own named {old[0]['name']}; rename that")
-        if dig(self.pod, "securityContext", "runAsUser") == 0:  # inherited, it would fail runAsNonRoot
+        # The sidecar would inherit root, and fail runAsNonRoot.
+        if dig(self.pod, "securityContext", "runAsUser") == 0:
             sidecar["securityContext"]["runAsUser"] = container.USER
         if self.earlier_sidecar:
             _update(self.earlier_sidecar, sidecar)
@@ -185,14 +186,17 @@ def _hostnames(alias: dict[str, Any]) -> list[Any]:
 
 
 def _is_our_alias(alias: dict[str, Any]) -> bool:
-    """Ours are known by their address, which is made from a name."""
+    """Whether we added this host alias. We did if its address is the one derived from one of its names."""
     return any(address_for(str(name)) == alias.get("ip") for name in _hostnames(alias))
 
 
 def _renewed(
     present: list[dict[str, Any]], old: list[dict[str, Any]], wanted: list[dict[str, Any]], key: str
 ) -> list[dict[str, Any]]:
-    """`present` with its `old` items replaced by `wanted`, each in place where its `key` stays."""
+    """Return `present` with its `old` items replaced by `wanted`.
+
+    An item whose `key` stays keeps its place.
+    """
     missing = {each[key]: each for each in wanted}
     kept = []
     for each in present:
@@ -205,6 +209,9 @@ def _renewed(
 
 
 def _update(item: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """In place, so that it is known for the same item, and keeps its text wherever that is still right."""
+    """Replace the item's content in place.
+
+    `splice` matches list items by identity, so this preserves the formatting of whatever has not changed.
+    """
     item.clear()
     item.update(wanted)

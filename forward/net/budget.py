@@ -1,17 +1,18 @@
-"""The process's one budget for bytes that wait for slow readers.
+"""The process-wide memory budget for bytes that wait for slow readers.
 
-A connection holds at most one read for each direction, so it is reads that shrink as the budget is used up.
-The smallest read is every connection's own, and is not counted.
+A connection buffers at most one read in each direction, so the budget is enforced by making reads smaller.
+Every connection may always make a read of the smallest size, which is not counted.
 """
 
 import threading
 
 from forward.model.spec import MEMORY_BUDGET
 
-# A read takes at most this part of what is left.
+# One read may take at most 1/_SHARES of the remaining budget.
 _SHARES = 8
-# No kernel buffers this much, so a source that has given more has had a reader. Half of the budget is kept
-# for those, and so a running download stays fast beside any number that stalled at their start.
+# 32 MiB is more than the socket buffers hold, so once a source has given that much, its client must be
+# reading. Half of the budget is reserved for such sources, so that a running download stays fast however many
+# others stalled at their start.
 _PROVEN = 32 * 1024 * 1024
 
 

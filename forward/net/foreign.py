@@ -12,7 +12,7 @@ from forward.system.sockets import reset_on_close
 
 
 class ForeignStream(Stream):
-    """Only `aclose` closes the stream inside, since trio has no way to close one without `await`."""
+    """Adapts a trio stream to `Stream`. Only `aclose` closes the inner stream, since that needs `await`."""
 
     def __init__(self, inner: trio.abc.Stream) -> None:
         self._inner = inner

@@ -25,7 +25,8 @@ BACKLOG = 4096
 ACCEPT_BATCH = 64
 FREE_PORT_ATTEMPTS = 10
 OUT_OF_DESCRIPTORS_PAUSE = 0.1
-# Left for tunnels: a crowd that took every descriptor could be given none, and would only time out.
+# File descriptors that accepted clients may not use. If clients took them all, no tunnel could be opened, and
+# every client would time out.
 RESERVED_DESCRIPTORS = 64
 
 _NO_IPV6 = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
@@ -74,7 +75,10 @@ class Listener:
                 _close(sock, self._path)
 
     def _accept(self, sock: socket.socket, limit: int) -> bool:
-        """Return False if the system is out of what a connection needs."""
+        """Accept up to `limit` waiting clients.
+
+        Returns False if the system is out of descriptors or memory.
+        """
         ceiling = _descriptor_ceiling()
         for _ in range(limit):
             try:
@@ -93,7 +97,8 @@ class Listener:
                     )
                 self._starved = True
                 return False
-            self._crowded = client.fileno() >= ceiling - 1 or self._starved  # the lowest free one is given
+            # The kernel hands out the lowest free descriptor.
+            self._crowded = client.fileno() >= ceiling - 1 or self._starved
             self.on_accept(SocketStream(client, is_client=True))
         return True
 
@@ -164,7 +169,7 @@ def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
         # Accepted sockets inherit these, which saves system calls on each.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(sock, idle=30, interval=10)  # a client that vanishes is dropped after a minute
-        reset_on_close(sock)  # until a close in good order, so that our death never looks like an end
+        reset_on_close(sock)  # a clean close undoes this, so a crash never looks like a clean end
         sock.bind((host, port))
         sock.listen(BACKLOG)
     except OSError:
@@ -189,7 +194,7 @@ def _bind_unix(path: str) -> socket.socket:
 
 
 def _remove_if_stale(path: str) -> None:
-    """A killed process leaves its socket's file behind."""
+    """Delete a socket file on which nothing listens, as a killed process leaves behind."""
     with suppress(FileNotFoundError), unix_socket(path) as probe:
         probe.setblocking(False)
         if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
@@ -205,7 +210,10 @@ def _close(sock: socket.socket, path: str | None) -> None:
 
 
 def _loopback_cure(host: str, port: int, error: OSError) -> str | None:
-    """For the address of a host name, whose clients cannot be told to use another, or another port."""
+    """Return advice for a failed bind to a host name's own loopback address, or None for other addresses.
+
+    The usual advice does not fit, because such a forward's clients cannot be sent to another address or port.
+    """
     if not host.startswith("127.") or host == "127.0.0.1":
         return None
     return {

@@ -31,7 +31,10 @@ def write_block(der: bytes, label: str) -> str:
 
 
 def write_key(der: bytes) -> str:
-    """Under the label that its format calls for. Go ignores a key's label, so kubectl takes a wrong one."""
+    """Write a private key as PEM, with the label that matches its format.
+
+    Go ignores the label, so a kubeconfig that works with kubectl may have a wrong one.
+    """
     start = _KEY_START.match(der)
     return write_block(der, _KEY_LABELS[start["next"]] if start else "PRIVATE KEY")
 

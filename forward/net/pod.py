@@ -12,7 +12,10 @@ def in_a_pod() -> bool:
 
 
 def in_an_ipv6_pod() -> bool:
-    """A link-local address does not count: IPv4 pods have one too, and no NetworkPolicy may guard it."""
+    """Whether we run in a pod that has an IPv6 address.
+
+    A link-local address does not count. IPv4 pods have one too, and a NetworkPolicy may not protect it.
+    """
     if not (in_a_pod() and IPV6_ADDRESSES.exists()):
         return False
     addresses = (IPv6Address(int(line.split()[0], 16)) for line in IPV6_ADDRESSES.read_text().splitlines())

@@ -1,7 +1,7 @@
-"""Serves a dialogue of small messages without waking a task for each.
+"""Copies small messages in callbacks, without waking a task for each message.
 
-Re-arming trio's one-shot poll and resuming a task through every layer costs as much as the relaying itself.
-So a task can leave steps here, and sleep until one of them meets something unusual.
+Re-arming trio's one-shot poll and resuming a task through every layer costs as much as the copying itself. So
+a task registers callbacks, called steps, and sleeps until one of them meets something that it cannot handle.
 """
 
 import select
@@ -12,7 +12,7 @@ import trio
 Step = Callable[[], bool]
 """Runs when a socket is readable. It must not raise, and returns whether to go on."""
 
-# Under load more has arrived by the time that the steps return. Other tasks get their turn after this many.
+# The poller yields to other tasks after this many steps. Under load there is always another socket ready.
 STEPS_PER_TURN = 64
 
 
@@ -35,7 +35,7 @@ class Poller:
 
 
 class Registration:
-    """One task's sleep while the poller runs its steps. Whatever ends one step ends them all."""
+    """The steps that one task has registered. When any of them ends, all are removed and the task wakes."""
 
     def __init__(self, poller: Poller) -> None:
         self.has_ended = False
@@ -71,7 +71,11 @@ class Registration:
             trio.lowlevel.reschedule(sleeper)
 
     async def wait(self) -> None:
-        """Unlike with a `trio.Event`, no step can run between a cancellation and the task's waking."""
+        """Sleep until the registration ends.
+
+        Cancellation ends it at once. With a `trio.Event`, a step could still run before the cancelled task
+        woke.
+        """
         if not self.has_ended:
             self._sleeper = trio.lowlevel.current_task()
             await trio.lowlevel.wait_task_rescheduled(self._on_cancel)

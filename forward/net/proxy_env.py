@@ -37,7 +37,8 @@ class Proxy:
         with suppress(ValueError):
             parts = urlsplit(url if "://" in url else f"http://{url}")
             host = ascii_host(parts.hostname or "")
-            # An @ past the host means that a password was cut short, and its start would pass for the port.
+            # An @ after the host means that the password has an unescaped /, ? or #. The start of the
+            # password would then be taken for the port, and could appear in a message.
             is_whole = "@" not in parts.path + parts.query + parts.fragment
             if parts.scheme in _DEFAULT_PORTS and re.fullmatch(r"[\w.:%-]+", host) and is_whole:
                 login = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")

@@ -1,7 +1,8 @@
 """Copies bytes both ways between two streams, in two modes.
 
-A connection starts as a *dialogue*: its one task sleeps, and the poller copies small messages. Most end so.
-A large message, backpressure, a lasting half-close or an error makes it *bulk* for good: a task for each way.
+A connection starts in *dialogue* mode: its one task sleeps, and the poller copies small messages. Most
+connections never leave that mode. A large message, backpressure, a lasting half-close or an error switches it
+permanently to *bulk* mode, which has one task for each direction.
 """
 
 import trio
@@ -43,7 +44,7 @@ class _Direction:
         self.has_ended = False
         self.must_drain = False
         self.read_error: Exception | None = None
-        """Met by `step`, and kept for the task to raise."""
+        """An error that `step` caught, for the task to raise later."""
 
     def can_step(self) -> bool:
         return not (self.must_drain or self.read_error)
@@ -56,7 +57,7 @@ class _Direction:
             self.read_error = error
             return False
         if not data:
-            self.has_ended = data is not None  # and the end can be read again
+            self.has_ended = data is not None  # a later read returns the end again
             return data is None
         if len(data) >= SMALL:
             self.source.unread(data)
@@ -70,7 +71,7 @@ class _Direction:
         return not self.must_drain
 
     def is_all_over(self) -> bool:
-        """Whether the source has ended, and the other direction has no point any more."""
+        """Whether the source has ended, and there is no reason to keep the other direction open."""
         return self.has_ended and (not self.sink.can_half_close or bool(self.source.peer_has_left()))
 
 
@@ -107,7 +108,8 @@ class _Pump:
                 stream.close()
 
     async def _dialogue(self, up: _Direction, down: _Direction) -> None:
-        # The client's first bytes go first, so that they leave in the flight that opens the upstream.
+        # Copy the client's first bytes now, so that they are sent together with the frames that open the
+        # upstream.
         if self._client.poller and up.step():
             registration = Registration(self._client.poller)
             for direction in (up, down):
@@ -115,9 +117,11 @@ class _Pump:
             await registration.wait()
 
     async def _both_end(self, up: _Direction, down: _Direction) -> bool:
-        """Where half-closes pass, most short connections end with the server's and then the client's.
+        """Try to finish the connection without switching to bulk mode. Returns whether both directions ended.
 
-        A second task would add a sixth to their cost, so this one waits briefly for the client.
+        On a transport with half-close, most short connections end with the server's FIN and then the
+        client's. A second task would add a sixth to their cost, so this task waits briefly for the client's
+        FIN itself.
         """
         if not (self._client.poller and up.can_step() and down.can_step()):
             return False
@@ -197,7 +201,7 @@ class _Pump:
 
 
 async def _wait_acknowledged(client: Stream) -> None:
-    """A reset destroys what the kernel has yet to send, so a client that only listens gets that first."""
+    """Wait until the client has acknowledged all that we sent, because a reset discards unsent bytes."""
     while isinstance(client, Layer):
         client = client.inner
     pause = FIRST_LOOK

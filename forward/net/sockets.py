@@ -28,7 +28,8 @@ from forward.system.sockets import (
 # Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
 SMALLEST_READ = 16 * 1024
 LARGEST_READ = 512 * 1024
-# Once the budget is used up. It yields one TLS record at most, and keeps OpenSSL's input buffer small.
+# The size of a read when the memory budget is used up. It completes one TLS record at most, which keeps
+# OpenSSL's input buffer small.
 STARVED_READ = 8 * 1024
 
 
@@ -45,7 +46,7 @@ class SocketStream(Stream):
         """Whether its end has been read."""
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
-        self._held = 0  # of the budget
+        self._held = 0  # bytes charged to the memory budget
         self._has_dropped = False
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
@@ -83,7 +84,7 @@ class SocketStream(Stream):
         await wait_readable(self._fd)
 
     def shrink_reads(self) -> None:
-        """For a read that nobody is waiting for, whose bytes may lie long."""
+        """Go back to the smallest read, because the next bytes may stay in memory for a long time."""
         self._read_size = SMALLEST_READ
 
     def write(self, data: Data) -> None:
@@ -172,7 +173,9 @@ class SocketStream(Stream):
 
     @cached_property
     def is_far(self) -> bool:
-        """Whether the peer is out of this kernel's sight, so that `peer_has_left` cannot tell."""
+        """Whether we cannot inspect the peer's socket, so that `peer_has_left` cannot tell a close from a
+        half-close.
+        """
         return peer_has_closed(self.socket) is None
 
     def peer_has_left(self) -> bool | None:
@@ -186,18 +189,26 @@ class SocketStream(Stream):
 
     @property
     def seems_gone(self) -> bool:
-        """Whether a far peer has sent FIN, and has not shown by taking bytes since then that it listens."""
+        """Whether a remote peer has sent FIN, and we have sent it nothing since that would show if it still
+        reads.
+        """
         is_awaited = self._departure is not None and self.is_far and not self._is_presumed_gone
         return is_awaited and self.bytes_sent == self._sent_at_end
 
     def presume_gone(self) -> None:
-        """Take a far peer's FIN for a close. It may have been a half-close, so our own close then resets."""
+        """Treat a remote peer's FIN as a close.
+
+        In case it was only a half-close, our `close` then sends a reset.
+        """
         self._is_presumed_gone = True
         if self._departure and self.is_far:
             self._departure.cancel()
 
     def break_off(self, why: str) -> None:
-        """Make the reader meet a cut, as if the peer had reset the connection. Input must not be waiting."""
+        """Make the next read raise `Cut`, as if the peer had reset the connection.
+
+        No input may be waiting.
+        """
         self._failure = self._failure or why
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RD)
@@ -234,9 +245,10 @@ class SocketStream(Stream):
         if self.closed:
             return trio.ClosedResourceError("the stream is closed")
         self._has_failed = True
-        # The kernel tells of a reset once, to whichever call comes first, and reads then find a clean end.
-        # A broken pipe is not one: there the peer did end in good order. That is Linux's word for a write to
-        # a peer that has closed. macOS and Windows call it a reset, so the end that was read has to tell.
+        # The kernel reports a reset only once, to whichever call comes first, and later reads see a clean
+        # end. So we remember the failure. EPIPE is not a reset: Linux gives it for a write to a peer that
+        # closed cleanly. macOS and Windows report that case as a reset, so we recognise it by having already
+        # read the peer's end.
         follows_end = self.has_ended and isinstance(error, ConnectionError)
         if not follows_end and error.errno not in (errno.EPIPE, errno.ENOTCONN):
             self._failure = self._failure or describe(error)
@@ -259,7 +271,7 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
     sock = socket.socket(fileno=connected.socket.detach())
     with suppress(OSError):  # a socket that is reset already says so when it is used
         keep_alive(sock, idle=5, interval=2)  # often enough to keep a NAT's entry fresh, too
-    # trio's low mark would wake an upload every 16 KiB.
+    # With trio's TCP_NOTSENT_LOWAT, an upload would wake its task every 16 KiB.
     set_tcp_option(sock, "TCP_NOTSENT_LOWAT", 2 * LARGEST_READ)
     return SocketStream(sock)
 

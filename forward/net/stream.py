@@ -50,7 +50,8 @@ Data = bytes | bytearray | memoryview
 SLICE = 256 * 1024
 # How much of what was sent is kept, so that it can be sent to another endpoint after a late refusal.
 REPLAY_LIMIT = 64 * 1024
-# After a half-close: when to first ask again whether the peer has since left, and how rarely later on.
+# After a half-close we poll whether the peer has closed. These are the first and the longest pause, in
+# seconds.
 FIRST_LOOK = 0.05
 SLOWEST_LOOK = 1.0
 
@@ -145,7 +146,7 @@ class Stream(trio.abc.HalfCloseableStream):
         """Wait until what was written has arrived, if closing could lose it. May drop input meanwhile."""
 
     def abandon(self) -> None:
-        """The source of what was written has broken off. It may still arrive now, but is never sent again."""
+        """Note that the sender has broken off. Bytes in flight may still arrive, but must never be resent."""
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and range(max_bytes).stop < 1:  # `range` rejects what is not an integer
@@ -178,7 +179,7 @@ class Stream(trio.abc.HalfCloseableStream):
         with self._exclusive("_sending"):
             await trio.lowlevel.checkpoint()
             if not self._sent_eof:
-                with suppress(Cut):  # the peer's own end is for the receiver to hear
+                with suppress(Cut):  # a broken stream is reported by the next read
                     await self.drain()
                 self._sent_eof = True
                 self._write_eof(maybe_closed=maybe_closed)
@@ -205,7 +206,10 @@ class Stream(trio.abc.HalfCloseableStream):
 
 
 async def confirmed(stream: Stream) -> Stream:
-    """A new stream, once it is known not to be refused, as far as that shows before anything is written."""
+    """Wait until a new stream is known not to be refused, and return it. It is aborted on failure.
+
+    A transport that reports a refusal only after a write cannot be checked this way.
+    """
     try:
         await stream.deliver()
     except BaseException:
@@ -215,7 +219,7 @@ async def confirmed(stream: Stream) -> Stream:
 
 
 class Layer(Stream):
-    """A stream on top of another, to which it leaves all but reading and writing."""
+    """A stream that wraps another. It changes reading and writing, and delegates everything else."""
 
     def __init__(self, inner: Stream) -> None:
         self.inner = inner

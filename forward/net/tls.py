@@ -17,7 +17,8 @@ _RECORD = 16 * 1024
 _FEED = 64 * 1024
 # Two of OpenSSL's codes for a chain that does not verify.
 _CA_KEY_TOO_SMALL, _SIGNATURE_FAILURE = 67, 7
-# And those for a certificate that no choice of authority would make acceptable. Go takes some of them.
+# OpenSSL's codes for a certificate that is unacceptable whichever authority is trusted. Go accepts some of
+# these.
 _UNFIT = {
     26: "the server's certificate is not meant for a server, by the nsCertType, keyUsage or "
     "extendedKeyUsage in it or in an authority above it",
@@ -34,7 +35,10 @@ UNFIT_CLIENT = {
 
 
 class TlsStream(Layer):
-    """Decrypts every buffered record per socket read, which `trio.SSLStream` does one call at a time."""
+    """TLS over a stream.
+
+    Each read decrypts all buffered records, where `trio.SSLStream` needs a call for each.
+    """
 
     def __init__(
         self, inner: Stream, context: ssl.SSLContext, server_name: str | None, session: ssl.SSLSession | None
@@ -51,7 +55,10 @@ class TlsStream(Layer):
 
     @property
     def session(self) -> ssl.SSLSession | None:
-        """With which a later connection skips most of the handshake. Complete once something was read."""
+        """The session with which a later connection can skip most of the handshake.
+
+        Complete after the first read.
+        """
         return self._tls.session
 
     @property
@@ -141,7 +148,7 @@ async def start_tls(
 ) -> TlsStream:
     """Shake hands over `stream`, which is aborted if that fails. The caller bounds the wait."""
     if type(context).__module__.startswith("truststore"):
-        session = None  # it checks the chain at every handshake, and a resumed one may have no chain
+        session = None  # truststore checks the chain, which a resumed handshake may lack
     try:
         # A final dot is for DNS alone. Certificates and SNI do not have it.
         secured = TlsStream(stream, context, server_name.removesuffix("."), session)

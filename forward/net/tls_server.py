@@ -16,7 +16,7 @@ from forward.net.tls import TlsStream
 
 # How long a refused client may take to read the alert that says why. A reset could overtake it.
 ALERT_SECONDS = 1
-# OpenSSL's output buffer never shrinks, and every client has one.
+# The most to encrypt at once. OpenSSL's output buffer never shrinks, and every client has one.
 LARGEST_WRITE = 64 * 1024
 
 _REFUSALS = {
@@ -76,7 +76,7 @@ class ServerTlsStream(TlsStream):
             super().write(view[start : start + LARGEST_WRITE])
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
-        with suppress(ssl.SSLError):  # it goes on to read the client's close_notify, which need not have come
+        with suppress(ssl.SSLError):  # unwrap also reads the client's close_notify, which may not have come
             self._tls.unwrap()
         self.inner.write(self._outgoing.read())
 
@@ -115,7 +115,10 @@ def server_context() -> ssl.SSLContext:
 
 
 def demand_client_certificate(context: ssl.SSLContext, ca: str) -> None:
-    """From one of the authorities in `ca`, which is PEM. The system's are not trusted."""
+    """Require a client certificate signed by an authority in `ca`, which is PEM.
+
+    The system's are not trusted.
+    """
     context.verify_mode = ssl.CERT_REQUIRED
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate admits only its own clients
     if not pem.trust(context, ca) or pem.is_cut_off(ca):

@@ -1,4 +1,4 @@
-"""The parser's events for a text. The parser is libyaml, of which kubectl's is a port."""
+"""Turns YAML or JSON text into parser events. We use libyaml, because kubectl's parser is a port of it."""
 
 import json
 import re
@@ -11,9 +11,11 @@ import yaml
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:"]+')
 _ESCAPE = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\.")
-# libyaml refuses a block scalar whose text starts with a tab. Unicode reserves this for internal use.
+# Replaces a tab at the start of a block scalar, which libyaml refuses. Unicode reserves this character for a
+# program's internal use.
 _FIRST_TAB = "\ufdd0"
-# After `&` or `*` at the start of a word. libyaml wants letters, digits, `-` and `_`, and so refuses `&db.x`.
+# Matches the name of an anchor or alias. libyaml allows only letters, digits, `-` and `_`, so it refuses
+# `&db.x`.
 _ANCHOR_NAME = r"""([&*])(?<![^\s\[{,].)([^][{},\s"'\\]+)"""
 # What YAML 1.2 allows and libyaml refuses, each with a stand-in of the same length.
 _STAND_INS: dict[str, Any] = {
@@ -31,7 +33,8 @@ _BRACKETS = {
     yaml.FlowSequenceEndToken: -1,
     yaml.FlowMappingEndToken: -1,
 }
-# Each open bracket slows libyaml's scan. No dialect lets values nest this deep.
+# The scan stops at this depth of brackets, because each open one slows libyaml. No `Dialect` allows that
+# much.
 _MAX_BRACKETS = 200
 
 
@@ -42,7 +45,10 @@ def yaml_events(text: str) -> Iterator[Any]:
 
 
 def json_events(text: str) -> Iterator[Any]:
-    """`text` is valid JSON. libyaml would refuse some, such as a character that is written as two escapes."""
+    """Yield YAML events for `text`, which must be valid JSON.
+
+    libyaml refuses some valid JSON, such as a character that is written as two escapes.
+    """
     for token in _JSON_TOKEN.finditer(text):
         word = token[0]
         marks = [yaml.Mark("", index, 0, 0, None, None) for index in token.span()]
@@ -92,7 +98,7 @@ def _unmasked_events(text: str, masked: str) -> Iterator[Any]:
 
 
 def _tokens(text: str) -> Iterator[Any]:
-    """Stop at any fault, which the parser will meet and report."""
+    """Yield the text's tokens. Stop silently at a syntax error, since the parser will report it later."""
     depth = 0
     with suppress(yaml.YAMLError):
         for token in yaml.scan(text, yaml.CBaseLoader):

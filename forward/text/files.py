@@ -1,4 +1,4 @@
-"""A text file, whichever editor or shell saved it."""
+"""Reads text files, with any Unicode encoding and any line ending."""
 
 import json
 import os

@@ -9,7 +9,7 @@ from forward.model.errors import ConfigError
 
 _NO_BREAK_SPACE = r"^[ -]*+(?:[\w./-]++:)?\xa0"
 _USE_PLAIN_SPACE = "replace the no-break space with a plain one"
-# What pasted text brings along, and what to say if it stands near a syntax error.
+# Patterns that are common in pasted text, each with the advice to give if it is near a syntax error.
 _PASTED = {
     r"^ *```": "remove the ``` lines",
     rf"{_NO_BREAK_SPACE}|:\xa0": _USE_PLAIN_SPACE,
@@ -36,7 +36,7 @@ def syntax_error(error: Any, text: str) -> Unreadable:
         line = text.encode().count(b"\n", 0, error.position)
         return Unreadable(line, "remove the control character from this line")
     lines = text.removesuffix("\n").split("\n", mark.line + 1)
-    last = min(mark.line, len(lines) - 1)  # what is left open shows only past the end
+    last = min(mark.line, len(lines) - 1)  # an unclosed quote or bracket is reported past the end
     first = min((error.context_mark or mark).line, last)
     if text.startswith("\t", mark.index):
         return Unreadable(last, "indent with spaces, not tabs")

@@ -22,7 +22,7 @@ class Dialect:
     scalar: Callable[[str, str | None], Any]
     """Gives a scalar's value from its text and its tag. A quoted scalar has the tag `!` by default."""
     tags: frozenset[str] | None = None
-    """Those that are allowed. None allows all."""
+    """The YAML tags that are allowed. None allows all."""
     is_strict: bool = False
     """If so, a duplicate key is an error and a map's own keys win over `<<`. For kubectl, the last wins."""
     max_depth: int
@@ -37,13 +37,13 @@ class Node:
     start: int
     end: int
     value: Any = None
-    """As it was read. An alias shares its anchor's."""
+    """The parsed value. An alias shares the object with its anchor."""
     spelling: str | None = None
     """A scalar's text, if the dialect is strict."""
     children: Sequence["Node"] = ()
     """A list's items, or a map's keys and values in turn."""
     entries: "dict[Any, Entry] | None" = None
-    """By key or index, with merges resolved, if the dialect is strict."""
+    """The children by key or index, with merges resolved. Set only if the dialect is strict."""
     indent: int | None = None
     """The column of a block collection's keys or dashes."""
     alias_of: "Node | None" = None
@@ -51,12 +51,12 @@ class Node:
     """Whether it is, or holds, an anchor or an alias."""
     is_merge_key: bool = False
     draft: Any = None
-    """For an editor's copy of the value."""
+    """A copy of the value that may be edited. `manifests.tree` sets it."""
 
 
 class Entry(NamedTuple):
     line: int
-    """Of a key or a list's item, counted from 1."""
+    """The line of the key or the list item, counted from 1."""
     node: Node
 
 
@@ -68,14 +68,15 @@ class _Anchor(NamedTuple):
 
 
 def merged_maps(value: Any) -> list[Any]:
-    """What a `<<` key brings, the one that wins last."""
+    """Return the maps that a `<<` key merges in, ordered so that later ones override earlier ones."""
     return value[::-1] if isinstance(value, list) else [value]
 
 
 class Builder:
-    """Without `keep_children` a document's root holds only its value, which takes far less memory.
+    """Builds a tree of nodes for each document in a text.
 
-    `values` is how many of the dialect's `max_values` were spent on earlier parts of the file.
+    Without `keep_children`, a document's root holds only its value, which takes far less memory. `values` is
+    the number of values in earlier parts of the file, which count toward the dialect's `max_values`.
     """
 
     def __init__(
@@ -131,7 +132,7 @@ class Builder:
             node.spelling = text
         if not event.style:
             node.is_merge_key = text == "<<"
-        elif self._text[node.end - 1] == "\n":  # a block scalar takes its line's end
+        elif self._text[node.end - 1] == "\n":  # a block scalar's span includes its final newline
             node.end -= 1
 
     def _fill_alias(self, node: Node, name: str, depth: int) -> None:
@@ -150,7 +151,8 @@ class Builder:
 
     def _fill_collection(self, node: Node, opening: Any, depth: int) -> None:
         if not opening.flow_style:
-            # Where dashes stand right below their key, the opening ends after the first dash, not before it.
+            # If a list's dashes are not indented below their key, libyaml's start event includes the first
+            # dash.
             is_past_dash = self._text[node.end - 1] == "-" and node.end > node.start
             node.indent = opening.end_mark.column - is_past_dash
         children, lines = [], []

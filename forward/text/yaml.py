@@ -68,7 +68,7 @@ def load_like_kubectl(text: str, source: str) -> Any:
 
 
 def _documents(text: str, source: str, dialect: Dialect) -> Iterator[Node]:
-    """Those that are not empty."""
+    """Yield the documents that are not empty."""
     try:
         if "\n\t" in f"\n{text}" and not text.lstrip().startswith(("{", "[")):
             _refuse_tab_indent(text)

@@ -1,11 +1,11 @@
-"""HTTP/1.1 messages to and from bytes.
+"""Parses and writes HTTP/1.1 messages.
 
-h11 is the judge of what is valid, and reads chunked bodies. But a proxy that drives two of its state machines
-spends most of its time in them, and copies each body three times. So a head that is plainly valid is split
-here, a body of known length is only counted, and what is passed on is written directly.
+h11 decides what is valid, and reads chunked bodies. But a proxy that drives two h11 state machines spends
+most of its time in them, and copies each body three times. So this module splits simple, valid heads itself,
+only counts the bytes of a body of known length, and writes outgoing messages directly.
 
-Requests stay strict, since a lenient reading of those is how smuggling starts. The one exception is bytes
-beyond ASCII in a target. A response that h11 refuses is mended where curl and browsers would take it.
+Requests are parsed strictly, since lenient parsing allows request smuggling. The one exception is non-ASCII
+bytes in the request target. A response that h11 refuses is repaired if curl and browsers would accept it.
 """
 
 import re
@@ -28,7 +28,7 @@ _STATUS_AT = len(b"HTTP/1.1 ")
 _HEAD_END = re.compile(rb"\n\r?\n")
 _FIELD_END = re.compile(rb"\r?\n(?![ \t])")  # a line that starts with a space continues the one before
 _LIKE_FRAMING = re.compile(rb"content.length|transfer.encoding", re.IGNORECASE)
-# h11 takes a question mark in a target, and nowhere else in a request line.
+# Replaces non-ASCII bytes with `?`, which h11 accepts in the request target but nowhere else in the line.
 _MASK_NON_ASCII = bytes(range(128)) + b"?" * 128
 
 
@@ -62,30 +62,36 @@ class Head:
 
 
 class Reader:
-    """One direction of a connection: `head`, then `body` until it gives `b""`, and so on."""
+    """Parses one direction of a connection.
+
+    For each message, call `head`, then `body` until it gives `b""`.
+    """
 
     def __init__(self, *, of_requests: bool, max_head: int) -> None:
         self.pending = b""
-        """Fed, and not yet taken by any message."""
+        """The bytes that have been fed but not yet parsed."""
         self.ended = False
         self.in_body = False
         self.trailers: Headers = []
         self._of_requests, self._max_head = of_requests, max_head
         self._parser: h11.Connection | None = None  # of a chunked body
         self._searched = 0  # how much of `pending` is known not to hold a head's end
-        self._remaining: int | None = None  # None is until the connection ends
+        self._remaining: int | None = None  # body bytes left; None if the length is unknown
 
     @property
     def in_head(self) -> bool:
         return not self.in_body and bool(self.pending)
 
     def feed(self, data: bytes) -> None:
-        """`b""` is the connection's end."""
+        """Add received bytes. `b""` means that the connection has ended."""
         self.pending += data
         self.ended = not data
 
     def head(self, *, answers_head: bool = False) -> Head | None:
-        """None until more is fed, and after a clean end. `answers_head` is for a response to HEAD."""
+        """Return the next head, or None if more bytes are needed or the connection has ended cleanly.
+
+        Set `answers_head` when reading the response to a HEAD request, which has no body.
+        """
         if not self.in_head or not (head := self._plain_head() or self._any_head()):
             return None
         if self._of_requests:
@@ -121,7 +127,10 @@ class Reader:
         return data
 
     def _plain_head(self) -> Head | None:
-        """A whole HTTP/1.1 head in ASCII, with no odd spacing and no doubt about its body. Else None."""
+        """Parse the head without h11, if it is complete, ASCII, normally spaced and clearly framed.
+
+        Else None.
+        """
         grammar = _PLAIN_REQUEST if self._of_requests else _PLAIN_RESPONSE
         if self._searched or not (match := grammar.match(self.pending, 0, self._max_head)):
             return None
@@ -166,7 +175,7 @@ class Reader:
 
     def _take_head(self) -> bytes | None:
         if self._of_requests:
-            self.pending = self.pending.lstrip(b"\r\n")  # some clients end a body with a spare one
+            self.pending = self.pending.lstrip(b"\r\n")  # some clients send an extra CRLF after a body
         if not self.pending:
             return None
         # Another protocol, such as a TLS handshake, might never send the blank line that ends a head.
@@ -187,7 +196,7 @@ class Reader:
     def _parse_head(self, text: bytes) -> Head:
         self._parser = h11.Connection(h11.SERVER if self._of_requests else h11.CLIENT, self._max_head)
         if not self._of_requests and text[_STATUS_AT:].startswith(b"1"):
-            # h11 takes any response out of the blue but a 1xx.
+            # h11 parses other responses without having sent a request, but a 1xx needs one.
             self._parser.send(
                 h11.Request(method="GET", target="/", headers=[("Host", "_"), ("Upgrade", "_")])
             )
@@ -229,10 +238,10 @@ class Reader:
 
 
 def _mend_response(text: bytes) -> tuple[bytes, bool]:
-    """The head without the faults that clients overlook, and whether its body's end is beyond doubt.
+    """Repair the faults in a response head that clients tolerate.
 
-    A space before a colon goes, and so does a header whose name is no token. Of the transfer codings,
-    `identity` goes, and a repeated one counts once.
+    Spaces before a colon are removed, and so are headers with an invalid name, the transfer coding `identity`
+    and repeated codings. Returns the new head, and whether we can still be sure where the body ends.
     """
     status_line, *fields = _FIELD_END.split(text.rstrip(b"\r\n"))
     lines, codings, has_clear_end = [status_line], [], True
@@ -256,7 +265,7 @@ def _mend_response(text: bytes) -> tuple[bytes, bool]:
 
 
 def _describe(event: h11.Request | h11.Response | h11.InformationalResponse) -> Head:
-    """h11 has seen to it that a length is one number, and that the only transfer coding is chunked."""
+    """Convert an h11 event. h11 has checked that a length is one number, and that any coding is chunked."""
     head = Head(
         event.headers.raw_items(), version=event.http_version, keep_alive=event.http_version == b"1.1"
     )
@@ -276,7 +285,7 @@ def _describe(event: h11.Request | h11.Response | h11.InformationalResponse) -> 
 
 
 class BodyWriter:
-    """Frames a body as the headers say that it is framed, and holds it to that."""
+    """Frames a body as its headers specify, and raises `Malformed` if its length does not match them."""
 
     def __init__(self, headers: Sequence[Header]) -> None:
         framings = [item for item in headers if item[0].lower() in (b"content-length", b"transfer-encoding")]
@@ -319,7 +328,10 @@ def last_chunk(trailers: Sequence[Header]) -> bytes:
 
 
 def _lines(first: bytes, headers: Sequence[Header]) -> bytes:
-    """Checked as a whole, in place of piece by piece: no piece may add a line, and a name is a token."""
+    """Join a first line and headers, and check that no piece contains a line break and all names are valid.
+
+    Checking the joined text once is faster than checking each piece.
+    """
     text = b"\r\n".join([first, *map(b": ".join, headers), b"\r\n"])
     names = [name for name, _ in headers]
     has_stray_byte = len(text) - len(text.translate(None, b"\r\n\0")) != 2 * len(headers) + 4

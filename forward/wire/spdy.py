@@ -46,12 +46,15 @@ Frame = Data | Ping | Reset | GoAway
 
 
 class Decoder:
-    """Passes payload on as it arrives, uncopied. Frames that a client has no use for are skipped."""
+    """Decodes frames, and returns payload uncopied as it arrives.
+
+    Frames that a client never needs are skipped.
+    """
 
     def __init__(self) -> None:
-        self._partial = b""  # of a header or a control frame
+        self._partial = b""  # an incomplete header or control frame
         self._stream_id = 0
-        self._remaining = 0  # of a DATA frame's payload
+        self._remaining = 0  # bytes left of the current DATA frame's payload
         self._fin = False
 
     def feed(self, data: bytes) -> list[Frame]:

@@ -5,18 +5,18 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-HEADER = struct.Struct("!II")  # the kind in one byte and the length in three; the connection
+HEADER = struct.Struct("!II")  # kind (1 byte), length (3 bytes), connection ID (4 bytes)
 AMOUNT = struct.Struct("!I")
 COUNT = struct.Struct("!Q")
 _DESTINATION = struct.Struct("!HI")  # the port, and milliseconds in which to connect; then the host
 
 MAX_LENGTH = 0xFF_FFFF
-# Of any frame but DATA.
+# The longest payload of any frame other than DATA.
 MAX_CONTROL_LENGTH = 512
 
 # Plain numbers, as the members of an enum take several times as long to look up.
 DATA, OPEN, OPENED, END, CLOSE, RESET, CREDIT, BLOCKED, RETURN, DRAINING, GOODBYE = range(11)
-# With the feature `receipts`.
+# These two are sent only if both ends support the feature `receipts`.
 AWAIT, RECEIPT = 11, 12
 # These two concern the link, so they are neither counted nor resent.
 ACK, PING = 0x80, 0x81
@@ -27,7 +27,7 @@ class ProtocolError(Exception):
 
 
 class Cause(IntEnum):
-    """Why a connection was reset. All but the first say that it never opened."""
+    """Why a connection was reset. Every cause except BROKEN means that it never opened."""
 
     BROKEN = 0
     NOT_ALLOWED = 1
@@ -48,7 +48,8 @@ class Reset(NamedTuple):
     def decode(cls, payload: bytes) -> "Reset":
         if not payload:
             raise ProtocolError("a reset has no cause")
-        cause = Cause(payload[0]) if payload[0] <= max(Cause) else Cause.BROKEN  # a later version's
+        # Unknown causes come from newer peers.
+        cause = Cause(payload[0]) if payload[0] <= max(Cause) else Cause.BROKEN
         return cls(cause, payload[1:].decode(errors="replace"))
 
 
@@ -79,20 +80,28 @@ def unpack(layout: struct.Struct, payload: bytes) -> tuple[int, ...]:
 
 
 class Decoder:
-    """Passes DATA's payload on as it arrives, and counts the bytes that need not be sent again."""
+    """Decodes frames, and returns a DATA payload in pieces as it arrives.
+
+    `count` is how many bytes of the session have been received, and so need not be resent on a new link.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self.has_held_frames = False
-        """Whether `feed` stopped at its limit. What it holds is not counted until it is returned."""
+        """Whether `feed` stopped at `max_control_frames`. The frames left over are not in `count` yet."""
         self.stops_at_open = self.has_stopped = False
-        """If the first is set, the link is of no more use at its next OPEN, which is left uncounted."""
-        self._partial = b""  # of a header or a control frame, or all that is held
+        """With `stops_at_open`, `feed` stops before the next OPEN, without counting it, and sets
+        `has_stopped`.
+        """
+        self._partial = b""  # an incomplete header or control frame, or the frames left over
         self._connection = 0
-        self._remaining = 0  # of a DATA frame's payload
+        self._remaining = 0  # bytes left of the current DATA frame's payload
 
     def change_link(self) -> None:
-        """The next bytes follow on from `count`, which may lie inside a DATA frame."""
+        """Prepare for a new link, whose bytes continue from `count`.
+
+        That may be in the middle of a DATA frame.
+        """
         self._partial, self.has_held_frames = b"", False
         self.stops_at_open = self.has_stopped = False
 

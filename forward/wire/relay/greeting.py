@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 
 from forward.wire.relay.frames import ProtocolError
 
-# It changes only with what an older peer cannot ignore. Anything else is a feature, used if both list it.
+# The protocol's version. It is raised only for a change that an older peer cannot ignore. Any other addition
+# is a feature, which is used only if both ends list it.
 VERSION = 1
 
 _MAGIC = b"forward-relay\n"
@@ -20,7 +21,7 @@ CHECKS = "checks"
 FEATURES = [RECEIPTS, CHECKS]
 # The relay opens connections too. Only the two ends of a session with exposed ports list this.
 EXPOSE = "expose"
-# As many numbers of connections as fit into a greeting.
+# The most connection IDs in `given_up`, so that a greeting stays within its size limit.
 MAX_GIVEN_UP = 256
 
 # Why a relay turns a link down.
@@ -38,9 +39,9 @@ class VersionError(ProtocolError):
 @dataclass(frozen=True, kw_only=True)
 class Greeting:
     token: str = field(default="", repr=False)
-    """Names the session. A client sends none to get a new one."""
+    """Identifies the session to resume. A client sends none to start a new session."""
     secret: str = field(default="", repr=False)
-    """From the owner of a temporary relay, which serves nobody else."""
+    """Proves that the client is the one that started this temporary relay, which serves nobody else."""
     received: int = 0
     """How many of the session's bytes have arrived."""
     features: list[str] = field(default_factory=list)
@@ -49,7 +50,7 @@ class Greeting:
     resume_ms: int = 0
     """From the relay: how long it keeps a session that has no link."""
     refusal: str = ""
-    """From the relay: why it will not have this link."""
+    """From the relay: why it refuses this link."""
 
     def encode(self) -> bytes:
         body = json.dumps({key: value for key, value in asdict(self).items() if value}).encode()

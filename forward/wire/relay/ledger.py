@@ -11,10 +11,10 @@ class Flight(NamedTuple):
 
     data: bytes
     end: int
-    """The count of bytes sent, once it has been."""
+    """The session's total of sent bytes, up to and including this flight."""
     sent_at: float
     acknowledged: int
-    """The count of bytes acknowledged, when it left."""
+    """The session's total of acknowledged bytes at the time when this flight was sent."""
 
 
 class Ledger:
@@ -43,7 +43,10 @@ class Ledger:
         return data
 
     def acknowledge(self, count: int) -> Flight | None:
-        """Returns the last flight that has now arrived whole."""
+        """Record that the peer has received `count` bytes.
+
+        Returns the last flight that this completes, if any.
+        """
         if not self.acknowledged <= count <= self.sent:
             raise ProtocolError(
                 f"it counts {count} bytes, of {self.sent} sent and {self.acknowledged} acknowledged"

@@ -1,8 +1,8 @@
-"""One end of a session: bytes from the link go in, bytes for the link come out, and connections change.
+"""One end of a session, as a state machine that takes bytes from the link and returns bytes to send.
 
-All frames but ACK and PING form one stream each way, which arrives once and in order whatever becomes of the
-links. So nothing here but `resume` knows that a link can break. `resume` also takes back what the peer has
-not seen of the connections that this end opened and has since given up.
+All frames except ACK and PING form one stream in each direction, which arrives exactly once and in order even
+if links break. So only `resume` has to deal with a broken link. It also drops the undelivered frames of
+connections that this end opened and has since reset.
 
 An end forgets a connection as soon as it has closed or reset it, and drops whatever else arrives for it.
 """
@@ -16,16 +16,19 @@ from forward.wire.relay.greeting import EXPOSE, FEATURES, MAX_GIVEN_UP, RECEIPTS
 from forward.wire.relay.ledger import Ledger
 from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MAX_WINDOW, MIB, Budget, ReceiveWindow, SendWindow
 
-# An acknowledgement is a write through every hop, so a dialogue's waits for a tick.
+# Send an ACK after receiving this many bytes, or else at the next tick. Each ACK costs a write at every hop.
 ACK_AFTER = 64 * KIB
-# What a connection sends in its turn, when several wait for the send window.
+# The most that a connection sends in one turn, when several are waiting for the send window.
 TURN = 128 * KIB
-# Writes this small skip the turns, and together may overdraw the send window.
+# Writes of up to SMALL bytes are sent at once, without waiting for a turn. Together they may exceed the send
+# window by OVERDRAFT.
 SMALL = 4 * KIB
 OVERDRAFT = 256 * KIB
-# Control frames never wait, so only this stops a peer that asks for them and acknowledges none.
+# How far unacknowledged bytes may exceed the send window. Control frames ignore that window, so without this
+# limit a peer could provoke them forever and never acknowledge them.
 MAX_CONTROL_BACKLOG = 4 * MIB
-# In ticks of a second: how often each end shows that it is there, and when an idle window shrinks.
+# Both are in ticks, which are one second apart: the interval between heartbeats, and how long a window may be
+# idle before it shrinks.
 HEARTBEAT_TICKS = 2
 IDLE_TICKS = 2
 
@@ -35,7 +38,10 @@ _RECEIPT_KINDS = (frames.AWAIT, frames.RECEIPT)
 
 
 class Connection:
-    """What the peer has said of one connection is in its attributes. Its methods answer."""
+    """One connection in a session.
+
+    Its attributes record what the peer has sent, and its methods send frames.
+    """
 
     __slots__ = (
         *("_ends_after_outbox", "_inbox", "_session", "_taken", "_window", "_written_at_tick"),
@@ -52,19 +58,19 @@ class Connection:
         self.peer_ended = False
         """The peer will send no more."""
         self.peer_closed = False
-        """Nor will it read."""
+        """The peer will neither send nor read any more."""
         self.reset: Reset | None = None
         self.credit = INITIAL_CREDIT
         self.outbox: list[memoryview] = []
-        """Written, and waiting for credit or for its turn."""
+        """Data that has been written, and is waiting for credit or for this connection's turn."""
         self.sent_until = 0
-        """Once the session has this count acknowledged, all that has left the outbox has arrived."""
+        """The position in the session's stream at which this connection's last DATA frame ends."""
         self.opened_until = 0
-        """The same for its OPEN."""
+        """The position in the session's stream at which this connection's OPEN frame ends."""
         self.written = self.arrived = 0
         """How many bytes this end has written, and how many it has got from the peer."""
         self.awaited = self.delivered = 0
-        """Of the bytes from the end that opened it: for how many a receipt is wanted, and has been given."""
+        """How many of the opener's bytes it wants a receipt for, and how many the receipts so far cover."""
         self._session = session
         self._window = ReceiveWindow(session.budget)
         self._inbox: bytes | bytearray = b""
@@ -78,7 +84,7 @@ class Connection:
 
     @property
     def room(self) -> int:
-        """How much is worth fetching for the next write: more would only wait in memory."""
+        """How many bytes the next write could send at once. Any more would only wait in memory."""
         return min(self.credit, self._session._send_window.size // (len(self._session._turns) + 1))
 
     def read(self) -> bytes:
@@ -90,7 +96,7 @@ class Connection:
         return data
 
     def settle(self) -> None:
-        """What was read has left this process."""
+        """Note that the last `read` has been passed on, so that the peer can get new credit."""
         taken, self._taken = self._taken, 0
         if self.peer_ended or self.reset:
             return
@@ -98,7 +104,10 @@ class Connection:
             self._say(frames.CREDIT, AMOUNT.pack(credit))
 
     def write(self, data: bytes | memoryview) -> None:
-        """The caller bounds `outbox`, by waiting for it to empty."""
+        """Send `data`, or queue it in `outbox`.
+
+        To bound memory, the caller must wait for `outbox` to empty.
+        """
         session = self._session
         if not data or self.peer_closed or self.reset:
             return
@@ -115,7 +124,10 @@ class Connection:
         self._say(frames.OPENED)
 
     def ask_for_receipt(self) -> bool:
-        """Have `delivered` kept current until it covers all that is written. False if the peer cannot."""
+        """Ask the peer to update `delivered` until it covers all that is written.
+
+        Returns False if it cannot.
+        """
         if not (self.is_ours and RECEIPTS in self._session.features):
             return False
         self.awaited = self.written
@@ -123,7 +135,7 @@ class Connection:
         return True
 
     def give_receipt(self, delivered: int) -> None:
-        """The destination has acknowledged that many bytes in all."""
+        """Tell the peer that the destination has acknowledged `delivered` bytes in total."""
         if delivered > self.delivered:
             self.delivered = delivered
             self._say(frames.RECEIPT, COUNT.pack(delivered))
@@ -183,7 +195,7 @@ class Connection:
         self._session._grown.discard(self)
 
     def _forget(self) -> None:
-        self.reset = self.reset or Reset(Cause.BROKEN)  # so that it says no more
+        self.reset = self.reset or Reset(Cause.BROKEN)  # so that it sends no more frames
         self._stop_sending()
         self._inbox = b""
         self._window.release()
@@ -240,7 +252,11 @@ class Connection:
 
 
 class Session:
-    """Its owner writes `outgoing` to the link after any other call, and calls `tick` every second."""
+    """One end of a session.
+
+    After calling any other method, the owner must write `outgoing()` to the link. It must also call `tick`
+    once a second.
+    """
 
     def __init__(
         self, budget: Budget, clock: Callable[[], float], *, is_relay: bool, exposed: Collection[int] = ()
@@ -252,7 +268,7 @@ class Session:
         """The relay asks that new connections go elsewhere."""
         self.peer_said_goodbye = False
         self.features: Collection[str] = ()
-        """Those that the peer has listed in its greeting."""
+        """The features that the peer listed in its greeting."""
         self.is_two_way = False
         """Whether both ends have exposed ports, so that the relay may open connections."""
         self._is_relay, self._exposed = is_relay, exposed
@@ -260,9 +276,10 @@ class Session:
         self._decoder = frames.Decoder()
         self._ledger = Ledger()
         self._send_window = SendWindow(budget)
-        self._turns: dict[Connection, None] = {}  # in order: those with an outbox and credit for it
-        self._grown: set[Connection] = set()  # those with credit to return
-        self._given_up: dict[int, int] = {}  # connections of ours, and the count at which their RESET ends
+        self._turns: dict[Connection, None] = {}  # a queue of the connections that have data and credit
+        self._grown: set[Connection] = set()  # the connections with more than their initial credit
+        # Maps each connection that we opened and then reset to the position at which its RESET frame ends.
+        self._given_up: dict[int, int] = {}
         self._changed: dict[Connection, None] = {}
         self._reported = 0  # the count in our last ACK
         self._owes_ack = self._wants_ack = False
@@ -299,13 +316,16 @@ class Session:
         self._decoder.stops_at_open = True
 
     def greeting(self) -> Greeting:
-        """This end's for a new link, less what only its owner knows."""
+        """Return this end's greeting for a new link. The caller adds fields such as the token."""
         given_up = list(self._given_up)[:MAX_GIVEN_UP]
         features = [*FEATURES, EXPOSE] if self._exposed else FEATURES
         return Greeting(received=self.received, features=features, given_up=given_up)
 
     def resume(self, greeting: Greeting) -> None:
-        """A new link has been greeted. If the count cannot be right, it raises and changes nothing."""
+        """Continue the session on a new link, given the peer's greeting.
+
+        If the peer's count of received bytes is impossible, this raises `ProtocolError` and changes nothing.
+        """
         self._ledger.acknowledge(greeting.received)
         self.features = greeting.features
         if self._exposed and EXPOSE in greeting.features:
@@ -324,7 +344,7 @@ class Session:
         self._take_turns()
 
     def open(self, destination: Destination) -> Connection:
-        """It may be written to at once."""
+        """Open a connection to `destination`. It can be written to at once, before the peer confirms it."""
         id_, payload = self._next_id(), destination.encode()
         connection = self.connections[id_] = Connection(self, id_, destination)
         connection._say(frames.OPEN, payload)
@@ -346,7 +366,8 @@ class Session:
         if self._ledger.to_resend:
             return self._ledger.to_resend.popleft()
         ack = b""
-        # With an ACK in front of its answer, the end that opened a connection can close without asking.
+        # The end that accepts connections puts an ACK before the frames that it sends. The opener then knows
+        # that its data has arrived, and can close without asking for an ACK.
         if self._owes_ack or (self._takes_opens and self._ledger.queued and self.received > self._reported):
             self._owes_ack, self._reported = False, self.received
             ack = frames.frame(frames.ACK, 0, COUNT.pack(self._reported))
@@ -357,7 +378,7 @@ class Session:
         return flight
 
     def receive(self, data: bytes, max_control_frames: float = math.inf) -> None:
-        """After a `ProtocolError`, all that is left to do is `end`."""
+        """Process bytes from the link. After a `ProtocolError`, the caller must `end` the session."""
         for kind, id_, payload in self._decoder.feed(data, max_control_frames):
             if kind == frames.OPEN or (kind >= frames.DRAINING and kind not in _RECEIPT_KINDS):
                 self._on_session_frame(kind, id_, payload)
@@ -391,7 +412,7 @@ class Session:
             self._send_window.forget_delay()
 
     def end(self, why: str) -> None:
-        """Reset every connection but those that the peer has closed: what they hold can still be read."""
+        """End the session and reset its connections. Those that the peer has closed can still be read."""
         for connection in self.connections.values():
             if not (connection.peer_closed or connection.reset):
                 connection.reset = Reset(Cause.BROKEN, why)
@@ -415,9 +436,11 @@ class Session:
                 return id_
 
     def _take_back(self) -> None:
-        """Send no more of the connections that are given up, so that no request runs long after it failed.
+        """Drop the undelivered frames of connections that we reset, so that a failed request cannot run
+        later.
 
-        Their RESET stays, in case the peer knows of them. The frames of the others move up.
+        Their RESET frames are kept, in case the peer already knows of them. The remaining frames get earlier
+        positions in the stream, which are recorded here.
         """
         ledger, unseen = self._ledger, self._ledger.take_unseen()
         for kind, id_, whole in unseen:

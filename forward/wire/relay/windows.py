@@ -1,7 +1,7 @@
-"""How much may be on its way: for each connection, for each session, and for the whole process.
+"""Flow control: how many bytes may be in flight for each connection, each session and the process.
 
-A fixed window either wastes memory or caps a long link: 2 MiB over 50 ms is 40 MB/s. So both kinds start
-small and grow on demand, and all growth comes out of one budget.
+A fixed window either wastes memory or limits a slow link: 2 MiB over 50 ms is 40 MB/s. So receive and send
+windows both start small and grow on demand, and all growth comes out of one budget.
 """
 
 import math
@@ -14,15 +14,17 @@ INITIAL_CREDIT = 64 * KIB
 MIN_SEND_WINDOW = 256 * KIB
 MAX_WINDOW = 16 * MIB
 
-# A reader keeps up if it clears its backlog this soon after the sender ran out of credit. This late, it lags.
+# These time how long a reader takes to clear its backlog after the sender runs out of credit. If it is
+# quicker than the first, its window grows. If it is slower than the second, its window shrinks.
 KEEPS_UP_SECONDS = 0.025
 LAGS_SECONDS = 0.5
-# The kernel's buffers take megabytes for a client that reads nothing. Only past this is a reader proven.
+# A reader counts as proven once it has consumed this many bytes. Fewer prove nothing, because the kernel
+# buffers megabytes for a client that never reads.
 PROVEN_BYTES = 8 * MIB
-# What a download may keep queued in the tunnel beyond a round trip's worth. A dialogue waits behind it.
+# How much delay a download may add by queuing data in the tunnel. Other connections wait behind that queue.
 QUEUE_SECONDS = 0.005
-# A longer queue lets every hop work in larger pieces, which gains a tenth or more. Behind a session's only
-# connection nothing waits, but for the first answer of the next.
+# The same limit when the session has only one connection. A longer queue lets every hop work in larger
+# pieces, which is at least a tenth faster, and it delays only the first answer of the next connection.
 LONE_QUEUE_SECONDS = 0.04
 
 
@@ -38,10 +40,10 @@ class Budget:
         return max(self.size - self.used, 0)
 
     def resize(self, window: int, wanted: int, *, is_proven: bool = True) -> int:
-        """Returns the size that a window gets.
+        """Resize a window toward `wanted`, and return its new size.
 
-        It never takes over half of what is left. Half of the budget is kept for proven readers, so that
-        downloads which stall at their start cannot use it up.
+        A window grows by at most half of what is left. Half of the budget is reserved for proven readers (see
+        `PROVEN_BYTES`), so that downloads which stall at their start cannot use it up.
         """
         with self._lock:
             spare = self.free if is_proven else max(self.free - self.size // 2, 0)
@@ -68,7 +70,10 @@ class Share(Budget):
 
 
 class ReceiveWindow:
-    """One connection's. Its size is the sender's credit, plus all that was sent and is yet to be credited."""
+    """One connection's receive window.
+
+    Its size is the sender's remaining credit, plus the bytes that it has sent and not yet been credited for.
+    """
 
     __slots__ = ("_blocked_at", "_budget", "_consumed", "_owed", "credit", "size")
 
@@ -99,7 +104,10 @@ class ReceiveWindow:
         return given
 
     def take_back(self, amount: int) -> None:
-        """The sender has returned credit. What is owed to it goes too."""
+        """The sender has returned `amount` of unused credit.
+
+        Shrink the window by that and by any credit owed.
+        """
         self.credit -= amount
         self._owed += amount
         self._resize(INITIAL_CREDIT)
@@ -108,7 +116,10 @@ class ReceiveWindow:
         self.size = self._budget.resize(self.size, INITIAL_CREDIT)
 
     def _resize(self, wanted: int) -> None:
-        """Credit cannot be taken back, so a window shrinks only by what is owed."""
+        """Resize the window.
+
+        Granted credit cannot be revoked, so it shrinks at most by the credit still owed.
+        """
         wanted = max(wanted, INITIAL_CREDIT, self.size - self._owed)
         size = self._budget.resize(self.size, wanted, is_proven=self._consumed > PROVEN_BYTES)
         self._owed += size - self.size
@@ -116,10 +127,11 @@ class ReceiveWindow:
 
 
 class SendWindow:
-    """How many unacknowledged bytes a session may have: what its link queues, and what it keeps to resend.
+    """Limits a session's unacknowledged bytes, which bounds both the link's queue and the data kept to
+    resend.
 
-    It aims at twice what the link holds when nothing is queued, so it doubles in each round trip until the
-    delay rises.
+    It aims at twice the link's bandwidth-delay product, so it doubles in each round trip until the delay
+    rises.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -128,16 +140,16 @@ class SendWindow:
         self._shortest = math.inf
 
     def forget_delay(self) -> None:
-        """The way to the peer may have become longer."""
+        """Forget the shortest round trip seen, since the path to the peer may have become slower."""
         self._shortest = math.inf
 
     def adjust(
         self, round_trip: float, delivered: int, backlog: int, *, is_full: bool, is_shared: bool
     ) -> None:
-        """`delivered` bytes were acknowledged in that `round_trip`.
+        """Adjust the window, given that `delivered` bytes were acknowledged in `round_trip` seconds.
 
-        A sender that is short of credit never fills the window, and can still queue too much. So only growth
-        needs a full one.
+        The window grows only when it is full. It may shrink at any time, because a sender that is short of
+        credit never fills the window but can still queue too much.
         """
         self._shortest = min(self._shortest, round_trip)
         if not is_full and self.size == MIN_SEND_WINDOW:
