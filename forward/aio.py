@@ -125,7 +125,7 @@ connect = _with_async_clients(keep_cluster(cluster.connect, _open_cluster))
 def _verb(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
 ) -> Callable[Concatenate[Facade[Inner], P], Coroutine[Any, Any, T]]:
-    """A method of the inner object, with its signature, that runs in the portal's thread."""
+    """Wrap a method of the trio object, keeping its signature, so that it runs in the portal's thread."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     async def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -28,7 +28,7 @@ from forward.model.target import Target, like_kubectl
 
 Kubeconfig = str | os.PathLike[str] | Mapping[str, Any] | None
 
-# On leaving: for a thread that loads credentials to notice that they are no longer needed.
+# How long leaving the block waits for a thread that is still loading credentials to stop.
 _THREAD_SECONDS = 5
 
 
@@ -170,7 +170,7 @@ class Cluster:
 
 
 def lifetime_of(cluster: Cluster) -> Lifetime:
-    """What a cluster works with, for the rest of the package. As a method, it would be public."""
+    """Return a cluster's `Lifetime`, for use inside this package. A method would make it public."""
     return cluster._lifetime
 
 
@@ -204,7 +204,7 @@ def connect(
     """
     _refuse_asyncio()
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
-    # The text itself is a likely mistake, and an error about a missing file would quote its credentials.
+    # Passing the file's content is a likely mistake, and a "no such file" error would quote its credentials.
     if not isinstance(source, str | Mapping | None) or (isinstance(source, str) and _is_document(source)):
         raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
     check_text(context=context, namespace=namespace, relay_image=relay_image)

@@ -164,7 +164,10 @@ def _response(head: ResponseHead, body: httpx.SyncByteStream | httpx.AsyncByteSt
 
 @contextmanager
 def _as_httpx_errors() -> Iterator[None]:
-    """An SDK decides by these types whether to try again: a connect error says that nothing arrived."""
+    """Convert our errors to httpx's.
+
+    SDKs retry by type, so a connect error must mean that nothing arrived.
+    """
     try:
         yield
     except Timeout as error:

@@ -82,7 +82,7 @@ open_cluster = keep_cluster(cluster.open_cluster, _open_cluster)
 def _verb(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
 ) -> Callable[Concatenate[Facade[Inner], P], T]:
-    """A method of the inner object, with its signature, that runs in the portal's thread."""
+    """Wrap a method of the trio object, keeping its signature, so that it runs in the portal's thread."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""Arguments in, messages out. Each command's module is imported only when it is called."""
+"""The command line. Each command's module is imported only when that command is called."""
 
 from forward.cli.main import main
 

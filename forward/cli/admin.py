@@ -20,7 +20,7 @@ ANSWER_SECONDS = 5
 POLL_SECONDS = 0.05
 MAX_ANSWER = 64 * 1024 * 1024
 
-# So that the config's `admin.listen` can be passed as it is.
+# Maps wildcard addresses to loopback, so that the config's `admin.listen` can be passed as it is.
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 _COMMON = options.combine(

@@ -55,7 +55,7 @@ class CommandRunner(KubectlCommand):
 
 
 def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) -> None:
-    """Of a flag that is given twice the last value counts, as in kubectl. An input must not be lost so."""
+    """Warn of a repeated flag, whose last value wins as in kubectl. A repeated `-f` or `-d` is an error."""
     _, _, given = command.make_parser(ctx).parse_args(list(args))
     for option in _options(command):
         if _takes_value(option) and not option.multiple and given.count(option) > 1:
@@ -65,7 +65,7 @@ def _check_repeats(command: click.Command, ctx: click.Context, args: list[str]) 
 
 
 def subcommand_first(args: list[str], shared: click.Command) -> list[str]:
-    """`-n shop tcp` as `tcp -n shop`. `shared` tells which flags take a value."""
+    """Reorder `-n shop tcp` to `tcp -n shop`. The options of `shared` tell which flags take a value."""
     items, _ = _split(args, shared)
     count = 0
     for item in items:
@@ -98,7 +98,10 @@ def _split(args: list[str], command: click.Command) -> tuple[list[Item], list[st
 
 
 def _without_levels(items: list[Item], needed: int, *, has_more: bool) -> list[Item]:
-    """Drop each number that is the level of a `-v`. Ours needs none, so in `svc/web -v 80` it is a port."""
+    """Drop each number that is kubectl's log level after `-v`.
+
+    Our `-v` needs no level, so such a number may also be a port, as in `svc/web -v 80`.
+    """
     kept: list[Item] = []
     for index, item in enumerate(items):
         if index and items[index - 1] == ["-v"] and re.fullmatch(r"[0-9]{1,9}", item[0]):

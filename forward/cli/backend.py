@@ -15,7 +15,7 @@ _TLS_FIELDS = {
     "backend_key": "key_file",
     "backend_secret": "secret",
 }
-_FILE = click.Path(readable=False)  # which `Tls` checks, without quoting what may be a key
+_FILE = click.Path(readable=False)  # `Tls` checks the path, and never quotes it in case it is a key
 
 backend_options = options.combine(
     options.scheme_option,

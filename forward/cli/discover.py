@@ -64,7 +64,7 @@ def discover(
 async def _survey(
     cluster: ClusterSpec, namespaces: Sequence[str | None], selector: str | None
 ) -> tuple[str | None, list["Record"]]:
-    """Also returns the context that was used. A pod's service account has none."""
+    """Return the context that was used, which is None in a pod, and the namespaces' DNS records."""
     # Not at the top, since `forward --help` imports this module.
     from forward.dial.dialers import open_dialers
     from forward.resolve.survey import survey
@@ -125,7 +125,7 @@ def _forward_name(label: str, port: int) -> str:
 
 
 def _cluster_name(context: str) -> str:
-    """A context may have any name, such as an ARN, and a config's cluster may not."""
+    """Make a valid cluster name from a context's name, which may be anything, such as an ARN."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", context).lstrip("-_.")
     return _scalar(name[:MAX_NAME] or "cluster")
 
@@ -137,7 +137,7 @@ def _quoted(text: str) -> str:
 
 
 def _scalar(name: str) -> str:
-    """In quotes where YAML might take it for a number, a boolean or null."""
+    """Quote a name if YAML might read it as a number, a boolean or null."""
     return (
         json.dumps(name) if re.fullmatch(r"[0-9].*|null|true|false|yes|no|on|off|y|n", name, re.I) else name
     )

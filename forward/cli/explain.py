@@ -23,7 +23,7 @@ from forward.model.target import Target
 
 MAX_PODS_SHOWN = 10
 
-# How a line begins, and its colour on a terminal.
+# A line of the report: its mark, such as `ok`, and its text.
 Line = tuple[str, str]
 _COLOURS = {"ok": "green", "FAIL": "red", "no": "red", "?": "yellow"}
 
@@ -102,7 +102,10 @@ def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
 
 
 def _render_findings(findings: list[Finding]) -> Iterator[str]:
-    """Each in full, and then a line for each, which stays on the screen."""
+    """Yield each report in full, and then a summary.
+
+    The summary comes last, so that it stays on the screen.
+    """
     summary = [click.style("== Summary", bold=True)]
     for finding in findings:
         title = finding.forward + (f", in the cluster {finding.cluster}" if finding.cluster else "")
@@ -200,7 +203,7 @@ def _certificates(report: Report) -> Iterator[Line]:
 
 
 def _role(role: dict[str, Any]) -> Iterator[str]:
-    """As YAML, to be pasted."""
+    """Yield a Role as lines of YAML, ready to be pasted."""
     yield click.style(f"# The smallest {role['kind']} that would do", bold=True)
     yield f"apiVersion: {role['apiVersion']}\nkind: {role['kind']}"
     yield f"metadata: {_flow(role['metadata'])}\nrules:"

@@ -92,7 +92,11 @@ def _listener_tls(cert: str | None, key: str | None, client_ca: str | None) -> L
 
 
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
-    """Impersonation and the domain carry over. A --server or --token does not: it belongs to one cluster."""
+    """Build the spec for another context of the same kubeconfig.
+
+    Impersonation and the cluster domain carry over. `--server` and `--token` do not: they are for one
+    cluster.
+    """
     if name not in (names := context_names(cluster)):
         raise ConfigError(printable(f"the kubeconfig has no context {name!r}; {suggestion(name, names)}"))
     impersonation = {key: value for key, value in vars(cluster).items() if key.startswith("as_")}

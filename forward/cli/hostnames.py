@@ -1,4 +1,4 @@
-"""`forward hosts`: the lines that lead a config's host names to its forwards."""
+"""`forward hosts`: the lines of /etc/hosts that point a config's host names at its forwards."""
 
 import logging
 import os

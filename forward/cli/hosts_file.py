@@ -41,7 +41,7 @@ def write_block(path: str, config: str, lines: Sequence[str]) -> bool:
 
 
 def with_block(content: bytes, owner: str, lines: Sequence[str]) -> bytes:
-    """A block that exists keeps its place. A new one goes last."""
+    """Return `content` with the block of `owner` replaced in place, or appended if it is new."""
     if b"\0" in content:
         raise ConfigError("it is not a plain text file")
     # As JSON, no file name can break out of the comment.

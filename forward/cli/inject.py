@@ -124,7 +124,7 @@ def inject(
         allow_nodes=allow_nodes,
         warn=lambda line: click.echo(f"warning: {printable(line)}", err=True),
     )
-    gc.disable()  # all that is read stays to the end, and collections would only walk it again and again
+    gc.disable()  # everything parsed lives to the end, so collecting would only waste time
     click.get_current_context().call_on_close(gc.enable)
     source = getattr(manifest, "name", "<stdin>")
     text, newline = read_manifests(manifest, source)

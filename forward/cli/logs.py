@@ -13,7 +13,8 @@ from forward.model.errors import printable
 
 MAX_QUEUED = 10_000
 FLUSH_SECONDS = 1
-# Waking the thread and the log's reader for a line is a tenth of a short connection's cost, so lines gather.
+# How long the writer pauses to batch lines. Waking it and the log's reader for every line would be a tenth of
+# a short connection's cost.
 GATHER_SECONDS = 0.02
 
 _FIELDS = ("forward", "cluster", "reason", "method", "path", "status", "bytes", "seconds", "target")

@@ -48,7 +48,7 @@ def _be_verbose(ctx: click.Context, param: click.Parameter, value: int) -> None:
 
 
 def _use_kuberc(ctx: click.Context, param: click.Parameter, path: str | None) -> None:
-    """The policy is the process's, not one cluster's, so it is passed on as kubectl's own variable."""
+    """Pass `--kuberc` on as kubectl's own variable, since it applies to the whole process."""
     if path:
         os.environ["KUBERC"] = os.path.abspath(os.path.expanduser(path))
         os.environ.pop("KUBECTL_KUBERC", None)

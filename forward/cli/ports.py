@@ -157,7 +157,8 @@ async def _start(
         name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
         specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
     await engine.apply(specs)
-    # As in kubectl, the wait is for a pod to come up, so even the shortest leaves time to find one that is.
+    # As in kubectl, the timeout is for a pod to come up. Even a tiny one must leave time to find a pod that
+    # is up.
     patience = patience and max(patience, SHORTEST_WAIT)
     lines = []
     for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
@@ -173,7 +174,7 @@ async def _start(
 
 
 def _say_if_spreading(engine: Engine) -> None:
-    """Whoever comes from kubectl expects one pod."""
+    """Say so if connections are spread over several pods, since users of kubectl expect just one."""
     for forward in engine.forwards.values():
         [(target, status)] = forward.targets().items()
         best = [each for each in status.endpoints if each.readiness == status.endpoints[0].readiness]

@@ -1,4 +1,4 @@
-"""What a command that keeps running does as a process: its memory budget, its signals and its child."""
+"""Process-level parts of the long-running commands: the memory budget, signals and the child command."""
 
 import os
 import signal

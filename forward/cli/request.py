@@ -138,6 +138,6 @@ def _print(chunks: Iterable[bytes]) -> None:
 
 
 def _as_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """A terminal would obey the control characters in a body."""
+    """Escape the control characters in a body, which a terminal would otherwise act on."""
     for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):
         yield text.translate(_CONTROLS).encode()

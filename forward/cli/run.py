@@ -90,7 +90,7 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
 
 
 def _has_terminal() -> bool:
-    """Not as a background job, whose table would draw over the shell's prompt."""
+    """Whether we run in a terminal's foreground. A background job's table would draw over the prompt."""
     return os.isatty(1) and on_terminal(2) and os.environ.get("TERM", "dumb") != "dumb"
 
 

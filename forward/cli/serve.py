@@ -22,7 +22,8 @@ async def serve_forwards(
 
     `start` adds the forwards, and returns the lines to print once they work.
     """
-    # A signal is how a plain forward ends. With a command, it may keep the command's work from being done.
+    # A signal is the normal end of a plain forward. With a command it is a failure, as the command may not
+    # have run.
     wait_for = interruptibly if command else unless_signalled
     with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_engine(clusters) as engine:

@@ -65,7 +65,7 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
 
 
 async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool | None:
-    """True after a clean end. A signal is a cut that needs no message: ssh ends its proxy with SIGHUP."""
+    """Return True after a clean end. A signal is not reported, since ssh ends its proxy with SIGHUP."""
     with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         return await unless_signalled(signals, partial(_connect, cluster, target, timeouts))
 
@@ -86,7 +86,7 @@ async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> 
 
 
 class _StillListening(ForeignStream):
-    """The end of input is only ever a half-close, so an answer that never comes is a fault to be told."""
+    """Treats the end of input as a half-close, so that an answer that never comes is reported as an error."""
 
     def peer_has_left(self) -> bool:
         return False
@@ -124,7 +124,8 @@ class _Stdio(trio.abc.HalfCloseableStream):
         await trio.lowlevel.checkpoint()
 
     def close(self) -> None:
-        # Each puts back the blocking mode that it found, and on a terminal they share one.
+        # Close in the reverse order of opening. Each restores the blocking mode that it found, and on a
+        # terminal both share that mode.
         self._output.close()
         self._input.close()
 
@@ -140,7 +141,7 @@ class _Stdio(trio.abc.HalfCloseableStream):
 
 @contextmanager
 def _as_socket(descriptor: int) -> Iterator[socket.socket]:
-    """Raises `OSError` if it is not one. The descriptor stays open."""
+    """Use a descriptor as a socket, and leave it open. Raises `OSError` if it is not a socket."""
     sock = socket.socket(fileno=descriptor)
     try:
         yield sock

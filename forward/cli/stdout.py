@@ -1,4 +1,4 @@
-"""Standard output that is full, closed or read-only gives a message, whichever command writes to it."""
+"""Turns a failure to write to standard output, such as a full disk, into a clear error for any command."""
 
 import errno
 import io
@@ -39,7 +39,8 @@ class _Stdout(io.FileIO):
 
 
 def guard() -> None:
-    # For a closed one, Python has None and click drops the output unsaid. A read-only file refuses it.
+    # If stdout is closed, Python sets it to None and click drops the output silently. So we put a read-only
+    # file in its place, which makes every write fail.
     old = sys.stdout
     if old and not takes_bytes(old.fileno()):
         return
@@ -49,7 +50,7 @@ def guard() -> None:
 
 
 def announce(lines: list[str], *, err: bool = False) -> None:
-    """Say where a command listens. As with kubectl, it serves whether or not that can be said."""
+    """Print where a command listens. As with kubectl, it keeps serving even if the output fails."""
     try:
         with suppress(OSError):
             click.echo("\n".join(lines), err=err)

@@ -43,7 +43,7 @@ class Admin(AdminServer):
         if request.method.decode() not in ROUTES[path]:
             allowed = ", ".join(ROUTES[path])
             return Answer(405, f"{path} takes {allowed}\n", headers=[("Allow", allowed)])
-        is_passed_on = header(request.headers, b"via") is not None  # by a proxy, whose client may be anyone
+        is_passed_on = header(request.headers, b"via") is not None  # a proxy's client may be anyone
         match path:
             case "/startup" if state.loaded_at is None:
                 return Answer(503, "starting\n")
@@ -60,7 +60,7 @@ class Admin(AdminServer):
 
     async def _scrape(self) -> Answer:
         async with self._scraping:
-            # A process that nobody scrapes is spared the library.
+            # Import prometheus_client only now, so that a process that nobody scrapes never loads it.
             await in_thread(lambda: importlib.import_module("forward.daemon.metrics"))
             from forward.daemon.metrics import render
 
@@ -74,7 +74,8 @@ def is_trusted(request: Head, sock: socket.socket) -> bool:
     if is_unix(sock):
         return True
     try:
-        # Istio's proxy passes on any pod's connection from 127.0.0.6, but to this pod's own address.
+        # Check both ends. Istio's proxy makes other pods' connections come from 127.0.0.6, but they are
+        # addressed to this pod's IP.
         ends = [end[0].removeprefix("::ffff:") for end in (sock.getpeername(), sock.getsockname())]
     except OSError:
         return False

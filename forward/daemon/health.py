@@ -1,8 +1,8 @@
-"""Whether one cluster answers, and takes our credentials.
+"""Tracks whether one cluster answers and accepts our credentials.
 
-Any answer but a 401 or a 5xx shows that it does, a narrow Role's 403 too. So a cluster in use costs no
-request of its own: it is probed only once such answers have stopped. Only a probe finds it down, since
-other requests also fail for the sake of one node or pod.
+Any answer other than a 401 or a 5xx shows that it does, even a 403. So a cluster in use needs no extra
+requests, and is probed only when such answers stop. Only a failed probe marks it as down, since other
+requests can fail because of a single node or pod.
 """
 
 import logging
@@ -24,16 +24,17 @@ SILENT_SECONDS = 13
 QUIET_SECONDS = 5
 WATCHED_QUIET_SECONDS = heartbeat.PROBE_SECONDS + 0.5
 PROBE_SECONDS = 10
-# Open tunnels outlast a restart of the control plane, so a short outage takes no pod out of its Service.
+# How long a cluster must be down before readiness fails. Open tunnels survive a restart of the control plane,
+# so a short outage should not take this pod out of its Service.
 GRACE_SECONDS = 15
 
 
 class Outage(NamedTuple):
     problem: ForwardError
     since: float
-    """By the wall clock."""
+    """When the outage began, by the wall clock."""
     grace_ends: float
-    """By trio's."""
+    """When its grace period ends, by trio's clock."""
 
 
 class Health:
@@ -76,11 +77,14 @@ class Health:
 
     @property
     def _has_answered(self) -> bool:
-        """Since the last probe began, and to any request."""
+        """Whether any request has been answered since the last probe began."""
         return self.api.succeeded_at >= self._probed_at
 
     async def _run_probe(self, scope: trio.CancelScope) -> None:
-        """It may outlast the verdict: cancelling it would end a login that the user is in the middle of."""
+        """Send one probe.
+
+        It goes on after the cluster is marked down, since the user may still be logging in.
+        """
         with scope:
             try:
                 await self.api.call("GET", PROBE_PATH, timeout=PROBE_SECONDS)

@@ -1,4 +1,4 @@
-"""Keeps the config's Ingress: through reloads, against drift, and whatever the apiserver says."""
+"""Keeps the cluster's Ingress matching the config, despite reloads, outside edits and apiserver errors."""
 
 import logging
 from collections.abc import Sequence
@@ -26,14 +26,17 @@ class IngressKeeper:
     def __init__(self, state: State) -> None:
         self._state = state
         self._api: ApiClient  # the default cluster's, which `run` holds
-        self._retired: list[IngressSpec] = []  # of earlier configs, and still to be deleted
+        self._retired: list[IngressSpec] = []  # Ingresses of earlier configs, still to be deleted
 
     async def run(self) -> None:
-        """The Ingress outlives this, since other replicas, or the next process, serve it too."""
+        """Maintain the Ingress.
+
+        It is not deleted on exit, since other replicas or the next process use it.
+        """
         state, cluster = self._state, None
         while True:
             config, changed = state.config, state.changed
-            # The last reference goes only after the next is taken, so a cluster that is unchanged stays open.
+            # Acquire the new reference before releasing the old one, so that an unchanged cluster stays open.
             previous = cluster
             cluster = await state.engine.clusters.acquire(None) if config.ingress or self._retired else None
             if previous:
@@ -54,7 +57,7 @@ class IngressKeeper:
     async def _keep(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> None:
         await self._settle(spec, forwards)
         while spec:
-            with suppress(ForwardError):  # if the cause lasts, settling meets it too, and reports it
+            with suppress(ForwardError):  # `_settle` reports any error that lasts
                 query = Query(await collection_of(self._api, spec), spec.name)
                 with closing(Watch(self._api, query)) as watch:
                     await watch.changes()
@@ -66,7 +69,8 @@ class IngressKeeper:
             await self._settle(spec, forwards)
 
     async def _settle(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> None:
-        # It pauses after a write too: in a rollout, replicas with different configs undo each other's.
+        # Pause after a successful write too. During a rollout, replicas with different configs undo each
+        # other's writes.
         pause = Backoff(0.25, 10)
         while True:
             if await self._is_settled(spec, forwards):
@@ -79,7 +83,7 @@ class IngressKeeper:
         for each, published in [*((old, ()) for old in self._retired), *([(spec, forwards)] if spec else [])]:
             try:
                 result = await reconcile_ingress(self._api, each, published)
-            except Exception as error:  # not even an answer that makes no sense may end the forwards
+            except Exception as error:  # even a malformed answer must not stop the forwards
                 errors.append(str(error) if isinstance(error, ForwardError) else repr(error))
                 continue
             if result in _WRITES:

@@ -14,7 +14,8 @@ from forward.daemon.status import objections, visible_forwards
 from forward.engine import Forward
 from forward.forwarders.stats import BUCKETS, Histogram
 
-# All that a connection can meet. A series that starts at 1 shows no increase, so an alert would miss it.
+# Every reason for which a connection can fail. Each is exported as 0 from the start, because a series that
+# first appears at 1 shows no increase, and an alert would miss it.
 REASONS = (
     *("api", "config", "conflict", "credentials", "cut", "error", "forbidden", "invalid", "no_endpoint"),
     *("not_found", "overloaded", "pod_gone", "refused", "rejected", "response", "timeout", "tls"),
@@ -34,7 +35,7 @@ class _Snapshot(Collector):
 
 
 async def render(state: State) -> str:
-    """The counters are read in one step of the event loop, and put into words in a thread."""
+    """Render the metrics. They are read in one step of the event loop, and formatted in a thread."""
     snapshot = _Snapshot([*_of_forwards(visible_forwards(state)), *_of_clusters(state), *_of_process(state)])
     return (await in_thread(lambda: generate_latest(snapshot))).decode()
 

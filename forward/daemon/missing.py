@@ -1,4 +1,4 @@
-"""Says in the log what a forward is still without: an endpoint, or its names in /etc/hosts."""
+"""Logs what a forward still lacks: an endpoint, or its host names in /etc/hosts."""
 
 import logging
 from pathlib import Path
@@ -47,8 +47,8 @@ def read_hosts(path: Path) -> set[tuple[str, str]]:
 
 
 async def report_missing_targets(state: State) -> None:
-    """Says why a target has never had an endpoint. Once it has had one, its resolver speaks."""
-    said: dict[Forward, dict[Target, str | None]] = {}  # the last words on each target that is missing
+    """Log why a target has not had an endpoint yet. After the first one, its resolver logs any problems."""
+    said: dict[Forward, dict[Target, str | None]] = {}  # the last message logged for each missing target
     while True:
         said = {
             forward: said[forward] if forward in said else dict.fromkeys(forward.spec.targets)

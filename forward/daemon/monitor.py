@@ -1,4 +1,4 @@
-"""Keeps a `Health` for each cluster in use. One that nothing uses may have no credentials at all."""
+"""Keeps a `Health` for each cluster in use. Unused ones are not probed, as they may lack credentials."""
 
 import trio
 

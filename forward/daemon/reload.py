@@ -1,4 +1,4 @@
-"""Puts a config in force, and each later one that the file holds."""
+"""Applies the config file at the start, and again whenever it changes."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""The process's life: its start, its background tasks, its signals and its end."""
+"""Runs the daemon: its start, background tasks, signal handling and shutdown."""
 
 import logging
 import os
@@ -28,8 +28,8 @@ log = logging.getLogger("forward")
 Display = Callable[[State], Awaitable[None]]
 
 READY_POLL_SECONDS = 0.05
-# A lookup of a host's name takes a thread until it ends. trio allows 40, which one cluster whose name
-# server hangs could take from all the others.
+# The limit on trio's worker threads. Each DNS lookup holds one until it ends, so with the default of 40, one
+# cluster whose name server hangs could starve all the others.
 MAX_THREADS = 1024
 _STDERR = 2
 
@@ -92,7 +92,7 @@ async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Dae
 
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> int:
-    """Be the process, and return its exit status. Only a config that is wrong at the start raises."""
+    """Run the daemon until it is stopped. A bad config raises only at the start, not on a reload."""
     trio.to_thread.current_default_thread_limiter().total_tokens = MAX_THREADS
     with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:

@@ -15,9 +15,9 @@ Contents = dict[Path, bytes | None]
 
 
 class Source:
-    """Compares content, since a modification time misses a symlink swap, or two writes in one clock tick.
+    """Loads the config file, and detects changes to it. Every method blocks.
 
-    Every method blocks.
+    It compares content, since a modification time misses a symlink swap, or two writes in one clock tick.
     """
 
     def __init__(self, path: str, cluster_domain: str | None = None) -> None:
@@ -48,7 +48,10 @@ class Source:
         return {path: _digest(path) for path in self.loaded}
 
     def _read_ca(self, path: Path) -> str:
-        """A good one is followed by its forward, so only a missing or broken one is watched here."""
+        """Read a CA file.
+
+        Only a bad one is watched for changes here, since a forward rereads its own files.
+        """
         if path.is_fifo():
             return ""  # reading it would leave nothing for the forward
         digest = _digest(path)
@@ -59,7 +62,10 @@ class Source:
             raise
 
     def _check_file(self, path: Path) -> None:
-        """A key or token is followed by its forward, so only a missing one is watched here."""
+        """Check a key or token file.
+
+        Only a missing one is watched here, since a forward rereads its own files.
+        """
         try:
             check_file(path)
         except ConfigError:

@@ -15,16 +15,16 @@ class State:
     file: str
     engine: Engine
     config: Config = field(default_factory=Config)
-    """The one in force."""
+    """The config that is running."""
     loaded_at: float | None = None
-    """When it came into force. None until the first listeners are bound."""
+    """When that config was applied. None until the first listeners are bound."""
     changed: trio.Event = field(default_factory=trio.Event)
     """Set, and replaced, when another config comes into force."""
     reloads: Counter[str] = field(default_factory=lambda: Counter(success=0, failure=0))
     reload_error: str | None = None
-    """Why the file is not the config in force."""
+    """Why the last reload failed, or None if it succeeded."""
     health: dict[str | None, Health] = field(default_factory=dict)
-    """Of the clusters in use. None is the default one."""
+    """The health of each cluster in use, by name. None is the default cluster."""
     ingress_result: str | None = None
     ingress_error: str | None = None
     stopping: trio.Event = field(default_factory=trio.Event)

@@ -15,7 +15,10 @@ Json = dict[str, Any]
 
 
 def objections(state: State, *, with_causes: bool = True) -> list[str]:
-    """Why the process is not ready. A cause can name users and hosts, so it is not for everyone."""
+    """Return why the process is not ready.
+
+    A full cause can name users and hosts, so without `with_causes` only its one-word reason is given.
+    """
     if state.stopping.is_set():
         return ["draining"]
     if state.loaded_at is None:
@@ -42,7 +45,7 @@ def objections(state: State, *, with_causes: bool = True) -> list[str]:
 
 
 def visible_forwards(state: State) -> list[Forward]:
-    """One for each name. A replacement stands for the old forward too, since they share counters."""
+    """Return one forward for each name. A replacement shares its counters with the old one, and hides it."""
     forwards = dict(state.engine.forwards)
     for forward in reversed(state.engine.draining):
         if not forward.ended.is_set():

@@ -23,9 +23,9 @@ from forward.system.stdio import OUTPUT_ENCODING
 REFRESH_SECONDS = 1
 MAX_LOG_LINES = 1000
 CLOSE_SECONDS = 1
-# With less room than this beside its row, an error goes on a line of its own.
+# The least width for an error beside its row. With less, the error gets a line of its own.
 ERROR_WIDTH = 40
-# Room for any rate, so that columns do not come and go with the traffic.
+# Wide enough for any rate, so that the layout does not change with the traffic.
 RATE_WIDTH = len("999kB/s")
 
 _COLOURS = {"ready": "green", "degraded": "yellow", "waiting": "red", "draining": "blue"}
@@ -39,7 +39,7 @@ class _Frame(NamedTuple):
 
 
 class Table(logging.Handler):
-    """Stands in for the log's handler, between `start` and `close`."""
+    """Draws the table, and acts as the log handler between `start` and `close`."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Table(logging.Handler):
         super().close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.format(record))  # shown with the next frame, so that load costs no drawing
+        self._lines.append(self.format(record))  # drawn with the next frame, not once for each line
 
     async def follow(self, state: State) -> None:
         totals: dict[str, dict[str, int]] = {}
@@ -151,7 +151,7 @@ def _span(widths: dict[str, int]) -> int:
 
 
 def _shortened(text: str, room: int) -> str:
-    """Without its middle, since the end of a name or an address is its port."""
+    """Shorten text by cutting out its middle, since the end of a name or an address is its port."""
     if len(text) <= room:
         return text
     tail = min(room // 2, len(":65535"))

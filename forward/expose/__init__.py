@@ -1,5 +1,5 @@
-"""A Service whose connections arrive at local ports, by a temporary relay.
+"""Exposes local ports as a Service in the cluster, through a temporary relay.
 
-`exposure` is the life of the whole. `service` creates the Service, and `local` joins each connection to its
-local port. In the pod, `forward.relay.exposed` accepts them.
+`exposure` starts and stops everything. `service` creates the Service, and `local` joins each connection to
+its local port. In the pod, `forward.relay.exposed` accepts the connections.
 """

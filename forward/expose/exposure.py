@@ -87,7 +87,7 @@ class Exposure:
             raise RelayFailed(f"the pod of the temporary relay, job/{job.name}, has not become ready")
 
     async def _wait_until_routed(self, relay: Relay) -> None:
-        """Have the relay connect to the Service until that works. `ports` keeps those tries from the app.
+        """Have the relay connect to the Service until that works. `ports` refuses these test connections.
 
         Some networks let no pod reach itself through a Service, so running out of time is no failure.
         """

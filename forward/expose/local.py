@@ -47,7 +47,7 @@ class LocalAddress(NamedTuple):
         return join_host_port("127.0.0.1" if self.host == LOCALHOST else self.host, self.port)
 
     async def connect(self) -> SocketStream:
-        """An app that is told to listen on `localhost` may pick either loopback address."""
+        """Connect. For `localhost`, try both loopback addresses, since the app may have bound either."""
         if self.host != LOCALHOST:
             return await connect_tcp(self.host, self.port)
         try:
@@ -59,7 +59,7 @@ class LocalAddress(NamedTuple):
 
 
 def local_address(host: object, port: object) -> LocalAddress:
-    """From a user's words."""
+    """Validate a host and a port that a user gave."""
     name = host.removeprefix("[").removesuffix("]") if isinstance(host, str) else ""
     try:
         ip_address(name)
@@ -79,7 +79,7 @@ def port_number(port: object) -> int:
 
 class _AppStream(DestinationStream):
     def peer_has_left(self) -> bool | None:
-        """The kernel can tell a local app's close from its half-close, which the relay's cannot for a pod."""
+        """Whether the app has closed. Unlike with a pod, the kernel can tell that from a half-close."""
         return self.has_failed() or SocketStream.peer_has_left(self)
 
 
@@ -91,7 +91,7 @@ class LocalPorts:
     ) -> None:
         """`addresses` says where each port of the Service leads. The relay has no say in that."""
         self.is_open = False
-        """While it is not, connections are reset."""
+        """Whether connections are accepted. Otherwise they are reset."""
         self.last_error: ForwardError | None = None
         self._name, self._addresses, self._nursery, self._poller = name, addresses, nursery, poller
         self._bridges: set[Bridge] = set()
@@ -184,7 +184,10 @@ class LocalPorts:
 
 
 async def _cut_unless_leaving(bridge: Bridge, app: DestinationStream) -> None:
-    """For an app whose socket the kernel cannot see. Its FIN may wait behind an answer that is unread."""
+    """Cut a remote app's connection once it stops sending, unless it has closed by then.
+
+    We cannot inspect its socket, and its FIN may be queued behind an answer that we have not read yet.
+    """
     limit = app.bytes_received + MAX_LEFT_BEHIND
     app.presume_gone()
     while True:

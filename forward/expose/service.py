@@ -13,7 +13,7 @@ from forward.transports.relay.temporary.job import Job
 from forward.transports.relay.temporary.manifest import CONTAINER, INSTANCE_LABEL, MANAGED_BY
 
 RIGHTS = (Right("", "services", ("create", "get", "delete")), Right("batch", "jobs", ("get",)))
-"""Beyond those of any temporary relay."""
+"""The rights needed in addition to those for a temporary relay."""
 
 # The pod may not bind a port below 1024, so its ports count up from this one. Firewalls let the apiserver
 # reach this port even where they close the others, as GKE's does, because kubelets use it too.
@@ -40,7 +40,7 @@ class Service:
             )
         self.name = name
         self.pod_ports = {port: FIRST_POD_PORT + index for index, port in enumerate(ports)}
-        """For each port of the Service."""
+        """Maps each port of the Service to its port on the pod."""
         self.address = ""
         """Its cluster IP, once it has been created."""
         self._api, self._uid = api, ""
@@ -76,7 +76,7 @@ class Service:
         except Invalid:
             if not self.address:
                 raise
-            self.address = ""  # another Service has been given it
+            self.address = ""  # another Service has taken our old cluster IP
             created = await self._api.call("POST", path, body=self._manifest(job))
         self.address, self._uid = created["spec"]["clusterIP"], created["metadata"]["uid"]
 

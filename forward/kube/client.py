@@ -30,7 +30,8 @@ Object = dict[str, Any]
 
 CALL_SECONDS = 30
 MAX_ANSWER = 256 * 1024 * 1024
-# An apiserver that has just started refuses good requests until it has read its roles and tokens.
+# For this long after an outage, a 401 or 403 counts as temporary. An apiserver that has just started refuses
+# good requests until it has read its roles and tokens.
 WARM_UP_SECONDS = 10
 # How often a call is made again after a `Retry-After`, as in client-go.
 BUSY_RETRIES = 10
@@ -39,7 +40,7 @@ FIRST_CONNECTIONS = 4
 # Audit policies usually skip this path. It is public, but credentials that are bad get a 401 there too.
 PROBE_PATH = "/version"
 
-_MAX_TRIES = 3  # the credentials at hand, renewed ones, and the last good ones
+_MAX_TRIES = 3  # with the current credentials, renewed ones, and the last good ones
 _REMEMBERED_WARNINGS = 100
 _WARNING = rb'299 \S+ "((?:[^"\\]|\\.)*)"'
 _USER_AGENT = (b"User-Agent", b"kube-forward")
@@ -188,9 +189,9 @@ class ApiClient:
         return self.allow_for_warm_up(await read_error(response))
 
     def allow_for_warm_up(self, error: ApiError) -> ApiError | Unavailable:
-        """Turn a refusal into something to wait out, if it may be over in a moment.
+        """Return a 401 or 403 as `Unavailable` if it is probably temporary, so that callers retry.
 
-        That is so if the apiserver is only just back, or if new credentials are on their way.
+        That is so if the apiserver has just restarted, or if someone else is renewing the credentials.
         """
         if error.status == 401 and self.credentials.renews_elsewhere:
             return Unavailable(str(error))
@@ -217,7 +218,10 @@ class ApiClient:
                 each.shutdown(socket.SHUT_RDWR)
 
     def _log_warnings(self, response: ClientResponse) -> None:
-        """Such as an unknown field or a deprecated version. Each is logged once, as in kubectl."""
+        """Log the apiserver's warnings, such as of a deprecated version.
+
+        Each is logged once, as in kubectl.
+        """
         for name, value in response.headers:
             for quoted in re.findall(_WARNING, value) if name.lower() == b"warning" else ():
                 if (text := printable(re.sub(rb"\\(.)", rb"\1", quoted))) not in self._warnings:
@@ -225,7 +229,7 @@ class ApiClient:
                     log.warning("the apiserver warns: %s", text)
 
     async def _refuses(self, access: Access, request: Request, response: ClientResponse) -> bool:
-        """Whether the answer is about the credentials themselves. If it shows that they work, note that."""
+        """Whether the response rejects our credentials. If it shows that they work, mark them as accepted."""
         status = response.status
         # Through /proxy, the 401 may be the app's, which has then seen the request.
         if status == 401 and (b"/proxy/" not in request.target or await _is_apiservers_401(response)):

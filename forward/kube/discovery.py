@@ -11,7 +11,8 @@ from forward.concurrency.nurseries import open_background
 from forward.kube.client import CALL_SECONDS, ApiClient, Object
 from forward.model.errors import ConfigError, ForwardError, NotFound
 
-# An aggregated API whose server is down may hang, and must not hide the others.
+# The timeout for reading one API group. An aggregated API whose server is down may hang, and must not hide
+# the others.
 GROUP_SECONDS = 5
 AT_ONCE = 8
 
@@ -51,7 +52,8 @@ class Discovery:
 
     async def _find(self, name: str, api_versions: Sequence[str]) -> ResourceType:
         word, _, group = name.lower().partition(".")
-        # Here only an absent version is passed over: one that is down is no reason to use an older one.
+        # Here a version is skipped only if it does not exist. If it is down, we fail and do not use an older
+        # one.
         for version in api_versions or ([] if group else ["v1"]):
             if _is_in(version, group) and (found := _match(word, version, await self._resources(version))):
                 return found
@@ -69,7 +71,7 @@ class Discovery:
     async def _search(
         self, word: str, versions: list[str]
     ) -> tuple[ResourceType | None, dict[str, ForwardError]]:
-        """Ask several at once, but go through the answers in order."""
+        """Find `word` in the first of `versions` that has it. Several versions are fetched at once."""
         failures: dict[str, ForwardError] = {}
         answers = {version: self._served[version] for version in versions if version in self._served}
         asked = {version: trio.Event() for version in versions if version not in answers}
@@ -94,7 +96,10 @@ class Discovery:
         return found, failures
 
     async def _group_versions(self) -> list[str]:
-        """Within a group, the preferred version comes first. A resource may exist only in another."""
+        """List every version of every group, the preferred one first.
+
+        Some resources exist only in another.
+        """
         if self._versions is None:
             groups = (await self._api.call("GET", "/apis")).get("groups") or ()
             listed = [

@@ -27,7 +27,7 @@ class Endpoint(NamedTuple):
     service: str = ""
     """The DNS name, `NAME.NAMESPACE.svc`, of the Service by which it was found."""
     affinity: int = 0
-    """The seconds for which that Service keeps a client to it. 0 without `sessionAffinity: ClientIP`."""
+    """That Service's session affinity timeout in seconds, or 0 without `sessionAffinity: ClientIP`."""
     scheme: str = ""
     """Set only for a URL's host."""
     node: str = ""

@@ -12,7 +12,8 @@ from forward.kube.trim import trim
 from forward.kube.watch import Event, Query, Watch
 from forward.model.errors import Forbidden, ForwardError, copy_error
 
-# Each watch is a TLS connection. Past this many on one collection, further queries share one of all of it.
+# The most filtered watches on one collection, since each is a TLS connection. Further queries share one watch
+# of the whole collection.
 MAX_NARROW_WATCHES = 8
 
 _EQUALITIES = re.compile(r"[\w./-]+=[\w.-]*(,[\w./-]+=[\w.-]*)*")
@@ -71,8 +72,8 @@ class _Mirror:
         try:
             changes = await watch.changes()
         except ForwardError as error:
-            # The last answer stands while the apiserver is away: the objects, or the refusal that a rule
-            # has found a way round.
+            # While the apiserver is unreachable, keep its last answer. That may be the objects, or a
+            # Forbidden error that made the resolver choose another kind of lookup.
             if isinstance(self.error, Forbidden) and error.is_transient:
                 return set()
             is_news, self.error = self.objects is None and repr(error) != repr(self.error), error
@@ -133,7 +134,7 @@ class Mirrors:
 
 
 class View:
-    """What one resolver looks at."""
+    """One resolver's access to the mirrors. `on_change` is called when objects that it has read change."""
 
     def __init__(
         self, mirrors: Mirrors, on_change: Callable[[], None], *, all_namespaces: bool = False
@@ -148,18 +149,18 @@ class View:
 
     @property
     def node(self) -> str | None:
-        """The node of this cluster that the process runs on, if any. Known once any object is."""
+        """The node of this cluster that the process runs on, if any. It is known once a list has arrived."""
         return self._mirrors.api.credentials.node
 
     def expect(self, query: Query) -> None:
-        """Start on objects that will be asked for, so that two lists run side by side."""
+        """Start watching objects that will be asked for soon, so that several lists can load at once."""
         if self._mirrors.should_share(query):
             self._join(Query(query.path), _Topic.of(query))
         else:
             self._join(query, _Topic())
 
     def objects(self, query: Query) -> list[Object]:
-        """Raises `Pending` until the objects are known, or the error that keeps them from being."""
+        """Return the matching objects. Until the first list arrives, raises `Pending` or the list's error."""
         objects = self._answers[query] = self._look_up(query)
         return objects
 

@@ -12,7 +12,7 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 async def is_allowed(api: ApiClient, right: Right, verb: str) -> bool | None:
-    """None if the apiserver does not say."""
+    """Whether the user may use `verb` of this right. None if the review fails."""
     resource, _, subresource = right.resource.partition("/")
     attributes = {
         "group": right.group,

@@ -8,7 +8,7 @@ from forward.model.filter import needs_pods
 from forward.model.target import Target
 
 EVERYWHERE = "*"
-"""In place of a namespace: it takes a ClusterRole."""
+"""As a right's namespace, this means all namespaces, which needs a ClusterRole."""
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,13 @@ Content = Mapping[str, str] | ForwardError
 
 
 class Secret:
-    """Its last content stands while the apiserver is away, but not once it is deleted or forbidden."""
+    """One watched Secret.
+
+    Its content is kept during an outage, and dropped once it is deleted or forbidden.
+    """
 
     def __init__(self, namespace: str | None, name: str, keys: tuple[str, ...]) -> None:
-        """Without a namespace, it is the context's."""
+        """A `namespace` of None means the context's."""
         self.namespace, self.name, self.keys = namespace, name, keys
         self.content: Content | None = None
         """Its data, or why there is none. A new object after each change, and None until `settled`."""
@@ -53,7 +56,7 @@ class Secret:
                 await trio.sleep(NAMESPACE_RETRY_SECONDS)
 
     def _note_trouble(self, error: ForwardError) -> None:
-        """For an error that says nothing about the Secret, and so replaces no data."""
+        """Publish an error that is not about the Secret itself, unless we already have the Secret's data."""
         if not isinstance(self.content, Mapping):
             self._publish(error)
 
@@ -69,7 +72,7 @@ class Secrets:
         self._secrets: dict[tuple[str | None, str, tuple[str, ...]], Secret] = {}
 
     async def read(self, namespace: str | None, name: str, *keys: str) -> Content:
-        """Look once, with the rights that following it would take."""
+        """Read a Secret once, using the same rights that watching it would need."""
         namespace = namespace or await self.api.default_namespace()
         with closing(_watch(self.api, namespace, name, keys)) as watch:
             await watch.changes()

@@ -44,7 +44,7 @@ def api_error(code: int, message: str, retry_after: float | None = None) -> ApiE
 
 
 async def read_error(response: ClientResponse) -> ApiError:
-    """Consume and close a response that is not the one hoped for."""
+    """Read and close an error response, and return it as an `ApiError`."""
     try:
         body = await response.receive_all(MAX_STATUS)
     finally:

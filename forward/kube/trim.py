@@ -1,4 +1,4 @@
-"""What is kept of an object: a pod is some 20 KB of Python objects, and a target may have thousands."""
+"""Trims objects to the fields that we use. A whole pod takes some 20 KB, and there may be thousands."""
 
 from forward.kube.client import Object
 
@@ -19,7 +19,7 @@ _SPEC = (
 
 
 def trim(item: Object) -> Object:
-    """Keep what the rules read. A pod's containers and conditions are summed up in keys of our own."""
+    """Keep only what the resolvers read. A pod's containers and conditions are summarised in new keys."""
     spec, status = item.get("spec") or {}, item.get("status") or {}
     trimmed = _only(item, "endpoints", "ports", "addressType")
     trimmed["metadata"] = _only(item["metadata"], *_METADATA)

@@ -18,7 +18,8 @@ from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as
 # Small enough that parsing a page does not hold up connections noticeably.
 PAGE_SIZE = 250
 LIST_ATTEMPTS = 3
-# A page that takes longer is most likely on a dead link. In case it is only slow, the next try gets double.
+# The timeout for one page of a list. A slower page is most likely on a dead link, but in case it is not, the
+# timeout doubles for the next try.
 PAGE_SECONDS = 10.0
 MAX_PAGE_SECONDS = 60
 MAX_EVENT = 16 * 1024 * 1024
@@ -35,9 +36,10 @@ OPEN_SECONDS = 13
 SILENT_SECONDS = 90
 # However many connections fail, they renew a watch only this often.
 RECHECK_SECONDS = 10
-# Under the second of the shortest `preStop`. With many queries it stretches, to ten polls a second in all.
+# The interval between polls, for a user who may not watch. It is under one second, which is the shortest
+# `preStop` sleep. With many queries it grows, so that all together make ten polls a second.
 POLL_SECONDS = 0.8
-# The right to watch may be granted later, so it is tried again after this many.
+# Watching is tried again after this many polls, since the right may have been granted by then.
 POLLS_BETWEEN_WATCHES = 60
 
 
@@ -100,9 +102,10 @@ async def list_all(
 
 
 class Watch:
-    """Has no task of its own: it moves when `changes` is called. Its owner must `close` it.
+    """Keeps a copy of the objects that match a query. Its owner must `close` it.
 
-    Without the right to watch it polls, and without the right to list it gets a named object.
+    It has no task of its own, and makes progress only while `changes` runs. Without the right to watch it
+    polls, and without the right to list it gets a named object.
     """
 
     def __init__(
@@ -131,9 +134,9 @@ class Watch:
         api.short_watches += is_short
 
     async def changes(self) -> list[Event]:
-        """Wait for news, which may turn out to be none. The first call lists what exists.
+        """Wait for changes, and return them. The list may be empty. The first call lists what exists.
 
-        After an error, call again: that waits as long as is polite, and nothing is missed.
+        After an error, call it again. It backs off as needed, and no change is missed.
         """
         await trio.sleep_until(self._resume_at)
         try:
@@ -147,7 +150,7 @@ class Watch:
                 self._api.drop_idle()  # whatever cut this connection may have silenced those
             if isinstance(error, Timeout):
                 self._page_seconds = min(self._page_seconds * 2, MAX_PAGE_SECONDS)
-            # Polling must not stop over a new try for a right that was missing.
+            # If this was a retry of a right that we lacked, go back to polling.
             if self._list_was_refused or self._watch_was_refused:
                 self._may_list = not self._list_was_refused
                 self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
@@ -202,7 +205,10 @@ class Watch:
         return events
 
     async def _list(self) -> tuple[list[Object], str]:
-        """A `Retry-After` is left to `changes`, so that its caller learns why there is no list yet."""
+        """List the objects.
+
+        A `Retry-After` is raised and not waited out, so that the caller sees the cause.
+        """
         if self._may_list:
             try:
                 listed = await list_all(
@@ -224,7 +230,7 @@ class Watch:
 
     async def _follow(self) -> list[Event]:
         if self._response is None:
-            await self._api.credentials.current()  # a login is not a hang
+            await self._api.credentials.current()  # time spent logging in must not count as a hung watch
         try:
             with trio.move_on_after(OPEN_SECONDS) as self._reading:
                 if self._response is None:

@@ -1,4 +1,4 @@
-"""The parts of the library that plug-ins do not share: API resources, and the portal.
+"""The parts of the library that plug-ins do not use: API resources, local ports and the portal.
 
-The portal runs a `Cluster` in a thread for `forward.sync` and `forward.aio`, which add no behaviour.
+The portal runs a trio `Cluster` in a thread. `forward.sync` and `forward.aio` only pass calls to it.
 """

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class _Bell:
-    """Rung from the trio thread."""
+    """Lets the trio thread wake an asyncio task."""
 
     def __init__(self) -> None:
         self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
@@ -32,7 +32,7 @@ class _Bell:
             await self.wait()
 
     async def outlast(self, condition: Callable[[], bool]) -> None:
-        """For clean-up, which is brief: a cancellation takes effect afterwards."""
+        """Like `until`, but a cancellation is put off until the wait is over. This is for brief clean-ups."""
         cancelled = None
         while not condition():
             try:
@@ -95,7 +95,10 @@ async def enter(portal: Portal, manager: AbstractAsyncContextManager[T]) -> Asyn
 
 @asynccontextmanager
 async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[BodyFeed | None]:
-    """The caller's iterator runs in the caller's own loop, in a task that ends with the block."""
+    """Feed the caller's async iterator to the trio thread as a request body.
+
+    The iterator runs in the caller's own event loop, in a task that ends with the block.
+    """
     if call.content is not None:
         yield None
         return

@@ -16,7 +16,7 @@ from forward.system.processes import LONGEST_WAIT
 T = TypeVar("T")
 
 Inbox = SimpleQueue[Callable[[], None] | None]
-"""Wakes a waiting thread, or gives it something to do meanwhile."""
+"""The queue on which a thread waits for a job. None wakes the thread, and a function is for it to run."""
 
 _FILE_CHUNK = 256 * 1024
 
@@ -82,11 +82,14 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
 
 
 def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed | None:
-    """The caller's iterator runs in the caller's own thread, while that waits on `inbox`."""
+    """Feed the caller's iterator to the trio thread as a request body.
+
+    The iterator runs in the caller's own thread, while that thread waits on `inbox`.
+    """
     if call.content is not None:
         return None
     if isinstance(content, io.BufferedIOBase):
-        content = iter(partial(content.read1, _FILE_CHUNK), b"")  # it would iterate by lines
+        content = iter(partial(content.read1, _FILE_CHUNK), b"")  # iterating a file would read it by lines
     if not isinstance(content, Iterable):
         raise ConfigError("content takes bytes, text, a binary file or an iterator of bytes")
     chunks = iter(content)
@@ -104,7 +107,7 @@ def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed 
 
 
 def _take(inbox: Inbox) -> Callable[[], None] | None:
-    """None may also mean that nothing has come yet."""
+    """Wait for the inbox's next item. Returns None for a wake-up, and also if the wait times out."""
     with suppress(Empty):
         return inbox.get(timeout=LONGEST_WAIT)
     return None

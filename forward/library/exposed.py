@@ -34,7 +34,10 @@ class ExposedService:
 async def expose(
     lifetime: Lifetime, name: str, port: int | None, to: int | tuple[str, int] | None
 ) -> AsyncIterator[ExposedService]:
-    """Entered once the Service answers. Its end waits for finished answers, unless it is interrupted."""
+    """Expose a local port for the length of the block, which is entered once the Service answers.
+
+    Leaving the block waits until the app's finished answers are delivered, unless it is interrupted.
+    """
     # Most programs never expose a port, and so need not load the relay's code.
     from forward.expose.exposure import Exposure
     from forward.expose.local import LOCALHOST, local_address, port_number
@@ -57,7 +60,8 @@ async def expose(
             ended.set()
 
     with lifetime.scope():
-        await lifetime.nursery.start(run)  # there it ends with the cluster, even if this task lives on
+        # In that nursery it ends with the cluster, even if this task lives on.
+        await lifetime.nursery.start(run)
     try:
         try:
             yield ExposedService(name, exposure.namespace, port, lambda: exposure.ports.last_error)

@@ -1,4 +1,4 @@
-"""Lends the trio library's signatures to the blocking and asyncio styles, so that each is written once."""
+"""Wraps the trio library's objects and methods for `sync` and `aio`, so each signature is written once."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager as Block
@@ -18,14 +18,14 @@ Inner = TypeVar("Inner")
 
 
 class Facade(Generic[Inner]):
-    """Stands, in the caller's thread, for an object that lives in the portal's."""
+    """A proxy, used in the caller's thread, for an object that lives in the portal's thread."""
 
     def __init__(self, portal: Portal, inner: Inner) -> None:
         self._portal, self._inner = portal, inner
 
 
 class KeptFacade(Facade[Inner]):
-    """Stands for what an open block has yielded."""
+    """A proxy for the value of an `async with` block that is kept open in the portal."""
 
     def __init__(self, kept: Kept[Inner]) -> None:
         super().__init__(kept.portal, kept.value)
@@ -38,7 +38,7 @@ class KeptPort(KeptFacade[LocalPort], ServedPort):
         ServedPort.__init__(self, kept.value.host, kept.value.port, self._read_error)
 
     def _read_error(self) -> ForwardError | None:
-        self._portal.catch_up()  # the step that resets a client also notes why
+        self._portal.catch_up()  # the error is recorded in the step that resets the client
         return self._inner.last_error
 
 
@@ -51,7 +51,10 @@ class KeptService(KeptFacade[ExposedService], ExposedService):
 
 
 def keep_cluster(function: Callable[P, Block[T]], convert: Callable[[Kept[T]], U]) -> Callable[P, U]:
-    """`connect`, whose block `convert` opens in a new portal. The result has the docstring of `convert`."""
+    """Wrap `connect`, so that `convert` opens its block in a new portal.
+
+    The docstring comes from `convert`.
+    """
 
     @wraps(function, assigned=("__name__", "__qualname__"))
     @wraps(convert, assigned=("__module__", "__doc__"))
@@ -64,7 +67,7 @@ def keep_cluster(function: Callable[P, Block[T]], convert: Callable[[Kept[T]], U
 def keep_method(
     method: Callable[Concatenate[Inner, P], Block[T]], convert: Callable[[Kept[T]], U]
 ) -> Callable[Concatenate[KeptFacade[Inner], P], U]:
-    """A method of the cluster that returns a block, which `convert` opens. The cluster's end closes it."""
+    """Wrap a cluster's method that returns a block. `convert` opens it, and the cluster's end closes it."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     def wrapper(self: KeptFacade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> U:
@@ -76,7 +79,7 @@ def keep_method(
 def adapt_method(
     method: Callable[Concatenate[Inner, P], T], convert: Callable[[Portal, T], U]
 ) -> Callable[Concatenate[Facade[Inner], P], U]:
-    """A method of the inner object that does not wait, with its result passed through `convert`."""
+    """Wrap a method of the inner object that never waits, passing its result through `convert`."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> U:

@@ -16,7 +16,8 @@ from forward.model.errors import ConfigError
 
 T = TypeVar("T")
 
-# The open clusters, with their portals. Only `close` and the interpreter's exit end one, never the collector.
+# The open clusters. This set keeps them alive, so that only `close` or the interpreter's exit ends one, and
+# never the garbage collector.
 _clusters: set["Kept[Any]"] = set()
 
 
@@ -41,7 +42,10 @@ class Kept(Generic[T]):
         self._settled, self._leaving, self._ended = trio.Event(), trio.Event(), trio.Event()
 
     def closes_unattended(self) -> bool:
-        """For a caller that is about to wait for `close`. True if it must not, since nobody would wake it."""
+        """Whether the caller must not wait for `close`, because the portal's thread could never wake it.
+
+        If the caller is in that very thread, this starts the close in the background.
+        """
         if self.portal.is_inherited or sys.is_finalizing() or not self.portal.thread.is_alive():
             return True
         if threading.current_thread() is not self.portal.thread:
@@ -51,7 +55,7 @@ class Kept(Generic[T]):
 
     @contextmanager
     def closing(self) -> Iterator[None]:
-        """Around a caller's wait for `close` or `abort`. After a cluster's, its thread has ended too."""
+        """Wrap a caller's wait for `close` or `abort`. For a cluster, this also ends the portal's thread."""
         try:
             yield
         except ConfigError:
@@ -123,7 +127,10 @@ def is_interruption(kind: type[BaseException] | None) -> bool:
 
 @atexit.register
 def _close_clusters() -> None:
-    """The portals' threads are daemons. They would die with uploads on the way, and no goodbye to a relay."""
+    """Close the open clusters at exit.
+
+    Their threads are daemons, so they would otherwise die with uploads unfinished and a relay's session open.
+    """
     clusters = list(_clusters)
     for kept in clusters:
         kept.portal.soon(kept._leaving.set)

@@ -51,14 +51,18 @@ class ServedPort(LocalPort):
 async def serve_here(
     engine: Engine, lifetime: Lifetime, spec: ForwardSpec, is_exit: Callable[[], bool] = is_exiting
 ) -> AsyncIterator[LocalPort]:
-    """Entered once the port works. Its end waits for finished uploads, unless it is interrupted."""
+    """Serve a forward in this process for the length of the block, which is entered once the port works.
+
+    Leaving the block waits until finished uploads are delivered, unless it is interrupted.
+    """
     assert spec.target
     with lifetime.scope():
         lifetime.dialer(spec.target)  # refuses a wrong target before a port is bound
         forward = await engine.add(spec)
 
     async def deliver() -> None:
-        # A program need not close its socket before it exits. An HTTP client has waited for its answer.
+        # At exit, also deliver what still-connected TCP clients have sent, since a program need not close its
+        # socket first. HTTP needs no such care, because its clients wait for their answers.
         engine.remove(spec.name, Shutdown.drain).cut_connected(flush=is_exit() and spec.protocol == "tcp")
         await forward.ended.wait()
 

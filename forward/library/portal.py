@@ -20,7 +20,7 @@ Notify = Callable[[], object]
 
 
 class Job(Generic[T]):
-    """Calls `notify`, from the trio thread, whenever `ready` or `ended` has changed."""
+    """Work for the portal. It calls `notify`, in the trio thread, whenever `ready` or `ended` has changed."""
 
     value: T
 
@@ -59,7 +59,7 @@ class Job(Generic[T]):
 
 
 class CallJob(Job[T]):
-    """`salvage` gets a result that came too late for a caller who had given up."""
+    """Runs one async function. If the caller gave up but a result still came, `salvage` gets that result."""
 
     def __init__(
         self, notify: Notify, function: Callable[[], Awaitable[T]], salvage: Callable[[T], None] | None
@@ -119,7 +119,7 @@ class Portal:
         return os.getpid() != self._process
 
     def soon(self, function: Callable[[], object]) -> bool:
-        """Run it in the trio thread, after all that came before. False if this process has no such thread."""
+        """Queue `function` to run in the trio thread. Returns False if this process has no such thread."""
         if self.is_inherited:
             return False
         with self._lock:
@@ -201,7 +201,7 @@ class Portal:
 
 
 class _ThreadedDns(trio.abc.HostnameResolver):
-    """The system's, in threads that do not linger."""
+    """The system's resolver, in threads that exit after each lookup, unlike trio's cached ones."""
 
     async def getaddrinfo(
         self, host: Any, port: Any, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
@@ -214,11 +214,12 @@ class _ThreadedDns(trio.abc.HostnameResolver):
 
 
 class BodyFeed:
-    """A body for trio to read, from an iterator that runs at the caller's: each `ask` gets one `give`."""
+    """A request body that trio reads from an iterator in the caller's thread. Each `ask` gets one `give`."""
 
     def __init__(self, portal: Portal, ask: Notify) -> None:
         self._portal, self._ask = portal, ask
-        self._sender, self._receiver = trio.open_memory_channel[Any](math.inf)  # one for each ask
+        # Holds one item for each `ask`.
+        self._sender, self._receiver = trio.open_memory_channel[Any](math.inf)
 
     def __aiter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ from forward.net.stream import Stream
 
 
 class PortalStream:
-    """Its user has no cancel scopes, and does not know trio's exceptions."""
+    """Wraps a stream for callers outside trio: it adds timeouts, and turns trio's exceptions into ours."""
 
     def __init__(self, lifetime: Lifetime, stream: Stream) -> None:
         self._lifetime, self._stream = lifetime, stream

@@ -1,4 +1,4 @@
-"""The verbs of the Kubernetes API, for any resource. Objects are dicts, or on the way in models too."""
+"""The verbs of the Kubernetes API, for any resource. Results are dicts. Inputs may also be models."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class Resource:
         return await self._send("GET", _item(name, subresource))
 
     async def create(self, body: Manifest) -> Object:
-        """Here and in `update` and `apply`, `apiVersion` and `kind` may be left out."""
+        """Create an object. Here, as in `update` and `apply`, `apiVersion` and `kind` may be left out."""
         return await self._send("POST", "", whole=_whole(body))
 
     async def update(self, body: Manifest, *, subresource: str | None = None) -> Object:
@@ -196,7 +196,7 @@ class Resource:
                 return await work(await lifetime.discovery.find(self._name, self._versions))
         except NotFound as error:
             if '" not found' not in error.fact:
-                lifetime.discovery.forget()  # it is not the object that is missing
+                lifetime.discovery.forget()  # the resource type itself may be gone
             raise
         except Timeout:
             lifetime.api.drop_idle()
@@ -210,7 +210,7 @@ class Resource:
 
 
 class Events:
-    """The events of a watch. It waits out what is transient, and can be read on after any error."""
+    """The events of a watch. It retries after transient errors, and can still be read after any other."""
 
     def __init__(self, lifetime: Lifetime, watch: Watch, name: str, timeout: float | None) -> None:
         self._lifetime, self._name, self._timeout = lifetime, name, timeout
@@ -267,7 +267,7 @@ class Events:
 async def open_events(
     resource: Resource, labels: Selector | None, fields: str | None, timeout: float | None
 ) -> AsyncIterator[Events]:
-    """`Resource.watch`, typed for the other styles, which put back an event that their caller missed."""
+    """`Resource.watch`, but typed to yield `Events`, whose `put_back` is needed by `sync` and `aio`."""
     seconds(timeout)
     lifetime = resource._lifetime
     query = await resource._run("watch", lambda found: resource._query(found, labels, fields))
@@ -328,7 +328,10 @@ def _item(name: object, subresource: str | None) -> str:
 
 
 def _segment(text: object, what: str) -> str:
-    """The apiserver decodes a path before it reads it, so escaping would not make these safe."""
+    """Return `text` as a path segment, or raise `ConfigError` if it could change the path's meaning.
+
+    Escaping is not enough, because the apiserver decodes a path before it routes it.
+    """
     if (
         not isinstance(text, str)
         or text in ("", ".", "..")

@@ -1,4 +1,4 @@
-"""What a program passes to the library: a check of its type, and the official client's models as dicts."""
+"""Checks the arguments that programs pass to the library, and converts the official client's models."""
 
 import os
 import re
@@ -23,7 +23,7 @@ class Model(Protocol):
 
 
 def as_dict(value: object) -> Any:
-    """A model's fields by their names in JSON, with any models inside left as they are. Else `value`."""
+    """Convert a model to a dict with its JSON names, one level deep. Any other value is returned as it is."""
     names = getattr(type(value), "attribute_map", None)
     if not isinstance(names, dict):
         return value
@@ -45,13 +45,13 @@ def short_repr(value: Any) -> str:
 
 
 def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
-    """The message names the value's type only, as the value may be a credential."""
+    """Raise `ConfigError` unless `value` is a `kind`. The message omits the value, which may be secret."""
     if not isinstance(value, kind):
         raise ConfigError(f"{name} takes {wanted}, not {type(value).__name__}")
 
 
 def check_text(**arguments: object) -> None:
-    """Each is None, or text that can be encoded: a lone surrogate cannot."""
+    """Raise `ConfigError` unless each argument is None or valid Unicode text, with no lone surrogate."""
     for name, value in arguments.items():
         check_type(name, value, str | None, "text")
         try:
@@ -61,12 +61,15 @@ def check_text(**arguments: object) -> None:
 
 
 def check_path(name: str, value: FilePath | None) -> str | None:
-    """Absolute, since the file is read again later. No error quotes it: it may be the content."""
+    """Check a path, and return it as an absolute one, since the working directory may change later.
+
+    Errors never quote the value, because a user may have passed the file's secret content by mistake.
+    """
     check_type(name, value, str | os.PathLike | None, "a path")
     if value is None:
         return None
     if not (text := os.fsdecode(value)) or "\0" in text:
         raise ConfigError(f"{name} takes a file's path")
-    if "\n" in text or text.startswith(("-----BEGIN", "LS0tLS1CRUdJT", "eyJ")):  # PEM, it in base64, a JWT
+    if "\n" in text or text.startswith(("-----BEGIN", "LS0tLS1CRUdJT", "eyJ")):  # PEM, base64 PEM, a JWT
         raise ConfigError(f"{name} takes a file's path, not its content")
     return os.path.abspath(os.path.expanduser(text))

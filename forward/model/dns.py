@@ -8,7 +8,7 @@ from forward.model.errors import ConfigError
 from forward.model.words import DNS_LABEL
 
 CLUSTER_DOMAIN = "cluster.local"
-"""The default."""
+"""The default cluster domain."""
 
 _SERVICE = re.compile(rf"(?:({DNS_LABEL})\.)?({DNS_LABEL})\.({DNS_LABEL})\.svc((?:\.{DNS_LABEL})*)")
 _NAME = re.compile(rf"(?:{DNS_LABEL}\.)*(?![0-9]+\.?$){DNS_LABEL}\.?", re.ASCII | re.IGNORECASE)

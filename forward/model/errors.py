@@ -1,4 +1,4 @@
-"""Everything that can go wrong, as types, and the rule for trying again. No message holds a credential."""
+"""The package's error types, and the rule for when to retry. No message contains a credential."""
 
 import copy
 import logging
@@ -18,12 +18,12 @@ class ForwardError(Exception):
     may_have_arrived = False
     """Whether the app may have received some of the request, or of the stream's bytes."""
     is_transient = False
-    """Whether the trouble is on the way to the endpoint, and may be over in a moment."""
+    """Whether the fault lies between us and the endpoint, and may soon pass."""
     retry_after: float | None = None
     """The seconds that the apiserver has asked us to wait."""
 
     def __init__(self, fact: object = "", *, cure: str | None = None, may_have_arrived: bool | None = None):
-        """What is left out is taken from the class."""
+        """`cure` and `may_have_arrived` default to the class's values."""
         super().__init__(fact)
         self.cure = cure or self.cure
         if may_have_arrived is not None:
@@ -211,8 +211,9 @@ def may_retry(
 ) -> bool:
     """Whether to send a request, or a stream's first bytes, again after `error`. Callers limit how often.
 
-    `replayable`: all that was sent is still at hand. `repeatable`: it is, and arriving twice does no harm.
-    `by_fallback`: the next try is by another transport, where even a lasting error need not come back.
+    `replayable` means that we still have everything that was sent. `repeatable` means that, in addition, it
+    does no harm if it arrives twice. `by_fallback` means that the retry uses another transport, which may
+    avoid even a permanent error.
     """
     if error.may_have_arrived:
         return repeatable and error.is_transient
@@ -220,9 +221,9 @@ def may_retry(
 
 
 def copy_error(error: E, suffix: str = "", *, cure: str | None = None) -> E:
-    """A copy to raise: one failure raised in many tasks would collect all of their tracebacks.
+    """Return a copy of `error` to raise, with `suffix` added to its fact and `cure` replacing its cure.
 
-    `suffix` is added to its fact, and `cure` replaces its cure.
+    One exception object that is raised in many tasks would collect all of their tracebacks.
     """
     fresh = copy.copy(error)
     fresh.args, fresh.cure = (error.fact + suffix,), cure or error.cure
@@ -230,7 +231,10 @@ def copy_error(error: E, suffix: str = "", *, cure: str | None = None) -> E:
 
 
 def as_forward_error(error: BaseException) -> ForwardError:
-    """For a task that all connections share, and that must outlive anything, such as an import that fails."""
+    """Return any exception as a `ForwardError`. An unexpected one is logged and becomes `Unavailable`.
+
+    This is for tasks that all connections share, which must survive even a bug or a failed import.
+    """
     if isinstance(error, ForwardError):
         return error
     logging.getLogger("forward").debug("it failed here", exc_info=error)
@@ -247,12 +251,12 @@ def printable(text: str | bytes, limit: int = 1000) -> str:
 
 
 class ungrouped(AbstractContextManager[None]):
-    """Around a nursery: raise its first error as itself, with any others as notes."""
+    """Unwraps a nursery's exception group: raises its first error, with any others attached as notes."""
 
     def __exit__(self, _kind: object, group: BaseException | None, _traceback: object) -> None:
         if not isinstance(group, BaseExceptionGroup) or not (failures := group.split(trio.Cancelled)[1]):
             return
-        # One level only: a group that the caller's own code raised is the caller's to see.
+        # Unwrap only one level. A group that the caller's own code raised must reach the caller as a group.
         first, *others = failures.exceptions
         for other in others:
             first.add_note(f"at the same time: {other!r}")

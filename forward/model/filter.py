@@ -10,7 +10,7 @@ from forward.model.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class PodPort:
-    """One port of one pod, to which a transport is about to be given the way."""
+    """One port of one pod, as it is shown to a filter before a transport may connect to it."""
 
     pod: str
     namespace: str
@@ -38,15 +38,16 @@ DefaultPort = Callable[[Target, Mapping[int, str | None]], int | None]
 
 @dataclass(frozen=True)
 class Filter:
-    """A filtered target leads only to pods: never past an ExternalName, nor to a hand-written address.
+    """Restricts a target to some ports of some pods.
 
-    Equal filters share their lookups and connections, so the functions should outlive a request.
+    A filtered target leads only to pods, never through an ExternalName or to a hand-written endpoint address.
+    Targets with equal filters share lookups and connections, so reuse the same functions across requests.
     """
 
     objection: Objection
     default_port: DefaultPort | None = None
     needs_pods: bool = True
-    """If false, /proxy may leave the choice of pod to the apiserver, which takes no right to read pods."""
+    """If false, /proxy may let the apiserver choose the pod, which works without the right to read pods."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ def target_for_host(
 
 
 def short_name(name: str, domain: str) -> str:
-    """What the address is made from, so that both spellings of a cluster DNS name get the same one."""
+    """Strip the cluster domain, so that both spellings of a cluster DNS name hash to the same address."""
     return name.removesuffix(f".{domain}")
 
 
@@ -37,7 +37,7 @@ def address_for(short: str) -> str:
 
 
 def spellings(name: str, domain: str) -> tuple[str, ...]:
-    """All the names that one stands for."""
+    """Return all the spellings of a host name. A cluster DNS name has three, and any other has one."""
     if not parse_service_name(name, domain):
         return (name,)
     short = short_name(name, domain)

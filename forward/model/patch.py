@@ -7,7 +7,8 @@ from typing import Any
 from forward.model.arguments import as_dict
 from forward.model.errors import ConfigError, printable
 
-# The lists that Kubernetes merges item by item, and the key that identifies an item. It replaces any other.
+# The lists that Kubernetes merges item by item, each with the key that identifies an item. Other lists are
+# replaced whole.
 _MERGE_KEYS = {
     **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
     "volumeMounts": "mountPath",
@@ -34,7 +35,7 @@ def check_pod_patch(patch: object) -> dict[str, Any]:
 
 
 def merge_patch(original: Any, patch: Any, key: str = "") -> Any:
-    """Neither argument is changed. `key` is the one under which both stand."""
+    """Return `original` with `patch` applied, changing neither. `key` is the field that holds them."""
     if isinstance(patch, Mapping):
         is_merged = isinstance(original, Mapping) and patch.get(_DIRECTIVE) != "replace"
         merged = dict(original) if is_merged else {}

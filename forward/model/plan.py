@@ -25,9 +25,9 @@ class TransportSpec:
     """Its class, as `module:name`."""
     reaches: frozenset[str]
     automatic: frozenset[str] = frozenset()
-    """For which of those `auto` may choose it."""
+    """The kinds of target, among `reaches`, for which `auto` may choose this transport."""
     carries_bytes: bool = True
-    """If not, it carries HTTP/1.1 requests alone, and the backend's certificate is out of our sight."""
+    """Whether it carries raw bytes. If not, it carries only HTTP/1.1, and we never see the backend's TLS."""
     dials_addresses: bool = False
     """Whether an endpoint may be an address with no pod behind it."""
     is_private: bool = False
@@ -38,7 +38,8 @@ class TransportSpec:
 
 _PACKAGE = "forward.transports"
 
-# In `auto`'s order. It never takes `direct` into the cluster, since that goes round RBAC and the audit log.
+# In the order in which `auto` tries them. `auto` uses `direct` only for URLs, since a direct connection into
+# the cluster bypasses RBAC and the audit log.
 # fmt: off
 TRANSPORTS = {spec.name: spec for spec in (
     TransportSpec("portforward", "port-forward", f"{_PACKAGE}.portforward:PortForward", PODS, PODS,
@@ -70,15 +71,16 @@ class Plan(NamedTuple):
     transports: tuple[TransportSpec, ...]
     """The first is preferred, and the others are fallbacks."""
     why: str
-    """The reason for the first, or for there being none."""
+    """Why the first transport is preferred, or why there is none."""
     passed_over: str | None = None
     """Why a fallback that would otherwise serve is left out."""
 
 
 def plan(target: _Target, *, http: bool, relay: bool = False, relay_first: bool = False) -> Plan:
-    """The transports for a target's HTTP requests, or else for its raw streams.
+    """Choose the transports for a target's HTTP requests, or for its raw streams if `http` is false.
 
-    `relay`: one is named. `relay_first`: the client has a temporary one, which `auto` prefers.
+    `relay` says that an installed relay is configured. `relay_first` says that the client has a temporary
+    relay, which `auto` prefers.
     """
     if target.transport == "auto":
         found = [spec for spec in TRANSPORTS.values() if _family(target.kind) in spec.automatic]
@@ -100,7 +102,7 @@ def plan(target: _Target, *, http: bool, relay: bool = False, relay_first: bool 
 
 
 def objection(spec: TransportSpec, target: _Target) -> str | None:
-    """Why a transport does not fit what the target says about its TLS and credentials."""
+    """Return why a transport cannot honour the target's TLS settings or credentials, or None if it can."""
     if spec.carries_bytes:
         exposes_token = target.token_file and not (spec.is_private or is_verified(target))
         return "a token is sent only over port-forward or verified TLS" if exposes_token else None
@@ -118,7 +120,10 @@ def has_credentials(target: _Target) -> bool:
 
 
 def is_verified(target: _Target) -> bool:
-    """Unlike a URL's or a host's, a pod's certificate is seldom public, so it takes a `tls` to verify."""
+    """Whether the backend's certificate is verified.
+
+    For a URL or a host, it is by default. A pod's is seldom publicly trusted, so that needs `tls` to be set.
+    """
     return target.scheme == "https" and bool(
         target.tls.verify if target.tls else target.kind in ("url", "host")
     )

@@ -35,7 +35,10 @@ class ClusterSecret:
             )
 
     def of(self, cluster: str) -> "ClusterSecret":
-        """The name may come from a client, and goes into a URL. Raises `NotFound` for an unfit one."""
+        """Return the Secret for one cluster, or raise `NotFound` if no Secret can have such a name.
+
+        The cluster's name is checked because it may come from a client, and it ends up in a URL.
+        """
         name = self.name.replace(PLACEHOLDER, cluster)
         namespace = self.namespace and self.namespace.replace(PLACEHOLDER, cluster)
         if not (

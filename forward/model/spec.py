@@ -81,9 +81,9 @@ class ClusterSpec:
         return plan(target, http=http, relay=bool(self.relay), relay_first=self.temporary_relay)
 
     def beside(self, default: "ClusterSpec") -> "ClusterSpec":
-        """A config's named cluster as it is opened: with no kubeconfig of its own, it has the default's.
+        """Return this named cluster with the settings that it inherits from the default cluster.
 
-        With no relay of its own, it gets a temporary one if the default cluster does.
+        It inherits the kubeconfig if it has none, and the use of a temporary relay if it names no relay.
         """
         return replace(
             self,
@@ -174,7 +174,7 @@ class ForwardSpec:
     hostnames: tuple[str, ...] = ()
     """The names by which clients are to find `listen`."""
     domains: Mapping[str | None, str] = field(default_factory=lambda: {None: CLUSTER_DOMAIN})
-    """The cluster domains that it needs, by cluster. The one under None holds for all others."""
+    """The DNS domains of the clusters that it uses, by name. The entry for None applies to any other."""
 
     def domain_of(self, cluster: str | None) -> str:
         return self.domains.get(cluster, self.domains[None])
@@ -221,12 +221,14 @@ class Config:
     relay: str | None = None
     """The default cluster's."""
     cluster_domain: str = CLUSTER_DOMAIN
-    """Of the default cluster, and of every other that has none of its own."""
+    """The DNS domain of the default cluster, and of every other cluster that does not set its own."""
 
     def with_relay(self, flag: str | None, *, temporary: bool = False) -> "Config":
-        """With `--relay` in place of `relay`. Raises if a target then lacks a relay that it needs.
+        """Return the config with `relay` overridden by the flag. Raises if a target then lacks a needed
+        relay.
 
-        `temporary`: the default cluster has a temporary relay, and so has each of `clusters` that names none.
+        `temporary` says that the default cluster has a temporary relay, as does each of `clusters` that names
+        none.
         """
         relays = {None: flag or self.relay} | {name: each.relay for name, each in self.clusters.items()}
         for forward in self.forwards:
@@ -256,7 +258,7 @@ def parse_quantity(amount: object) -> float:
     number, unit = match[1], match[2] or "e0"
     if unit.endswith("i"):
         return float(number) * (1024 << 10 * "KMGTPE".index(unit[0]))
-    # A product would be rounded twice, and then 700m would not equal 0.7.
+    # Parse it as one number. Multiplying would round twice, and then 700m would not equal 0.7.
     return float(number + (unit if unit[1:] else f"e{3 * 'num kMGTPE'.index(unit) - 9}"))
 
 

@@ -201,7 +201,7 @@ class Target:
 
     @classmethod
     def host(cls, name: str, **options: Unpack[_Options]) -> Target:
-        """A name or an address as the cluster sees it, such as a managed database's. It takes the relay."""
+        """A name or an address as the cluster sees it, such as a managed database's. It needs the relay."""
         return cls("host", name, **options)
 
     @classmethod
@@ -226,7 +226,7 @@ class Target:
 
     @classmethod
     def parse(cls, text: str, *, selector: Selector | None = None, **options: Unpack[_Options]) -> Target:
-        """Read `kind/name`, a cluster DNS name in any domain, or a pod's name; beside `selector`, a kind."""
+        """Parse `kind/name`, a cluster DNS name or a pod's name. With `selector`, `text` is just a kind."""
         check_type("text", text, str, "text such as svc/web")
         kind, slash, name = text.partition("/")
         if selector is None and (dns := parse_service_name(text, None)):
@@ -282,7 +282,7 @@ def like_kubectl(target: Target) -> Target:
 def parse_kind(text: str) -> str:
     """Return the kind that `text` spells: `svc`, `Services`, `deployments.v1.apps`..."""
     word, _, qualifier = text.lower().partition(".")
-    typed_group = re.sub(r"^v1(?:beta[0-9])?\.", "", qualifier)  # kubectl takes the start of one
+    typed_group = re.sub(r"^v1(?:beta[0-9])?\.", "", qualifier)  # kubectl accepts a group's prefix
     if text.lower() == "host":
         return "host"
     for kind, (group, short) in KINDS.items():

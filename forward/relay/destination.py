@@ -41,7 +41,7 @@ async def dial(connection: Connection, policy: Policy, look_up: LookUp) -> Desti
 
 @lru_cache(1024)
 def is_own(address: Address) -> bool:
-    """Only an address of this pod can be bound."""
+    """Whether the address belongs to this pod. The test is that only such an address can be bound."""
     try:
         with socket.socket(_family(address)) as probe:
             probe.bind((str(address), 0))

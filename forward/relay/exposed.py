@@ -21,7 +21,8 @@ from forward.wire.relay.frames import Destination
 
 log = logging.getLogger("forward")
 
-# A link that is cut is usually back within this time. Then the pod turns unready, and resets new clients.
+# After this long without a link, the pod turns unready and resets new clients. A cut link is usually back
+# sooner.
 LINKLESS_SECONDS = 2
 CONNECT_SECONDS = 10
 # The owner has a lower limit. This one protects the pod's memory while connections wait for a link.
@@ -44,7 +45,7 @@ async def serve_exposed(
 
 
 def _owners_session(server: Server) -> Carrier | None:
-    """None while the owner cannot be reached."""
+    """Return the session of the client that started this relay, or None while it cannot be reached."""
     sessions = reversed(server.sessions.values())
     return next(
         (each for each in sessions if each.session.is_two_way and not each.has_waited(LINKLESS_SECONDS)), None
@@ -79,7 +80,10 @@ class _ExposedPorts:
         self._nursery.start_soon(self._serve, owner)
 
     def tick(self) -> None:
-        """Nobody reads from a client whose upload is stalled, so the pump would not see its reset."""
+        """Look for resets from clients whose upload is stalled.
+
+        The pump is not reading, so it would miss them.
+        """
         for owner, (client, scope) in self._connections.items():
             if owner.connection.outbox and client.is_reset():
                 scope.cancel()

@@ -1,6 +1,6 @@
-"""Name lookups, shared out so that one client's unanswered names delay nobody else's.
+"""DNS lookups, with a limit for each session so that one client's slow names delay nobody else's.
 
-A lookup takes a thread and cannot be cancelled, so it keeps its place until the system's resolver gives up.
+A lookup takes a thread and cannot be cancelled, so it counts until the system's resolver gives up.
 """
 
 import socket
@@ -38,7 +38,7 @@ class Lookups:
         self._running: dict[str, _Lookup] = {}
 
     async def find(self, places: trio.Semaphore, name: str) -> list[Address]:
-        """A new lookup takes one of `places`, which are the session's. The caller bounds the wait."""
+        """Look a name up. `places` limits the session's concurrent lookups. The caller bounds the wait."""
         if name not in self._running:
             await places.acquire()
             if name in self._running:
@@ -78,12 +78,12 @@ def _resolve(name: str) -> list[Address]:
             return _ask_resolver(name + ".")
         except socket.gaierror as error:
             if error.errno not in (socket.EAI_NONAME, socket.EAI_NODATA):
-                raise  # the name may well exist, so an outage of its DNS must not hand it to a namespace
+                raise  # a DNS outage must not let a search domain answer for the name
     return _ask_resolver(name)
 
 
 def _is_in_hosts_file(name: str) -> bool:
-    """A pod's `hostAliases` are there, and the resolver does not match them to a name with a final dot."""
+    """Whether /etc/hosts lists the name, as for `hostAliases`. Such entries do not match with a final dot."""
     with suppress(OSError):
         lines = HOSTS_FILE.read_text(errors="replace").lower().splitlines()
         return any(name in line.partition("#")[0].split() for line in lines)

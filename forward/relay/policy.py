@@ -78,7 +78,7 @@ class Rule:
 
 class Policy:
     def __init__(self, rules: Iterable[Rule], is_own: Callable[[Address], bool]) -> None:
-        """`is_own` tells the relay's own addresses."""
+        """`is_own` says whether an address is the relay's own."""
         self._rules, self._is_own = tuple(rules), is_own
 
     def check_name(self, name: str, port: int) -> None:
@@ -131,5 +131,5 @@ def _plain(name: str) -> str:
 
 
 def _unmapped(address: Address) -> Address:
-    """Without a zone too, which would make one address unequal to itself."""
+    """Convert an IPv4-mapped address to IPv4, and drop any IPv6 zone, so that addresses compare equal."""
     return address.ipv4_mapped or IPv6Address(int(address)) if isinstance(address, IPv6Address) else address

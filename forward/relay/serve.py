@@ -58,7 +58,8 @@ async def serve(
 
     with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_server(policy, limits) as server, open_background() as nursery:
-            # Loopback alone, so that the only way in is a port-forward. In a drain it stays open, to resume.
+            # Listen only on loopback, so that the only way in is a port-forward. The listener stays open
+            # during a drain, so that sessions can still resume.
             listener = Listener(Listen(port, ("127.0.0.1",)), nursery, server.accept)
             if admin:
                 from forward.relay.admin import Admin  # a temporary relay is not sent prometheus_client

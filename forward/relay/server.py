@@ -34,7 +34,8 @@ connection_log = logging.getLogger("forward.connections")
 # Past this many links that have yet to greet, the oldest is dropped.
 MAX_GREETING = 256
 GREETING_SECONDS = 10
-# Kept from connections, or a full relay could neither resume a session nor answer a probe.
+# File descriptors that connections may not use, so that a full relay can still resume sessions and answer
+# probes.
 RESERVED_DESCRIPTORS = 768
 
 
@@ -42,7 +43,7 @@ RESERVED_DESCRIPTORS = 768
 class Limits:
     sessions: int = 256
     connections: int = 32768
-    """Of all sessions together. One session may have half."""
+    """The limit for all sessions together. One session may have half."""
     resume_seconds: float = 120
     secret_digest: str = ""
     """If set, the relay serves only the client whose secret has this SHA-256, in hex."""
@@ -53,12 +54,12 @@ class Limits:
 @dataclass
 class Totals:
     connections: Counter[str] = field(default_factory=Counter)
-    """Those that have ended, by how."""
+    """The connections that have ended, by reason."""
     sessions: Counter[str] = field(default_factory=Counter)
-    """The same."""
+    """The sessions that have ended, by reason."""
     resumptions: int = 0
     bytes_sent: int = 0
-    """To the destinations of connections that have ended."""
+    """The bytes sent to destinations, by connections that have ended."""
     bytes_received: int = 0
 
 
@@ -106,7 +107,10 @@ class Server:
 
     @contextmanager
     def delaying_drain(self) -> Iterator[None]:
-        """Around a connection that the relay opened, which may go on delivering after its session's end."""
+        """Keep a drain from finishing.
+
+        A connection that the relay opened may be delivering after its session.
+        """
         self._drain_delays += 1
         try:
             yield
@@ -159,8 +163,9 @@ class Server:
             return
         token = hello.token or self._begin()
         carrier = self.sessions[token]
-        # Nothing waits from here until `carry` has dropped the old link, so the count stays true.
-        answer = carrier.greeting()  # this may give connections up, which `resume` then takes back
+        # There is no checkpoint until the old link is dropped, so the greeting's count of received bytes
+        # stays correct.
+        answer = carrier.greeting()  # may reset connections, whose frames `resume` then drops
         carrier.session.resume(hello if hello.token else replace(hello, received=0))
         self.totals.resumptions += bool(hello.token)
         carrier.drop_link("a new link took its place")

@@ -15,7 +15,8 @@ from forward.relay.serve import serve
 from forward.relay.server import Limits, Server, connection_log
 from forward.system import heap
 
-# Its owner could have created any pod, so it needs no rules. What no rule can allow stays refused.
+# A temporary relay allows every address, since its owner could have created any pod anyway. The addresses
+# that no rule can allow are still refused.
 _EVERYWHERE = ("0.0.0.0/0", "::/0")
 
 
@@ -59,7 +60,7 @@ def main(
 
 
 async def _wait_until_abandoned(server: Server, seconds: float) -> None:
-    """Until the owner's session has ended, by its goodbye or for lack of a link, or has failed to begin."""
+    """Wait until the owner's session has ended, or until `seconds` have passed without one beginning."""
     deadline = trio.current_time() + seconds
     while server.sessions or not (server.totals.sessions or trio.current_time() > deadline):  # noqa: ASYNC110
         await trio.sleep(1)

@@ -28,12 +28,13 @@ else:
 # macOS keeps the system's authorities in the Keychain, which kubectl reads and OpenSSL does not.
 HAS_KEYCHAIN = sys.platform == "darwin"
 
-# A lock on Windows keeps readers from the bytes that it covers, so it goes on one that no file has.
+# The offset to lock on Windows. A lock there blocks readers of the locked bytes, so it lies far past the
+# file's end.
 _LOCKED_BYTE = 1 << 30
 
 
 def kube_file(name: str) -> str:
-    """A file in ~/.kube. On Windows, kubectl tries three homes for one with a config."""
+    """Return the path of a file in ~/.kube. On Windows, as in kubectl, the first home with a config wins."""
     homes: list[str | None] = []
     if sys.platform == "win32":
         homes = [os.environ.get("HOME"), os.environ.get("HOMEDRIVE", "") + os.environ.get("HOMEPATH", "")]
@@ -80,7 +81,7 @@ def pem_file(text: str) -> Iterator[str]:
 
 @contextmanager
 def key_file(block: str) -> Iterator[tuple[str, str | None]]:
-    """A path for one PEM block that is a private key, and its passphrase. A disk gets it only encrypted."""
+    """Yield a path to a private key's PEM block, and its passphrase. A key on disk is always encrypted."""
     passphrase = None
     if sys.platform == "win32":
         # OpenSSL's traditional format. It derives the key weakly, which a random passphrase makes up for.

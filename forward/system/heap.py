@@ -1,4 +1,4 @@
-"""Two nudges to glibc's allocator. They retune the whole process, so a library must not give them."""
+"""Tunes glibc's allocator. That affects the whole process, so the library must not call these."""
 
 import ctypes
 import mmap
@@ -12,19 +12,19 @@ TRIM_ABOVE = 4 * 1024 * 1024
 
 
 def expect_large_blocks() -> None:
-    """glibc maps and unmaps each large block afresh, until it has seen a larger one freed.
+    """Allocate and free one large block, so that glibc reuses its heap for smaller ones.
 
-    The page faults were a third of our time in a bulk transfer.
+    Otherwise it maps and unmaps each large block, and the page faults take a third of a bulk transfer's time.
     """
     bytes(4 * 1024 * 1024)
 
 
 async def return_freed_memory() -> None:
-    """glibc keeps what a burst of connections has freed, so ask for it while we are above our start."""
+    """Periodically make glibc return freed memory to the system, while we use more than at the start."""
     if sys.platform != "linux":
         return
     with suppress(OSError, AttributeError), open("/proc/self/statm", "rb", 0) as statm:  # noqa: ASYNC230
-        trim, start = ctypes.CDLL(None).malloc_trim, None  # other C libraries do it unasked
+        trim, start = ctypes.CDLL(None).malloc_trim, None  # only glibc has it, or needs it
         while True:
             statm.seek(0)
             resident = int(statm.read(100).split()[1]) * mmap.PAGESIZE

@@ -26,7 +26,7 @@ if sys.platform == "win32":
     # No program can send SIGTERM there. Ctrl-Break is how one asks another to stop.
     SIGBREAK = signal.SIGBREAK
     LONGEST_WAIT = 0.1
-    """For a lock or a queue in the main thread, since on Windows Ctrl-C does not interrupt such a wait."""
+    """The longest that the main thread may block at a time, since Ctrl-C does not interrupt it on Windows."""
     _TERMINAL = "CONIN$"
 else:
     import resource
@@ -80,7 +80,7 @@ def reaches_children(number: int) -> bool:
 
 
 def find_program(command: str) -> str:
-    """In our PATH, as kubectl does. `Popen` would search the PATH that the command is given."""
+    """Find a program in our PATH, as kubectl does. `Popen` would search the PATH given to the command."""
     if sys.platform == "win32":
         # `Popen` would miss az.cmd. It and `shutil.which` would both run a file in the current folder.
         folders = [""] if os.path.dirname(command) else filter(os.path.isabs, os.get_exec_path())
@@ -128,7 +128,7 @@ def without_terminal() -> dict[str, Any]:
 
 
 def kill_with_children(process: subprocess.Popen[bytes]) -> None:
-    """Except on Windows, its children can be found only if it was started `without_terminal`."""
+    """Kill a process and its children. Outside Windows, that needs it to be started `without_terminal`."""
     with suppress(OSError):
         if sys.platform == "win32":
             taskkill = os.path.expandvars(r"%SystemRoot%\System32\taskkill.exe")
@@ -140,7 +140,7 @@ def kill_with_children(process: subprocess.Popen[bytes]) -> None:
 
 
 def readable_pipes(descriptors: Collection[int], timeout: float) -> list[int]:
-    """Those that have bytes or have ended. Waits up to `timeout` seconds for there to be one."""
+    """Return the pipes that have bytes or have ended, waiting up to `timeout` seconds for one."""
     if sys.platform == "win32":  # where `select` takes only sockets
         deadline = time.monotonic() + timeout
         while not (ready := [*filter(windows.is_pipe_readable, descriptors)]) and time.monotonic() < deadline:

@@ -45,9 +45,10 @@ def unix_socket(path: str) -> socket.socket:
 
 
 def allow_rebinding(sock: socket.socket) -> None:
-    """Let a listener take a port on which old connections linger.
+    """Let a listener bind a port on which old connections linger.
 
-    Windows does that unasked. There the option would let it take a port that another program listens on.
+    Windows allows that by default, and its SO_REUSEADDR would let us take a port that another program is
+    using.
     """
     if sys.platform != "win32":
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -80,7 +81,7 @@ def unacknowledged_bytes(sock: socket.socket, written: int) -> int:
 
 
 def reset_on_close(sock: socket.socket | trio.socket.SocketType, resets: bool = True) -> None:
-    """That goes for the kernel's own close too, when the process dies."""
+    """Make closing the socket send a reset, even when the kernel closes it because the process has died."""
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(resets, 0))
 

@@ -12,13 +12,13 @@ import trio
 from forward.system.processes import on_terminal
 
 OUTPUT_ENCODING = "utf-8" if sys.platform == "win32" else None
-"""None is the locale's. On Windows that is a code page, which has few characters, and kubectl ignores it."""
+"""The encoding of our output. None means the locale's, which on Windows lacks most characters."""
 
 _READ_SIZE = 64 * 1024
 
 
 def takes_bytes(descriptor: int) -> bool:
-    """Whether text can be written straight to it. A console on Windows takes it only by Python's own file."""
+    """Whether encoded text can be written to the descriptor. A Windows console needs Python's file object."""
     return sys.platform != "win32" or not on_terminal(descriptor)
 
 
@@ -53,7 +53,7 @@ class _ThreadedStream:
         await trio.lowlevel.checkpoint()
 
     def close(self) -> None:
-        """A descriptor that a thread is blocked on is left to the process's end, or this would block too."""
+        """Close the descriptor, unless a thread is blocked on it. Closing it would then block too."""
         if self._in_use.acquire(blocking=False):
             os.close(self._descriptor)
 

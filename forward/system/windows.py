@@ -28,12 +28,12 @@ def unacknowledged_bytes(sock: socket.socket, written: int) -> int:
         return 0
     in_flight, window, sent, sent_again = _TCP_INFO.unpack(answer)
     if window and not in_flight:
-        return 0  # nothing holds it back, so nothing waits
+        return 0  # the window is open and idle, so nothing is buffered
     return int(in_flight + max(written - sent + sent_again, 0))
 
 
 def _ask_socket(sock: socket.socket, code: int, size: int) -> bytes:
-    """Empty if the socket is closed, or if this Windows does not know the question."""
+    """Return the result of a socket ioctl, or `b""` if the socket is closed or Windows lacks that ioctl."""
     handle, version, answer = c_size_t(sock.fileno()), c_ulong(0), ctypes.create_string_buffer(size)
     failed = _winsock.WSAIoctl(
         handle, c_ulong(code), byref(version), 4, answer, size, byref(c_ulong()), None, None
@@ -42,7 +42,7 @@ def _ask_socket(sock: socket.socket, code: int, size: int) -> bytes:
 
 
 def is_console(descriptor: int) -> bool:
-    """`os.isatty` will not do, since it takes NUL for a terminal too."""
+    """Whether the descriptor is a console. `os.isatty` is not enough, since it is also true for NUL."""
     with suppress(OSError):
         return bool(_kernel.GetConsoleMode(c_void_p(msvcrt.get_osfhandle(descriptor)), byref(c_ulong())))
     return False
@@ -55,7 +55,7 @@ def is_pipe_readable(descriptor: int) -> bool:
 
 
 def encrypt_aes_cbc(key: bytes, iv: bytes, data: bytes) -> bytes:
-    """With PKCS #7 padding. CBC is the default mode of the system's AES."""
+    """Encrypt with AES in CBC mode, which is the system's default, and with PKCS #7 padding."""
     provider, handle, size = c_void_p(), c_void_p(), c_ulong()
     chain, result = ctypes.create_string_buffer(iv), ctypes.create_string_buffer(len(data) + len(iv))
     with ExitStack() as stack:

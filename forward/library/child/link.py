@@ -12,7 +12,7 @@ from forward.credentials.access import Access
 from forward.model.errors import ForwardError
 from forward.model.spec import ClusterSpec, ForwardSpec
 
-# While this many messages wait for a process that does not read, those that can be done without are dropped.
+# Once this many messages are waiting for the other process, optional ones such as log records are dropped.
 MAX_BACKLOG = 1000
 
 
@@ -46,7 +46,10 @@ class Stop:
 
 @dataclass
 class Verdict:
-    """To the parent: what the apiserver made of a login. Back to the child: that there is no better one."""
+    """To the parent: whether the apiserver accepted a login.
+
+    Sent back to the child: there is no newer one.
+    """
 
     number: int
     accepted: bool
@@ -66,7 +69,7 @@ class Listening:
 
 @dataclass
 class LastError:
-    """To the child, a question. To the parent, the answer."""
+    """To the child: a request for the port's last error. To the parent: the answer."""
 
     error: ForwardError | None = None
 
@@ -80,7 +83,7 @@ class Link:
         self._threads: list[threading.Thread] = []
 
     def start(self, on_message: Callable[[object], None], on_end: Callable[[], None]) -> None:
-        """Both are called in the reading thread."""
+        """Start the threads. `on_message` and `on_end` are called in the reading thread."""
         for work in (self._write, lambda: self._read(on_message, on_end)):
             self._threads.append(threading.Thread(target=work, name="forward link", daemon=True))
             self._threads[-1].start()
@@ -99,7 +102,7 @@ class Link:
 
     def finish(self) -> None:
         """Close our pipe, once what is queued has been written."""
-        self.send(None)  # on Windows a venv's launcher holds the pipe open too, so its end would not show
+        self.send(None)  # on Windows a venv's launcher keeps the pipe open, so EOF is not enough
         self._outbox.put(b"")
 
     def close(self) -> None:

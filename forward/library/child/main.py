@@ -20,7 +20,7 @@ from forward.model.spec import ClusterSpec
 
 
 class PushedCredentials(Credentials):
-    """The latest that the parent has sent. They are always at hand, even while the parent cannot run."""
+    """The latest credentials that the parent has sent. Using them never waits for the parent."""
 
     def __init__(self, spec: ClusterSpec, login: Login, link: Link) -> None:
         super().__init__(spec)

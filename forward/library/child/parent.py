@@ -87,7 +87,7 @@ class _Child:
         self._is_stopping = self._has_failed = False
         self._settled, self._exited, self._wake = trio.Event(), trio.Event(), trio.Event()
         self.running = trio.Event()
-        """Set once the child has spoken, or has ended without a word."""
+        """Set once the child has reported that it is running, or has exited."""
         self._asking, self._answered = threading.RLock(), threading.Event()
 
     def start(self, spec: ForwardSpec, access: Access) -> None:
@@ -102,23 +102,26 @@ class _Child:
         return self._address
 
     async def push_credentials(self) -> None:
-        """Look for new ones every second, and at once when the apiserver has refused the child's."""
+        """Send new credentials to the child. Check every second, and at once if the child's were refused."""
         while not self._exited.is_set():
             with trio.move_on_after(RECHECK):
                 await self._wake.wait()
             self._wake, refused, self._refused = trio.Event(), self._refused, None
             try:
                 if not await self._push_if_new() and refused:
-                    await trio.sleep(RECHECK)  # a renewal that follows another one closely is put off
+                    await trio.sleep(RECHECK)  # the cache delays a renewal right after another
                     await self._push_if_new()
             except ForwardError as error:
-                if refused:  # until then the child does well with what it has
+                if refused:  # otherwise the child's credentials still work
                     log.warning("%s: %s", self._name, printable(str(error)))
             if refused:
                 self._link.send(refused)
 
     def ask_last_error(self) -> ForwardError | None:
-        """Blocks for one round trip. A pushed error could arrive after the client has seen its reset."""
+        """Ask the child for the port's last error. This blocks for one round trip.
+
+        If the child pushed its errors instead, one could arrive after the client had already seen its reset.
+        """
         if os.getpid() == self._parent:
             with self._asking:
                 self._answered.clear()

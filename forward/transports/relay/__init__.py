@@ -1,4 +1,5 @@
-"""Many connections on one port-forward to a relay pod, which outlive that port-forward.
+"""The relay transport: many connections share one port-forward to a relay pod, and survive its loss.
 
-`carrier` and `stream` are the I/O of a session, and the relay's server runs on them too.
+`carrier` and `stream` do the I/O of a session, and the relay's server uses them too. The terms *session* and
+*link* are defined in `forward.wire.relay`.
 """

@@ -1,4 +1,4 @@
-"""One connection at the end that dials: joins it to its destination, and sees its upload through."""
+"""The accepting end of one connection: dials its destination, copies bytes, and finishes its upload."""
 
 from collections.abc import Awaitable, Callable
 
@@ -10,7 +10,7 @@ from forward.transports.relay.carrier import Carrier
 from forward.transports.relay.destination import DestinationStream, polling_pauses
 from forward.transports.relay.stream import DELIVERY_SECONDS, RelayStream
 
-# Once a connection is cut: how long what had arrived before that gets to reach the other side.
+# After a connection is cut, the bytes that had already arrived get this long to reach the other side.
 RESET_SECONDS = 0.25
 
 
@@ -28,14 +28,14 @@ class Bridge:
 
     @property
     def lost(self) -> int:
-        """After a failure: how much never reached the destination, of an upload that was complete."""
+        """After a failure, how many bytes of a finished upload never reached the destination."""
         connection = self.client.connection
         if not (self.destination and (connection.peer_ended or connection.awaited)):
             return 0
         return max(connection.arrived, connection.awaited) - self.destination.delivered()
 
     async def run(self, dial: Callable[[], Awaitable[DestinationStream]]) -> None:
-        """Raises what went wrong, which the caller passes on to the client."""
+        """Dial, and copy bytes until the connection ends. The caller passes any error on to the client."""
         with self._scope:
             self.client.on_ending = self._on_ending
             self.client.on_change()
@@ -52,7 +52,7 @@ class Bridge:
             self._scope.relative_deadline = RESET_SECONDS if self.destination else 0
 
     def tick(self) -> None:
-        """An upload outlives its client for as long as the destination goes on reading it."""
+        """Cut the connection if its client has left and the destination has stopped reading the upload."""
         if self.destination and self.client.peer_has_left():
             before, self._delivered_at_tick = self._delivered_at_tick, self.destination.delivered()
             self._still_ticks = self._still_ticks + 1 if before == self._delivered_at_tick else 0
@@ -60,7 +60,10 @@ class Bridge:
                 self.cut(Cut(f"the destination has read nothing for {DELIVERY_SECONDS} s"))
 
     def _on_ending(self) -> None:
-        """The pump does not hear of a client's end while it waits for a destination that reads nothing."""
+        """Handle the client's reset, or its request for a receipt.
+
+        The pump would not notice either while it is blocked on a destination that does not read.
+        """
         connection = self.client.connection
         if reset := connection.reset:
             # The end of a session resets its connections, but an upload that was complete by then goes on.

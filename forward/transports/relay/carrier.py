@@ -15,13 +15,14 @@ from forward.wire.relay.greeting import Greeting, parse_greeting
 from forward.wire.relay.session import HEARTBEAT_TICKS, SMALL, Session
 from forward.wire.relay.windows import Budget
 
-# In ticks of a second. The peer's heartbeat comes every two, and a link that is given up loses nothing.
+# The client drops a link after this many seconds of silence. The peer sends a heartbeat every two seconds,
+# and replacing a link loses no data.
 SILENT_TICKS = 8
-# The runtime passes an upload on only in whole frames, so to the relay a slow link seems silent for longer.
-# It need not hurry: a new link evicts the old one.
+# The relay's own limit is longer. The container runtime forwards an upload only in whole frames, so a slow
+# link can look silent. Waiting costs nothing, since a new link replaces the old one.
 RELAY_SILENT_TICKS = 60
-# After a silence this long the peer may have left the link, and what arrives may have lain in a stuck hop.
-# An OPEN among that may have timed out since, or be for an address that another pod has by now.
+# After this long a silence, OPEN frames on the link are no longer trusted. They may have been stuck on the
+# way, so the client may have timed out since, or another pod may now have the address.
 STALE_SECONDS = SILENT_TICKS - HEARTBEAT_TICKS
 # How many control frames are handled before other tasks get a turn. One read can hold thousands of OPENs,
 # and each costs the relay a task and a socket.
@@ -36,7 +37,7 @@ def window_budget() -> int:
 
 
 async def read_greeting(link: Stream) -> Greeting:
-    """The caller bounds the wait."""
+    """Read the peer's greeting from a new link. The caller bounds the wait."""
     data = b""
     while not (parsed := parse_greeting(data)):
         if not (more := await link.receive()):
@@ -47,7 +48,7 @@ async def read_greeting(link: Stream) -> Greeting:
 
 
 class Carrier:
-    """Its owner calls `tick` every second, and `end`."""
+    """Does the I/O for a `Session`. Its owner calls `tick` every second, and finally `end`."""
 
     def __init__(
         self,
@@ -67,9 +68,9 @@ class Carrier:
         self.awaiting_ack: set[RelayStream] = set()
         self.has_ended = False
         self.links = 0
-        """How many it has had."""
+        """How many links the session has had so far."""
         self._silent_ticks = self._last_talker = 0
-        # Since the session last made progress: all ticks, and those without a link.
+        # Ticks since the session last made progress: in total, and while it had no link.
         self._stuck_ticks = self._unlinked_ticks = 0
         self._moved = 0
         self._has_heard = False
@@ -87,7 +88,10 @@ class Carrier:
 
     @property
     def seconds_without_link(self) -> int:
-        """For how long it has had no working link. One that is greeted and carries nothing does not count."""
+        """How long the session has had no working link.
+
+        A link that carries nothing does not count as working.
+        """
         return max(self._unlinked_ticks, self._stuck_ticks - SILENT_TICKS)
 
     def open(self, destination: Destination, name: str) -> RelayStream:
@@ -97,15 +101,16 @@ class Carrier:
         return stream
 
     def greeting(self) -> Greeting:
-        """This end's for a new link, less what only its owner knows."""
+        """Return this end's greeting for a new link. The caller adds fields such as the token."""
         for stream in list(self.streams.values()):
             stream.before_greeting()
         return self.session.greeting()
 
     async def carry(self, link: Stream, on_linked: Callable[[], None] = lambda: None) -> str:
-        """Use a link on which the session has just been resumed, and return why it is of no more use.
+        """Run the session on a link, until the link fails or is dropped. Returns the reason.
 
-        It takes the place of any other. The caller closes it. A `ProtocolError` must end the session.
+        The session must just have been resumed on this link, which replaces any other. The caller closes the
+        link, and must end the session after a `ProtocolError`.
         """
         self.drop_link("a new link took its place")
         self._silent_ticks = 0
@@ -136,15 +141,15 @@ class Carrier:
         self.flush()
 
     def flush(self) -> None:
-        """Send what the session has for the link, in one write with whatever this pass of the loop adds."""
+        """Wake the writer task. Everything queued in this pass of the event loop goes out in one write."""
         if self._idle_writer and self.session.has_outgoing:
             self._idle_writer.unpark_all()
 
     def flush_message(self, connection: int, size: int) -> None:
-        """As `flush`, after a connection has written.
+        """Like `flush`, after a connection has written `size` bytes.
 
-        Nothing is likely to join the message of one that talks alone, and waking the writer adds a tenth to
-        its round trip. So that goes at once.
+        With one active connection there is nothing to batch, so a small message is written at once. Waking
+        the writer task would add a tenth to its round trip.
         """
         is_alone, self._last_talker = connection == self._last_talker, connection
         if is_alone and size <= SMALL and self._idle_writer and (link := self._link):
@@ -191,7 +196,10 @@ class Carrier:
         self._moved, self._has_heard = moved, False
 
     async def _read(self, link: Stream, scope: trio.CancelScope) -> None:
-        """Never waits on a connection: credit bounds what each can be sent."""
+        """Feed the link's bytes to the session.
+
+        It never waits for a slow connection, as credit limits each.
+        """
         session = self.session
         heard_at = math.inf  # the first read is never stale, or a very slow link could open nothing
         while not session.peer_said_goodbye:
@@ -201,7 +209,7 @@ class Carrier:
             else:
                 data = await link.receive()
             if scope.cancel_called:
-                return  # the count that the next link started from does not include this
+                return  # the next link's greeting has not counted these bytes
             if not (data or session.has_held_frames):
                 raise Cut("it was closed")
             self._silent_ticks, self._has_heard, was_draining = 0, True, session.peer_is_draining
@@ -225,7 +233,7 @@ class Carrier:
                     self.drop_link("this end said goodbye")
                     return
                 await self._idle_writer.park()
-                await link.drain()  # of what `flush_message` wrote
+                await link.drain()  # finish any write that `flush_message` began
                 continue
             data = memoryview(session.outgoing())
             for start in range(0, len(data), SLICE):
@@ -237,7 +245,7 @@ class Carrier:
             if stream := self.streams.get(connection.id):
                 stream.on_change()
             elif self.has_ended:
-                connection.close()  # it opened with the session's last bytes, and may hold some of the budget
+                connection.close()  # opened as the session ended; release its window
             elif self._on_open and connection.id in self.session.connections:
                 stream = self.streams[connection.id] = RelayStream(self, connection, "the client")
                 self._on_open(self, stream)

@@ -46,7 +46,7 @@ _REFUSALS = {
 
 
 class Client:
-    """Its owner runs `run`, and calls `tick` every second."""
+    """The client's end of a session. Its owner runs `run`, and calls `tick` every second."""
 
     def __init__(
         self,
@@ -59,10 +59,10 @@ class Client:
         exposed: Collection[int] = (),
         on_open: OnOpen | None = None,
     ) -> None:
-        """`name` is the relay's, for messages. `on_change` hears of each link that comes, goes or fails.
+        """`name` names the relay in messages. `on_change` is called when a link opens or fails to open.
 
-        `recheck` gets the streams that the relay has not heard of, before they are sent on a new link. It
-        fails those whose destination is out of date. `secret` shows a temporary relay that this is its owner.
+        Before resuming on a new link, `recheck` is given the streams that the relay has not heard of, and
+        fails those whose destination is out of date. `secret` proves to a temporary relay that we started it.
         `on_open` gets the connections that such a relay opens for the `exposed` ports.
         """
         self.carrier = Carrier(
@@ -88,7 +88,10 @@ class Client:
 
     @property
     def _has_slept(self) -> bool:
-        """If so, the relay may have ended the session. Only the wall clock runs while a machine sleeps."""
+        """Whether the process has been suspended, in which case the relay may have ended the session.
+
+        This uses the wall clock, because the monotonic one stops while a machine sleeps.
+        """
         return time.time() - self._ticked_at > SILENT_TICKS
 
     async def run(self) -> None:
@@ -140,8 +143,9 @@ class Client:
                     continue
             except Exception as failure:
                 error = self._explain(failure)
-                # A refusal means that the process which held the session is gone. But a restarted kubelet
-                # says that a live pod is gone, so only the watch is trusted on that.
+                # A refused connection means that the relay process, and so the session, is gone. `PodGone` is
+                # not trusted, because a restarted kubelet reports live pods as gone. The pod watch decides
+                # that case.
                 is_gone = isinstance(failure, Refused) and not isinstance(failure, PodGone)
                 if isinstance(failure, ProtocolError) and self.has_begun:
                     log.error("%s", error)  # the next session may work, and then no caller would hear of this
@@ -151,7 +155,7 @@ class Client:
             await trio.sleep(backoff.next())
 
     async def _use_link(self) -> float:
-        """Returns how long it lasted."""
+        """Open a link and use it until it is lost. Returns how many seconds it lasted."""
         link = await self._open_link()
         try:
             if not await self._greet(link):
@@ -172,7 +176,7 @@ class Client:
             link.abort()
 
     async def _greet(self, link: Stream) -> bool:
-        """Returns False if the session is no more."""
+        """Exchange greetings and resume the session. Returns False if the relay no longer has the session."""
         session = self.carrier.session
         link.write(replace(self.carrier.greeting(), token=self._token, secret=self._secret).encode())
         with trio.move_on_after(GREETING_SECONDS) as wait:
@@ -197,7 +201,7 @@ class Client:
         return True
 
     def _explain(self, failure: Exception) -> ForwardError:
-        """As a failure to reach the relay, which is never the destination's refusal."""
+        """Convert a link's failure to an error that cannot be mistaken for the destination's refusal."""
         if isinstance(failure, ProtocolError):
             cure = "; upgrade the older of the two" if isinstance(failure, VersionError) else ""
             return Unsupported(f"cannot use {self._name}: {failure}{cure}")

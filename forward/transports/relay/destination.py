@@ -13,7 +13,8 @@ from forward.net.sockets import SMALLEST_READ, SocketStream
 from forward.system.sockets import CONNECTING, keep_alive, reset_on_close
 from forward.wire.relay.session import Connection
 
-# Clients often send a last word, such as TLS's close, to a server that has closed. That is no lost upload.
+# Up to this many bytes may go unread without counting as a lost upload. Clients often send a final message,
+# such as TLS's close_notify, to a server that has already closed.
 LAST_WORD = 1024
 
 
@@ -31,9 +32,9 @@ class DestinationStream(SocketStream):
         return super()._read()
 
     def _charge(self, size: int) -> None:
-        """A queued upload already counts against its connection's window.
+        """Do not charge the memory budget, because a queued upload already counts against its window.
 
-        Counted in the memory budget too, one stalled upload would shrink the reads of every client.
+        Otherwise one stalled upload would shrink the reads of every client.
         """
 
     def peer_has_left(self) -> bool | None:
@@ -57,7 +58,10 @@ class DestinationStream(SocketStream):
         return True
 
     async def deliver(self) -> None:
-        """The relay's exit destroys its sockets, and so does any byte that arrives after a close."""
+        """Wait until the destination has acknowledged all that was written.
+
+        Unsent bytes would be lost if the relay exited, or if the destination sent anything after our close.
+        """
         if not self.unsent():
             return
         if self._connection.peer_ended:
@@ -68,7 +72,7 @@ class DestinationStream(SocketStream):
                 return
             with trio.move_on_after(pause):
                 with suppress(Cut):
-                    while await self.receive():  # it may answer as it reads, and must not be held up
+                    while await self.receive():  # drain its answer, or it may stop reading
                         pass
                 await trio.sleep_forever()
 
@@ -91,7 +95,7 @@ class DestinationStream(SocketStream):
 
 
 def polling_pauses() -> Iterator[float]:
-    """The kernel has no event for an acknowledgement, so it is asked: soon at first, and then more rarely."""
+    """Yield growing pauses for polling a socket, since the kernel has no event for an acknowledgement."""
     pause = 0.001
     while True:
         yield pause

@@ -1,4 +1,4 @@
-"""The relay's pods in one namespace, kept current, and a fresh look at a destination's pod."""
+"""Watches the relay's pods in one namespace, and checks whether a destination's pod still exists."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,26 +21,27 @@ class RelayPods(ABC):
     is_awaited = False
     """Set while a caller waits for the start, and will report a `problem` itself."""
     secret = ""
-    """What a session must show them."""
+    """The secret that a client must present to these pods, if any."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.ready: list[Endpoint] = []
         self.running: set[str] = set()
-        """By UID. These include pods that are draining, and those that a restarted kubelet marks unready."""
+        """The UIDs of the running pods, even if they are draining or a restarted kubelet marks them unready.
+        """
         self.problem: ForwardError | None = None
-        """Why none is ready. None, too, until that is known."""
+        """Why no pod is ready. None if one is, or if that is not known yet."""
         self._on_change = on_change
 
     @abstractmethod
     def watch(self, nursery: trio.Nursery) -> None:
-        """Keep them current for as long as `nursery` lasts."""
+        """Keep the attributes up to date for as long as `nursery` lasts."""
 
     def on_session_end(self, pod: Endpoint) -> None:  # noqa: B027
         """Called when a session that had begun with that pod is over."""
 
 
 class InstalledPods(RelayPods):
-    """Those of the relay's chart."""
+    """The pods of a relay that was installed with the chart."""
 
     def __init__(self, api: ApiClient, namespace: str | None, on_change: Callable[[], None]) -> None:
         super().__init__(on_change)

@@ -32,9 +32,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("forward")
 
-# On closing: how long the peer may take none of what is left to deliver, while there is a link to it.
+# When closing, give up if the destination accepts no more data for this long, although the link is up.
 DELIVERY_SECONDS = 60
-# The peer reports a timeout of its own, with the news that nothing has arrived. It gets this long to do so.
+# Extra time after the connect deadline, so that the peer can report the timeout itself. Only its report
+# proves that no byte reached the destination.
 TIMEOUT_GRACE = 0.5
 
 _ERRORS: dict[Cause, type[ForwardError]] = {
@@ -50,14 +51,14 @@ _CAUSES = {kind: cause for cause, kind in _ERRORS.items()}
 
 class RelayStream(Stream):
     def __init__(self, carrier: "Carrier", connection: Connection, name: str) -> None:
-        """`name` is the other end's, for messages."""
+        """`name` names the other end in error messages."""
         self.connection = connection
         self.on_ending: Callable[[], None] | None = None
         """Called once the peer has closed or reset it, or awaits a receipt, even while nobody reads."""
         self.endpoint: Endpoint | None = None
-        """What its destination's address stands for, at the end that opened it."""
+        """The endpoint that it connects to. Set only at the end that opened it."""
         self.connect_deadline = math.inf
-        """When it fails, if the destination is still not known to have taken it."""
+        """The time at which it fails, unless the peer has confirmed the connection by then."""
         self.timeout_error: type[ForwardError] = Timeout
         """What is raised if the peer reports that the destination has not answered."""
         self._carrier, self._name = carrier, name
@@ -118,7 +119,7 @@ class RelayStream(Stream):
 
     async def send_eof(self, *, maybe_closed: bool = False) -> None:
         if self.connection.peer_closed and not self.closed:
-            await trio.lowlevel.checkpoint()  # as on a socket, only data makes a closed peer object
+            await trio.lowlevel.checkpoint()  # as on a socket, a FIN to a closed peer is no error
             self._sent_eof = True
         else:
             await super().send_eof()
@@ -132,10 +133,11 @@ class RelayStream(Stream):
         return self.connection.peer_closed or bool(self.connection.reset)
 
     async def deliver(self) -> None:
-        """Wait until the destination has taken the connection, and has acknowledged all that was written.
+        """Wait until the destination has accepted the connection, and has acknowledged all that was written.
 
-        A peer that gives no receipts can only say that it has the bytes itself. That is also enough for a
-        small upload that the peer has acknowledged already, since it fits into the destination's socket.
+        If the peer does not support receipts, we wait only until the peer itself has the bytes. That is also
+        enough for a small upload that the peer has already acknowledged, since it fits into the destination's
+        socket buffer.
         """
         connection, carrier = self.connection, self._carrier
         if connection.written > connection.delivered and not self.peer_has_left():
@@ -160,7 +162,7 @@ class RelayStream(Stream):
 
     def close(self) -> None:
         if self.connection.is_ours and not self.connection.is_open:
-            self.abort()  # nobody would be left to take it back, if it waited for a link and its pod went
+            self.abort()  # cancel the OPEN, which could otherwise reach another pod much later
         elif not self.closed:
             self.connection.close()
             self._release()
@@ -208,7 +210,8 @@ class RelayStream(Stream):
     def on_change(self) -> None:
         if self._registered and self._has_news():
             registration, step = self._registered
-            # No more will arrive to call the step for an end that came together with data.
+            # If the end arrived together with data, nothing would trigger another step. So wake the task to
+            # read it.
             if registration.has_ended or not step() or self._has_news():
                 self._registered = None
                 registration.end()
@@ -222,7 +225,10 @@ class RelayStream(Stream):
             trio.lowlevel.reschedule(self._sleepers.pop())
 
     async def _sleep(self) -> None:
-        """Until anything changes. A list is far smaller than a `ParkingLot`, and each connection has one."""
+        """Sleep until `wake`.
+
+        Every connection needs this, so it uses a list, not a far larger `ParkingLot`.
+        """
         task = trio.lowlevel.current_task()
 
         def abort(_raise_cancel: object) -> trio.lowlevel.Abort:
@@ -238,7 +244,10 @@ class RelayStream(Stream):
         return bool(connection.outbox) or (awaits_receipt and not self.peer_has_left())
 
     async def _await_progress(self) -> None:
-        """Drops what arrives meanwhile: a destination that answers as it reads must not run out of credit."""
+        """Wait until more is delivered, or fail the stream after `DELIVERY_SECONDS`.
+
+        Incoming data is discarded, so that a destination that answers as it reads does not run out of credit.
+        """
         connection, before = self.connection, self._progress()
         with trio.move_on_after(DELIVERY_SECONDS):
             while self._awaits_destination() and self._progress() == before:
@@ -250,7 +259,9 @@ class RelayStream(Stream):
             self.fail(Cut(f"{self._name} has read nothing for {DELIVERY_SECONDS} s"))
 
     def _progress(self) -> tuple[int, ...]:
-        """A new link counts too, since the time without one was not the destination's fault."""
+        """Return a value that changes as delivery advances, or with a new link, so an outage restarts the
+        wait.
+        """
         connection = self.connection
         return connection.delivered, sum(map(len, connection.outbox)), self._carrier.links
 

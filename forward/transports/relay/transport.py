@@ -33,27 +33,29 @@ from forward.wire.relay.windows import Budget
 
 # How long the relay may take over one address, unless the connection's own timeout is shorter.
 CONNECT_SECONDS = 10
-# How long no session is begun unasked, after a failure that will not pass by itself.
+# After a failure that will not pass by itself, wait this long before opening a session in the background.
 REST_SECONDS = 30
 # How long a session that is resuming waits to hear whether a pod still exists, and how many answers are kept.
 RECHECK_SECONDS = 3
 MAX_GONE = 256
 
-# Of all clusters' sessions, in whichever thread.
+# One budget for the windows of all sessions in the process, across clusters and threads.
 _budget = Budget(0)
 
 
 @dataclass(frozen=True)
 class RelayStatus:
     pod: str | None
-    """The one that new connections go to, if there is a link to one."""
+    """The relay pod that new connections go to, if there is a link to one."""
     problem: ForwardError | None
     connections: int
     resumptions: int
 
 
 class LeavingPool(ConnectionPool):
-    """Keeps no connection through a relay that is draining, or a busy one would be there until it is cut."""
+    """An HTTP pool that drops connections through a draining relay, which reuse would keep until they are
+    cut.
+    """
 
     def take(self, request: Request) -> Connection | None:
         while (connection := super().take(request)) and _is_expiring(connection):
@@ -68,11 +70,11 @@ class LeavingPool(ConnectionPool):
 
 
 class Relay(StreamTransport):
-    refuses_late = True  # an open carries the first bytes
+    refuses_late = True  # the first bytes are sent with the OPEN
     http_pool = LeavingPool
 
     def __init__(self, api: ApiClient, nursery: trio.Nursery, extras: Extras | None = None) -> None:
-        """With `extras` it starts a temporary relay that has them, whichever relay the cluster has."""
+        """With `extras`, it always starts its own temporary relay, even if the cluster has another."""
         super().__init__(api, nursery)
         self._tunnels = PortForward(api, nursery)
         self._extras = extras or Extras()
@@ -112,7 +114,7 @@ class Relay(StreamTransport):
         seconds = min(timeouts.connect or math.inf, timeouts.answer if is_hurried else CONNECT_SECONDS)
         started = trio.current_time()
         carrier = await self._carrier()
-        # The choice of pod is as old as that wait for a link.
+        # The pod was chosen before we waited for a link. After a long wait, check that it still exists.
         is_stale = trio.current_time() > started + RECHECK_SECONDS
         if endpoint.uid in self._gone or (is_stale and not await self._is_current(endpoint)):
             raise _may_have_gone(endpoint)
@@ -147,7 +149,7 @@ class Relay(StreamTransport):
             self._warm.discard(owner)
 
     def status(self) -> RelayStatus | None:
-        """None until it has been used."""
+        """Return the relay's status, or None if it has never been used."""
         if not self._is_watching:
             return None
         clients = self._clients
@@ -185,7 +187,10 @@ class Relay(StreamTransport):
         return None
 
     async def _carrier(self) -> Carrier:
-        """Raises each failure to get a link, so that the caller's deadline has a cause to name."""
+        """Wait for a session with a link.
+
+        Each failure is raised, so that a caller's timeout can name a cause.
+        """
         while not (client := self._current()):
             self._begin_session()
             if self._pods.problem and all(c.carrier.session.peer_is_draining for c in self._clients.values()):
@@ -205,7 +210,10 @@ class Relay(StreamTransport):
             self._begin_session()
 
     def _begin_session(self) -> None:
-        """With a pod that has none, unless one is being begun. Pods that have failed come last."""
+        """Begin a session with a pod that has none, unless one is already starting.
+
+        Failed pods are tried last.
+        """
         if not self._is_watching:
             self._is_watching = True
             self._pods.watch(self.nursery)
@@ -241,7 +249,7 @@ class Relay(StreamTransport):
         return await self._tunnels.open(pod, Timeouts())
 
     async def _recheck(self, streams: list[RelayStream]) -> None:
-        """Take back the streams to pods that may have gone, since another pod may have the address by now."""
+        """Fail the streams to pods that may have gone, since another pod may have the address by now."""
 
         async def check(endpoint: Endpoint) -> None:
             if not await self._is_current(endpoint):
@@ -249,13 +257,16 @@ class Relay(StreamTransport):
                     if stream.endpoint == endpoint:
                         stream.fail(_may_have_gone(endpoint))
 
-        self.api.drop_idle()  # what silenced the link may have silenced those connections too
+        self.api.drop_idle()  # whatever broke the link may have broken idle API connections too
         async with trio.open_nursery() as nursery:
             for endpoint in {stream.endpoint for stream in streams if stream.endpoint}:
                 nursery.start_soon(check, endpoint)
 
     async def _is_current(self, endpoint: Endpoint) -> bool:
-        """False if it is a pod that has gone, or if the apiserver does not say."""
+        """Whether the endpoint still exists.
+
+        False for a pod that is gone, or if the apiserver does not answer.
+        """
         if endpoint.kind != "pod":
             return True
         with trio.move_on_after(RECHECK_SECONDS), suppress(ForwardError):

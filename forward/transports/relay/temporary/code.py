@@ -22,7 +22,7 @@ class Code(NamedTuple):
 
 @cache
 def pack_code() -> Code:
-    """Blocks. The files are found as `import` finds them, so the way they were installed does not matter."""
+    """Pack the sources. This blocks. They are found as `import` finds them, however they were installed."""
     sources: dict[str, str] = {}
     for package in PACKAGES:
         sources.update(_sources(files(package), package))

@@ -22,7 +22,7 @@ log = logging.getLogger("forward")
 # The longest that the creation or the deletion of the Job can hold up an exit.
 SHIELDED_SECONDS = 10
 EVENTS_SECONDS = 0.5
-# The container runs a moment before its loader listens.
+# The pause between tries to reach the loader, which listens only a moment after its container starts.
 LOADER_PAUSE = 0.05
 
 
@@ -107,7 +107,7 @@ class Job:
         return loader._replace(port=RELAY_PORT)
 
     async def delete(self) -> None:
-        """With its pod, and whatever else it owns. This works in a cancelled scope too."""
+        """Delete the Job, its pod and whatever else it owns. This works in a cancelled scope too."""
         if not self._may_exist:
             return
         self._may_exist = False
@@ -124,10 +124,11 @@ class Job:
         log.warning("job/%s was not deleted, and will remove itself in a few minutes: %s", self.name, failure)
 
     async def _upload(self, tunnels: PortForward, loader: Endpoint, secret: str, code: bytes) -> bool:
-        """Returns False if the loader does not listen yet."""
+        """Send the secret and the code to the loader. Returns False if it does not listen yet."""
         try:
             with closing(await tunnels.open(loader, Timeouts())) as stream:
-                # The runtime passes on only whole frames, and the loader's wait for the secret is short.
+                # Send the secret in a frame of its own. The container runtime forwards only whole frames, and
+                # the loader waits only briefly for the secret.
                 await stream.send_all(secret.encode())
                 await stream.send_all(code)
                 if await stream.receive():
@@ -142,7 +143,7 @@ class Job:
         raise failure
 
     async def _report_progress(self) -> None:
-        """Log what the start is waiting for, and raise once that is in vain."""
+        """Log what the start is waiting for, and raise once it is clear that the pod will not start."""
         started, reported = trio.current_time(), ""
         while True:
             seconds = trio.current_time() - started
@@ -155,7 +156,7 @@ class Job:
                 await self._changed.wait()
 
     async def _read_events(self) -> None:
-        """Only an event tells that a quota has refused the pod, or that its image is being pulled."""
+        """Poll the events, which alone show a refusal by a quota, or that the image is being pulled."""
         while True:
             await trio.sleep(EVENTS_SECONDS)
             uid = self.pod["metadata"]["uid"] if self.pod else self.uid

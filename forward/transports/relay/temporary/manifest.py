@@ -33,7 +33,7 @@ _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/c
 
 
 def relay_pod(image: str, code: Code, secret: str, settings: Mapping[str, Any]) -> Object:
-    """It meets the `restricted` standard. `settings` are further arguments of the relay's `main`."""
+    """Build the relay's pod, which meets the `restricted` standard. `settings` go to the relay's `main`."""
     secret_digest = sha256(secret.encode()).hexdigest()
     arguments = {
         "loader": {

@@ -41,7 +41,7 @@ RIGHTS = (
     Right("", "pods/portforward", ("create",)),
     Right("", "events", ("list",)),
 )
-"""In the namespace where it runs. The built-in role `edit` has them all."""
+"""The rights needed in the relay's namespace. The built-in role `edit` has them all."""
 
 _NO_FIXED_USER = {"spec": {"securityContext": {"runAsUser": None}}}
 
@@ -53,7 +53,7 @@ class Extras:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of `forward.relay.temporary.main`, as JSON."""
     patch: Mapping[str, Any] = field(default_factory=dict)
-    """For the pod. The user's own patch is applied after it."""
+    """A patch for the pod. The user's own patch is applied after it."""
     rights: Sequence[Right] = ()
     on_job: Callable[[Job], Awaitable[None]] | None = None
     """Creates the objects that a new Job owns, before its pod runs. An error fails that start."""
@@ -79,7 +79,7 @@ class TemporaryPods(RelayPods):
         nursery.start_soon(self._keep_running, nursery)
 
     def on_session_end(self, pod: Endpoint) -> None:
-        """The relay exits with its session. If its node is lost, the watch would not say so for minutes."""
+        """Treat the pod as gone, since the relay exits with its session. A watch can lag by minutes."""
         if self._job and pod in self.ready:
             self.ready = []
             self._job.wake()
@@ -102,7 +102,10 @@ class TemporaryPods(RelayPods):
                 later.reset()
 
     async def _run_job(self, *, task_status: trio.TaskStatus[None]) -> None:
-        """Counts as started when the next Job is due. An evicted relay then still drains its connections."""
+        """Run one Job until its pod has ended.
+
+        `started` is called as soon as a replacement is needed, while an evicted relay may still be draining.
+        """
         namespace = await self._api.default_namespace()
         job = self._job = Job(self._api, namespace, f"forward-relay-{secrets.token_hex(5)}")
         async with open_background() as nursery:
@@ -144,7 +147,9 @@ class TemporaryPods(RelayPods):
         return await job.start(self._tunnels, self.secret, code.archive)
 
     async def _check_rights(self, namespace: str) -> None:
-        """Asked first, since a user who may create a Job but not delete it would leave one behind."""
+        """Check the rights up front, since a user who may create a Job but not delete it would leave one
+        behind.
+        """
         missing = []
 
         async def check(right: Right, verb: str) -> None:

@@ -70,6 +70,6 @@ def _container_state(pod: Object) -> Object:
 
 
 def _words(report: Object) -> str:
-    """The cluster's own. Of a traceback, the last line names the error."""
+    """Return the message of a status or an event. For a traceback, return its last line."""
     text = str(report.get("message") or report.get("reason") or "no reason is given").strip()
     return printable(text.splitlines()[-1] if "Traceback" in text else text, 500)
