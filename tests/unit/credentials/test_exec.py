@@ -27,7 +27,7 @@ CA = inline(certificate_authority=AUTHORITY.pem)
 
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "_has_terminal", lambda: False)
+    monkeypatch.setattr(command, "has_terminal", lambda: False)
     return Plugin(tmp_path)
 
 
