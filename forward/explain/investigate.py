@@ -50,19 +50,21 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
             report.why = report.apiserver.error
         else:
             report.choice = await _examine(dialers, target, transports, report, timeout)
-            if cluster.temporary_relay or (not relay and _lacks_relay(report)):
+            if cluster.temporary_relay or (not relay and _fails_by(report, NeedsRelay, Refused)):
                 relay = await dialers.api.default_namespace()
                 ways = [TEMPORARY, *(name for name in transports if name != "relay")]
             report.rights = await review(dialers.api, target, protocol, ways, relay)
-    way = ways[0] if cluster.temporary_relay else report.choice or ways[0]
+    # The right to create Jobs is a large one, so the Role has it only where that is the way.
+    is_by_relay = cluster.temporary_relay or _fails_by(report, NeedsRelay)
+    way = ways[0] if is_by_relay else report.choice or transports[0]
     report.role, *others = smallest_roles(target, protocol, way, relay)
     report.second_role = others[0] if others else None
     return report
 
 
-def _lacks_relay(report: Report) -> bool:
-    """Whether nothing works, for a cause that a relay may cure."""
-    reasons = (NeedsRelay.reason, Refused.reason)
+def _fails_by(report: Report, *kinds: type[ForwardError]) -> bool:
+    """Whether nothing works, and a trial has met one of these errors."""
+    reasons = [kind.reason for kind in kinds]
     return not report.choice and any(trial.reason in reasons for trial in report.trials)
 
 

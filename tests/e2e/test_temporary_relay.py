@@ -270,3 +270,9 @@ def test_explain_shows_the_rights_that_the_flag_needs_and_tries_it(forward, plac
     report, missing = explain("--kubeconfig", narrow, "--temporary-relay")
     assert report["choice"] == "relay" and missing and not any(missing.values())
     place.wait_until_empty()
+
+
+def test_explain_grants_no_jobs_for_a_port_that_only_refuses(forward):
+    report = json.loads(forward.run("explain", "svc/app", "closed", "-o", "json").stdout)
+    assert "jobs.batch" in [each["resource"] for each in report["rights"]]
+    assert "jobs" not in json.dumps(report["role"])
