@@ -133,7 +133,7 @@ def test_a_watch_through_the_proxy_follows_the_pods(forward, kubeconfig, tinypro
     proxy = tinyproxy()
     [old] = namespace.deploy("web", replicas=1)
     config = kubeconfig(f"https://{guarded}", proxy_url=f"http://{LOGIN}@{proxy.address}")
-    process = forward("tcp", config, "-n", namespace.name, "svc/web", ":80")
+    process = forward("tcp", config, "-n", namespace.name, "svc/web", ":80", "--balance=spread")
     namespace("scale", "deploy/web", "--replicas=2")
     assert wait_until(lambda: fetch(process.port).text.strip() != old, what="the new pod")
     assert set(requests(proxy)) == {f"CONNECT {guarded}"}
