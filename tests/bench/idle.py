@@ -5,6 +5,7 @@ import json
 import re
 import ssl
 import time
+from functools import partial
 
 import trio
 
@@ -13,10 +14,11 @@ from tests.bench.work import Wrong, small_request
 from tests.support import cluster
 from tests.support.clients import free_port
 from tests.support.process import Process
+from tests.support.waiting import wait_until
 
 SERVICES = 4
 CLUSTERS = 100
-SETTLE_SECONDS = 5
+SETTLE_SECONDS = 10
 # Longer than the silence after which a watch counts as hung, so that needless renewals would show.
 COUNT_SECONDS = 100
 CPU_SECONDS = 30
@@ -79,9 +81,8 @@ def _running(stage, forwards, clusters, kubeconfig):
     with Process(contenders.FORWARD, "run", "-f", config, env={"KUBECONFIG": str(kubeconfig)}) as process:
         process.wait_for(lambda: all(map(contenders.is_bound, ports)), "its ports")
         peers = [contenders.Running(process, port, "", 0, [process.pid]) for port in ports]
-        time.sleep(SETTLE_SECONDS)
         for peer in peers:
-            small_request(peer, stage)
+            wait_until(partial(small_request, peer, stage), 60, "a first answer", ignore=TimeoutError)
         time.sleep(SETTLE_SECONDS)
         yield peers[0]
         for peer in peers:
