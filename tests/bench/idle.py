@@ -82,7 +82,7 @@ def _running(stage, forwards, clusters, kubeconfig):
         process.wait_for(lambda: all(map(contenders.is_bound, ports)), "its ports")
         peers = [contenders.Running(process, port, "", 0, [process.pid]) for port in ports]
         for peer in peers:
-            wait_until(partial(small_request, peer, stage), 60, "a first answer", ignore=TimeoutError)
+            wait_until(partial(small_request, peer, stage), 60, what="a first answer", ignore=TimeoutError)
         time.sleep(SETTLE_SECONDS)
         yield peers[0]
         for peer in peers:
