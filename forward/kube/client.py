@@ -21,6 +21,7 @@ from forward.http.client import ClientResponse, Connection
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
 from forward.kube.heartbeat import Heartbeat
+from forward.kube.quota import Charge, Quota
 from forward.kube.status import MAX_STATUS, parse_status, read_error
 from forward.model.errors import ApiError, ForwardError, Timeout, Unavailable, printable
 
@@ -54,6 +55,7 @@ class ApiClient:
         """How many watches are open or being polled."""
         self.short_watches = 0
         """How many of those are renewed every few seconds."""
+        self.quota = Quota(is_tenant=credentials.spec.secret is not None)
         self.heartbeat = Heartbeat(self, nursery)
         self.has_answered = False
         self.succeeded_at = -math.inf
@@ -179,8 +181,7 @@ class ApiClient:
                     retries -= 1
                     await trio.sleep(wait)
                     continue
-                with closing(response):
-                    return parse_object(await response.receive_all(MAX_ANSWER))
+                return await self._read_object(response)
         self.drop_idle()
         raise Timeout(f"the apiserver did not answer {method} {path} within {timeout:g} s")
 
@@ -216,6 +217,17 @@ class ApiClient:
         for each in list(self._sockets):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+    async def _read_object(self, response: ClientResponse) -> Object:
+        with closing(response), closing(Charge(self.quota)) as charge:
+            text = bytearray()
+            try:
+                while len(text) <= MAX_ANSWER and (data := await response.receive()):
+                    charge.add(data)
+                    text += data
+                return parse_object(bytes(text))
+            finally:
+                text.clear()  # an error's traceback would keep it
 
     def _log_warnings(self, response: ClientResponse) -> None:
         """Log the apiserver's warnings, such as of a deprecated version.

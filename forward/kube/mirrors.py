@@ -8,6 +8,7 @@ from typing import NamedTuple
 import trio
 
 from forward.kube.client import ApiClient, Object
+from forward.kube.quota import OverQuota
 from forward.kube.trim import trim
 from forward.kube.watch import Event, Query, Watch
 from forward.model.errors import Forbidden, ForwardError, copy_error
@@ -71,6 +72,9 @@ class _Mirror:
         """Wait for news, and return the topics that it touches."""
         try:
             changes = await watch.changes()
+        except OverQuota as error:  # the watch has dropped its objects, and will list them again
+            self.objects, self.indexes, self.error = None, {}, error
+            return set(self.views)
         except ForwardError as error:
             # While the apiserver is unreachable, keep its last answer. That may be the objects, or a
             # Forbidden error that made the resolver choose another kind of lookup.

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 from urllib.parse import quote
@@ -12,6 +13,7 @@ import trio
 from forward.concurrency.backoff import Backoff
 from forward.http.client import ClientResponse
 from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, Object, parse_object
+from forward.kube.quota import TENANT_PAGE_SIZE, Charge, OverQuota
 from forward.kube.status import api_error
 from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
 
@@ -77,28 +79,34 @@ async def list_all(
     retries: int = BUSY_RETRIES,
 ) -> tuple[list[Object], str]:
     """Return every page's objects, and the version from which to watch them."""
+    if api.quota.is_tenant:
+        page_size = min(page_size, TENANT_PAGE_SIZE)
     items: list[Object] = []
-    token, attempts = None, 1
-    while True:
-        try:
-            page = await api.call(
-                "GET",
-                query.path,
-                {**query.parameters, "limit": page_size, "continue": token},
-                timeout=timeout,
-                retries=retries,
-            )
-        except ApiError as error:
-            if error.status != 410 or attempts == LIST_ATTEMPTS:
-                raise
-            items, token, attempts = [], None, attempts + 1
-            continue
-        # The items of a list do not say what they are.
-        identity = {"apiVersion": page.get("apiVersion"), "kind": page.get("kind", "").removesuffix("List")}
-        items += [trim(identity | item) for item in page.get("items") or ()]
-        metadata = page.get("metadata") or {}
-        if not (token := metadata.get("continue")):
-            return items, metadata.get("resourceVersion", "")
+    token, attempts, pages = None, 1, 0
+    with closing(Charge(api.quota)) as charge:
+        while (pages := pages + 1) <= api.quota.max_pages:
+            parameters = {**query.parameters, "limit": page_size, "continue": token}
+            try:
+                found, metadata = _unpack(
+                    await api.call("GET", query.path, parameters, timeout=timeout, retries=retries), trim
+                )
+            except ApiError as error:
+                if error.status != 410 or attempts == LIST_ATTEMPTS:
+                    raise
+                items, token, attempts = [], None, attempts + 1
+                continue
+            charge.add(found, metadata)
+            items += found
+            if not (token := metadata.get("continue")):
+                return items, metadata.get("resourceVersion", "")
+    raise OverQuota(f"the tenant's list of {query.path} has more than {api.quota.max_pages} pages")
+
+
+def _unpack(page: Object, trim: Callable[[Object], Object]) -> tuple[list[Object], Object]:
+    """Return a page's trimmed items and its metadata, so that the rest can be freed at once."""
+    # The items of a list do not say what they are.
+    identity = {"apiVersion": page.get("apiVersion"), "kind": page.get("kind", "").removesuffix("List")}
+    return [trim(identity | item) for item in page.get("items") or ()], page.get("metadata") or {}
 
 
 class Watch:
@@ -121,6 +129,7 @@ class Watch:
         self._version: str | None = None
         self._response: ClientResponse | None = None
         self._buffer = bytearray()
+        self._kept, self._buffered = Charge(api.quota), Charge(api.quota)
         self._is_short = is_short
         self._opened_at = self._heard_at = self._ends_by = self._resume_at = self._rechecked_at = -math.inf
         self._reading: trio.CancelScope | None = None
@@ -145,7 +154,11 @@ class Watch:
             return await self._follow()
         except Exception as failure:
             error = as_forward_error(failure)
+            failure.__traceback__ = None  # its frames may hold a whole list, and callers keep the error
             self._end_response()
+            if isinstance(error, OverQuota):
+                self.objects, self._version = {}, None
+                self._kept.close()
             if isinstance(error, Cut):
                 self._api.drop_idle()  # whatever cut this connection may have silenced those
             if isinstance(error, Timeout):
@@ -174,6 +187,7 @@ class Watch:
 
     def close(self) -> None:
         self._end_response()
+        self._kept.close()
         self._api.heartbeat.unsubscribe(self.renew)
         self._api.watches -= 1
         self._api.short_watches -= self._is_short
@@ -202,6 +216,10 @@ class Watch:
                 events.append(Event("ADDED", new))
             elif new["metadata"].get("resourceVersion") != before[key]["metadata"].get("resourceVersion"):
                 events.append(Event("MODIFIED", new))
+            else:
+                self.objects[key] = before[key]  # the copy that our owner holds
+        self._kept.close()
+        self._kept.add(self._version, *self.objects.values())
         return events
 
     async def _list(self) -> tuple[list[Object], str]:
@@ -279,12 +297,15 @@ class Watch:
             if self._heard_at < self._opened_at + 1:
                 self._resume_at = trio.current_time() + self._backoff.next()
             return []
+        self._buffered.add(data)
         self._buffer += data
         if len(self._buffer) > MAX_EVENT:
             raise Cut("a watch event is larger than any object can be")
         if b"\n" not in data:
             return []
         *lines, self._buffer = self._buffer.split(b"\n")
+        self._buffered.close()
+        self._buffered.add(self._buffer)
         # Every line is checked before any is applied, so that an error loses no event before it.
         notices = [parse_object(bytes(line)) for line in lines if line.strip()]
         for notice in notices:
@@ -296,13 +317,17 @@ class Watch:
         return [event for notice in notices if (event := self._apply(notice))]
 
     def _apply(self, notice: Object) -> Event | None:
+        self._kept.remove(self._version)
         self._version = notice["object"]["metadata"].get("resourceVersion", self._version)
+        self._kept.add(self._version)
         if notice.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
             return None
         item = self._trim(notice["object"])
+        self._kept.remove(self.objects.get(_key(item)))
         if notice["type"] == "DELETED":
             self.objects.pop(_key(item), None)
         else:
+            self._kept.add(item)
             self.objects[_key(item)] = item
         return Event(notice["type"], item)
 
@@ -311,6 +336,7 @@ class Watch:
             self._response.close()
         self._response = None
         self._buffer = bytearray()
+        self._buffered.close()
 
 
 def _key(item: Object) -> tuple[str, str]:

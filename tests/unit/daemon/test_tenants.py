@@ -24,6 +24,7 @@ from forward.kube import mirrors
 from forward.model.errors import ConfigError, NotFound
 from forward.model.secrets import ClusterSecret
 from forward.model.spec import ClusterSpec
+from tests.support import rest
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import echo, web
 from tests.support.running import save
@@ -368,6 +369,80 @@ async def test_a_tenants_malformed_answer_ends_no_other_tenant(mock_clock, tmp_p
         assert "the cluster south is closed after a fault" in caplog.text
         assert await echoes(stream)
         assert await fleet.get("south") == (200, "south")
+
+
+def bulky(number):
+    """A pod of `web` that is 60 KB as text, and over a megabyte once it is parsed."""
+    metadata = {"name": f"bulky-{number}", "namespace": "default", "labels": {"app": "web"}}
+    ports = [{"containerPort": 1, "padding": [{}] * 15_000}]
+    spec = {"containers": [{"name": "main", "ports": ports}]}
+    return {"kind": "Pod", "metadata": metadata, "spec": spec, "status": {"podIP": "127.3.0.1"}}
+
+
+@pytest.fixture
+def small_quota(monkeypatch):
+    monkeypatch.setattr("forward.kube.quota.TENANT_BYTES", 8 << 20)
+    monkeypatch.setattr("forward.kube.quota.TENANT_PAGES", 20)
+
+
+@pytest.mark.parametrize("way", ["one answer", "many pages", "a watch"])
+async def test_a_tenant_that_sends_too_much_fails_alone_and_recovers(mock_clock, tmp_path, small_quota, way):
+    async with open_fleet(tmp_path) as fleet, await fleet.tunnel("north") as stream:
+        fleet.enroll("south", fleet.south.kubeconfig())
+        fleet.south.page_size = 1 if way == "many pages" else None
+        if way == "a watch":
+            assert await fleet.get("south") == (200, "south")
+        for number in range(8):
+            fleet.south.put(bulky(number))
+            await trio.sleep(0.1)
+        status, text = await fleet.get("south")
+        assert status == 503
+        assert "more than 8 MiB" in text
+        assert await echoes(stream)
+        assert await fleet.get("north") == (200, "north")
+        for number in range(8):
+            fleet.south.delete("pods", f"bulky-{number}")
+        await trio.sleep(31)
+        assert await fleet.get("south") == (200, "south")
+
+
+async def test_a_tenants_endless_list_is_given_up(mock_clock, tmp_path, small_quota, monkeypatch):
+    listing = rest.listing
+
+    def endless(api, request, page_size):
+        if api is fleet.south and len(api.requests) < 100:
+            return {"kind": "List", "metadata": {"continue": "1-0"}, "items": []}
+        return listing(api, request, page_size)
+
+    async with open_fleet(tmp_path) as fleet:
+        monkeypatch.setattr(rest, "listing", endless)
+        fleet.enroll("south", fleet.south.kubeconfig())
+        status, text = await fleet.get("south")
+        assert status == 503
+        assert "more than 20 pages" in text
+
+
+async def test_a_tenant_is_charged_only_for_what_is_still_held(mock_clock, tmp_path, small_quota):
+    async with open_fleet(tmp_path) as fleet:
+        for turn in range(18):
+            fleet.north.put(bulky(0))
+            await trio.sleep(0.1)
+            if turn % 3 == 1:
+                fleet.north.expire_watches()
+            elif turn % 3 == 2:
+                fleet.north.delete("pods", "bulky-0")
+            await trio.sleep(3)
+            assert await fleet.get("north") == (200, "north")
+        quota = fleet.state.engine.clusters.current()["north"].api.quota
+        assert 0 < quota.used < 100_000
+    assert quota.used == 0
+
+
+async def test_a_listed_cluster_has_no_quota(mock_clock, tmp_path, small_quota):
+    async with open_fleet(tmp_path, clusters={"listed": {"kubeconfig": "south"}}) as fleet:
+        for number in range(8):
+            fleet.south.put(bulky(number))
+        assert await fleet.get("listed") == (200, "south")
 
 
 @pytest.mark.parametrize(
