@@ -65,6 +65,8 @@ class Backend:
         assert self.credentials
         access = await self.credentials.current(timeout)
         self.context = access.tls
+        if request.before_credentials and (access.certificate or access.authorization):
+            request.before_credentials()
         if access.authorization is None or header(request.headers, b"authorization") is not None:
             return request
         return request.readdressed(

@@ -64,6 +64,8 @@ class Request:
     """Called after each part of the request is sent, with True for the last."""
     edit_response: Callable[[Headers], Headers] | None = None
     """For a router to set: changes the response's headers on their way to the client."""
+    before_credentials: Callable[[], None] | None = None
+    """For a router to set: called if the target has a token or a client certificate. It may raise."""
 
     @property
     def replayable(self) -> bool:
@@ -80,7 +82,15 @@ class Request:
         return self.repeatable and (self.body is None or self.body.is_small)
 
     def readdressed(self, target: bytes, headers: Headers) -> "Request":
-        return Request(self.method, target, headers, self.body, self.on_interim, self.on_sent)
+        return Request(
+            self.method,
+            target,
+            headers,
+            self.body,
+            self.on_interim,
+            self.on_sent,
+            before_credentials=self.before_credentials,
+        )
 
 
 def header(headers: Iterable[Header], name: bytes) -> bytes | None:

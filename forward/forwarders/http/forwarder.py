@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -76,7 +77,8 @@ class HttpForwarder(HttpServer):
             _add_forwarded(request, client)
         target = self._pick_target(request)
         if has_credentials(target):
-            self._browsers.check(request.headers, client)
+            # The check waits until they are loaded, because a Secret may hold nothing but an authority.
+            request.before_credentials = partial(self._browsers.check, request.headers, client)
         return target
 
     def _pick_target(self, request: Request) -> Target:

@@ -2,19 +2,21 @@
 
 import contextlib
 import socket
+import ssl
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import trio
 
-from forward import connect
+from forward import Tls, connect
 from forward.engine import open_engine
 from forward.forwarders.http import HttpForwarder, browsers
 from forward.model.errors import ConfigError
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Route
 from forward.model.target import Target
 from tests.support.apiserver import Apiserver
+from tests.support.backends import Issuer, secret
 from tests.support.clients import fetch
 from tests.support.exchange import web
 
@@ -101,6 +103,20 @@ async def test_the_librarys_port_is_guarded_too(lending):
         ):
             for origin, status in {FRONT_END: 200, "https://page.test": 403}.items():
                 request = partial(fetch, local.port, headers={"Origin": origin})
+                assert (await trio.to_thread.run_sync(request)).status == status
+
+
+@pytest.mark.parametrize(("keys", "status"), [(["ca.crt"], 200), (["ca.crt", "tls.crt", "tls.key"], 403)])
+async def test_a_secret_counts_as_credentials_only_if_it_holds_a_client_certificate(keys, status):
+    issuer = Issuer()
+    content = issuer.issue("alice")
+    target = Target.pod("web", port=443, scheme="https", tls=Tls(secret="client"))
+    async with Apiserver().running() as api:
+        api.add_pod("web", {443: issuer.scripted_pod("web", ssl.CERT_OPTIONAL)})
+        api.put(secret("client", {key: content[key] for key in keys}, "default"))
+        async with connect(kubeconfig=api.kubeconfig()) as cluster, cluster.forward_http(target) as local:
+            for headers in ({"Origin": "https://page.test"}, {"Host": "rebound.test"}):
+                request = partial(fetch, local.port, headers=headers)
                 assert (await trio.to_thread.run_sync(request)).status == status
 
 
