@@ -174,4 +174,8 @@ def _status_error(api: ApiClient, endpoint: Endpoint, code: int, status: Object)
         return api.allow_for_warm_up(api_error(code, message))
     if code == 404 and details == {"name": endpoint.name, "kind": f"{endpoint.kind}s"}:
         return api_error(code, message)
+    # Its failures have too many wordings to list. An app that writes a whole `Status` is nearly always an
+    # apiserver too, which its Audit-Id has ruled out.
+    if code >= 500 and (status.get("status"), status.get("code")) == ("Failure", code):
+        return _turned_away(code, message, None)
     return None

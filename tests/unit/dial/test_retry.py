@@ -1,5 +1,6 @@
 """A busy apiserver, requests to a URL, and a fallback that cannot keep to a pod."""
 
+import json
 import socket
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from forward import Target
 from forward.credentials import loader
 from tests.support.environment import set_environment
 from tests.support.exchange import Peer, greet, web
+from tests.support.rest import Refusal
 from tests.support.scripted import WEB, cluster_of
 
 PROXIED = Target.service("web", port=80, transport="proxy")
@@ -22,6 +24,11 @@ WAIT = ("Retry-After", "2")
 
 def status(message):
     return b'{"kind": "Status", "message": "%s"}' % message.encode()
+
+
+def failure(code, message):
+    """A whole `Status`, as the apiserver writes one."""
+    return json.dumps(Refusal(code, message).status).encode()
 
 
 def answering(*answers):
@@ -92,6 +99,8 @@ async def test_a_post_that_the_apiserver_turns_away_from_proxy_is_sent_again(moc
     ("answer", "ours"),
     [
         ((500, [JSON], status("etcdserver: request timed out")), 503),
+        ((500, [JSON], failure(500, "Internal error occurred: no preferred addresses found")), 503),
+        ((504, [JSON], failure(504, "Timeout: request did not complete within the allotted timeout")), 503),
         (
             (500, [GO_TEXT], b'Internal Server Error: "/api/v1/namespaces/default/services/web:80/proxy/"'),
             503,
@@ -114,6 +123,8 @@ async def test_the_apiservers_other_refusals_are_marked_as_not_the_apps(answer, 
         (429, [GO_TEXT, WAIT], b"Too Many Requests\n"),
         (429, [JSON, WAIT], b'{"error": "slow down"}'),
         (429, [JSON, WAIT, ("Audit-Id", "a"), ("Audit-Id", "b")], status("Too many requests")),
+        (500, [JSON, ("Audit-Id", "a"), ("Audit-Id", "b")], failure(500, "Internal error occurred")),
+        (404, [JSON], failure(404, "no such widget")),
         (503, [JSON], status("the shop is closed")),
     ],
 )
