@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, BinaryIO
 
 from forward.manifests.notation import BlockStyle, flow
@@ -11,6 +12,9 @@ from forward.manifests.tree import MAX_BYTES, Reader
 from forward.model.errors import ConfigError
 from forward.text.files import decode_text
 from forward.text.mistakes import Unreadable
+
+# An empty document costs time and memory too, but has no value that another limit would count.
+MAX_DOCUMENTS = 100_000
 
 _MARKER = re.compile(r"^---[ \t]*(?:#.*)?\n\ufeff?", re.MULTILINE)
 _SPACE = re.compile(r"[ \t\n]*")
@@ -51,9 +55,12 @@ def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
 def split_documents(text: str, source: str) -> list[Document]:
     text = text.removesuffix("\n") + "\n"  # kubectl does this too, which affects a final block scalar
     objects = _json_objects(text)
+    pieces = [("", each) for each in objects] or list(islice(_yaml_documents(text), MAX_DOCUMENTS + 1))
+    if len(pieces) > MAX_DOCUMENTS:
+        raise ConfigError(f"{source} has more documents than the limit of {MAX_DOCUMENTS:,}", cure="split it")
     reader = Reader(is_json=bool(objects))
     documents, line = [], 1
-    for marker, body in [("", each) for each in objects] or _yaml_documents(text):
+    for marker, body in pieces:
         line += marker.count("\n")
         try:
             documents.append(Document(marker, body, reader))

@@ -13,6 +13,7 @@ from forward.manifests.bundle import Bundle
 from forward.manifests.documents import Document, join_documents, split_documents
 from forward.manifests.objects import dig, is_list, objects_in, set_namespace
 from forward.manifests.rbac import forward_rights, ingress_rights, tenant_rights, tenants_of
+from forward.manifests.tree import MAX_BYTES
 from forward.manifests.workload import (
     OPT_OUT,
     WORKLOADS,
@@ -82,10 +83,16 @@ def _injected(documents: list[Document], source: str, injection: Injection) -> l
     if injection.namespace:
         set_namespace(objects, injection.namespace)
     by_identity = {companions.identity(each): each for each in objects}
+    chosen = _chosen(objects, source, injection.only)
+    if len(chosen) * sum(map(len, injection.bundle.files.values())) > MAX_BYTES:
+        raise ConfigError(
+            f"{len(chosen):,} copies of the config would be larger than the limit of {MAX_BYTES >> 20} MiB",
+            cure=f"split {source}",
+        )
     warnings = _Warnings()
     made = {
         id(each): _inject_into(workload, injection, by_identity, warnings)
-        for each in _chosen(objects, source, injection.only)
+        for each in chosen
         if (workload := _if_injectable(each, injection, warnings))
     }
     for line in (*warnings.lines(), *(fit.advice(injection.bundle) if made else ())):

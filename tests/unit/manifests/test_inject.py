@@ -441,6 +441,10 @@ def test_input_past_a_limit_is_refused(inject, monkeypatch):
         inject(b"#" * (32 * 2**20 + 1))
     with pytest.raises(ConfigError, match="more workloads than the limit of 10,000"):
         inject('{"apiVersion": "v1", "kind": "Pod"}' * 10_001)
+    with pytest.raises(ConfigError, match="more documents than the limit of 100,000"):
+        inject("---\n" * 100_001)
+    with pytest.raises(ConfigError, match="70 copies of the config would be larger than the limit of 32 MiB"):
+        inject("".join(json.dumps(pod(f"app-{n}")) for n in range(70)), config=CONFIG + "#" * 500_000)
     monkeypatch.setattr(tree, "_INPUT", replace(tree._INPUT, max_values=1000))
     with pytest.raises(ConfigError, match=r":668: .*limit of 1,000 keys and values"):
         inject("---\na: b\n" * 400)
