@@ -24,6 +24,7 @@ _STAND_INS: dict[str, Any] = {
     _ANCHOR_NAME: lambda found: found[1] + re.sub(r"[^-\w:]|:(?!$)", "_", found[2], flags=re.ASCII),
     r"([\[,]\s*+):(?=\S)": r"\1_",  # an item that starts with a colon, as in `[::1]`
     r":(?<![\"'\s]:)(?=[],}])": "_",  # or that ends in one, as in `[fe80::]`
+    r"(?m)^%(?!YAML|TAG)(?=.*\n(?:[%#].*\n|\n){0,9}---)": "#",  # an unknown directive
     r"\\u[dD]": r"\\u0",  # JSON writes a character beyond the first 65,536 as two escapes
     r"[\x85\u2028\u2029](?<=\w.)(?=\w)": "_",  # YAML 1.1 ends a line at these
 }
@@ -93,6 +94,8 @@ def _unmasked_events(text: str, masked: str) -> Iterator[Any]:
         if getattr(event, "anchor", None) and names:
             event.anchor = names.popleft()
         if isinstance(event, yaml.ScalarEvent) and event.value:
+            if event.style == ">" and _FIRST_TAB in event.value:
+                event.value = _first_line_unfolded(event, text)
             event.value = plain.get(event.end_mark.index, event.value).replace(_FIRST_TAB, "\t")
         yield event
 
@@ -111,6 +114,14 @@ def _tokens(text: str) -> Iterator[Any]:
 def _folded(scalar: str) -> str:
     lines = "\n".join(line.strip(" \t") for line in scalar.split("\n"))
     return re.sub(r"\n(\n*)", lambda breaks: breaks[1] or " ", lines)
+
+
+def _first_line_unfolded(event: Any, text: str) -> str:
+    """A line that starts with a tab keeps its line break, but libyaml has folded the one with a stand-in."""
+    value: str = event.value
+    line = text[event.start_mark.index : event.end_mark.index].partition("\n")[2].lstrip("\n ")
+    end = value.index(_FIRST_TAB) + len(line.partition("\n")[0])
+    return value[:end] + re.sub(r"\A(?: |(\n+)(?=\S))", r"\1\n", value[end:])
 
 
 def _restored(scalar: str, masked: str) -> str:

@@ -174,6 +174,9 @@ def test_an_error_gives_the_line_and_never_the_value(text, message):
         ("- a *.b, :c:]\n- 'a &b.c'\n- |\n  *.a [::1]\n", ["a *.b, :c:]", "a &b.c", "*.a [::1]\n"]),
         (r"""["\ud83d\ude00", "\\ud83d", '\ud83d'] # not JSON""", ["😀", r"\ud83d", r"\ud83d"]),
         ("a: |\n  \tb\n  c\n", {"a": "\tb\nc\n"}),
+        ("- >\n  \tb c\n  d\n  e\n- >\n\n  \tb\n\n  c\n", ["\tb c\nd e\n", "\n\tb\n\nc\n"]),
+        ("- >\n  \tb\n   c\n- >+\n  \tb\n\n", ["\tb\n c\n", "\tb\n\n"]),
+        ("%OTHER directive\n---\n- 'a\n%b'\n- [c\n%d]", ["a %b", ["c %d"]]),
         ("a: b\u2028c", {"a": "b\u2028c"}),
     ],
 )
