@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,10 +11,11 @@ import pytest
 
 from tests.support.backends import Issuer, deploy_rest, host_pod, secret, service
 from tests.support.cluster import ROOT, CommandFailed, run, state, unique
+from tests.support.running import examples
 from tests.support.waiting import wait_until
 
 EXAMPLES = ROOT / "docs/examples"
-PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
+PROGRAMS = examples("library.md", "python")
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +36,8 @@ def in_namespace(module_namespace, tmp_path_factory):
     return {"KUBECONFIG": path}
 
 
-def test_manual_opens_with_kubectl_its_replacement_and_a_request_that_all_work(kubectl):
-    for program in PROGRAMS[:3]:
+def test_manual_opens_with_kubectl_and_its_replacement_which_both_work(kubectl):
+    for program in PROGRAMS[:2]:
         assert run(sys.executable, "-c", program).strip() in kubectl.endpoints("web")
 
 

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 import socket
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import yaml
 from tests.support.backends import Issuer, deploy_rest, secret
 from tests.support.chart import helm
 from tests.support.clients import fetch, free_port
-from tests.support.cluster import APISERVER_PORT, NODE_IP, ROOT
+from tests.support.cluster import APISERVER_PORT, NODE_IP
 from tests.support.image import (
     admin_user,
     forward_status,
@@ -24,11 +23,11 @@ from tests.support.image import (
 )
 from tests.support.process import FORWARD
 from tests.support.relay import installed_relay, selectorless
+from tests.support.running import examples
 from tests.support.waiting import wait_until
 
-FIRST_CONFIG, REMOTE_CONFIG, _, HELM_PLUGIN = re.findall(
-    r"```yaml\n(.*?)```", (ROOT / "docs/sidecar.md").read_text(), re.S
-)
+_, FIRST_CONFIG, REMOTE_CONFIG = examples("guides/sidecar.md", "yaml")
+_, HELM_PLUGIN = examples("sidecar.md", "yaml")
 FETCH = "/busybox wget -qO- http://localhost:8080/"
 WAIT = "/busybox sleep 300 & wait"
 

@@ -9,7 +9,7 @@ from tests.schemas import ROOT
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
-    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
     *sorted(ROOT.glob("charts/*/README.md")),
 ]
 
