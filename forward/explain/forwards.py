@@ -1,5 +1,6 @@
 """Explains every target in a config, each with its forward's cluster and protocol."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from forward.dial.dialers import open_dialers
 from forward.explain.investigate import explain, log_in
 from forward.explain.report import Report
 from forward.forwarders.registry import needs_of
-from forward.model.errors import ConfigError, ForwardError
+from forward.model.errors import ConfigError, ForwardError, NotFound
 from forward.model.plan import plan
 from forward.model.secrets import ANY_CLUSTER
 from forward.model.spec import ClusterSpec, Config, ForwardSpec
@@ -30,7 +31,7 @@ class Finding:
     forward: str
     cluster: str | None = None
     works: bool | None = None
-    """None if there was nothing to try."""
+    """None if there was nothing to try, or for a gateway's cluster that is away while another works."""
     why: str = ""
     report: Report | None = None
 
@@ -57,18 +58,29 @@ async def explain_forwards(
         try:
             async with limiter:
                 found = await log_in(await _cluster_of(finding.cluster, config, default), timeout)
-            finding.works, finding.why = not found.error, found.error or f"logged in to {found.url}"
+            finding.works, finding.why = True, f"logged in to {found.url}"
         except ForwardError as error:
-            finding.works, finding.why = False, str(error)
+            finding.why = str(error)
+            if not await _is_away(config.clusters.get(str(finding.cluster)), error):
+                finding.works = False
+
+    async def try_logins(clusters: list[Finding]) -> None:
+        """A gateway goes on serving while some of its clusters are away, so that alone is no failure."""
+        async with trio.open_nursery() as nursery:
+            for finding in clusters:
+                nursery.start_soon(try_login, finding)
+        if not any(finding.works for finding in clusters):
+            for finding in clusters:
+                finding.works = False
 
     forwards = _chosen(config, name)
     async with trio.open_nursery() as nursery:
         for forward in forwards:
             if not forward.targets:
                 findings.append(Finding(forward.name, why="it picks its targets as clients come"))
-                for cluster in await in_thread(partial(_named_clusters, forward, config)):
-                    findings.append(finding := Finding(forward.name, cluster))
-                    nursery.start_soon(try_login, finding)
+                names = await in_thread(partial(_named_clusters, forward, config))
+                findings += (clusters := [Finding(forward.name, cluster) for cluster in names])
+                nursery.start_soon(try_logins, clusters)
             for target in forward.targets:
                 findings.append(finding := Finding(forward.name, target.cluster))
                 if target.kind == "url":
@@ -89,6 +101,14 @@ def _named_clusters(forward: ForwardSpec, config: Config) -> list[str]:
     if ANY_CLUSTER in names:
         names.update(config.clusters)
     return sorted(names - {ANY_CLUSTER})
+
+
+async def _is_away(listed: ClusterSpec | None, error: ForwardError) -> bool:
+    """Whether a login failed because the cluster does not answer, or its kubeconfig is not there yet."""
+    if error.is_transient or isinstance(error, NotFound):
+        return True
+    path = listed and listed.kubeconfig
+    return isinstance(path, str) and not await in_thread(partial(os.path.exists, path))
 
 
 async def _cluster_of(name: str | None, config: Config, default: ClusterSpec) -> ClusterSpec:

@@ -69,22 +69,26 @@ def _fails_by(report: Report, *kinds: type[ForwardError]) -> bool:
 
 
 async def log_in(cluster: ClusterSpec, timeout: float) -> Apiserver:
-    """Check only that we can reach the apiserver and log in. This is for a cluster with no known target."""
+    """Reach the apiserver and log in, or raise why not. This is for a cluster with no known target."""
     async with open_dialers(cluster) as dialers:
-        await _greet(dialers.api, found := Apiserver(), timeout)
+        await _ask_version(dialers.api, found := Apiserver(), timeout)
     return found
+
+
+async def _ask_version(api: ApiClient, found: Apiserver, timeout: float) -> None:
+    access = await api.credentials.current()
+    scheme = "https" if access.tls else "http"
+    found.url = f"{scheme}://{join_host_port(access.host, access.port)}{access.prefix}"
+    found.context = access.context
+    started = perf_counter()
+    with suppress(Forbidden, NotFound):  # any answer proves that the apiserver is reachable
+        found.version = (await api.call("GET", "/version", timeout=timeout)).get("gitVersion")
+    found.seconds = round(perf_counter() - started, 4)
 
 
 async def _greet(api: ApiClient, found: Apiserver, timeout: float) -> None:
     try:
-        access = await api.credentials.current()
-        scheme = "https" if access.tls else "http"
-        found.url = f"{scheme}://{join_host_port(access.host, access.port)}{access.prefix}"
-        found.context = access.context
-        started = perf_counter()
-        with suppress(Forbidden, NotFound):  # any answer proves that the apiserver is reachable
-            found.version = (await api.call("GET", "/version", timeout=timeout)).get("gitVersion")
-        found.seconds = round(perf_counter() - started, 4)
+        await _ask_version(api, found, timeout)
     except ConfigError:
         raise
     except ForwardError as error:
