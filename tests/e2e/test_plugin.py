@@ -1,11 +1,13 @@
 """The plug-in of docs/plugins.md, found by its entry point."""
 
 import json
+import ssl
 import tomllib
 
 import pytest
 import yaml
 
+from tests.support.backends import Issuer
 from tests.support.clients import connect, read_to_end, read_until
 from tests.support.running import Running, examples, save
 
@@ -54,6 +56,19 @@ def test_the_plug_in_serves_and_a_broken_one_harms_only_its_own_connection(forwa
         assert read_until(connection) == b"ping\n"
     assert running.metric('forward_bytes_total{direction="sent",forward="greeter"}') == len("welcome\nping\n")
     assert running.forward("broken")["lastError"] == "the broken forwarder failed: KeyError('oops')"
+
+
+def test_the_plug_in_serves_on_a_tls_listener(forward, installed, tmp_path):
+    issuer = Issuer()
+    for name, text in issuer.issue("localhost").items():
+        (tmp_path / name).write_text(text)
+    guarded = GREETER | {"listen": 0, "tls": {"certFile": "tls.crt", "keyFile": "tls.key"}}
+    running = Running(forward, tmp_path, {"forwards": [guarded]}, env=installed)
+    context = ssl.create_default_context(cadata=issuer.pem)
+    with context.wrap_socket(connect(running.port("greeter")), server_hostname="localhost") as connection:
+        assert read_until(connection) == b"welcome\n"
+        connection.sendall(b"ping\n")
+        assert read_until(connection) == b"ping\n"
 
 
 def test_a_plug_in_sends_requests_and_its_log_lines_appear(forward, installed, tmp_path):

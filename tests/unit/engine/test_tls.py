@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import ssl
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import grpc
 import pytest
 import trio
 import trio.testing
@@ -59,9 +62,9 @@ class Scene:
             context.load_cert_chain(self.folder / "client.pem")
         return context
 
-    async def connect(self, **who):
+    async def connect(self, source=None, **who):
         """trio's TLS takes nothing but a close_notify for a clean end."""
-        plain = await trio.open_tcp_stream("127.0.0.1", self.port)
+        plain = await trio.open_tcp_stream("127.0.0.1", self.port, local_address=source)
         return trio.SSLStream(plain, self.context(**who), server_hostname="localhost")
 
     async def is_greeted(self, **who):
@@ -223,6 +226,57 @@ async def test_http_names_the_client_and_https_and_refuses_in_tls_when_full(scen
         seen = json.loads((await first.receive_some()).partition(b"\r\n\r\n")[2])
         assert (await read_all(second)).startswith(b"HTTP/1.1 503")
     assert (seen["x-forwarded-for"], seen["x-forwarded-proto"]) == ("127.0.0.1", "https")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has only one loopback address")
+async def test_a_services_affinity_tells_clients_apart(scene):
+    async with scene.serving():
+        for name in "bc":
+            scene.api.add_pod(name, {7: greet(name)}, labels={"app": "web"})
+        service = scene.api.add_service("web", {"app": "web"}, {7: 7})
+        scene.api.put(service | {"spec": service["spec"] | {"sessionAffinity": "ClientIP"}})
+        spec = replace(scene.forward.spec, name="two", target=Target.service("web"))
+        scene.port = (await scene.engine.add(spec)).listener.port
+        pods = []
+        async with contextlib.AsyncExitStack() as stack:
+            for source in ("127.0.0.2", "127.0.0.2", "127.0.0.3", "127.0.0.3", "127.0.0.2"):
+                client = await stack.enter_async_context(await scene.connect(source))
+                pods.append(await read_exactly(client, 2))
+        assert pods[0] == pods[1] == pods[4] != pods[2] == pods[3]
+
+
+async def test_a_grpc_clients_http2_passes_through(scene):
+    echo = grpc.unary_unary_rpc_method_handler(lambda request, _: request[::-1])
+    handler = grpc.method_handlers_generic_handler("Text", {"Reverse": echo})
+    server = grpc.server(ThreadPoolExecutor(1), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+
+    async def copy(source, sink):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                await sink.send_all(data)
+
+    async def pod(stream):
+        async with await trio.open_tcp_stream("127.0.0.1", port) as app, trio.open_nursery() as nursery:
+            nursery.start_soon(copy, app, stream)
+            await copy(stream, app)
+            nursery.cancel_scope.cancel()
+
+    def call():
+        issued = OURS.issue("client")
+        keys = (text.encode() for text in (OURS.pem, issued["tls.key"], issued["tls.crt"]))
+        options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", "localhost")]
+        with grpc.secure_channel(
+            f"127.0.0.1:{scene.port}", grpc.ssl_channel_credentials(*keys), options
+        ) as channel:
+            return channel.unary_unary("/Text/Reverse")(b"abc" * 100_000, timeout=20)
+
+    server.start()
+    try:
+        async with scene.serving(pod):
+            assert await trio.to_thread.run_sync(call) == b"cba" * 100_000
+    finally:
+        server.stop(0).wait()
 
 
 async def test_new_files_come_into_use_and_a_certificate_without_its_key_does_not(scene, caplog):
