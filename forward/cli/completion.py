@@ -14,7 +14,7 @@ from forward.model.target import KINDS, Target, parse_kind
 from forward.resolve.hints import list_metadata
 from forward.resolve.lookups import collection
 
-PATIENCE_SECONDS = 2
+TIMEOUT_SECONDS = 2
 
 
 def targets(ctx: click.Context, typed: str) -> list[str]:
@@ -56,7 +56,7 @@ def _names(ctx: click.Context, kind: str | None) -> list[str]:
 async def _list(cluster: ClusterSpec, kind: str | None) -> list[str]:
     if kind and parse_kind(kind) == "host":
         return []
-    with trio.move_on_after(PATIENCE_SECONDS):
+    with trio.move_on_after(TIMEOUT_SECONDS):
         async with open_dialers(cluster) as dialers:
             path = "/api/v1/namespaces"
             if kind is not None:

@@ -72,12 +72,12 @@ async def _serve(
                 return 0
             host = f"{name}.{exposure.namespace}.svc"
             announce([f"Exposing {host}:{port} -> {to}" for port, to in addresses.items()], err=bool(command))
-            status, patience = 0, 0.0
+            status, drain_seconds = 0, 0.0
             if command:
                 ports = [str(address.port) for address in addresses.values()]
                 variables = {"FORWARD_LOCAL_PORT": ports[0], "FORWARD_LOCAL_PORTS": " ".join(ports)}
                 status = await run_child(command, variables)
             elif await anext(signals) == signal.SIGTERM:
-                patience = drain
-            is_delivered = await wait_for(signals, partial(exposure.ports.stop, patience))
+                drain_seconds = drain
+            is_delivered = await wait_for(signals, partial(exposure.ports.stop, drain_seconds))
     return status or int(is_delivered is False)

@@ -144,7 +144,7 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
 
 
 async def _start(
-    template: ForwardSpec, pairs: Sequence[tuple[int | None, Target]], patience: float, engine: Engine
+    template: ForwardSpec, pairs: Sequence[tuple[int | None, Target]], timeout: float, engine: Engine
 ) -> list[str]:
     """Return kubectl's lines, once every port works."""
     dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
@@ -152,21 +152,21 @@ async def _start(
     await dialers.start()
     specs: list[ForwardSpec] = []
     for local, target in pairs:
-        port = await declared_port(dialers.api, target, patience) if local is None else local
+        port = await declared_port(dialers.api, target, timeout) if local is None else local
         name = f"{target}:{target.port or port}"
         name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
         specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
     await engine.apply(specs)
     # As in kubectl, the timeout is for a pod to come up. Even a tiny one must leave time to find a pod that
     # is up.
-    patience = patience and max(patience, SHORTEST_WAIT)
+    timeout = timeout and max(timeout, SHORTEST_WAIT)
     lines = []
     for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
-        wait_ready = partial(dialers.get(target).wait_ready, patience, http=template.protocol == "http")
+        wait_ready = partial(dialers.get(target).wait_ready, timeout, http=template.protocol == "http")
         with trio.move_on_after(2), suppress(Timeout):
             await wait_ready()
         if problem := forward.targets()[target].problem:
-            log.info("waiting up to %g s: %s", patience, problem)
+            log.info("waiting up to %g s: %s", timeout, problem)
         endpoint = await wait_ready()
         lines += [f"Forwarding from {address} -> {endpoint.port}" for address in forward.listener.addresses]
     _say_if_spreading(engine)

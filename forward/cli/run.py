@@ -84,7 +84,7 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
                         await interruptibly(signals, dialers.start)
                 status = await run_child(command, port_variables(engine))
             daemon.state.stopping.set()
-            engine.stop(daemon.state.config.shutdown.drain, patient=False)
+            engine.stop(daemon.state.config.shutdown.drain, graceful=False)
             await interruptibly(signals, engine.wait_drained)
     return status or int(engine.has_lost_upload)
 

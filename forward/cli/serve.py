@@ -31,12 +31,12 @@ async def serve_forwards(
             if lines is None:
                 return 0
             announce(lines, err=command is not None)
-            status, patient = 0, False
+            status, graceful = 0, False
             if command:
                 status = await run_child(command, port_variables(engine))
             else:
-                patient = await anext(signals) == signal.SIGTERM
-            engine.stop(drain, patient=patient)
+                graceful = await anext(signals) == signal.SIGTERM
+            engine.stop(drain, graceful=graceful)
             await wait_for(signals, engine.wait_drained)
     return status or int(engine.has_lost_upload)
 

@@ -50,7 +50,7 @@ class Daemon:
         if self._signal == signal.SIGTERM and shutdown.delay:
             log.info("stopping; new connections are accepted for another %g s", shutdown.delay)
             await trio.sleep(shutdown.delay)
-        engine.stop(shutdown.drain, patient=self._signal not in (signal.SIGINT, SIGHUP))
+        engine.stop(shutdown.drain, graceful=self._signal not in (signal.SIGINT, SIGHUP))
         await engine.wait_drained()
 
     async def wait_ready(self, timeout: float) -> None:
@@ -63,7 +63,7 @@ class Daemon:
                 raise Timeout(f"not ready after {timeout:g} s: {'; '.join(reasons)}")
             await trio.sleep(READY_POLL_SECONDS)
 
-    async def obey(self, signals: Signals, everything: trio.CancelScope) -> None:
+    async def handle_signals(self, signals: Signals, everything: trio.CancelScope) -> None:
         had_terminal = os.isatty(_STDERR)
         async for number in signals:
             # SIGHUP asks for a reload, but a terminal that closes sends it too. That leaves nobody to stop
@@ -96,7 +96,7 @@ async def serve(source: Source, default: ClusterSpec, display: Display | None = 
     trio.to_thread.current_default_thread_limiter().total_tokens = MAX_THREADS
     with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:
-            nursery.start_soon(daemon.obey, signals, nursery.cancel_scope)
+            nursery.start_soon(daemon.handle_signals, signals, nursery.cancel_scope)
             if display:
                 nursery.start_soon(display, daemon.state)
             await daemon.run()

@@ -98,7 +98,7 @@ class Dialers:
             raise Overloaded(f"{MAX_TARGETS} targets are in use at once, which is the limit")
         self._dialers.pop(max(idle, key=lambda dialer: dialer.idle_ticks).target).close()
 
-    async def _keep_house(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             # Rounded to a quarter of a second, so that many clusters share a few wake-ups of the event loop.
             await trio.sleep_until(round(4 * (trio.current_time() + 1)) / 4)
@@ -132,7 +132,7 @@ async def open_dialers(spec: ClusterSpec, credentials: Credentials | None = None
     try:
         async with open_background() as nursery:
             dialers = Dialers(credentials or Credentials(spec), nursery)
-            nursery.start_soon(dialers._keep_house)
+            nursery.start_soon(dialers._tick_forever)
             try:
                 yield dialers
             finally:

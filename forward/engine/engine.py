@@ -95,18 +95,18 @@ class Engine:
             if forward.context.draining:
                 forward.resume()
 
-    def stop(self, drain: float, *, patient: bool) -> None:
+    def stop(self, drain: float, *, graceful: bool) -> None:
         """Remove every forward.
 
-        If `patient`, open connections get `drain` seconds. Otherwise connected clients are reset at once, and
-        only the uploads of clients that have already left are still delivered.
+        If `graceful`, open connections get `drain` seconds. Otherwise connected clients are reset at once,
+        and only the uploads of clients that have already left are still delivered.
         """
         for name in list(self.forwards):
             self.remove(name, drain)
         self._stopped.update(self.draining)
         for forward in self.draining:
             forward.stop(drain)
-        if not patient:
+        if not graceful:
             for forward in self.draining:
                 forward.cut_connected()
         elif active := sum(stats.active for stats in {forward.stats for forward in self.draining}):

@@ -115,11 +115,11 @@ async def _reach(
         return await _answer(partial(connection.send, request))
 
 
-async def _listen(stream: Stream, patience: float) -> _Success:
+async def _listen(stream: Stream, timeout: float) -> _Success:
     """Wait for the app to speak, hang up or refuse. Nothing is sent, since its protocol is unknown."""
-    with trio.move_on_after(patience):
+    with trio.move_on_after(timeout):
         return _Success("connected, and the app " + ("spoke first" if await stream.receive() else "hung up"))
-    return _Success("connected", patience)
+    return _Success("connected", timeout)
 
 
 async def _answer(send: Callable[[trio.Nursery], Awaitable[ClientResponse]]) -> _Success:

@@ -114,15 +114,15 @@ class LocalPorts:
         for bridge in self._bridges:
             bridge.tick()
 
-    async def stop(self, patience: float) -> bool:
-        """Give open connections `patience` seconds, and then reset those that the app still has open.
+    async def stop(self, drain_seconds: float) -> bool:
+        """Give open connections `drain_seconds` seconds, and then reset those that the app still has open.
 
         What it has sent on the others is delivered for as long as that moves. Returns False if any is lost.
         """
         self.is_open = False
-        if patience and self._bridges:
-            log.info("draining %d connection(s) for up to %g s", len(self._bridges), patience)
-        await self._wait_idle(patience)
+        if drain_seconds and self._bridges:
+            log.info("draining %d connection(s) for up to %g s", len(self._bridges), drain_seconds)
+        await self._wait_idle(drain_seconds)
         for bridge in self._bridges:
             app = bridge.destination
             if app is None or (has_left := app.closed or app.peer_has_left()) is False:

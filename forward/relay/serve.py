@@ -23,7 +23,7 @@ GOODBYE_SECONDS = 1
 
 @asynccontextmanager
 async def open_server(policy: Policy, limits: Limits) -> AsyncIterator[Server]:
-    async def keep_house() -> None:
+    async def tick_forever() -> None:
         while True:
             await trio.sleep(1)
             server.tick()
@@ -33,7 +33,7 @@ async def open_server(policy: Policy, limits: Limits) -> AsyncIterator[Server]:
         if poller:
             nursery.start_soon(poller.run)
         server = Server(policy, limits, nursery, poller)
-        nursery.start_soon(keep_house)
+        nursery.start_soon(tick_forever)
         yield server
 
 
@@ -47,13 +47,13 @@ async def serve(
 ) -> None:
     """`companion` is started once the server listens, and runs beside it."""
 
-    async def obey(patience: trio.CancelScope) -> None:
+    async def handle_signals(drain_scope: trio.CancelScope) -> None:
         async for number in signals:
             if server.is_draining or number == signal.SIGINT:
-                patience.cancel()
+                drain_scope.cancel()
             else:
                 log.info("stopping; %d connection(s) have %g s to finish", server.connections, drain)
-                patience.relative_deadline = drain
+                drain_scope.relative_deadline = drain
                 server.drain()
 
     with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
@@ -68,8 +68,8 @@ async def serve(
             if companion:
                 nursery.start_soon(companion, server)
             log.info("relaying for clients on %s", listener.addresses[0])
-            with trio.CancelScope() as patience:
-                nursery.start_soon(obey, patience)
+            with trio.CancelScope() as drain_scope:
+                nursery.start_soon(handle_signals, drain_scope)
                 await server.drained.wait()
             server.stop()
             with trio.move_on_after(GOODBYE_SECONDS):

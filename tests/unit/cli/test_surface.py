@@ -128,7 +128,7 @@ def test_targets_complete_to_kinds_then_to_names(kubeconfig, typed, offered):
 
 
 def test_completion_gives_up_on_a_silent_cluster(kubeconfig, monkeypatch):
-    monkeypatch.setattr(completion, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(completion, "TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         config = json.loads(kubeconfig.read_text())
         config["clusters"][0]["cluster"]["server"] = f"http://127.0.0.1:{silent.getsockname()[1]}"

@@ -24,8 +24,8 @@ class Runtime:
         self.tunnel = Tunnel(link)
         self.pings, self._buffer = [], b""
 
-    def connect(self, patience=15):
-        channel = Channel(self.tunnel, POD, patience, self)
+    def connect(self, half_close_timeout=15):
+        channel = Channel(self.tunnel, POD, half_close_timeout, self)
         self.error_id, self.data_id = self.tunnel.pair.error_id, self.tunnel.pair.data_id
         return channel
 
@@ -222,7 +222,7 @@ async def test_what_arrived_before_a_tunnel_broke_is_read_and_then_the_cut(runti
 
 @pytest.mark.parametrize(("answers", "ticks"), [(False, 15), (True, 16)])
 async def test_a_half_close_is_held_until_the_pod_has_been_quiet(runtime, answers, ticks):
-    channel = runtime.connect(patience=15)
+    channel = runtime.connect(half_close_timeout=15)
     await channel.send_all(b"x")
     await channel.send_eof()
     if answers:
@@ -237,7 +237,7 @@ async def test_a_half_close_is_held_until_the_pod_has_been_quiet(runtime, answer
 
 
 async def test_giving_up_on_a_half_closed_client_without_an_answer_is_a_cut(runtime, mock_clock):
-    channel = runtime.connect(patience=1)
+    channel = runtime.connect(half_close_timeout=1)
     await channel.send_eof()
     channel.tick()
     mock_clock.jump(1)
@@ -248,7 +248,7 @@ async def test_giving_up_on_a_half_closed_client_without_an_answer_is_a_cut(runt
 
 @pytest.mark.parametrize("maybe_closed", [False, True])
 async def test_giving_up_after_an_answer_is_a_cut_too(runtime, maybe_closed):
-    channel = runtime.connect(patience=1)
+    channel = runtime.connect(half_close_timeout=1)
     await channel.send_all(b"?")
     runtime.say(b"part")
     assert await channel.receive_some() == b"part"
@@ -264,7 +264,7 @@ async def test_giving_up_after_an_answer_is_a_cut_too(runtime, maybe_closed):
 
 
 async def test_a_pods_own_end_stays_clean_however_late_the_client_reads_it(runtime):
-    channel = runtime.connect(patience=1)
+    channel = runtime.connect(half_close_timeout=1)
     await channel.send_all(b"?")
     runtime.say(b"whole")
     await channel.receive_some()
