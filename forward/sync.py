@@ -157,8 +157,8 @@ class Cluster(_Closable[cluster.Cluster]):
     def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
         """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
-        far = run(self._portal, partial(PortalStream.open, self._lifetime, opening), PortalStream.abort)
-        return Stream(self._portal, far)
+        stream = run(self._portal, partial(PortalStream.open, self._lifetime, opening), PortalStream.abort)
+        return Stream(self._portal, stream)
 
     api = adapt_method(cluster.Cluster.api, Resource)
     forward_tcp = keep_method(cluster.Cluster.forward_tcp, _open_port)

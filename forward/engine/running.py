@@ -213,7 +213,7 @@ class Forward:
     def _has_room(self) -> bool:
         if (excess := self.stats.active - self.spec.max_connections) < 0:
             return True
-        departed = (client.has_ended and client.is_far for client in self._connections)
+        departed = (client.has_ended and client.is_remote for client in self._connections)
         return excess < MAX_DEPARTED and excess < sum(departed)
 
     async def _end_drain(self) -> None:
@@ -246,9 +246,9 @@ class Forward:
             if moved:
                 scope.relative_deadline = STANDSTILL_SECONDS
         client.break_off("its process is exiting")
-        await self._await_upload(client, connection, is_far=False)
+        await self._await_upload(client, connection, is_remote=False)
 
-    async def _await_upload(self, client: SocketStream, connection: _Connection, is_far: bool) -> None:
+    async def _await_upload(self, client: SocketStream, connection: _Connection, is_remote: bool) -> None:
         """Keep a connection open past the drain's deadline, for as long as its upload makes progress.
 
         A remote client's FIN arrives only after its upload. So while it has unread bytes, it may already have
@@ -268,7 +268,7 @@ class Forward:
             if connection.has_upload and client in self._connections and not has_told:
                 has_told = True
                 log.info("%s: waiting for a pod to read what a client has sent", self.spec.name)
-            if is_far and not client.closed:
+            if is_remote and not client.closed:
                 client.presume_gone()
                 if not (client.has_input() or moved >= SMALLEST_READ) or client.bytes_received > limit:
                     scope.cancel()

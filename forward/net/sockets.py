@@ -172,7 +172,7 @@ class SocketStream(Stream):
             self._registration.end()
 
     @cached_property
-    def is_far(self) -> bool:
+    def is_remote(self) -> bool:
         """Whether we cannot inspect the peer's socket, so that `peer_has_left` cannot tell a close from a
         half-close.
         """
@@ -192,7 +192,7 @@ class SocketStream(Stream):
         """Whether a remote peer has sent FIN, and we have sent it nothing since that would show if it still
         reads.
         """
-        is_awaited = self._departure is not None and self.is_far and not self._is_presumed_gone
+        is_awaited = self._departure is not None and self.is_remote and not self._is_presumed_gone
         return is_awaited and self.bytes_sent == self._sent_at_end
 
     def presume_gone(self) -> None:
@@ -201,7 +201,7 @@ class SocketStream(Stream):
         In case it was only a half-close, our `close` then sends a reset.
         """
         self._is_presumed_gone = True
-        if self._departure and self.is_far:
+        if self._departure and self.is_remote:
             self._departure.cancel()
 
     def break_off(self, why: str) -> None:

@@ -242,7 +242,7 @@ def scenes(draw):
 steps = st.lists(scenes(), min_size=3, max_size=10).map(lambda scenes: [*itertools.chain(*scenes)])
 
 
-@given(steps=steps, is_far=st.booleans())
-def test_any_order_through_the_relay_loses_nothing_unsaid_and_ends(steps, is_far):
-    with far_clients() if is_far else contextlib.nullcontext():
+@given(steps=steps, is_remote=st.booleans())
+def test_any_order_through_the_relay_loses_nothing_unsaid_and_ends(steps, is_remote):
+    with far_clients() if is_remote else contextlib.nullcontext():
         trio.run(play, steps, clock=trio.testing.MockClock())

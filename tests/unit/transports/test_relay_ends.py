@@ -105,9 +105,9 @@ async def test_the_relay_sees_an_upload_through_for_a_client_that_did_not_wait(m
 
 
 @pytest.mark.parametrize("pod", [{"pause": 4}, {"rate": 20_000}], ids=["late", "slower than the drain"])
-@pytest.mark.parametrize("is_far", [False, True])
-async def test_leaving_a_forward_waits_for_what_a_client_has_left(is_far, pod, mock_clock, request):
-    if is_far:
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_leaving_a_forward_waits_for_what_a_client_has_left(is_remote, pod, mock_clock, request):
+    if is_remote:
         request.getfixturevalue("far")
     async with scene_of(sink := Sink(**pod)) as scene:
         async with scene.connect() as cluster, cluster.forward_tcp(scene.target) as local:
@@ -322,9 +322,9 @@ async def test_a_process_that_exits_closes_its_connections_and_says_goodbye(prog
         assert (relay.totals.sessions, relay.totals.connections) == ({"goodbye": 1}, {"ok": 1})
 
 
-@pytest.mark.parametrize("is_far", [False, True])
-async def test_a_drain_goes_on_while_a_pod_reads_what_a_client_has_left(is_far, mock_clock, request):
-    if is_far:
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_a_drain_goes_on_while_a_pod_reads_what_a_client_has_left(is_remote, mock_clock, request):
+    if is_remote:
         request.getfixturevalue("far")
     async with scene_of(sink := Sink(rate=20_000)) as scene, scene.cluster.forward_tcp(scene.target) as local:
         await upload(await dial(local), MB)
