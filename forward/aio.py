@@ -17,7 +17,7 @@ from forward.credentials.official import AsyncClient, is_async
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
 from forward.library import exposed, local_port, resource
-from forward.library.awaiting import close_kept, enter, lend, open_kept, run
+from forward.library.awaiting import close_kept, enter, feed_body, open_kept, run
 from forward.library.facade import (
     Facade,
     Inner,
@@ -182,7 +182,7 @@ class Cluster(_Closable[cluster.Cluster]):
     ) -> Response:
         """Send a request and read all of the response. `timeout` is for the whole exchange."""
         call = prepare(method, target, path, content, **options)
-        async with lend(self._portal, call, content) as chunks:
+        async with feed_body(self._portal, call, content) as chunks:
             return await run(self._portal, partial(exchange.request, self._lifetime, call, chunks, max_size))
 
     def stream(
@@ -216,7 +216,7 @@ async def stream_call(cluster: Cluster, call: Call, content: object) -> AsyncIte
     """`Cluster.stream` for a call that is prepared already."""
     portal = cluster._portal
     async with (
-        lend(portal, call, content) as chunks,
+        feed_body(portal, call, content) as chunks,
         enter(portal, exchange.stream(cluster._lifetime, call, chunks)) as reader,
     ):
         yield StreamResponse(portal, reader)

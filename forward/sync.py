@@ -16,7 +16,7 @@ from forward.calls.response import Response, ResponseHead
 from forward.http.messages import MAX_SIZE
 from forward.kube.watch import Event
 from forward.library import exposed, local_port, resource
-from forward.library.blocking import Inbox, close_kept, enter, lend, open_kept, run
+from forward.library.blocking import Inbox, close_kept, enter, feed_body, open_kept, run
 from forward.library.facade import (
     Facade,
     Inner,
@@ -135,7 +135,7 @@ class Cluster(_Closable[cluster.Cluster]):
     ) -> Response:
         """Send a request and read all of the response. `timeout` is for the whole exchange."""
         call, inbox = prepare(method, target, path, content, **options), Inbox()
-        chunks = lend(self._portal, call, content, inbox)
+        chunks = feed_body(self._portal, call, content, inbox)
         return run(
             self._portal,
             partial(exchange.request, self._lifetime, call, chunks, max_size),
@@ -170,7 +170,7 @@ class Cluster(_Closable[cluster.Cluster]):
 def stream_call(cluster: Cluster, call: Call, content: object) -> Iterator[StreamResponse]:
     """`Cluster.stream` for a call that is prepared already."""
     portal, inbox = cluster._portal, Inbox()
-    chunks = lend(portal, call, content, inbox)
+    chunks = feed_body(portal, call, content, inbox)
     with enter(portal, exchange.stream(cluster._lifetime, call, chunks), inbox) as reader:
         yield StreamResponse(portal, reader, inbox)
 

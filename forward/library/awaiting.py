@@ -94,7 +94,7 @@ async def enter(portal: Portal, manager: AbstractAsyncContextManager[T]) -> Asyn
 
 
 @asynccontextmanager
-async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[BodyFeed | None]:
+async def feed_body(portal: Portal, call: Call, content: object) -> AsyncIterator[BodyFeed | None]:
     """Feed the caller's async iterator to the trio thread as a request body.
 
     The iterator runs in the caller's own event loop, in a task that ends with the block.
@@ -105,26 +105,26 @@ async def lend(portal: Portal, call: Call, content: object) -> AsyncIterator[Bod
     if not isinstance(content, AsyncIterable):
         raise ConfigError("content takes bytes, text or an async iterator of bytes")
     wanted, finished = _Bell(), _Bell()
-    relay = BodyFeed(portal, wanted.ring)
+    feed = BodyFeed(portal, wanted.ring)
 
     async def supply() -> None:
         await wanted.wait()
         try:
             async for chunk in content:
-                relay.give(chunk)
+                feed.give(chunk)
                 await wanted.wait()
         except Exception as error:
-            relay.give(error)
+            feed.give(error)
         except BaseException:
-            relay.give(Cut("the request's body was interrupted"))
+            feed.give(Cut("the request's body was interrupted"))
             raise
         else:
-            relay.give(StopAsyncIteration())
+            feed.give(StopAsyncIteration())
 
     task = asyncio.create_task(supply(), name="forward upload")
     task.add_done_callback(lambda _: finished.ring())
     try:
-        yield relay
+        yield feed
     finally:
         task.cancel()
         await finished.outlast(task.done)

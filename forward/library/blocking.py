@@ -81,7 +81,7 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
     job.check()
 
 
-def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed | None:
+def feed_body(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed | None:
     """Feed the caller's iterator to the trio thread as a request body.
 
     The iterator runs in the caller's own thread, while that thread waits on `inbox`.
@@ -96,14 +96,14 @@ def lend(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed 
 
     def supply() -> None:
         try:
-            relay.give(next(chunks, StopAsyncIteration()))
+            feed.give(next(chunks, StopAsyncIteration()))
         except BaseException as error:
-            relay.give(error)
+            feed.give(error)
             if not isinstance(error, Exception):
                 raise
 
-    relay = BodyFeed(portal, partial(inbox.put, supply))
-    return relay
+    feed = BodyFeed(portal, partial(inbox.put, supply))
+    return feed
 
 
 def _take(inbox: Inbox) -> Callable[[], None] | None:

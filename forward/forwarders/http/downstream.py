@@ -62,9 +62,9 @@ class Downstream:
             if start := self._arrived_body():
                 body.chunks, body.size = [start], len(start)
             body.source = self._pull_body if reader.in_body else None
-        return Request(head.method, head.target, head.headers, self._body, self._relay_interim)
+        return Request(head.method, head.target, head.headers, self._body, self._send_interim)
 
-    async def relay(self, response: ClientResponse, *, last: bool) -> None:
+    async def send_response(self, response: ClientResponse, *, last: bool) -> None:
         """Pass a response on as it arrives. If `last`, the connection closes after it."""
         headers = end_to_end(response.headers, upgrade=False)
         chunked = self._is_modern and not response.is_sized
@@ -98,7 +98,7 @@ class Downstream:
         """Put `parsed`, and then any bytes that were read past the request, back into `stream`."""
         self.stream.unread(parsed + self._reader.pending)
 
-    async def _relay_interim(self, status: int, reason: bytes, headers: Headers) -> None:
+    async def _send_interim(self, status: int, reason: bytes, headers: Headers) -> None:
         if self._is_modern:
             await self._write(response_head(status, reason, end_to_end(headers, upgrade=False)))
             self.has_answered = False

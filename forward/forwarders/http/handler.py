@@ -128,7 +128,7 @@ class Handler:
                 if request.edit_response:
                     response.headers = request.edit_response(response.headers)
                 is_last = self._should_close() or (status >= 300 and downstream.is_uploading)
-                await downstream.relay(response, last=is_last)
+                await downstream.send_response(response, last=is_last)
                 if request.body and status < 300:
                     # An app may accept a request before it has read the body.
                     self._delivering = True
