@@ -16,7 +16,7 @@ _SHARES = 8
 _PROVEN = 32 * 1024 * 1024
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self) -> None:
         self.limit = MEMORY_BUDGET
         self.held = 0
@@ -31,4 +31,4 @@ class Budget:
             self.held += size
 
 
-budget = Budget()
+budget = MemoryBudget()

@@ -26,7 +26,7 @@ from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
 from forward.wire.relay.frames import ProtocolError
 from forward.wire.relay.greeting import Greeting, VersionError
-from forward.wire.relay.windows import Budget, Share
+from forward.wire.relay.windows import SessionBudget, WindowBudget
 
 log = logging.getLogger("forward")
 connection_log = logging.getLogger("forward.connections")
@@ -70,7 +70,7 @@ class Server:
         self.sessions: dict[str, Carrier] = {}
         """By token."""
         self._bridges: set[Bridge] = set()
-        self.budget = Budget(window_budget())
+        self.budget = WindowBudget(window_budget())
         self.totals = Totals()
         self.is_draining = False
         self.drained = trio.Event()
@@ -211,7 +211,7 @@ class Server:
         token, name = secrets.token_hex(16), f"session {self._begun}"
         look_up = partial(self._lookups.find, trio.Semaphore(SESSION_LOOKUPS))
         self.sessions[token] = Carrier(
-            Share(self.budget),
+            SessionBudget(self.budget),
             name,
             is_relay=True,
             exposed=self._limits.exposed,

@@ -13,7 +13,7 @@ from forward.transports.relay.stream import RelayStream
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.greeting import Greeting, parse_greeting
 from forward.wire.relay.session import HEARTBEAT_TICKS, SMALL, Session
-from forward.wire.relay.windows import Budget
+from forward.wire.relay.windows import WindowBudget
 
 # The client drops a link after this many seconds of silence. The peer sends a heartbeat every two seconds,
 # and replacing a link loses no data.
@@ -52,7 +52,7 @@ class Carrier:
 
     def __init__(
         self,
-        windows: Budget,
+        windows: WindowBudget,
         name: str,
         *,
         is_relay: bool = False,

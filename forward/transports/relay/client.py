@@ -26,7 +26,7 @@ from forward.transports.relay.stream import RelayStream
 from forward.wire.relay import greeting
 from forward.wire.relay.frames import ProtocolError
 from forward.wire.relay.greeting import VersionError
-from forward.wire.relay.windows import Budget
+from forward.wire.relay.windows import WindowBudget
 
 log = logging.getLogger("forward")
 
@@ -52,7 +52,7 @@ class Client:
         self,
         name: str,
         open_link: Callable[[], Awaitable[Stream]],
-        budget: Budget,
+        budget: WindowBudget,
         on_change: OnChange,
         recheck: Recheck | None = None,
         secret: str = "",

@@ -29,7 +29,7 @@ from forward.transports.relay.stream import RelayStream
 from forward.transports.relay.temporary.pods import Extras, TemporaryPods
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.greeting import CHECKS
-from forward.wire.relay.windows import Budget
+from forward.wire.relay.windows import WindowBudget
 
 # How long the relay may take over one address, unless the connection's own timeout is shorter.
 CONNECT_SECONDS = 10
@@ -40,7 +40,7 @@ RECHECK_SECONDS = 3
 MAX_GONE = 256
 
 # One budget for the windows of all sessions in the process, across clusters and threads.
-_budget = Budget(0)
+_budget = WindowBudget(0)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,15 @@ from forward.wire.relay import frames
 from forward.wire.relay.frames import AMOUNT, COUNT, HEADER, Cause, Destination, ProtocolError, Reset
 from forward.wire.relay.greeting import EXPOSE, FEATURES, MAX_GIVEN_UP, RECEIPTS, Greeting
 from forward.wire.relay.ledger import Ledger
-from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MAX_WINDOW, MIB, Budget, ReceiveWindow, SendWindow
+from forward.wire.relay.windows import (
+    INITIAL_CREDIT,
+    KIB,
+    MAX_WINDOW,
+    MIB,
+    ReceiveWindow,
+    SendWindow,
+    WindowBudget,
+)
 
 # Send an ACK after receiving this many bytes, or else at the next tick. Each ACK costs a write at every hop.
 ACK_AFTER = 64 * KIB
@@ -259,7 +267,12 @@ class Session:
     """
 
     def __init__(
-        self, budget: Budget, clock: Callable[[], float], *, is_relay: bool, exposed: Collection[int] = ()
+        self,
+        budget: WindowBudget,
+        clock: Callable[[], float],
+        *,
+        is_relay: bool,
+        exposed: Collection[int] = (),
     ) -> None:
         """`exposed` are the only ports for which the relay may open a connection to the client."""
         self.budget, self.clock = budget, clock

@@ -28,7 +28,7 @@ QUEUE_SECONDS = 0.005
 LONE_QUEUE_SECONDS = 0.04
 
 
-class Budget:
+class WindowBudget:
     """The bytes by which the windows of one process may grow, all together."""
 
     def __init__(self, size: int) -> None:
@@ -52,13 +52,13 @@ class Budget:
         return granted
 
 
-class Share(Budget):
+class SessionBudget(WindowBudget):
     """One session's part of the relay's budget: half of what the other sessions leave.
 
     Credit cannot be taken back from a stalled connection, so room for the next client must be kept free.
     """
 
-    def __init__(self, whole: Budget) -> None:
+    def __init__(self, whole: WindowBudget) -> None:
         super().__init__(0)
         self._whole = whole
 
@@ -77,7 +77,7 @@ class ReceiveWindow:
 
     __slots__ = ("_blocked_at", "_budget", "_consumed", "_owed", "credit", "size")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: WindowBudget) -> None:
         self.size = self.credit = INITIAL_CREDIT
         self._budget = budget
         self._consumed = 0
@@ -134,7 +134,7 @@ class SendWindow:
     rises.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: WindowBudget) -> None:
         self.size = MIN_SEND_WINDOW
         self._budget = budget
         self._shortest = math.inf

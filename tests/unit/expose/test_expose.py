@@ -17,7 +17,7 @@ from forward.model.spec import Shutdown
 from forward.net.sockets import SocketStream
 from forward.transports.relay.carrier import Carrier
 from forward.wire.relay.frames import Destination
-from forward.wire.relay.windows import Budget
+from forward.wire.relay.windows import WindowBudget
 from tests.support.apiserver import Apiserver
 from tests.support.relay_scene import far_clients
 
@@ -74,8 +74,8 @@ async def exposed():
         async with listener, open_background() as nursery:
             ports = LocalPorts("hook", {443: LocalAddress(*listener.socket.getsockname())}, nursery, None)
             ports.is_open = True
-            client = Carrier(Budget(0), "the relay", exposed=[443], on_open=ports.on_open)
-            relay = Carrier(Budget(0), "the client", is_relay=True, exposed=[443])
+            client = Carrier(WindowBudget(0), "the relay", exposed=[443], on_open=ports.on_open)
+            relay = Carrier(WindowBudget(0), "the client", is_relay=True, exposed=[443])
             for carrier, peer, sock in ((client, relay, near), (relay, client, far)):
                 carrier.session.resume(peer.greeting())
                 nursery.start_soon(carrier.carry, SocketStream(sock))

@@ -38,7 +38,7 @@ from forward.transports.relay.client import Client
 from forward.wire.relay import frames, greeting
 from forward.wire.relay.frames import Destination, frame
 from forward.wire.relay.greeting import Greeting
-from forward.wire.relay.windows import INITIAL_CREDIT, Budget
+from forward.wire.relay.windows import INITIAL_CREDIT, WindowBudget
 from tests.support.clients import free_port
 from tests.support.relay import LoopbackPolicy
 from tests.support.streams import read_all, read_exactly
@@ -93,7 +93,7 @@ class Rig:
 
     async def client(self):
         client, before = (
-            Client("the relay", self.open_link, Budget(32 << 20), self.changes.append),
+            Client("the relay", self.open_link, WindowBudget(32 << 20), self.changes.append),
             len(self.changes),
         )
         self.nursery.start_soon(client.run)

@@ -13,7 +13,7 @@ from forward.wire.relay import frames
 from forward.wire.relay.frames import AMOUNT, COUNT, Cause, Destination, ProtocolError, Reset, frame
 from forward.wire.relay.greeting import Greeting, VersionError, parse_greeting
 from forward.wire.relay.session import IDLE_TICKS, OVERDRAFT, Session
-from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MIB, MIN_SEND_WINDOW, Budget
+from forward.wire.relay.windows import INITIAL_CREDIT, KIB, MIB, MIN_SEND_WINDOW, WindowBudget
 
 DB = Destination("db.example.internal", 5432, 10)
 OPEN = frame(frames.OPEN, 1, DB.encode())
@@ -26,7 +26,8 @@ class Ends:
     def __init__(self, budget=32 * MIB, exposed=()):
         self.now = 0.0
         self.client, self.relay = (
-            Session(Budget(budget), lambda: self.now, is_relay=r, exposed=exposed) for r in (False, True)
+            Session(WindowBudget(budget), lambda: self.now, is_relay=r, exposed=exposed)
+            for r in (False, True)
         )
         self.other = {self.client: self.relay, self.relay: self.client}
         self.wires = {end: bytearray() for end in self.other}
@@ -373,7 +374,7 @@ def test_a_peer_that_breaks_a_rule_is_told_apart(sent, complaint):
     ],
 )
 def test_a_relay_can_open_only_an_exposed_port_with_a_number_of_its_own(exposed, features, number, complaint):
-    client = Session(Budget(0), float, is_relay=False, exposed=exposed)
+    client = Session(WindowBudget(0), float, is_relay=False, exposed=exposed)
     client.resume(Greeting(features=features))
     with pytest.raises(ProtocolError, match=complaint):
         client.receive(frame(frames.OPEN, number, DB.encode()))
