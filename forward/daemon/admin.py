@@ -8,7 +8,7 @@ import trio
 
 from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
-from forward.daemon.status import describe, objections
+from forward.daemon.status import describe, unready_reasons
 from forward.forwarders.http.routes import host_name
 from forward.http.messages import header
 from forward.http.server import METRICS_TYPE, AdminServer, Answer
@@ -47,7 +47,7 @@ class Admin(AdminServer):
         match path:
             case "/startup" if state.loaded_at is None:
                 return Answer(503, "starting\n")
-            case "/readyz" if reasons := objections(state, with_causes=trusted and not is_passed_on):
+            case "/readyz" if reasons := unready_reasons(state, with_causes=trusted and not is_passed_on):
                 return Answer(503, "".join(f"{reason}\n" for reason in reasons))
             case "/status":
                 return Answer(200, json.dumps(describe(state), indent=2) + "\n", "application/json")

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from forward.concurrency.threads import in_thread
 from forward.daemon.state import State
-from forward.daemon.status import objections, visible_forwards
+from forward.daemon.status import unready_reasons, visible_forwards
 from forward.engine import Forward
 from forward.forwarders.stats import BUCKETS, Histogram
 
@@ -127,7 +127,7 @@ def _of_process(state: State) -> Iterator[Metric]:
         "Whether the config in force is the one in the file.",
         state.reload_error is None,
     )
-    yield GaugeMetricFamily("forward_ready", "Whether /readyz answers 200.", not objections(state))
+    yield GaugeMetricFamily("forward_ready", "Whether /readyz answers 200.", not unready_reasons(state))
     if state.config.ingress:
         in_sync = state.ingress_result is not None and state.ingress_error is None
         yield GaugeMetricFamily("forward_ingress_in_sync", "Whether the Ingress is as configured.", in_sync)

@@ -17,7 +17,7 @@ from forward.daemon.monitor import monitor_clusters
 from forward.daemon.reload import Reloader
 from forward.daemon.source import Source
 from forward.daemon.state import State
-from forward.daemon.status import objections
+from forward.daemon.status import unready_reasons
 from forward.engine import open_engine
 from forward.model.errors import ForwardError, Timeout
 from forward.model.spec import ClusterSpec
@@ -56,7 +56,7 @@ class Daemon:
     async def wait_ready(self, timeout: float) -> None:
         """Return once `/readyz` would pass. A `timeout` of 0 is no limit."""
         started = trio.current_time()
-        while reasons := objections(self.state):
+        while reasons := unready_reasons(self.state):
             if self.state.stopping.is_set():
                 raise ForwardError("told to quit before the required forwards were ready")
             if timeout and trio.current_time() - started > timeout:

@@ -14,7 +14,7 @@ from forward.model.target import Target
 Json = dict[str, Any]
 
 
-def objections(state: State, *, with_causes: bool = True) -> list[str]:
+def unready_reasons(state: State, *, with_causes: bool = True) -> list[str]:
     """Return why the process is not ready.
 
     A full cause can name users and hosts, so without `with_causes` only its one-word reason is given.
@@ -54,7 +54,7 @@ def visible_forwards(state: State) -> list[Forward]:
 
 
 def describe(state: State) -> Json:
-    ingress, reasons = state.config.ingress, objections(state)
+    ingress, reasons = state.config.ingress, unready_reasons(state)
     clusters = state.engine.clusters.current()
     return {
         "ready": not reasons,

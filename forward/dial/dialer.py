@@ -107,7 +107,7 @@ class Dialer:
             if self._backend.credentials:
                 request = await self._backend.authenticate(request, timeouts.connect)
             # A fallback that has worked is used until the preferred transport is due another try.
-            if (upstream := self._fallback.shortcut()) and not upstream.objection(request):
+            if (upstream := self._fallback.shortcut()) and not upstream.why_unfit(request):
                 try:
                     return await upstream.send(request, nursery, timeouts)
                 except (Refused, Forbidden, NotAllowed, Overloaded) as error:
@@ -220,13 +220,13 @@ class Dialer:
         self, request: Request, nursery: trio.Nursery, timeouts: Timeouts
     ) -> ClientResponse:
         first = failure = None
-        objection = self._request_plan.passed_over
+        passed_over = self._request_plan.passed_over
         try:
             for upstream in self._upstreams.values():
                 if first and not calls_for_fallback(first, upstream.name):
                     continue
-                if objected := upstream.objection(request):
-                    objection = objected
+                if unfit := upstream.why_unfit(request):
+                    passed_over = unfit
                     continue
                 try:
                     response = await upstream.send(request, nursery, timeouts)
@@ -239,9 +239,9 @@ class Dialer:
                     self._fallback.remember(upstream, failure)
                     return response
             if first is None or failure is None:
-                raise Unsupported(f"only {self._preferred.title} reaches {self.target}, and {objection}")
-            is_passed_over = objection and calls_for_fallback(first, "proxy")
-            raise copy_error(failure, f"; {objection}" if is_passed_over else "")
+                raise Unsupported(f"only {self._preferred.title} reaches {self.target}, and {passed_over}")
+            is_passed_over = passed_over and calls_for_fallback(first, "proxy")
+            raise copy_error(failure, f"; {passed_over}" if is_passed_over else "")
         finally:
             # Avoids a reference cycle through the traceback, which would keep the request's body.
             del first, failure

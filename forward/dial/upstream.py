@@ -19,7 +19,7 @@ from forward.kube.mirrors import Mirrors
 from forward.kube.review import is_allowed
 from forward.kube.rights import Right, picks_pods
 from forward.model.errors import Forbidden, ForwardError, Refused, Unavailable, may_retry
-from forward.model.plan import TRANSPORTS, objection
+from forward.model.plan import TRANSPORTS, why_unfit
 from forward.model.spec import Timeouts
 from forward.model.target import Target
 from forward.net.pod import in_a_pod
@@ -83,11 +83,11 @@ class Upstream:
         response.lease = attempts
         return response
 
-    def objection(self, request: Request) -> str | None:
+    def why_unfit(self, request: Request) -> str | None:
         """Why `auto` must not send `request` this way."""
         if self._target.transport == "auto" and isinstance(self._transport, RequestTransport):
-            to_target = objection(TRANSPORTS[self.name], self._target)
-            return to_target or next(self._transport.objections(request), None)
+            to_target = why_unfit(TRANSPORTS[self.name], self._target)
+            return to_target or next(self._transport.alterations(request), None)
         return None
 
     async def wait_ready(self, timeout: float) -> Endpoint:
@@ -126,7 +126,7 @@ class Upstream:
         self, transport: RequestTransport, request: Request, nursery: trio.Nursery, attempts: Attempts
     ) -> ClientResponse:
         if self._target.transport != "auto":
-            for change in transport.objections(request):
+            for change in transport.alterations(request):
                 self._warn_once(f"a request goes by the transport {self.name}, although {change}")
         try:
             if self._sticky and request.body and not request.body.is_small:

@@ -43,8 +43,8 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     cause = str(error)
     if type(error) is Refused and listens:
         cause = _ON_POD_IP
-        if protocol == "http" and (objection := plan(target, http=True).passed_over):
-            return None, f"{cause}; bind it to 0.0.0.0, since {objection}"
+        if protocol == "http" and (passed_over := plan(target, http=True).passed_over):
+            return None, f"{cause}; bind it to 0.0.0.0, since {passed_over}"
         if protocol == "tcp" or not _works(proxied):
             by_relay = (
                 f"the relay fails too: {relayed[0].error}"

@@ -86,7 +86,7 @@ def plan(target: _Target, *, http: bool, relay: bool = False, relay_first: bool 
         found = [spec for spec in TRANSPORTS.values() if _family(target.kind) in spec.automatic]
         found[1:] = [spec for spec in found[1:] if relay or relay_first or not spec.needs_relay]
         why = _WHY_FIRST[_family(target.kind)]
-        if relay_first and _family(target.kind) == "pod" and not objection(TRANSPORTS["relay"], target):
+        if relay_first and _family(target.kind) == "pod" and not why_unfit(TRANSPORTS["relay"], target):
             found.sort(key=lambda spec: not spec.needs_relay)
             why = "a temporary relay was asked for"
     else:
@@ -95,13 +95,13 @@ def plan(target: _Target, *, http: bool, relay: bool = False, relay_first: bool 
     if not (http or streaming):
         return Plan((), f"{target} is reached by the apiserver's {found[0].title}, which carries only HTTP")
     able = tuple(found) if http else streaming
-    fit = tuple(spec for spec in able if not objection(spec, target))
+    fit = tuple(spec for spec in able if not why_unfit(spec, target))
     if 0 < len(fit) < len(able):
-        return Plan(fit, why, next(objection(spec, target) for spec in able if spec not in fit))
+        return Plan(fit, why, next(why_unfit(spec, target) for spec in able if spec not in fit))
     return Plan(able, why)
 
 
-def objection(spec: TransportSpec, target: _Target) -> str | None:
+def why_unfit(spec: TransportSpec, target: _Target) -> str | None:
     """Return why a transport cannot honour the target's TLS settings or credentials, or None if it can."""
     if spec.carries_bytes:
         exposes_token = target.token_file and not (spec.is_private or is_verified(target))

@@ -22,7 +22,7 @@ from forward.model.arguments import (
 )
 from forward.model.dns import parse_service_name
 from forward.model.errors import ConfigError
-from forward.model.plan import TRANSPORTS, has_credentials, objection, plan, transports_reaching
+from forward.model.plan import TRANSPORTS, has_credentials, plan, transports_reaching, why_unfit
 from forward.model.tls import Tls, check_tls
 from forward.model.words import DNS_LABEL, suggestion
 
@@ -131,10 +131,10 @@ class Target:
             raise ConfigError(f"{TRANSPORTS[self.transport].title} cannot reach a {self.kind}; {cure}")
         if self.kind in ("node", "host") and isinstance(self.port, str):
             raise ConfigError(f"a {self.kind}'s port is a number, not {self.port!r}")
-        if has_credentials(self) and (reason := objection(plan(self, http=True).transports[0], self)):
+        if has_credentials(self) and (reason := why_unfit(plan(self, http=True).transports[0], self)):
             cure = "; use the transport direct" * (self.kind == "node" and self.transport == "auto")
             raise ConfigError(f"cannot send credentials to {self} this way: {reason}{cure}")
-        if self.transport != "auto" and (reason := objection(TRANSPORTS[self.transport], self)):
+        if self.transport != "auto" and (reason := why_unfit(TRANSPORTS[self.transport], self)):
             cure = "use another transport, or accept any with Tls(verify=False) or --backend-insecure"
             raise ConfigError(f"cannot reach {self} this way: {reason}", cure=cure)
 

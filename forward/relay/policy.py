@@ -100,7 +100,7 @@ class Policy:
         passed = []
         for address in map(_unmapped, addresses):
             is_named = any(rule.names_exactly(address) for rule in rules)
-            if what := self._objection(address, is_named=is_named):
+            if what := self._forbidden_kind(address, is_named=is_named):
                 refusal = NotAllowed(f"the relay never connects to {what}")
             elif by_name or any(rule.covers_address(address) for rule in rules):
                 passed.append(address)
@@ -111,14 +111,14 @@ class Policy:
     def _rules_for(self, port: int) -> list[Rule]:
         return [rule for rule in self._rules if rule.port in (None, port)]
 
-    def _objection(self, address: Address, *, is_named: bool) -> str | None:
+    def _forbidden_kind(self, address: Address, *, is_named: bool) -> str | None:
         for network, what in _NEVER_NETWORKS:
             if address in network:
                 return what
         if address == _METADATA_OR_POD and not is_named:
             return "a cloud's metadata address, unless a rule names exactly that address"
         if any(address in network for network in _HOLD_IPV4):
-            return self._objection(IPv4Address(int(address) & 0xFFFF_FFFF), is_named=is_named)
+            return self._forbidden_kind(IPv4Address(int(address) & 0xFFFF_FFFF), is_named=is_named)
         return "an address of its own" if self._is_own(address) else None
 
 

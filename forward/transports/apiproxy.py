@@ -47,7 +47,7 @@ class ApiProxy(RequestTransport):
         namespace = EVERYWHERE if kind == "node" else target.namespace
         return [Right("", f"{kind}s/proxy", ("get", "create", "update", "patch", "delete"), name, namespace)]
 
-    def objections(self, request: Request) -> Iterator[str]:
+    def alterations(self, request: Request) -> Iterator[str]:
         return (f"the apiserver's /proxy would {change}" for change in _changes(request))
 
     async def send(

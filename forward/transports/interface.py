@@ -80,7 +80,7 @@ class RequestTransport(Transport, ABC):
         """
 
     @abstractmethod
-    def objections(self, request: Request) -> Iterator[str]:
+    def alterations(self, request: Request) -> Iterator[str]:
         """Describe each way in which this transport would change the request's meaning.
 
         If there is any, `auto` fails the request rather than send it this way. The descriptions come from a

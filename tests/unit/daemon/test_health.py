@@ -14,7 +14,7 @@ from forward.daemon import health, metrics, monitor
 from forward.daemon.rows import notes
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
-from forward.daemon.status import describe, objections
+from forward.daemon.status import describe, unready_reasons
 from forward.kube.heartbeat import PROBE_SECONDS
 from forward.model.errors import ForwardError, Timeout, Unauthorized
 from forward.model.spec import ClusterSpec
@@ -156,12 +156,14 @@ async def test_a_revoked_token_shows_everywhere_until_the_kubeconfig_is_rotated(
     await seconds_until(lambda: ups(state) == {"far": True})
     api.token = "another"
     await seconds_until(lambda: ups(state) == {"far": False})
-    assert objections(state, with_causes=False) == ["far needs the cluster far, which is down: unauthorized"]
+    assert unready_reasons(state, with_causes=False) == [
+        "far needs the cluster far, which is down: unauthorized"
+    ]
     assert "(401)" in notes(describe(state))[0]
     assert 'forward_cluster_up{cluster="far"} 0.0' in await metrics.render(state)
     api.write_kubeconfig(tmp_path / "new").replace(tmp_path / "far")
     await seconds_until(lambda: ups(state) == {"far": True})
-    assert objections(state) == notes(describe(state)) == []
+    assert unready_reasons(state) == notes(describe(state)) == []
     down, rotated, up = (each.message for each in caplog.records if hasattr(each, "cluster"))
     assert "far is down" in down and "rotated kubeconfig" in rotated and "far is up again" in up
 
@@ -180,22 +182,22 @@ async def test_only_the_clusters_of_a_required_forward_decide_readiness(run):
     url = {"name": "url", "listen": 0, "protocol": "http", "target": {"url": "http://127.0.0.1:1"}}
     _, state = await run(forward_to("far", required=True), forward_to(None), url | {"required": True})
     await seconds_until(lambda: ups(state) == {None: False, "far": True} and state.health[None].outage)
-    assert objections(state) == []
+    assert unready_reasons(state) == []
 
 
 async def test_a_gateway_uses_the_default_cluster_and_those_that_it_allows(run):
     options = {"allowClusters": ["spare"], "allowDefaultCluster": True}
     gateway = {"name": "g", "listen": 0, "protocol": "gateway", "options": options}
     _, state = await run(gateway | {"required": True})
-    await seconds_until(lambda: ups(state) == {None: False, "spare": True} and objections(state))
-    assert objections(state, with_causes=False) == ["g needs the default cluster, which is down: config"]
+    await seconds_until(lambda: ups(state) == {None: False, "spare": True} and unready_reasons(state))
+    assert unready_reasons(state, with_causes=False) == ["g needs the default cluster, which is down: config"]
 
 
 async def test_a_gateway_for_named_clusters_is_ready_without_the_default_one(run):
     gateway = {"name": "g", "listen": 0, "protocol": "gateway", "options": {"allowClusters": ["spare"]}}
     _, state = await run(gateway | {"required": True})
     await seconds_until(lambda: ups(state) == {"spare": True})
-    assert objections(state) == []
+    assert unready_reasons(state) == []
 
 
 async def test_a_plug_in_that_picks_its_targets_uses_the_clusters_that_it_has_picked(run):

@@ -17,7 +17,7 @@ from forward.config.load import parse_config
 from forward.daemon import metrics
 from forward.daemon.serve import open_daemon
 from forward.daemon.source import Source
-from forward.daemon.status import describe, objections
+from forward.daemon.status import describe, unready_reasons
 from forward.dial.tenants import MAX_LOOKUPS, MISS_SECONDS
 from forward.forwarders.registry import make_forwarder, needs_of
 from forward.kube import mirrors
@@ -202,7 +202,7 @@ async def test_tenants_go_on_while_the_management_cluster_is_away(mock_clock, tm
         await trio.sleep(50)
         assert await echoes(stream)
         assert await fleet.get("north") == (200, "north")
-        assert objections(fleet.state) == []
+        assert unready_reasons(fleet.state) == []
 
 
 async def test_a_name_that_moves_to_another_server_leaves_the_old_one(mock_clock, tmp_path):
@@ -342,7 +342,7 @@ async def test_a_silent_tenant_delays_no_other_and_leaves_the_gateway_ready(mock
                 assert await fleet.get("north") == (200, "north")
             await trio.sleep(40)
         assert {each["name"]: each["up"] for each in describe(fleet.state)["clusters"]}["south"] is False
-        assert objections(fleet.state) == []
+        assert unready_reasons(fleet.state) == []
 
 
 async def test_a_silent_tenants_clients_leave_places_for_the_others(mock_clock, tmp_path):
