@@ -4,7 +4,7 @@ import ssl
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from forward.http.client import Connection
+from forward.http.client import HttpConnection
 from forward.http.messages import Request, header, without
 from forward.http.origin import DirectConnection, authority, forwarding_proxy
 from forward.kube.endpoint import Endpoint
@@ -79,10 +79,10 @@ class Backend:
 
     async def connect(
         self, transport: StreamTransport, endpoint: Endpoint, request: Request, timeouts: Timeouts
-    ) -> Connection:
+    ) -> HttpConnection:
         """A new connection on which to send `request` to an endpoint. The caller bounds the wait."""
         if self._target.kind != "url":
-            return Connection(await self._open(transport, endpoint, timeouts))
+            return HttpConnection(await self._open(transport, endpoint, timeouts))
         assert isinstance(endpoint.port, int)
         try:
             if not self.context and (proxy := forwarding_proxy(request, endpoint.address, endpoint.port)):

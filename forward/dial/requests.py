@@ -6,7 +6,7 @@ import trio
 
 from forward.dial.attempts import Attempts
 from forward.dial.backend import Backend
-from forward.http.client import ClientResponse, Connection
+from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 from forward.kube.endpoint import Endpoint
@@ -25,7 +25,7 @@ class PooledRequests:
         self._backend, self._context = backend, backend.context
         self._pools: dict[Endpoint, ConnectionPool] = {}
         # New connections, with the time of opening.
-        self._unanswered: dict[Connection, tuple[ConnectionPool, float]] = {}
+        self._unanswered: dict[HttpConnection, tuple[ConnectionPool, float]] = {}
 
     async def send(
         self, transport: StreamTransport, request: Request, nursery: trio.Nursery, attempts: Attempts

@@ -49,7 +49,7 @@ SILENCE_SECONDS = 0.05
 
 
 @dataclass(slots=True)
-class _Connection:
+class _ClientConnection:
     secured: ServerTlsStream | None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     moved: int = 0
@@ -83,7 +83,7 @@ class Forward:
         self.has_lost_upload = False
         """Whether a client's upload was lost, in whole or in part, after `cut_connected`."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
-        self._connections: dict[SocketStream, _Connection] = {}
+        self._connections: dict[SocketStream, _ClientConnection] = {}
         self._refusing = 0
         self._deadline = math.inf  # of the drain
         self.handshakes: Handshakes | None = None
@@ -118,7 +118,7 @@ class Forward:
         if self.stats.active >= self.spec.max_connections + EVICT_FROM:
             self._evict_departed()
         if self._has_room():
-            connection = self._connections[client] = _Connection(secured)
+            connection = self._connections[client] = _ClientConnection(secured)
             if self.context.draining:
                 connection.scope.deadline = self._deadline
             (secured or client).poller = self._poller
@@ -231,7 +231,7 @@ class Forward:
             else:
                 connection.scope.cancel()
 
-    async def _flush_and_cut(self, client: SocketStream, connection: _Connection) -> None:
+    async def _flush_and_cut(self, client: SocketStream, connection: _ClientConnection) -> None:
         """Wait until a client stops sending, and then cut it. The pump still delivers what it has sent."""
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
         while True:
@@ -248,7 +248,9 @@ class Forward:
         client.break_off("its process is exiting")
         await self._await_upload(client, connection, is_remote=False)
 
-    async def _await_upload(self, client: SocketStream, connection: _Connection, is_remote: bool) -> None:
+    async def _await_upload(
+        self, client: SocketStream, connection: _ClientConnection, is_remote: bool
+    ) -> None:
         """Keep a connection open past the drain's deadline, for as long as its upload makes progress.
 
         A remote client's FIN arrives only after its upload. So while it has unread bytes, it may already have
@@ -275,7 +277,7 @@ class Forward:
             elif not (moved or connection.has_upload) and trio.current_time() >= self._deadline:
                 scope.cancel()
 
-    async def _serve(self, client: SocketStream, connection: _Connection) -> None:
+    async def _serve(self, client: SocketStream, connection: _ClientConnection) -> None:
         client_socket.set(client.socket)
         try:
             with connection.scope as scope:

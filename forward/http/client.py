@@ -26,7 +26,7 @@ class Lease(Protocol):
     def release(self) -> None: ...
 
 
-class Connection:
+class HttpConnection:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.responses = 0
@@ -182,7 +182,7 @@ class _Upload:
 class ClientResponse:
     """A response whose body is still to be read. Its reader must `close` it."""
 
-    def __init__(self, connection: Connection, head: Head) -> None:
+    def __init__(self, connection: HttpConnection, head: Head) -> None:
         self.status, self.reason = head.status, head.reason
         self.headers = without(head.headers, b"content-length") if head.chunked else head.headers
         self.chunked = head.chunked

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import trio
 
 from forward.concurrency.breaker import CircuitBreaker
-from forward.http.client import ClientResponse, Connection
+from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool, DirectPool
 from forward.model.errors import Cut, ForwardError, Refused, Unavailable, copy_error, may_retry
@@ -47,7 +47,7 @@ def forwarding_proxy(request: Request, host: str, port: int, proxy_url: str | No
     return None if header(request.headers, b"upgrade") else egress.plain_http_proxy(host, port, proxy_url)
 
 
-class DirectConnection(Connection):
+class DirectConnection(HttpConnection):
     """A connection over a socket of our own: to the server, or to its `forwarding_proxy`."""
 
     def __init__(self, stream: Stream, proxy: Proxy | None = None) -> None:
@@ -126,7 +126,7 @@ class Origin:
         self.pool = DirectPool()
 
     async def _exchange(
-        self, connection: Connection, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None
+        self, connection: HttpConnection, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None
     ) -> ClientResponse:
         response = await connection.send(request, nursery)
         if connection.responses == 1 and isinstance(connection.stream, TlsStream):
@@ -164,12 +164,12 @@ class Origin:
             return None
         ahead = self._ahead.pop(0)
         await ahead.settled.wait()
-        if (stream := ahead.stream) and Connection(stream).is_usable():
+        if (stream := ahead.stream) and HttpConnection(stream).is_usable():
             ahead.stream = None
             return stream
         return None
 
-    async def _connect(self, proxy: Proxy | None, *, may_take_ahead: bool = True) -> Connection:
+    async def _connect(self, proxy: Proxy | None, *, may_take_ahead: bool = True) -> HttpConnection:
         breaker, server = self._breaker, self.authority.decode()
         if outage := breaker.cause:
             if not breaker.may_probe:

@@ -4,7 +4,7 @@ import math
 
 import trio
 
-from forward.http.client import Connection
+from forward.http.client import HttpConnection
 from forward.http.messages import Request
 
 # The most idle connections kept to one pod, or to one server that is reached directly.
@@ -17,17 +17,17 @@ FRESH_SECONDS = 1
 
 class ConnectionPool:
     def __init__(self) -> None:
-        self.idle: list[Connection] = []
+        self.idle: list[HttpConnection] = []
         """The connection that has been idle longest comes first."""
         self.has_met_closed = False
         """Whether a request has gone out on a connection that the server had closed."""
         self._closed = False
 
-    def take(self, request: Request) -> Connection | None:
+    def take(self, request: Request) -> HttpConnection | None:
         """Take a connection that is safe for `request`. Here any will do, since a close is seen at once."""
         return self.take_recent(math.inf)
 
-    def take_recent(self, seconds: float) -> Connection | None:
+    def take_recent(self, seconds: float) -> HttpConnection | None:
         """The connection that was used last, unless it has been idle for longer than that."""
         while self.idle and self.idle[-1].idle_since >= trio.current_time() - seconds:
             connection = self.idle.pop()
@@ -36,7 +36,7 @@ class ConnectionPool:
             connection.stream.close()
         return None
 
-    def put(self, connection: Connection) -> None:
+    def put(self, connection: HttpConnection) -> None:
         if self._closed or len(self.idle) >= MAX_IDLE:
             connection.stream.close()
         else:
@@ -63,5 +63,5 @@ class ConnectionPool:
 class DirectPool(ConnectionPool):
     """For sockets that cross a network, where a firewall may drop an idle one without telling either end."""
 
-    def take(self, request: Request) -> Connection | None:
+    def take(self, request: Request) -> HttpConnection | None:
         return self.take_recent(math.inf if request.stays_repeatable else FRESH_SECONDS)

@@ -17,7 +17,7 @@ import trio
 
 from forward.credentials.access import Access
 from forward.credentials.cache import Credentials
-from forward.http.client import ClientResponse, Connection
+from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
 from forward.kube.heartbeat import Heartbeat
@@ -110,7 +110,7 @@ class ApiClient:
         return await self.credentials.current()
 
     @property
-    def reserved(self) -> Connection | None:
+    def reserved(self) -> HttpConnection | None:
         """The connection that only probes use."""
         return next(iter(self._origin.reserved.idle), None) if self._origin else None
 

@@ -13,7 +13,7 @@ from forward.net.sockets import describe
 from forward.relay.policy import Address, Policy
 from forward.transports.relay.destination import DestinationStream
 from forward.wire.relay.frames import Destination
-from forward.wire.relay.session import Connection
+from forward.wire.relay.session import RelayConnection
 
 # For the lookup of a name that is only to be checked against the rules.
 CHECK_SECONDS = 1
@@ -22,7 +22,7 @@ MAX_CONNECT_SECONDS = 60
 LookUp = Callable[[str], Awaitable[list[Address]]]
 
 
-async def dial(connection: Connection, policy: Policy, look_up: LookUp) -> DestinationStream:
+async def dial(connection: RelayConnection, policy: Policy, look_up: LookUp) -> DestinationStream:
     port, seconds = connection.destination.port, min(connection.destination.timeout, MAX_CONNECT_SECONDS)
     deadline = trio.current_time() + (seconds or CHECK_SECONDS)
     addresses = await _addresses(connection.destination, policy, look_up, deadline)
@@ -65,7 +65,7 @@ async def _addresses(
     raise Timeout("the relay's lookup of that name timed out")
 
 
-async def _connect(connection: Connection, address: Address, port: int) -> DestinationStream:
+async def _connect(connection: RelayConnection, address: Address, port: int) -> DestinationStream:
     stream = DestinationStream(socket.socket(_family(address)), connection)
     try:
         await stream.connect(address, port)

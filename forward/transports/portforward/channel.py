@@ -11,7 +11,7 @@ from forward.net.sockets import LARGEST_READ
 from forward.net.stream import REPLAY_LIMIT, Data, Stream
 from forward.transports.portforward.failures import classify
 from forward.transports.portforward.receipts import BULK, MAX_RECEIPTS, SLOW_FRAME, Upload
-from forward.transports.portforward.state import Client, Event, Pod
+from forward.transports.portforward.state import ChannelEvent, ClientState, PodState
 from forward.transports.portforward.tunnel import INBOX_LIMIT, UNREAD_LIMIT, Tunnel
 from forward.wire import spdy
 
@@ -128,7 +128,7 @@ class Channel(Stream):
             self.tunnel.register(registration, lambda: step() and self._ending.pod_listens)
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
-        self._ending.handle(Event.CLOSE_OR_HALF_CLOSE if maybe_closed else Event.HALF_CLOSE)
+        self._ending.handle(ChannelEvent.CLOSE_OR_HALF_CLOSE if maybe_closed else ChannelEvent.HALF_CLOSE)
         self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
         if maybe_closed:
             self._lender.note_lingering(self)
@@ -142,7 +142,7 @@ class Channel(Stream):
         if not self.pair.inbox:
             self._poll(is_ahead=True)
         if not self.pair.inbox:
-            self._ending.handle(Event.EVICT)
+            self._ending.handle(ChannelEvent.EVICT)
             self.tunnel.wake()
 
     def tick(self) -> None:
@@ -160,7 +160,7 @@ class Channel(Stream):
             self._received_at_tick = pair.received
             self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
             if self._quiet_ticks >= self._half_close_timeout:
-                ending.handle(Event.TIMEOUT)
+                ending.handle(ChannelEvent.TIMEOUT)
                 tunnel.wake()
         self._send()
 
@@ -170,7 +170,7 @@ class Channel(Stream):
         if self.closed or not self._upload.frames:
             return
         is_quiet = not (pair.inbox or self._receipts.due)
-        was_answered = pair.spoke_last and is_quiet and ending.client is Client.OPEN
+        was_answered = pair.spoke_last and is_quiet and ending.client is ClientState.OPEN
         self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
         await self._await_receipts()
         if not (pair.received or self._is_confirmed) and ending.pod_listens:
@@ -184,7 +184,7 @@ class Channel(Stream):
             await self._await_silence()
         while not (pair.received or ending.pod_listens or ending.outcome):
             await self._discard()
-        if not self._has_reported and ending.outcome in (Pod.FAILED, Pod.LOST):
+        if not self._has_reported and ending.outcome in (PodState.FAILED, PodState.LOST):
             error = self._error()
             if isinstance(error, Refused) or (error and tunnel.failure and self._receipts.due):
                 raise error
@@ -193,7 +193,7 @@ class Channel(Stream):
         if self.closed:
             return
         self.closed = True
-        self._ending.handle(Event.CLOSE)
+        self._ending.handle(ChannelEvent.CLOSE)
         self._send(self._upload.ask_last_receipt(self.pair.spoke_last))
         self.tunnel.end(self._upload.reuse(self._ending, self.pair.spoke_last))
         self._lender.take_back(self)
@@ -291,20 +291,20 @@ class Channel(Stream):
         """The error to raise for the connection's outcome, or None if it ended cleanly."""
         pair, pod, self._has_reported = self.pair, self.endpoint, True
         match self._ending.outcome:
-            case Pod.FAILED:
+            case PodState.FAILED:
                 return classify(pair.error, pod, has_answered=bool(pair.received))
-            case Pod.LOST:
+            case PodState.LOST:
                 return TunnelLost(f"the tunnel to {pod} broke: {self.tunnel.failure}")
-            case Client.EVICTED:
+            case ClientState.EVICTED:
                 return ClientCut(f"the client sent FIN and has probably left; {pod} had no more to say")
-            case Client.TIMED_OUT:
+            case ClientState.TIMED_OUT:
                 what = "neither said more nor closed" if pair.spoke_last else "did not answer"
                 return Cut(
                     f"{pod} {what} within {self._half_close_timeout:g} s after the client's half-close, which"
                     " port-forward cannot pass on",
                     cure="the relay can: add --temporary-relay, or --transport relay with --relay",
                 )
-            case Pod.ENDED_WITHOUT_VERDICT if (
+            case PodState.ENDED_WITHOUT_VERDICT if (
                 not pair.received and pair.ended_at < self.opened_at + QUICKEST_CLOSE
             ):
                 text = (

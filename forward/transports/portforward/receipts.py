@@ -12,7 +12,7 @@ from collections import deque
 from enum import Enum, auto
 
 from forward.net.stream import REPLAY_LIMIT
-from forward.transports.portforward.state import Ending, Pod
+from forward.transports.portforward.state import Ending, PodState
 from forward.wire import spdy
 
 WORKERS = 5
@@ -177,7 +177,7 @@ class Upload:
 
     def reuse(self, ending: Ending, is_answered: bool) -> Reuse:
         """What the connection's end means for the tunnel."""
-        if ending.pod in (Pod.FAILING, Pod.FAILED):
+        if ending.pod in (PodState.FAILING, PodState.FAILED):
             return Reuse.NEVER
         if is_answered:
             return Reuse.AFTER_RECEIPTS

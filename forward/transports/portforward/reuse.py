@@ -6,7 +6,7 @@ knowing, and a request sent on it would be lost.
 
 import trio
 
-from forward.http.client import Connection
+from forward.http.client import HttpConnection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 
@@ -18,7 +18,7 @@ CLOSE_SHOWS_SECONDS = 1.5
 class DelayedClosePool(ConnectionPool):
     _app_keeps_alive = False
 
-    def take(self, request: Request) -> Connection | None:
+    def take(self, request: Request) -> HttpConnection | None:
         # Trying a closed connection wastes a second. Once that has happened, idle connections are reused only
         # after the app has shown that it keeps them alive.
         if request.stays_repeatable and (self._app_keeps_alive or not self.has_met_closed):
@@ -33,7 +33,7 @@ class DelayedClosePool(ConnectionPool):
             self.idle.pop().stream.close()
         return None
 
-    def put(self, connection: Connection) -> None:
+    def put(self, connection: HttpConnection) -> None:
         self._app_keeps_alive |= connection.responses > 1
         super().put(connection)
 

@@ -21,7 +21,7 @@ class _Name(Enum):
     __hash__ = object.__hash__  # Enum's own __hash__ is slow Python code, and every event looks up a table
 
 
-class Event(_Name):
+class ChannelEvent(_Name):
     HALF_CLOSE = auto()  # the client has no more to say, and still listens
     CLOSE_OR_HALF_CLOSE = auto()  # a remote client's FIN, which may be either
     TIMEOUT = auto()  # the pod has been silent for the half-close timeout
@@ -35,7 +35,7 @@ class Event(_Name):
     TUNNEL_LOST = auto()
 
 
-class Client(_Name):
+class ClientState(_Name):
     OPEN = auto()
     HALF_CLOSED = auto()
     MAYBE_GONE = auto()
@@ -44,7 +44,7 @@ class Client(_Name):
     CLOSED = auto()
 
 
-class Pod(_Name):
+class PodState(_Name):
     OPEN = auto()
     NO_VERDICT = auto()  # the error stream has ended first, and empty
     AWAITING_VERDICT = auto()
@@ -56,25 +56,35 @@ class Pod(_Name):
 
 
 _CLIENT = {
-    Client.OPEN: {Event.HALF_CLOSE: Client.HALF_CLOSED, Event.CLOSE_OR_HALF_CLOSE: Client.MAYBE_GONE},
-    Client.HALF_CLOSED: {Event.TIMEOUT: Client.TIMED_OUT},
-    Client.MAYBE_GONE: {
-        Event.TIMEOUT: Client.EVICTED,
-        Event.EVICT: Client.EVICTED,
+    ClientState.OPEN: {
+        ChannelEvent.HALF_CLOSE: ClientState.HALF_CLOSED,
+        ChannelEvent.CLOSE_OR_HALF_CLOSE: ClientState.MAYBE_GONE,
+    },
+    ClientState.HALF_CLOSED: {ChannelEvent.TIMEOUT: ClientState.TIMED_OUT},
+    ClientState.MAYBE_GONE: {
+        ChannelEvent.TIMEOUT: ClientState.EVICTED,
+        ChannelEvent.EVICT: ClientState.EVICTED,
         # A client that had closed answers this data with a reset, which then ends the connection.
-        Event.DATA: Client.HALF_CLOSED,
+        ChannelEvent.DATA: ClientState.HALF_CLOSED,
     },
 }
 
-_BREAK = {Event.RESET: Pod.FAILED, Event.TUNNEL_LOST: Pod.LOST, Event.ERROR_TEXT: Pod.FAILING}
+_BREAK = {
+    ChannelEvent.RESET: PodState.FAILED,
+    ChannelEvent.TUNNEL_LOST: PodState.LOST,
+    ChannelEvent.ERROR_TEXT: PodState.FAILING,
+}
 _POD = {
-    Pod.OPEN: _BREAK | {Event.DATA_FIN: Pod.AWAITING_VERDICT, Event.ERROR_FIN: Pod.NO_VERDICT},
-    Pod.NO_VERDICT: _BREAK | {Event.DATA_FIN: Pod.ENDED_WITHOUT_VERDICT},
-    Pod.AWAITING_VERDICT: _BREAK | {Event.ERROR_FIN: Pod.ENDED},
-    Pod.FAILING: dict.fromkeys((Event.ERROR_FIN, Event.RESET, Event.TUNNEL_LOST), Pod.FAILED),
+    PodState.OPEN: _BREAK
+    | {ChannelEvent.DATA_FIN: PodState.AWAITING_VERDICT, ChannelEvent.ERROR_FIN: PodState.NO_VERDICT},
+    PodState.NO_VERDICT: _BREAK | {ChannelEvent.DATA_FIN: PodState.ENDED_WITHOUT_VERDICT},
+    PodState.AWAITING_VERDICT: _BREAK | {ChannelEvent.ERROR_FIN: PodState.ENDED},
+    PodState.FAILING: dict.fromkeys(
+        (ChannelEvent.ERROR_FIN, ChannelEvent.RESET, ChannelEvent.TUNNEL_LOST), PodState.FAILED
+    ),
 }
 
-_FIN_IS_DUE = {Client.TIMED_OUT, Client.CLOSED, Pod.AWAITING_VERDICT, Pod.FAILING}
+_FIN_IS_DUE = {ClientState.TIMED_OUT, ClientState.CLOSED, PodState.AWAITING_VERDICT, PodState.FAILING}
 
 
 class Ending:
@@ -87,21 +97,26 @@ class Ending:
     __slots__ = ("_sent_fin", "client", "is_lingering", "outcome", "owes_fin", "pod", "pod_listens")
 
     def __init__(self) -> None:
-        self.client, self.pod = Client.OPEN, Pod.OPEN
+        self.client, self.pod = ClientState.OPEN, PodState.OPEN
         self.pod_listens = True
         self.is_lingering = self.owes_fin = self._sent_fin = False
-        self.outcome: Client | Pod | None = None
+        self.outcome: ClientState | PodState | None = None
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: ChannelEvent) -> None:
         self.pod = _POD.get(self.pod, {}).get(event, self.pod)
         moves = _CLIENT.get(self.client, {})
-        self.client = Client.CLOSED if event is Event.CLOSE else moves.get(event, self.client)
+        self.client = ClientState.CLOSED if event is ChannelEvent.CLOSE else moves.get(event, self.client)
         sides, has_finished = (self.client, self.pod), self.pod not in _POD
-        self.pod_listens = self.pod in (Pod.OPEN, Pod.NO_VERDICT)
-        self.is_lingering = self.pod_listens and self.client in (Client.HALF_CLOSED, Client.MAYBE_GONE)
+        self.pod_listens = self.pod in (PodState.OPEN, PodState.NO_VERDICT)
+        self.is_lingering = self.pod_listens and self.client in (
+            ClientState.HALF_CLOSED,
+            ClientState.MAYBE_GONE,
+        )
         self.owes_fin = not (self._sent_fin or has_finished or _FIN_IS_DUE.isdisjoint(sides))
-        if self.outcome is None and (has_finished or self.client is Client.EVICTED):
-            is_ours = not has_finished or (self.client is Client.TIMED_OUT and self.pod is not Pod.FAILED)
+        if self.outcome is None and (has_finished or self.client is ClientState.EVICTED):
+            is_ours = not has_finished or (
+                self.client is ClientState.TIMED_OUT and self.pod is not PodState.FAILED
+            )
             self.outcome = self.client if is_ours else self.pod
 
     def note_fin_sent(self) -> None:

@@ -14,7 +14,7 @@ from forward.net.poller import Registration, Step
 from forward.net.sockets import socket_under
 from forward.net.stream import Data, Stream
 from forward.transports.portforward.receipts import MAX_RECEIPTS, Receipts, Reuse
-from forward.transports.portforward.state import Client, Ending, Event
+from forward.transports.portforward.state import ChannelEvent, ClientState, Ending
 from forward.wire import spdy
 
 # The answers to a sender's PINGs may lie behind the pod's data. To reach them, the sender buffers up to this
@@ -28,7 +28,7 @@ MAX_ERROR_TEXT = 4096
 PING_TICKS = 3
 DEAD_TICKS = 11
 
-_OPEN = Client.OPEN
+_OPEN = ClientState.OPEN
 
 
 @dataclass(slots=True)
@@ -233,7 +233,7 @@ class Tunnel:
             self.failure = why
             self._link.close()
             if self.pair:
-                self.pair.ending.handle(Event.TUNNEL_LOST)
+                self.pair.ending.handle(ChannelEvent.TUNNEL_LOST)
 
     def _is_backlog_moving(self) -> bool:
         """Whether the peer is acknowledging our queued upload.
@@ -260,16 +260,16 @@ class Tunnel:
                 pair.received += len(payload)
                 pair.spoke_last = True
                 if pair.ending.client is not _OPEN:
-                    pair.ending.handle(Event.DATA)
+                    pair.ending.handle(ChannelEvent.DATA)
             if fin:
                 pair.ended_at = trio.current_time()
-                pair.ending.handle(Event.DATA_FIN)
+                pair.ending.handle(ChannelEvent.DATA_FIN)
         elif pair and stream_id == pair.error_id:
             if payload:
                 pair.error = (pair.error + payload)[:MAX_ERROR_TEXT]
-                pair.ending.handle(Event.ERROR_TEXT)
+                pair.ending.handle(ChannelEvent.ERROR_TEXT)
             if fin:
-                pair.ending.handle(Event.ERROR_FIN)
+                pair.ending.handle(ChannelEvent.ERROR_FIN)
         else:
             self.receipts.note_stale(stream_id, len(payload), is_last=fin)
 
@@ -278,7 +278,7 @@ class Tunnel:
             raise Cut("the container runtime ended it")
         if isinstance(frame, spdy.Reset):
             if (pair := self.pair) and frame.stream_id in (pair.error_id, pair.data_id):
-                pair.ending.handle(Event.RESET)
+                pair.ending.handle(ChannelEvent.RESET)
             else:
                 self.receipts.note_stale(frame.stream_id, 0, is_last=True)
         elif isinstance(frame, spdy.Ping) and frame.id % 2 == 0:

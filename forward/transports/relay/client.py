@@ -45,7 +45,7 @@ _REFUSALS = {
 }
 
 
-class Client:
+class SessionClient:
     """The client's end of a session. Its owner runs `run`, and calls `tick` every second."""
 
     def __init__(

@@ -11,7 +11,7 @@ import trio
 from forward.model.errors import Cut
 from forward.net.sockets import SMALLEST_READ, SocketStream
 from forward.system.sockets import CONNECTING, keep_alive, reset_on_close
-from forward.wire.relay.session import Connection
+from forward.wire.relay.session import RelayConnection
 
 # Up to this many bytes may go unread without counting as a lost upload. Clients often send a final message,
 # such as TLS's close_notify, to a server that has already closed.
@@ -21,7 +21,7 @@ LAST_WORD = 1024
 class DestinationStream(SocketStream):
     """Reads no more than its connection can send, so that a stalled download waits in the kernel."""
 
-    def __init__(self, sock: socket.socket, connection: Connection) -> None:
+    def __init__(self, sock: socket.socket, connection: RelayConnection) -> None:
         super().__init__(sock)
         self._connection = connection
         self._delivered = 0

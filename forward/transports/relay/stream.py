@@ -24,7 +24,7 @@ from forward.model.errors import (
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Stream
 from forward.wire.relay.frames import Cause, Reset
-from forward.wire.relay.session import Connection
+from forward.wire.relay.session import RelayConnection
 from forward.wire.relay.windows import INITIAL_CREDIT
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _CAUSES = {kind: cause for cause, kind in _ERRORS.items()}
 
 
 class RelayStream(Stream):
-    def __init__(self, carrier: "Carrier", connection: Connection, name: str) -> None:
+    def __init__(self, carrier: "Carrier", connection: RelayConnection, name: str) -> None:
         """`name` names the other end in error messages."""
         self.connection = connection
         self.on_ending: Callable[[], None] | None = None

@@ -10,7 +10,7 @@ from functools import partial
 
 import trio
 
-from forward.http.client import Connection
+from forward.http.client import HttpConnection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 from forward.kube.client import ApiClient
@@ -23,7 +23,7 @@ from forward.net.stream import Layer, Stream
 from forward.transports.interface import StreamTransport
 from forward.transports.portforward import PortForward
 from forward.transports.relay.carrier import Carrier, window_budget
-from forward.transports.relay.client import Client
+from forward.transports.relay.client import SessionClient
 from forward.transports.relay.pods import InstalledPods, RelayPods, still_exists, with_cure
 from forward.transports.relay.stream import RelayStream
 from forward.transports.relay.temporary.pods import Extras, TemporaryPods
@@ -57,7 +57,7 @@ class LeavingPool(ConnectionPool):
     cut.
     """
 
-    def take(self, request: Request) -> Connection | None:
+    def take(self, request: Request) -> HttpConnection | None:
         while (connection := super().take(request)) and _is_expiring(connection):
             connection.stream.close()
         return connection
@@ -83,7 +83,7 @@ class Relay(StreamTransport):
             self._pods = TemporaryPods(api, self._tunnels, self._on_pods, self._extras)
         else:
             self._pods = InstalledPods(api, api.credentials.spec.relay, self._on_pods)
-        self._clients: dict[Endpoint, Client] = {}
+        self._clients: dict[Endpoint, SessionClient] = {}
         self._failed_at: dict[Endpoint, float] = {}
         self._gone: deque[str] = deque(maxlen=MAX_GONE)  # the UIDs of pods that a watch may still list
         self._warm: set[object] = set()
@@ -180,7 +180,7 @@ class Relay(StreamTransport):
                 stream.close()  # which gives its window back to the budget
         self._tunnels.close()
 
-    def _current(self) -> Client | None:
+    def _current(self) -> SessionClient | None:
         for client in self._clients.values():
             if client.takes_connections:
                 return client
@@ -222,7 +222,7 @@ class Relay(StreamTransport):
             pod = min(pods, key=lambda pod: (self._failed_at.get(pod, float("-inf")), random.random()))
             name = f"the relay {pod.namespace}/{pod.name}"
             open_link = partial(self._open_link, pod)
-            self._clients[pod] = Client(
+            self._clients[pod] = SessionClient(
                 name,
                 open_link,
                 _budget,
@@ -300,7 +300,7 @@ def _may_have_gone(endpoint: Endpoint) -> PodGone:
     return PodGone(f"{endpoint} may have gone while the relay was out of reach")
 
 
-def _is_expiring(connection: Connection) -> bool:
+def _is_expiring(connection: HttpConnection) -> bool:
     stream = connection.stream
     while isinstance(stream, Layer):
         stream = stream.inner

@@ -45,7 +45,7 @@ _RELAY_BIT = 0x8000_0000
 _RECEIPT_KINDS = (frames.AWAIT, frames.RECEIPT)
 
 
-class Connection:
+class RelayConnection:
     """One connection in a session.
 
     Its attributes record what the peer has sent, and its methods send frames.
@@ -276,7 +276,7 @@ class Session:
     ) -> None:
         """`exposed` are the only ports for which the relay may open a connection to the client."""
         self.budget, self.clock = budget, clock
-        self.connections: dict[int, Connection] = {}
+        self.connections: dict[int, RelayConnection] = {}
         self.peer_is_draining = False
         """The relay asks that new connections go elsewhere."""
         self.peer_said_goodbye = False
@@ -289,11 +289,11 @@ class Session:
         self._decoder = frames.Decoder()
         self._ledger = Ledger()
         self._send_window = SendWindow(budget)
-        self._turns: dict[Connection, None] = {}  # a queue of the connections that have data and credit
-        self._grown: set[Connection] = set()  # the connections with more than their initial credit
+        self._turns: dict[RelayConnection, None] = {}  # a queue of the connections that have data and credit
+        self._grown: set[RelayConnection] = set()  # the connections with more than their initial credit
         # Maps each connection that we opened and then reset to the position at which its RESET frame ends.
         self._given_up: dict[int, int] = {}
-        self._changed: dict[Connection, None] = {}
+        self._changed: dict[RelayConnection, None] = {}
         self._reported = 0  # the count in our last ACK
         self._owes_ack = self._wants_ack = False
         self._last_id = self._ticks = self._full_at_tick = 0
@@ -356,10 +356,10 @@ class Session:
         self._wants_ack = True  # an earlier PING may be lost
         self._take_turns()
 
-    def open(self, destination: Destination) -> Connection:
+    def open(self, destination: Destination) -> RelayConnection:
         """Open a connection to `destination`. It can be written to at once, before the peer confirms it."""
         id_, payload = self._next_id(), destination.encode()
-        connection = self.connections[id_] = Connection(self, id_, destination)
+        connection = self.connections[id_] = RelayConnection(self, id_, destination)
         connection._say(frames.OPEN, payload)
         connection.opened_until = self._ledger.written
         return connection
@@ -406,7 +406,7 @@ class Session:
         if self._takes_opens and self._room < -MAX_CONTROL_BACKLOG:
             raise ProtocolError("it does not acknowledge what it is sent")
 
-    def take_changed(self) -> dict[Connection, None]:
+    def take_changed(self) -> dict[RelayConnection, None]:
         """The connections that are new, have heard from the peer or have emptied their outbox."""
         changed, self._changed = self._changed, {}
         return changed
@@ -467,7 +467,7 @@ class Session:
             elif kind == frames.OPEN and id_ in self.connections:
                 self.connections[id_].opened_until = ledger.written
 
-    def _give_turn(self, connection: Connection) -> None:
+    def _give_turn(self, connection: RelayConnection) -> None:
         if connection.outbox and connection.credit:
             self._turns[connection] = None
             self._take_turns()
@@ -502,7 +502,7 @@ class Session:
     def _on_open(self, id_: int, destination: Destination) -> None:
         if not self._is_relay and destination.port not in self._exposed:
             raise ProtocolError(f"it asked for port {destination.port}, which is not exposed")
-        connection = self.connections[id_] = Connection(self, id_, destination)
+        connection = self.connections[id_] = RelayConnection(self, id_, destination)
         self._changed[connection] = None
 
     def _on_ack(self, count: int) -> None:

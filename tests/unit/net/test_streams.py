@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from websockets.protocol import Protocol, Side, State
 
 from forward import Cut, TlsError
-from forward.http.client import Connection
+from forward.http.client import HttpConnection
 from forward.http.messages import Body, Request
 from forward.http.pool import ConnectionPool
 from forward.net.tls import client_context, start_tls
@@ -79,14 +79,14 @@ async def test_a_request_larger_than_the_send_buffer_goes_out_whole(nursery):
     request = Request(b"POST", b"/", [(b"Content-Length", b"60000")], Body([bytes(60_000)]))
     async with near, far:
         with trio.fail_after(5):
-            assert (await Connection(near).send(request, nursery)).status == 204
+            assert (await HttpConnection(near).send(request, nursery)).status == 204
 
 
 async def test_a_pool_passes_over_an_old_connection_though_the_newest_is_dead(mock_clock):
     pool, pairs = ConnectionPool(), [unix_pair(), unix_pair()]
     for near, _ in pairs:
         mock_clock.jump(3)
-        pool.put(Connection(near))
+        pool.put(HttpConnection(near))
     pairs[1][1].close()
     assert pool.take_recent(1) is None
     assert pool.take_recent(4).stream is pairs[0][0]
@@ -143,7 +143,7 @@ async def test_a_body_that_ends_with_its_connection_is_whole_only_after_a_tls_cl
         await (server.unwrap() if says_close else server.transport_stream.aclose())
 
     nursery.start_soon(answer)
-    response = await Connection(client).send(Request(b"GET", b"/", [(b"Host", b"app.test")]), nursery)
+    response = await HttpConnection(client).send(Request(b"GET", b"/", [(b"Host", b"app.test")]), nursery)
     with contextlib.closing(response), contextlib.nullcontext() if says_close else pytest.raises(Cut):
         assert await response.receive_all(100) == b"body"
 

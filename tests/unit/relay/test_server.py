@@ -34,7 +34,7 @@ from forward.relay.serve import open_server
 from forward.relay.server import Limits
 from forward.transports.relay import carrier
 from forward.transports.relay.carrier import read_greeting
-from forward.transports.relay.client import Client
+from forward.transports.relay.client import SessionClient
 from forward.wire.relay import frames, greeting
 from forward.wire.relay.frames import Destination, frame
 from forward.wire.relay.greeting import Greeting
@@ -93,7 +93,7 @@ class Rig:
 
     async def client(self):
         client, before = (
-            Client("the relay", self.open_link, WindowBudget(32 << 20), self.changes.append),
+            SessionClient("the relay", self.open_link, WindowBudget(32 << 20), self.changes.append),
             len(self.changes),
         )
         self.nursery.start_soon(client.run)

@@ -16,7 +16,7 @@ from forward.transports.portforward.receipts import (
     Reuse,
     Upload,
 )
-from forward.transports.portforward.state import Ending, Event
+from forward.transports.portforward.state import ChannelEvent, Ending
 from forward.wire import spdy
 
 DATA = "data"
@@ -100,7 +100,7 @@ def test_what_a_connections_end_means_for_its_tunnel(sizes, is_answered, events,
     for size in sizes:
         upload.note_frame(size, False)
     for name in events.split():
-        ending.handle(Event[name])
+        ending.handle(ChannelEvent[name])
     upload.ask_last_receipt(is_answered)
     assert upload.reuse(ending, is_answered) is reuse
 

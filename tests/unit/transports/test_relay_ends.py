@@ -268,13 +268,13 @@ async def test_links_that_are_greeted_and_carry_nothing_do_not_restart_the_resum
         scene.silence()
         return is_greeted
 
-    greet = client.Client._greet
+    greet = client.SessionClient._greet
     async with scene_of(echo) as scene:
         stream = await scene.cluster.open_stream(scene.target)
         await stream.send_all(b"hello")
         await stream.receive_some()
         with pytest.MonkeyPatch.context() as patch, trio.fail_after(140):
-            patch.setattr(client.Client, "_greet", freeze_each_link_once_greeted)
+            patch.setattr(client.SessionClient, "_greet", freeze_each_link_once_greeted)
             scene.silence()
             await stream.send_all(b"anyone?")
             with pytest.raises(Cut, match=r"within 120 s|given up waiting"):
