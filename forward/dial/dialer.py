@@ -10,7 +10,7 @@ from forward.dial.affinity import Pins
 from forward.dial.backend import Backend
 from forward.dial.failover import Detour
 from forward.dial.fallback import Fallback, blame, calls_for_fallback
-from forward.dial.upstream import Upstream
+from forward.dial.transport_dialer import TransportDialer
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
@@ -65,13 +65,13 @@ class Dialer:
         self._stream_plan = cluster.plan(target, http=False)
         self._request_plan = cluster.plan(target, http=True)
         self._backend = Backend(target, secrets)
-        self._upstreams = {
-            spec.name: Upstream(target, spec.name, transports(spec), self._backend, mirrors, pins)
+        self._by_transport = {
+            spec.name: TransportDialer(target, spec.name, transports(spec), self._backend, mirrors, pins)
             for spec in self._request_plan.transports
         }
-        self._preferred = next(iter(self._upstreams.values()))
+        self._preferred = next(iter(self._by_transport.values()))
         self._preferred.on_change = self._look_ahead
-        if self._preferred.name == "relay" and "portforward" in self._upstreams:
+        if self._preferred.name == "relay" and "portforward" in self._by_transport:
             self._preferred.answer_seconds = ANSWER_SECONDS
         self._fallback = Fallback(target, self._preferred.title)
         self._is_held_for_http = False
@@ -80,7 +80,9 @@ class Dialer:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.holders or self.waiting or any(u.balancer.loads for u in self._upstreams.values()))
+        return bool(
+            self.holders or self.waiting or any(u.balancer.loads for u in self._by_transport.values())
+        )
 
     async def open_stream(self, timeouts: Timeouts) -> Stream:
         """Open a raw stream to an endpoint. No TLS is added, whatever the target's scheme."""
@@ -107,9 +109,9 @@ class Dialer:
             if self._backend.credentials:
                 request = await self._backend.authenticate(request, timeouts.connect)
             # A fallback that has worked is used until the preferred transport is due another try.
-            if (upstream := self._fallback.shortcut()) and not upstream.why_unfit(request):
+            if (via := self._fallback.shortcut()) and not via.why_unfit(request):
                 try:
-                    return await upstream.send(request, nursery, timeouts)
+                    return await via.send(request, nursery, timeouts)
                 except (Refused, Forbidden, NotAllowed, Overloaded) as error:
                     if not may_retry(error, replayable=request.replayable, by_fallback=True):
                         raise
@@ -147,54 +149,57 @@ class Dialer:
 
     def status(self, *, http: bool) -> TargetStatus:
         """What is known now. It looks nothing up, so it is current only for a dialer that is held."""
-        upstream, reason = self._serving(http=http)
+        via, reason = self._serving(http=http)
         why = f"{self._preferred.title} failed: {reason.fact}" if reason else self._request_plan.why
         if http and (credentials := self._backend.credentials) and not credentials.is_usable:
-            return TargetStatus((), credentials.problem or upstream.resolver.problem, upstream.name, why)
-        return TargetStatus(upstream.resolver.endpoints, upstream.resolver.problem, upstream.name, why)
+            return TargetStatus((), credentials.problem or via.resolver.problem, via.name, why)
+        return TargetStatus(via.resolver.endpoints, via.resolver.problem, via.name, why)
 
     def tick(self) -> None:
-        for upstream in self._upstreams.values():
-            upstream.tick()
+        for via in self._by_transport.values():
+            via.tick()
         self._backend.tick()
         self._look_ahead()
         self.idle_ticks = 0 if self.is_busy else self.idle_ticks + 1
 
     def close(self) -> None:
-        for upstream in self._upstreams.values():
-            upstream.close()
+        for via in self._by_transport.values():
+            via.close()
         self._backend.close()
 
     def _look_ahead(self) -> None:
         """Start the lookups and loads that a listener's next client would need."""
         if self.holders:
-            upstream, _ = self._serving(http=self._is_held_for_http)
-            upstream.start()
+            via, _ = self._serving(http=self._is_held_for_http)
+            via.start()
             if self._is_held_for_http and self._backend.credentials:
                 self._backend.credentials.prepare()
 
-    def _serving(self, *, http: bool) -> tuple[Upstream, ForwardError | None]:
-        """The upstream that would serve a client now. For a fallback, also the reason."""
+    def _serving(self, *, http: bool) -> tuple[TransportDialer, ForwardError | None]:
+        """The dialer of the transport that would serve a client now. For a fallback, also the reason."""
         reason = self._fallback.reason or self._preferred.resolver.problem
         fallbacks = self._planned(http=http)[1:] if http or self._stream_plan.transports else []
         if not (reason and (first := _first_called_for(fallbacks, reason))):
             return self._preferred, None
-        return self._fallback.upstream if self._fallback.upstream in fallbacks else first, reason
+        return self._fallback.via if self._fallback.via in fallbacks else first, reason
 
-    def _planned(self, *, http: bool) -> list[Upstream]:
+    def _planned(self, *, http: bool) -> list[TransportDialer]:
         planned = self._request_plan if http else self._stream_plan
         if not planned.transports:
             raise Unsupported(f"{planned.why}; use forward http")
-        return [self._upstreams[spec.name] for spec in planned.transports]
+        return [self._by_transport[spec.name] for spec in planned.transports]
 
     async def _open_preferred(
-        self, preferred: Upstream, timeouts: Timeouts, otherwise: Callable[[ForwardError], Awaitable[Stream]]
+        self,
+        preferred: TransportDialer,
+        timeouts: Timeouts,
+        otherwise: Callable[[ForwardError], Awaitable[Stream]],
     ) -> Stream:
         detour = Detour(otherwise, partial(self._fallback.remember, preferred, None))
         return await _open_with_detour(preferred, timeouts, detour)
 
     async def _leave_fallback(
-        self, preferred: Upstream, fallback: Upstream, timeouts: Timeouts, failure: ForwardError
+        self, preferred: TransportDialer, fallback: TransportDialer, timeouts: Timeouts, failure: ForwardError
     ) -> Stream:
         """The fallback in use has failed, so the preferred transport gets its next try now."""
 
@@ -204,7 +209,9 @@ class Dialer:
 
         return await self._open_preferred(preferred, timeouts, give_up)
 
-    async def _open_fallback(self, fallback: Upstream, timeouts: Timeouts, failure: ForwardError) -> Stream:
+    async def _open_fallback(
+        self, fallback: TransportDialer, timeouts: Timeouts, failure: ForwardError
+    ) -> Stream:
         self._fallback.note_failure(failure)
         if not calls_for_fallback(failure, fallback.name):
             raise failure
@@ -222,21 +229,21 @@ class Dialer:
         first = failure = None
         passed_over = self._request_plan.passed_over
         try:
-            for upstream in self._upstreams.values():
-                if first and not calls_for_fallback(first, upstream.name):
+            for via in self._by_transport.values():
+                if first and not calls_for_fallback(first, via.name):
                     continue
-                if unfit := upstream.why_unfit(request):
+                if unfit := via.why_unfit(request):
                     passed_over = unfit
                     continue
                 try:
-                    response = await upstream.send(request, nursery, timeouts)
+                    response = await via.send(request, nursery, timeouts)
                 except ForwardError as error:
-                    first, failure = first or error, blame(failure, upstream, error)
+                    first, failure = first or error, blame(failure, via, error)
                     self._fallback.note_failure(first)
                     if not may_retry(error, replayable=request.replayable, by_fallback=True):
                         raise failure from None
                 else:
-                    self._fallback.remember(upstream, failure)
+                    self._fallback.remember(via, failure)
                     return response
             if first is None or failure is None:
                 raise Unsupported(f"only {self._preferred.title} reaches {self.target}, and {passed_over}")
@@ -247,12 +254,12 @@ class Dialer:
             del first, failure
 
 
-async def _open_with_detour(upstream: Upstream, timeouts: Timeouts, detour: Detour) -> Stream:
+async def _open_with_detour(via: TransportDialer, timeouts: Timeouts, detour: Detour) -> Stream:
     try:
-        return await upstream.open_stream(timeouts, detour)
+        return await via.open_stream(timeouts, detour)
     except ForwardError as error:
         return await detour.open(error)
 
 
-def _first_called_for(fallbacks: list[Upstream], error: ForwardError) -> Upstream | None:
+def _first_called_for(fallbacks: list[TransportDialer], error: ForwardError) -> TransportDialer | None:
     return next((each for each in fallbacks if calls_for_fallback(error, each.name)), None)

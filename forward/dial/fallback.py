@@ -5,7 +5,7 @@ import logging
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.dial.upstream import Upstream
+from forward.dial.transport_dialer import TransportDialer
 from forward.model.errors import (
     Cut,
     Forbidden,
@@ -34,7 +34,7 @@ class Fallback:
 
     def __init__(self, target: Target, preferred: str) -> None:
         """`preferred` is that transport's title."""
-        self.upstream: Upstream | None = None
+        self.via: TransportDialer | None = None
         self.reason: ForwardError | None = None
         """Why the preferred transport is not in use."""
         self._target, self._preferred = target, preferred
@@ -42,34 +42,32 @@ class Fallback:
         # Retry soon at first, since a restarting container refuses only briefly.
         self._backoff = Backoff(2, LONGEST_PAUSE)
 
-    def shortcut(self) -> Upstream | None:
+    def shortcut(self) -> TransportDialer | None:
         """The fallback in use.
 
         From time to time this returns None, so that one caller retries the preferred way.
         """
-        if self.upstream and trio.current_time() >= self._retry_at:
+        if self.via and trio.current_time() >= self._retry_at:
             self._retry_at = trio.current_time() + self._pause(self.reason)
             return None
-        return self.upstream
+        return self.via
 
-    def remember(self, upstream: Upstream, reason: ForwardError | None) -> None:
-        """Note that `upstream` has worked.
+    def remember(self, via: TransportDialer, reason: ForwardError | None) -> None:
+        """Note that `via` has worked.
 
         `reason` is the preferred transport's failure, or None if it is that one.
         """
         if isinstance(reason, NeedsRelay):
             reason = copy_error(reason)
             reason.cure = None  # the relay that it asks for is there
-        if reason and not self.upstream:
+        if reason and not self.via:
             level = logging.INFO if isinstance(reason, NeedsRelay) else logging.WARNING
-            log.log(
-                level, "%s: using %s, as %s failed: %s", self._target, upstream.title, self._preferred, reason
-            )
+            log.log(level, "%s: using %s, as %s failed: %s", self._target, via.title, self._preferred, reason)
             self._retry_at = trio.current_time() + self._pause(reason)
-        elif self.upstream and not reason:
+        elif self.via and not reason:
             log.info("%s: %s works again", self._target, self._preferred)
             self._backoff.reset()
-        self.upstream, self.reason = (upstream, copy_error(reason)) if reason else (None, None)
+        self.via, self.reason = (via, copy_error(reason)) if reason else (None, None)
 
     def note_failure(self, error: ForwardError) -> None:
         """Note a failure of the preferred transport.
@@ -77,12 +75,8 @@ class Fallback:
         If the right to port-forward has been taken away, we stop using the relay too, so as not to bypass
         RBAC.
         """
-        if (
-            self.upstream
-            and isinstance(error, Forbidden)
-            and not calls_for_fallback(error, self.upstream.name)
-        ):
-            self.upstream = self.reason = None
+        if self.via and isinstance(error, Forbidden) and not calls_for_fallback(error, self.via.name):
+            self.via = self.reason = None
 
     def _pause(self, reason: ForwardError | None) -> float:
         """A try that goes unanswered delays its client, so it is made rarely from the start."""
@@ -100,7 +94,7 @@ def calls_for_fallback(error: ForwardError, fallback: str) -> bool:
     return isinstance(error, Forbidden | Unsupported)  # Unsupported means that a middlebox blocks upgrades
 
 
-def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) -> ForwardError:
+def blame(first: ForwardError | None, fallback: TransportDialer, second: ForwardError) -> ForwardError:
     """Choose the error to report when a transport and its fallback have both failed."""
     if isinstance(first, NeedsRelay):
         return second
@@ -117,6 +111,6 @@ def blame(first: ForwardError | None, fallback: Upstream, second: ForwardError) 
     return second
 
 
-def _both(first: ForwardError, fallback: Upstream, second: ForwardError) -> ForwardError:
+def _both(first: ForwardError, fallback: TransportDialer, second: ForwardError) -> ForwardError:
     cures = dict.fromkeys(error.cure for error in (first, second) if error.cure)
     return copy_error(first, f"; nor does {fallback.title} work: {second.fact}", cure=", or ".join(cures))

@@ -34,7 +34,7 @@ log = logging.getLogger("forward")
 _VERBS = {b"POST": "create", b"PUT": "update", b"PATCH": "patch", b"DELETE": "delete"}
 
 
-class Upstream:
+class TransportDialer:
     def __init__(
         self, target: Target, name: str, transport: Transport, backend: Backend, mirrors: Mirrors, pins: Pins
     ) -> None:
