@@ -47,14 +47,14 @@ def hosts(file: str, write: str | None, remove: str | None, cluster_domain: str 
         click.echo("\n".join(lines))
     else:
         write_block(write, file, lines)
-        _warn_of_rivals(write, aliases)
+        _warn_of_conflicts(write, aliases)
 
 
-def _warn_of_rivals(path: str, aliases: Mapping[str, list[str]]) -> None:
+def _warn_of_conflicts(path: str, aliases: Mapping[str, list[str]]) -> None:
     from forward.daemon.missing import read_hosts
 
     ours = {name: address for address, names in aliases.items() for name in names}
-    if rivals := sorted(
+    if conflicts := sorted(
         {name for address, name in read_hosts(Path(path)) if ours.get(name, address) != address}
     ):
-        log.warning("other lines of %s give another address to %s", printable(path), ", ".join(rivals))
+        log.warning("other lines of %s give another address to %s", printable(path), ", ".join(conflicts))

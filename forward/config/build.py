@@ -204,15 +204,15 @@ class Builder:
             # A wildcard clashes with every address of its family, whichever of the two comes first.
             wildcard = "::" if ":" in host else "0.0.0.0"
             first = self._claims.setdefault(("family", listen.port, wildcard), at)
-            rival = first if host == wildcard else self._claims.get(("address", listen.port, wildcard), at)
-            self._refuse_rival(rival, at, str(listen))
+            conflict = first if host == wildcard else self._claims.get(("address", listen.port, wildcard), at)
+            self._refuse_conflict(conflict, at, str(listen))
             self._claim(("address", listen.port, host), at, str(listen))
         return listen
 
     def _claim(self, key: Hashable, at: Place, what: str) -> None:
-        self._refuse_rival(self._claims.setdefault(key, at), at, what)
+        self._refuse_conflict(self._claims.setdefault(key, at), at, what)
 
-    def _refuse_rival(self, other: Place, at: Place, what: str) -> None:
+    def _refuse_conflict(self, other: Place, at: Place, what: str) -> None:
         if other is not at:
             raise at.error(f"{what} is taken by {other.key} on line {other.line}; change one")
 

@@ -32,10 +32,10 @@ class Addresses:
 
     def _own_address(self, name: str, at: Place) -> str:
         address = address_for(name)
-        rival, other = self._first_names.setdefault(address, (name, at))
-        if rival != name:
+        other_name, other = self._first_names.setdefault(address, (name, at))
+        if other_name != name:
             raise at.error(
-                f"{name} and {rival} on line {other.line} collide, as both come to {address};"
+                f"{name} and {other_name} on line {other.line} collide, as both come to {address};"
                 " give one an address of your choice, as in listen: 127.0.1.1:PORT"
             )
         return address

@@ -63,9 +63,11 @@ def _bind(wanted: list[Binding], leaving: list[Binding], nursery: trio.Nursery) 
     try:
         for binding in in_order:
             if port := binding.listen.port:
-                for rival in [each for each in leaving if each.listener.port == port and each not in closed]:
-                    rival.listener.close()
-                    closed.append(rival)
+                for conflict in [
+                    each for each in leaving if each.listener.port == port and each not in closed
+                ]:
+                    conflict.listener.close()
+                    closed.append(conflict)
             bound[binding] = Listener(binding.resolved, nursery, SocketStream.abort)
     except ListenError:
         for listener in bound.values():

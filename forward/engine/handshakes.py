@@ -18,7 +18,7 @@ HANDSHAKE_SECONDS = 10
 # exit.
 STOPPING_SECONDS = 2
 # Pending handshakes have their own limit, which is `maxConnections` but at least this many.
-FEWEST_PLACES = 128
+MIN_PENDING_LIMIT = 128
 
 
 class Handshakes:
@@ -38,7 +38,7 @@ class Handshakes:
         )
         self.pending: dict[SocketStream, trio.CancelScope] = {}
         self._has_secret = tls.secret is not None
-        self._places = max(context.spec.max_connections, FEWEST_PLACES)
+        self._limit = max(context.spec.max_connections, MIN_PENDING_LIMIT)
         self._reported: str | None = None
 
     async def load(self) -> None:
@@ -50,9 +50,9 @@ class Handshakes:
 
     def start(self, client: SocketStream, done: Callable[[ServerTlsStream | None], None]) -> None:
         """`done` gets the client's stream, or None once the client has been reset."""
-        if len(self.pending) >= self._places:
+        if len(self.pending) >= self._limit:
             self.pending.pop(next(iter(self.pending))).cancel()
-            self._context.report(Overloaded(f"over {self._places} TLS handshakes wait; the oldest is cut"))
+            self._context.report(Overloaded(f"over {self._limit} TLS handshakes wait; the oldest is cut"))
         scope = self.pending[client] = trio.CancelScope()
         self._nursery.start_soon(self._run, client, scope, done)
 

@@ -38,5 +38,5 @@ def is_fully_named(target: Target) -> bool:
 
 def picks_pods(target: Target) -> bool:
     """Whether it matters which pod of a Service answers, so that /proxy must be given a pod."""
-    is_choosy = target.hostname or needs_pods(target) or target.balance == "one" or target.include_unready
-    return target.kind == "service" and bool(is_choosy)
+    needs_choice = target.hostname or needs_pods(target) or target.balance == "one" or target.include_unready
+    return target.kind == "service" and bool(needs_choice)

@@ -32,15 +32,15 @@ def trim(item: Object) -> Object:
 
 def _sum_up_pod(pod: Object, trimmed: Object) -> None:
     spec, status = pod["spec"], pod.get("status") or {}
-    starters = spec.get("initContainers") or ()
-    sidecars = [each for each in starters if each.get("restartPolicy") == "Always"]
+    init_containers = spec.get("initContainers") or ()
+    sidecars = [each for each in init_containers if each.get("restartPolicy") == "Always"]
     ready: Object = next((each for each in status.get("conditions") or () if each.get("type") == "Ready"), {})
     trimmed["metadata"]["ownerReferences"] = [
         _only(owner, "kind", "name") for owner in pod["metadata"].get("ownerReferences") or ()
     ]
     trimmed["spec"] |= {
         "ports": _ports([*spec["containers"], *sidecars]),
-        "initPorts": _ports([each for each in starters if each not in sidecars]),
+        "initPorts": _ports([each for each in init_containers if each not in sidecars]),
     }
     trimmed["status"] |= {
         "ready": ready.get("status") == "True",

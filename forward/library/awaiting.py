@@ -31,7 +31,7 @@ class _Bell:
         while not condition():
             await self.wait()
 
-    async def outlast(self, condition: Callable[[], bool]) -> None:
+    async def until_shielded(self, condition: Callable[[], bool]) -> None:
         """Like `until`, but a cancellation is put off until the wait is over. This is for brief clean-ups."""
         cancelled = None
         while not condition():
@@ -61,17 +61,17 @@ async def close_kept(kept: Kept[T], *, abort: bool = False) -> None:
 
 
 async def run(
-    portal: Portal, function: Callable[[], Awaitable[T]], salvage: Callable[[T], None] | None = None
+    portal: Portal, function: Callable[[], Awaitable[T]], on_late_result: Callable[[T], None] | None = None
 ) -> T:
     bell = _Bell()
-    job = CallJob(bell.ring, function, salvage)
+    job = CallJob(bell.ring, function, on_late_result)
     portal.start(job)
     try:
         await bell.wait()
     except BaseException as error:
         portal.cancel(job)
         if not isinstance(error, GeneratorExit):
-            await bell.outlast(lambda: job.ended)
+            await bell.until_shielded(lambda: job.ended)
         raise
     return job.result()
 
@@ -88,7 +88,7 @@ async def enter(portal: Portal, manager: AbstractAsyncContextManager[T]) -> Asyn
         await bell.until(lambda: job.ended)
     except BaseException:
         portal.cancel(job)
-        await bell.outlast(lambda: job.ended)
+        await bell.until_shielded(lambda: job.ended)
         raise
     job.check()
 
@@ -127,4 +127,4 @@ async def feed_body(portal: Portal, call: Call, content: object) -> AsyncIterato
         yield feed
     finally:
         task.cancel()
-        await finished.outlast(task.done)
+        await finished.until_shielded(task.done)

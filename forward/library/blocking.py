@@ -41,11 +41,11 @@ def close_kept(kept: Kept[T], *, abort: bool = False) -> None:
 def run(
     portal: Portal,
     function: Callable[[], Awaitable[T]],
-    salvage: Callable[[T], None] | None = None,
+    on_late_result: Callable[[T], None] | None = None,
     inbox: Inbox | None = None,
 ) -> T:
     inbox = inbox or Inbox()
-    job = CallJob(partial(inbox.put, None), function, salvage)
+    job = CallJob(partial(inbox.put, None), function, on_late_result)
     try:
         portal.start(job)
         _wait_ready(job, inbox)
@@ -115,13 +115,13 @@ def _take(inbox: Inbox) -> Callable[[], None] | None:
 
 def _wait_ready(job: Job[T], inbox: Inbox) -> None:
     while not job.ready:
-        if errand := _take(inbox):
-            errand()
+        if callback := _take(inbox):
+            callback()
 
 
 def _wait_ended(job: Job[T], inbox: Inbox) -> None:
-    errands = []
+    callbacks = []
     while not job.ended:
-        errands.append(_take(inbox))
-    for errand in filter(None, errands):
-        inbox.put(errand)
+        callbacks.append(_take(inbox))
+    for callback in filter(None, callbacks):
+        inbox.put(callback)

@@ -59,13 +59,13 @@ class Job(Generic[T]):
 
 
 class CallJob(Job[T]):
-    """Runs one async function. If the caller gave up but a result still came, `salvage` gets that result."""
+    """Runs one async function. `on_late_result` gets a result that came after the caller gave up."""
 
     def __init__(
-        self, notify: Notify, function: Callable[[], Awaitable[T]], salvage: Callable[[T], None] | None
+        self, notify: Notify, function: Callable[[], Awaitable[T]], on_late_result: Callable[[T], None] | None
     ) -> None:
         super().__init__(notify)
-        self._function, self._salvage = function, salvage
+        self._function, self._on_late_result = function, on_late_result
 
     async def work(self) -> None:
         self.value = await self._function()
@@ -77,8 +77,8 @@ class CallJob(Job[T]):
         self._hand_back()
 
     def _hand_back(self) -> None:
-        if self._salvage and hasattr(self, "value"):
-            self._salvage(self.value)
+        if self._on_late_result and hasattr(self, "value"):
+            self._on_late_result(self.value)
 
 
 class BlockJob(Job[T]):

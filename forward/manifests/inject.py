@@ -174,8 +174,10 @@ def _inject_into(
 
     # A plug-in with no target may choose targets itself, using rights that the user grants to the pod's
     # account.
-    roams = any(not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards)
-    needs_token = bool(rights or roams or tenants_of(bundle.config))
+    may_pick_targets = any(
+        not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards
+    )
+    needs_token = bool(rights or may_pick_targets or tenants_of(bundle.config))
     volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, needs_token)
     clusters = {Path(str(each.kubeconfig)): key for key, each in bundle.config.clusters.items()}
     for path in bundle.outside_paths:

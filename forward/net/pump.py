@@ -11,7 +11,7 @@ from forward.model.errors import ClientCut, ForwardError, ungrouped
 from forward.net.foreign import ForeignStream
 from forward.net.poller import Registration
 from forward.net.sockets import SocketStream
-from forward.net.stream import FIRST_LOOK, SLOWEST_LOOK, Layer, Stream
+from forward.net.stream import FIRST_POLL_SECONDS, SLOWEST_POLL_SECONDS, Layer, Stream
 
 SMALL = 16 * 1024
 
@@ -131,7 +131,7 @@ class _Pump:
                 await self._client.send_eof()
             except ForwardError as error:
                 self._fail(self._client, error)
-            with trio.move_on_after(FIRST_LOOK):
+            with trio.move_on_after(FIRST_POLL_SECONDS):
                 await self._client.readable()
                 up.step()
         return up.has_ended and down.has_ended
@@ -204,7 +204,7 @@ async def _wait_acknowledged(client: Stream) -> None:
     """Wait until the client has acknowledged all that we sent, because a reset discards unsent bytes."""
     while isinstance(client, Layer):
         client = client.inner
-    pause = FIRST_LOOK
+    pause = FIRST_POLL_SECONDS
     while isinstance(client, SocketStream) and client.unsent() and not client.has_failed():
         await trio.sleep(pause)
-        pause = min(pause * 2, SLOWEST_LOOK)
+        pause = min(pause * 2, SLOWEST_POLL_SECONDS)

@@ -52,8 +52,8 @@ SLICE = 256 * 1024
 REPLAY_LIMIT = 64 * 1024
 # After a half-close we poll whether the peer has closed. These are the first and the longest pause, in
 # seconds.
-FIRST_LOOK = 0.05
-SLOWEST_LOOK = 1.0
+FIRST_POLL_SECONDS = 0.05
+SLOWEST_POLL_SECONDS = 1.0
 
 
 class Stream(trio.abc.HalfCloseableStream):
@@ -137,10 +137,10 @@ class Stream(trio.abc.HalfCloseableStream):
 
     async def wait_for_peer_to_leave(self) -> None:
         """After the end was read. No event tells of a close then, so it asks `peer_has_left` now and then."""
-        pause, left = FIRST_LOOK, None
+        pause, left = FIRST_POLL_SECONDS, None
         while not left:
             await trio.sleep(pause)
-            left, pause = self.peer_has_left(), min(pause * 2, SLOWEST_LOOK)
+            left, pause = self.peer_has_left(), min(pause * 2, SLOWEST_POLL_SECONDS)
 
     async def deliver(self) -> None:
         """Wait until what was written has arrived, if closing could lose it. May drop input meanwhile."""

@@ -11,7 +11,7 @@ import trio
 from forward.model.errors import ClientCut, Cut, TlsError
 from forward.net import pem
 from forward.net.sockets import SocketStream
-from forward.net.stream import SLOWEST_LOOK, Data
+from forward.net.stream import SLOWEST_POLL_SECONDS, Data
 from forward.net.tls import TlsStream
 
 # How long a refused client may take to read the alert that says why. A reset could overtake it.
@@ -98,7 +98,7 @@ class ServerTlsStream(TlsStream):
         with suppress(Cut):
             await self.send_eof()
             while (data := self.read()) is None and self.inner.unsent():
-                with trio.move_on_after(SLOWEST_LOOK):
+                with trio.move_on_after(SLOWEST_POLL_SECONDS):
                     await self.readable()
             if data:
                 self.abort()  # as the kernel does when a socket is closed with bytes unread

@@ -36,7 +36,7 @@ def main(
     """
     pod_ports = dict(exposed)
 
-    async def accompany(server: Server) -> None:
+    async def serve_owner(server: Server) -> None:
         async with trio.open_nursery() as nursery:
             if pod_ports:
                 await nursery.start(serve_exposed, server, pod_ports, ready_port)
@@ -56,7 +56,7 @@ def main(
         secret_digest=secret_digest,
         exposed=tuple(pod_ports),
     )
-    run_server(serve, policy, limits, port, None, drain_seconds, accompany)
+    run_server(serve, policy, limits, port, None, drain_seconds, serve_owner)
 
 
 async def _wait_until_abandoned(server: Server, seconds: float) -> None:

@@ -15,7 +15,7 @@ from forward.wire.relay.session import RelayConnection
 
 # Up to this many bytes may go unread without counting as a lost upload. Clients often send a final message,
 # such as TLS's close_notify, to a server that has already closed.
-LAST_WORD = 1024
+MAX_UNREAD_AT_CLOSE = 1024
 
 
 class DestinationStream(SocketStream):
@@ -53,7 +53,7 @@ class DestinationStream(SocketStream):
         if not self.has_failed():
             return False
         sent = max(self._connection.arrived, self._connection.awaited)
-        if sent - self.delivered() > (0 if self.is_reset() else LAST_WORD):
+        if sent - self.delivered() > (0 if self.is_reset() else MAX_UNREAD_AT_CLOSE):
             raise Cut("the destination closed the connection before it had read everything")
         return True
 

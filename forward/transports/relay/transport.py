@@ -34,7 +34,7 @@ from forward.wire.relay.windows import WindowBudget
 # How long the relay may take over one address, unless the connection's own timeout is shorter.
 CONNECT_SECONDS = 10
 # After a failure that will not pass by itself, wait this long before opening a session in the background.
-REST_SECONDS = 30
+RETRY_SECONDS = 30
 # How long a session that is resuming waits to hear whether a pod still exists, and how many answers are kept.
 RECHECK_SECONDS = 3
 MAX_GONE = 256
@@ -52,7 +52,7 @@ class RelayStatus:
     resumptions: int
 
 
-class LeavingPool(ConnectionPool):
+class DrainAwarePool(ConnectionPool):
     """An HTTP pool that drops connections through a draining relay, which reuse would keep until they are
     cut.
     """
@@ -71,7 +71,7 @@ class LeavingPool(ConnectionPool):
 
 class Relay(StreamTransport):
     refuses_late = True  # the first bytes are sent with the OPEN
-    http_pool = LeavingPool
+    http_pool = DrainAwarePool
 
     def __init__(self, api: ApiClient, nursery: trio.Nursery, extras: Extras | None = None) -> None:
         """With `extras`, it always starts its own temporary relay, even if the cluster has another."""
@@ -110,8 +110,8 @@ class Relay(StreamTransport):
         assert isinstance(endpoint.port, int)
         if not endpoint.address:
             raise NotFound(f"{endpoint} has no address for the relay to connect to")
-        is_hurried = bool(timeouts.answer) and endpoint.kind == "pod"
-        seconds = min(timeouts.connect or math.inf, timeouts.answer if is_hurried else CONNECT_SECONDS)
+        has_fallback = bool(timeouts.answer) and endpoint.kind == "pod"
+        seconds = min(timeouts.connect or math.inf, timeouts.answer if has_fallback else CONNECT_SECONDS)
         started = trio.current_time()
         carrier = await self._carrier()
         # The pod was chosen before we waited for a link. After a long wait, check that it still exists.
@@ -121,7 +121,7 @@ class Relay(StreamTransport):
         if is_stale:
             carrier = await self._carrier()
         stream = carrier.open(Destination(endpoint.address, endpoint.port, seconds), _describe(endpoint))
-        if is_hurried:
+        if has_fallback:
             stream.timeout_error = Unanswered
         stream.connect_deadline, stream.endpoint = started + (timeouts.connect or math.inf), endpoint
         return stream
@@ -202,11 +202,11 @@ class Relay(StreamTransport):
         return client.carrier
 
     def _warm_up(self) -> None:
-        rest = 1 if self._problem is None or self._problem.is_transient else REST_SECONDS
-        is_rested = all(trio.current_time() > at + rest for at in self._failed_at.values())
+        pause = 1 if self._problem is None or self._problem.is_transient else RETRY_SECONDS
+        has_paused = all(trio.current_time() > at + pause for at in self._failed_at.values())
         # A temporary relay exits when it has no session.
         is_wanted = self._warm or (self._pods.is_temporary and self._is_watching)
-        if is_wanted and is_rested and not self._current():
+        if is_wanted and has_paused and not self._current():
             self._begin_session()
 
     def _begin_session(self) -> None:

@@ -127,7 +127,7 @@ async def test_a_refused_client_is_told_why_and_opens_nothing_to_the_target(scen
 
 
 async def test_stalled_handshakes_keep_nobody_out_and_are_bounded_in_number_and_time(scene, monkeypatch):
-    monkeypatch.setattr(handshakes, "FEWEST_PLACES", 3)
+    monkeypatch.setattr(handshakes, "MIN_PENDING_LIMIT", 3)
     monkeypatch.setattr(handshakes, "HANDSHAKE_SECONDS", 2)
     async with scene.serving(max_connections=1):
         stalled = [await trio.open_tcp_stream("127.0.0.1", scene.port) for _ in range(3)]

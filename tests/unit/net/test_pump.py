@@ -210,7 +210,7 @@ async def test_a_server_that_half_closes_and_then_breaks_ends_a_silent_clients_c
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the poller needs epoll")
 async def test_a_short_connection_that_the_server_closes_needs_one_task(monkeypatch):
-    monkeypatch.setattr("forward.net.pump.FIRST_LOOK", 60)
+    monkeypatch.setattr("forward.net.pump.FIRST_POLL_SECONDS", 60)
     monkeypatch.delattr("forward.net.pump._Pump._bulk")
     async with pumped(poller=Poller()) as (client, server, errors):
         await say(client, server, 10)
@@ -342,7 +342,7 @@ async def test_a_half_close_that_the_upstream_cannot_take_is_a_cut(poller):
 @pytest.mark.parametrize("listens", [False, True])
 async def test_a_far_peer_seems_gone_after_its_end_unless_it_takes_more_bytes(listens, monkeypatch):
     monkeypatch.setattr("forward.net.sockets.peer_has_closed", lambda _: None)
-    monkeypatch.setattr("forward.net.stream.FIRST_LOOK", 1000)
+    monkeypatch.setattr("forward.net.stream.FIRST_POLL_SECONDS", 1000)
     (client, near), (far, server) = unix_pair(), unix_pair()
     with trio.fail_after(30):
         async with client, server, trio.open_nursery() as nursery:
