@@ -54,6 +54,13 @@ class Connection:
             await reset(stream)
 
     async def use(self, cluster, port):
+        try:
+            await self._use(cluster, port)
+        except LOUD as error:  # closing a local port reports an upload that was lost
+            self.client.error = self.client.error or error
+        self.client.done.set()
+
+    async def _use(self, cluster, port):
         async with contextlib.AsyncExitStack() as stack:
             try:
                 if self.exits:
@@ -79,7 +86,6 @@ class Connection:
                 self.client.done.set()
                 await trio.sleep_forever()
             await trio.sleep(0.001)  # so that a listener has accepted it
-        self.client.done.set()
 
     def check(self):
         client, pod = self.client, self.pod
