@@ -1,1 +1,1 @@
-"""The relay's server, `forward relay`: the far end of the transport `relay`."""
+"""The relay's server, `forward relay`: the in-cluster end of the transport `relay`."""

@@ -4,7 +4,7 @@
 {{- $full | replace "." "-" | trunc 57 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* Clients find the pods by the first of these, so no value changes it. */}}
+{{/* The pods' selector. Clients find the relay by the first label, so it cannot be overridden. */}}
 {{- define "forward-relay.selectorLabels" -}}
 app.kubernetes.io/name: forward-relay
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -18,7 +18,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- merge $labels .Values.commonLabels | toYaml -}}
 {{- end }}
 
-{{/* Given the root and a suffix for the name. */}}
+{{/* An object's metadata, given the root context and a suffix for the name. */}}
 {{- define "forward-relay.metadata" -}}
 {{- $root := first . -}}
 name: {{ print (include "forward-relay.fullname" $root) (last .) | quote }}
@@ -31,7 +31,7 @@ annotations:
 {{- end }}
 {{- end }}
 
-{{/* A mesh's proxy would take connections from other pods, and pass them to the relay's loopback port. */}}
+{{/* Labels that opt out of service meshes. A mesh's proxy would let other pods reach the relay's loopback port. */}}
 {{- define "forward-relay.meshLabels" -}}
 sidecar.istio.io/inject: "false"
 istio.io/dataplane-mode: none

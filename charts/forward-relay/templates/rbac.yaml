@@ -4,7 +4,7 @@ metadata:
   {{- include "forward-relay.metadata" (list . "-users") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  {{- /* A tunnel inside WebSocket takes `get`. */}}
+  {{- /* Port-forward over WebSocket needs the verb `get`. */}}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [create, get]}
 {{- with .Values.users }}
 ---

@@ -20,7 +20,7 @@ Each gains the clusterDomain of its target's cluster, for the templates alone. *
 {{- toJson $forwards -}}
 {{- end }}
 
-{{/* A native sidecar gets SIGTERM after the app has ended, so it has nobody to wait for. */}}
+{{/* A native sidecar gets SIGTERM after the app has ended, so by default it need not wait for clients. */}}
 {{- define "forward.shutdown" -}}
 {{- $delay := toString .Values.shutdown.delay | default (ternary "0s" "5s" .Values.sidecar.enabled) -}}
 {{- dict "delay" $delay "drain" (toString .Values.shutdown.drain) | toYaml -}}

@@ -41,7 +41,7 @@
     {{- toYaml .Values.resources | nindent 4 }}
   {{- $security := deepCopy .Values.securityContext }}
   {{- if and (eq (toString .Values.podSecurityContext.runAsUser) "0") (not (hasKey $security "runAsUser")) }}
-    {{- /* The image's user. The pod's would fail runAsNonRoot. */}}
+    {{- /* Run as the image's user, since the one inherited from the pod would fail runAsNonRoot. */}}
     {{- $_ := set $security "runAsUser" 65532 }}
   {{- end }}
   securityContext:
@@ -59,7 +59,7 @@
     {{- end }}
 {{- end }}
 
-{{/* A command, since Istio sends every other kind of probe to its agent, which may start after all init containers. */}}
+{{/* An exec probe, since Istio redirects every other kind of probe to its agent, which may start after all init containers. */}}
 {{- define "forward.probeAction" -}}
 {{- $script := list
   `import socket, sys; sys.tracebacklimit = 0; _, port, path = sys.argv`
@@ -77,7 +77,7 @@ exec: {command: {{ list "python3" "-ISc" $script (toString (int (first .).Values
 - name: forward-token
   projected:
     sources:
-      {{- /* As automounting asks. The apiserver extends such a token, which a terminating pod cannot renew. */}}
+      {{- /* The lifetime of an automounted token. The apiserver extends only those, and a terminating pod cannot renew its token. */}}
       - serviceAccountToken: {path: token, expirationSeconds: 3607}
       - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
       - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
@@ -87,7 +87,7 @@ exec: {command: {{ list "python3" "-ISc" $script (toString (int (first .).Values
   secret:
     secretName: {{ tpl (get $.Values.clusters $name).secretName $ | quote }}
     {{- if not $.Values.sidecar.enabled }}
-    {{- /* A shared pod must start without one cluster's Secret. The kubelet fills the volume once it appears. */}}
+    {{- /* The pod must start even if one cluster's Secret is missing. The kubelet fills the volume once it appears. */}}
     optional: true
     {{- end }}
 {{- end }}
@@ -111,7 +111,7 @@ automountServiceAccountToken: false
 {{- end }}
 {{- end }}
 
-{{/* Both cases, as programs differ in which they read. The kubelet would expand $(NAME) in a value. */}}
+{{/* The proxy variables in upper and lower case, since programs differ in which they read. The kubelet would expand $(NAME) in a value. */}}
 {{- define "forward.proxyEnv" -}}
 {{- $env := list -}}
 {{- $values := dict "HTTP_PROXY" .Values.proxy.http "HTTPS_PROXY" .Values.proxy.https "NO_PROXY" .Values.proxy.noProxy -}}

@@ -55,7 +55,7 @@
 {{- toJson $names -}}
 {{- end }}
 
-{{/* Given a name without its cluster domain. */}}
+{{/* Given a name without its cluster domain: not empty if it is a Service's DNS name. */}}
 {{- define "forward.isClusterName" -}}
 {{- regexMatch "^([^.]+\\.){2,3}svc$" . -}}
 {{- end }}

@@ -26,7 +26,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- include "forward.metadataWith" (dict "root" .) -}}
 {{- end }}
 
-{{/* Given {root} and any of {name, namespace, labels, annotations}. The namespace "" is none. */}}
+{{/* Given {root} and any of {name, namespace, labels, annotations}. The namespace "" is for a cluster-scoped object. */}}
 {{- define "forward.metadataWith" -}}
 name: {{ .name | default (include "forward.fullname" .root) | quote }}
 {{- with ternary .namespace .root.Release.Namespace (hasKey . "namespace") }}

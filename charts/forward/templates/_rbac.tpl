@@ -32,7 +32,7 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 {{- toJson $rights -}}
 {{- end }}
 
-{{/* Given a target: not empty if the relay is in its plan, once one is named. */}}
+{{/* Given a target: not empty if it may be reached through the relay, when one is configured. */}}
 {{- define "forward.mayTakeRelay" -}}
 {{- $kind := (include "forward.kind" (.kind | default "service") | fromJson).kind -}}
 {{- $exposesToken := and .tokenFile (not (include "forward.isVerified" .)) -}}
@@ -146,13 +146,13 @@ of {forward, namespace, group, resource, name}. The namespace "*" takes a Cluste
 
 {{/* Given {name, namespace, home}: the kind, name and namespace of the Role for that namespace, as JSON. */}}
 {{- define "forward.role" -}}
-{{- /* The suffix keeps apart releases of one name in several namespaces. */ -}}
+{{- /* The suffix prevents a clash between releases that have the same name in different namespaces. */ -}}
 {{- $name := ternary .name (printf "%s.%s" .name .home) (eq .namespace .home) -}}
 {{- $isGlobal := eq .namespace "*" -}}
 {{- dict "kind" (ternary "ClusterRole" "Role" $isGlobal) "name" $name "namespace" (ternary "" .namespace $isGlobal) | toJson -}}
 {{- end }}
 
-{{/* Not empty if the container needs its account's token. A plug-in with no target may pick its own. */}}
+{{/* Not empty if the container needs its account's token. A plug-in with no target may choose targets itself. */}}
 {{- define "forward.needsToken" -}}
 {{- if or .Values.rbac.extraRules .Values.clusterSecrets (include "forward.rights" . | fromJsonArray) }}yes{{ end -}}
 {{- range include "forward.forwards" . | fromJsonArray -}}

@@ -17,7 +17,8 @@
 {{- dict "name" $name "namespace" ($secrets.namespace | default "" | replace "{cluster}" .cluster) | toJson -}}
 {{- end }}
 
-{{/* Given {root, forward}. With {cluster} in the namespace, only a right to every Secret in the cluster would do. */}}
+{{/* Given {root, forward}: the rights to read its tenants' Secrets.
+There are none if their namespace contains {cluster}, since such a right would cover the whole cluster. */}}
 {{- define "forward.tenantRights" -}}
 {{- $rights := list -}}
 {{- $secrets := .root.Values.clusterSecrets | default dict -}}

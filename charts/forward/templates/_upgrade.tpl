@@ -18,7 +18,7 @@ pod template, and `kube-forward/keeps` those of earlier ones.
 {{- list (include "forward.files" .) .Values.rbac (include "forward.serviceAccountName" .) .Chart.Version | toJson | sha256sum | trunc 8 -}}
 {{- end }}
 
-{{/* By these, whoever deploys without Helm finds the objects of earlier revisions, in any namespace. */}}
+{{/* Labels with which someone who deploys without Helm can find earlier revisions' objects, in any namespace. */}}
 {{- define "forward.revisionLabels" -}}
 {{- if not .Values.sidecar.enabled -}}
 kube-forward/deployment: {{ include "forward.fullname" . | quote }}

@@ -6,7 +6,7 @@
 {{- range $path, $port := $paths }}
   {{- $_ := set $matches $port (append (get $matches $port | default list) (dict "path" (dict "type" "PathPrefix" "value" $path))) }}
 {{- end }}
-{{- /* A route takes only 16 rules, so paths share them. Before version 1.2 of the API, a rule takes 8. */}}
+{{- /* A route may have only 16 rules, so paths share them. Before version 1.2 of the API, a rule may have only 8 matches. */}}
 {{- $rules := list }}
 {{- range $port, $all := $matches }}
   {{- $backend := dict "group" "" "kind" "Service" "name" $service "port" (atoi $port) "weight" 1 }}

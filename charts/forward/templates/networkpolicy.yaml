@@ -2,7 +2,7 @@
 {{- $isChosen := kindIs "bool" $policy.enabled }}
 {{- if and (or $policy.enabled (not $isChosen)) (not .Values.sidecar.enabled) }}
 {{- $name := include "forward.fullname" . }}
-{{- /* A dry run and helm diff see no cluster. The Deployment tells that from a policy that is really missing. */}}
+{{- /* A dry run and helm diff see no cluster. So the policy counts as missing only if the Deployment can be found. */}}
 {{- if and .Release.IsUpgrade (not $isChosen) (lookup "apps/v1" "Deployment" .Release.Namespace $name) (not (lookup "networking.k8s.io/v1" "NetworkPolicy" .Release.Namespace $name)) }}
   {{- fail (printf "this upgrade would add the NetworkPolicy %s, which cuts off clients outside the namespace %s. Choose: set networkPolicy.enabled=true, and list any such clients in networkPolicy.from; or set networkPolicy.enabled=false, so that every pod of the cluster can still use the forwards" $name .Release.Namespace) }}
 {{- end }}

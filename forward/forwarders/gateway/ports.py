@@ -36,7 +36,7 @@ class PortRules:
                 f"{port} is named {ADMIN_PORT_NAME}, on which the gateway carries no /quit, no /status"
                 " and no raw stream; ask for /metrics by plain HTTP"
             )
-        # Only port-forward arrives on the pod's loopback, where a sidecar may lend out its credentials.
+        # Only port-forward arrives on the pod's loopback, where a sidecar may add its own credentials.
         if port.transport == "portforward" and not port.is_declared:
             return (
                 f"{port} is not declared and may be meant for that pod alone, so the gateway does not"

@@ -1,6 +1,6 @@
 {{- /*
 `helm template` prints hooks too, and kubectl would run the test at once, and then fail to update its pod.
-So by default it is rendered only where Helm sees a cluster. There, even an empty list is an object.
+So by default it is rendered only where Helm sees a cluster. With a cluster, `lookup` returns an object even for an empty list.
 */}}
 {{- $isWanted := .Values.test.enabled }}
 {{- if not (kindIs "bool" $isWanted) }}{{ $isWanted = lookup "apps/v1" "Deployment" .Release.Namespace "" }}{{ end }}
@@ -9,7 +9,7 @@ So by default it is rendered only where Helm sees a cluster. There, even an empt
 {{- $name := printf "%s-test" (include "forward-relay.fullname" .) }}
 {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 {{- $annotations := merge $hook (include "forward-relay.meshAnnotations" . | fromYaml) .Values.commonAnnotations }}
-{{- /* Without the selector's labels, or clients would take the pod for a relay. */}}
+{{- /* Leave out the selector's labels, or clients would mistake the test pod for a relay. */}}
 {{- $labels := merge (include "forward-relay.meshLabels" . | fromYaml) .Values.commonLabels }}
 {{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels "annotations" $annotations }}
 apiVersion: v1

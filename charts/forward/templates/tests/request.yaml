@@ -1,12 +1,12 @@
 {{- /*
 `helm template` prints hooks too, and kubectl would run the test at once, and then fail to update its pod.
-So by default it is rendered only where Helm sees a cluster. There, even an empty list is an object.
+So by default it is rendered only where Helm sees a cluster. With a cluster, `lookup` returns an object even for an empty list.
 */}}
 {{- $isWanted := .Values.test.enabled }}
 {{- if not (or (kindIs "bool" $isWanted) .Values.sidecar.enabled) }}{{ $isWanted = lookup "apps/v1" "Deployment" .Release.Namespace "" }}{{ end }}
 {{- if and $isWanted (not .Values.sidecar.enabled) }}
 {{- $name := include "forward.fullname" . }}
-{{- /* Without the selector's labels, or the Service would send it traffic. */}}
+{{- /* Leave out the selector's labels, or the Service would send traffic to the test pod. */}}
 {{- $labels := merge (dict "kube-forward/test" $name) .Values.commonLabels .Values.podLabels }}
 {{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 apiVersion: v1
