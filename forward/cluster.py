@@ -206,7 +206,7 @@ def connect(
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig
     # Passing the file's content is a likely mistake, and a "no such file" error would quote its credentials.
     if not isinstance(source, str | Mapping | None) or (isinstance(source, str) and _is_document(source)):
-        raise ConfigError("kubeconfig takes a path or a dict; parse a file's content first, as YAML")
+        raise ConfigError("kubeconfig takes a path or a dict", cure="parse a file's content first, as YAML")
     check_text(context=context, namespace=namespace, relay_image=relay_image)
     trusted = not isinstance(source, Mapping) if trusted is None else trusted
     return open_cluster(
@@ -248,7 +248,7 @@ def _refuse_asyncio() -> None:
             trio.lowlevel.current_task()  # trio may run as a guest of that loop
         except RuntimeError:
             raise ConfigError(
-                "forward.connect() is for trio; under asyncio, use forward.aio.connect()"
+                "forward.connect() is for trio", cure="under asyncio, use forward.aio.connect()"
             ) from None
 
 

@@ -110,7 +110,7 @@ def _whole_body(content: object) -> bytes | None:
     if content is None:
         return b""
     if isinstance(content, Mapping):
-        raise ConfigError("content takes bytes, text or an iterator of bytes; give a dict as json")
+        raise ConfigError("content takes bytes, text or an iterator of bytes", cure="give a dict as json")
     if isinstance(content, str):
         return _encode(content, "content")
     return bytes(content) if isinstance(content, bytes | bytearray | memoryview) else None
@@ -137,7 +137,7 @@ def _encode_header(name: object, value: object) -> tuple[bytes, bytes]:
 def _encode_path(path: str, params: Any) -> bytes:
     """Percent-encode the path and add the query. Existing escapes are kept."""
     if not isinstance(path, str) or re.match(r"https?://", path):
-        raise ConfigError("the path is text such as /healthz; a whole URL goes in forward.Target.url")
+        raise ConfigError("the path is text such as /healthz", cure="a whole URL goes in forward.Target.url")
     escaped = _encode(_LONE_PERCENT.sub("%25", "/" + path.removeprefix("/")), "the path")
     path = quote(escaped, safe="/%?:@!$&'()*+,;=[]")
     pairs = [

@@ -110,7 +110,9 @@ def ended() -> ConfigError:
 
 def check_target(target: object) -> None:
     if not isinstance(target, Target):
-        raise ConfigError(f"the target is a {type(target).__name__}; make one with forward.Target.parse")
+        raise ConfigError(
+            f"the target is a {type(target).__name__}", cure="make one with forward.Target.parse"
+        )
 
 
 def seconds(timeout: float | None, name: str = "timeout") -> float:

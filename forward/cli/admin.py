@@ -54,7 +54,9 @@ def status(output: str, admin: Listen) -> None:
         ]
         footer = notes(document)
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise ForwardError(f"what answers at {admin} is not forward's admin server; check --admin") from None
+        raise ForwardError(
+            f"what answers at {admin} is not forward's admin server", cure="check --admin"
+        ) from None
     if output == "json":
         click.echo(json.dumps(document, indent=2))
         return
@@ -110,8 +112,8 @@ def _ask(admin: Listen, method: str, path: str, timeout: float = ANSWER_SECONDS)
             body = response.read(MAX_ANSWER)
     except (OSError, UnicodeError, HTTPException) as error:
         raise Unavailable(
-            f"no admin server answers at {admin}: {printable(describe(error))};"
-            " run forward with an admin block in its config, and give its address as --admin"
+            f"no admin server answers at {admin}: {printable(describe(error))}",
+            cure="run forward with an admin block in its config, and give its address as --admin",
         ) from error
     if response.status != 200:
         reasons = printable(b"; ".join(body.splitlines()))

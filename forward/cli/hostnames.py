@@ -41,7 +41,9 @@ def hosts(file: str, write: str | None, remove: str | None, cluster_domain: str 
             log.warning("%s has no block of %s", printable(remove), printable(os.path.abspath(file)))
         return
     if not (aliases := host_aliases(Source(file, cluster_domain).load().forwards)):
-        raise ConfigError(f"no forward in {printable(file)} has hostnames; add some, or see forward discover")
+        raise ConfigError(
+            f"no forward in {printable(file)} has hostnames", cure="add some, or see forward discover"
+        )
     lines = [" ".join([address, *names]) for address, names in aliases.items()]
     if write is None:
         click.echo("\n".join(lines))

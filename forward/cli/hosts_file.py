@@ -26,7 +26,7 @@ def write_block(path: str, config: str, lines: Sequence[str]) -> bool:
             if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
                 raise ConfigError(f"it is not a regular file of at most {MAX_BYTES >> 20} MiB")
             if os.path.exists(config) and os.path.samestat(status, os.stat(config)):
-                raise ConfigError("it is the config itself; name a hosts file, such as /etc/hosts")
+                raise ConfigError("it is the config itself", cure="name a hosts file, such as /etc/hosts")
             _lock(file)
             old = file.readall()
             new = with_block(old, os.path.abspath(config), lines)
@@ -55,8 +55,8 @@ def with_block(content: bytes, owner: str, lines: Sequence[str]) -> bytes:
         return b"".join([content, newline if lacks_newline else b"", *block])
     if [old[index].strip() for index in marks] != [begin, end]:
         raise ConfigError(
-            f"the block that is marked on line {marks[0] + 1} needs one BEGIN line and then one END line;"
-            " remove that block by hand"
+            f"the block that is marked on line {marks[0] + 1} needs one BEGIN line and then one END line",
+            cure="remove that block by hand",
         )
     return b"".join([*old[: marks[0]], *block, *old[marks[1] + 1 :]])
 

@@ -138,6 +138,7 @@ def _current_namespace() -> str:
         return Kubeconfig(ClusterSpec()).select().namespace
     except ConfigError as error:
         raise ConfigError(
-            "to grant rights in another namespace, the workload's own must be known, and no kubeconfig "
-            "gives it; pass --namespace, or set metadata.namespace"
+            "to grant rights in another namespace, the workload's own must be known, and no kubeconfig"
+            " gives it",
+            cure="pass --namespace, or set metadata.namespace",
         ) from error

@@ -108,7 +108,7 @@ def parse_port_pair(text: str) -> tuple[int | None, int | str]:
         return port if isinstance(port, int) else None, port
     if local and not (local.isascii() and local.isdigit() and len(local) <= 5 and int(local) < 65536):
         raise ConfigError(
-            f"{local!r} is not a local port: give a number up to 65535; --address sets the host"
+            f"{local!r} is not a local port: give a number up to 65535", cure="--address sets the host"
         )
     return int(local or 0), port
 

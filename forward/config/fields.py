@@ -29,7 +29,7 @@ def _text(value: object) -> str:
 def _matching(pattern: str, cure: str) -> Syntax:
     def parse(value: object) -> str:
         if not re.fullmatch(pattern, text := _text(value), re.ASCII):
-            raise ConfigError(f"{text!r} is not valid here; {cure}")
+            raise ConfigError(f"{text!r} is not valid here", cure=cure)
         return text
 
     return Syntax(parse, type="string", pattern=f"^({pattern})$")
@@ -43,7 +43,7 @@ def _template(pattern: str) -> Syntax:
             raise ConfigError(f'YAML reads this as a map; put it in quotes, as in "{PLACEHOLDER}"')
         if not re.fullmatch(pattern, (text := _text(value)).replace(PLACEHOLDER, "a"), re.ASCII):
             raise ConfigError(
-                f"{text!r} is not valid here; use lower-case letters, digits, - and {PLACEHOLDER}"
+                f"{text!r} is not valid here", cure=f"use lower-case letters, digits, - and {PLACEHOLDER}"
             )
         return text
 

@@ -27,7 +27,7 @@ def read_ca(path: Path) -> str:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ssl.SSLError, ValueError, TypeError):
-        raise ConfigError(f"{path} holds no valid certificate; it takes PEM text") from None
+        raise ConfigError(f"{path} holds no valid certificate", cure="it takes PEM text") from None
     return pem
 
 

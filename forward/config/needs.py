@@ -53,7 +53,9 @@ def meet_needs(
             if name != ANY_CLUSTER or name not in needs.optional_clusters:
                 check_cluster(str(name), config.clusters, config.cluster_secrets)
             elif not (config.clusters or config.cluster_secrets):
-                raise ConfigError("there is no cluster for * to stand for; add clusters or clusterSecrets")
+                raise ConfigError(
+                    "there is no cluster for * to stand for", cure="add clusters or clusterSecrets"
+                )
     own_domains: dict[str | None, str] = {
         name: cluster.cluster_domain
         for name, cluster in config.clusters.items()
@@ -71,7 +73,7 @@ def check_cluster(name: str, listed: Collection[str], secrets: ClusterSecret | N
         return
     if secrets is None:
         raise ConfigError(
-            f"there is no cluster {name!r}; {suggestion(name, listed, 'add it under clusters')}"
+            f"there is no cluster {name!r}", cure=suggestion(name, listed, "add it under clusters")
         )
     try:
         secrets.of(name)

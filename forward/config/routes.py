@@ -36,7 +36,7 @@ def build_route(route: model.Route, target: Target, at: Place) -> spec.Route:
 def _parse_host(text: str) -> str:
     host = text.lower().removesuffix(".")
     if len(host) > 253 or not _HOST.fullmatch(host):
-        raise ConfigError(f"{text!r} is not a host; write it in ASCII, with no scheme, port or path")
+        raise ConfigError(f"{text!r} is not a host", cure="write it in ASCII, with no scheme, port or path")
     return host
 
 

@@ -60,7 +60,9 @@ class AuthProvider:
         if stored.token and stored.expiry > time.time() + _LEAST_LIFE and not (used and can_renew):
             return stored
         if not can_renew:
-            raise CredentialsError(f"{self} has no valid id-token, and no way to renew it; log in again")
+            raise CredentialsError(
+                f"{self} has no valid id-token, and no way to renew it", cure="log in again"
+            )
         if "cmd-path" in old:  # cmd-path runs a command, so kuberc's policy on plugins applies
             old["cmd-path"] = permitted(old["cmd-path"])
         request = {REQUEST_VARIABLE: json.dumps({"name": self.name, "config": old})}

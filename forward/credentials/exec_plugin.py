@@ -93,7 +93,9 @@ class ExecPlugin:
         except ConfigError:
             raise CredentialsError(f"{self} printed something other than an ExecCredential") from None
         if version != self.api_version:
-            raise CredentialsError(f"{self} did not answer in {self.api_version}; correct exec's apiVersion")
+            raise CredentialsError(
+                f"{self} did not answer in {self.api_version}", cure="correct exec's apiVersion"
+            )
         if bool(certificate) != bool(key):
             raise CredentialsError(f"{self} gave only one of clientCertificateData and clientKeyData")
         if not token and not certificate:

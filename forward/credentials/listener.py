@@ -58,9 +58,9 @@ class ListenerLoader:
         try:
             text = read_credential(self._files, path)
         except ConfigError as error:
-            raise Gone(error.fact) from None
+            raise Gone(error.fact, cure=error.cure) from None
         if "CERTIFICATE-----" not in text:
-            raise Gone(f"{path} holds no certificate; it takes PEM text")
+            raise Gone(f"{path} holds no certificate", cure="it takes PEM text")
         return text
 
     def _own_certificate(self, secret: Mapping[str, str] | ForwardError) -> tuple[str, str, str]:

@@ -70,7 +70,9 @@ class OfficialClient:
         if key := self._authorization(config, rejected):
             headers = [("Authorization", key), *(h for h in headers if h[0].lower() != "authorization")]
         if config.host in ("", "http://localhost") and not self._spec.server:
-            raise ConfigError(f"{_WHERE} has no host; load it first, as with kubernetes.config.load_config")
+            raise ConfigError(
+                f"{_WHERE} has no host", cure="load it first, as with kubernetes.config.load_config"
+            )
         user = {"client-certificate": config.cert_file, "client-key": config.key_file or config.cert_file}
         selection = Selection(
             Entry(self._cluster(config), _WHERE), Entry(user, _WHERE), "default", headers=tuple(headers)

@@ -26,7 +26,7 @@ def read_credential(files: Files, path: FilePath) -> str:
         text = files.read(str(path))
     except ConfigError as error:
         if isinstance(error.__cause__, OSError):
-            raise Gone(error.fact) from None
+            raise Gone(error.fact, cure=error.cure) from None
         raise
     if not text.strip():
         raise ConfigError(f"{path} is empty")

@@ -69,7 +69,7 @@ class Clusters:
         """
         specs = self.specs if specs is None else specs
         if (spec := spec_of(specs, name)) is None:
-            raise ConfigError(f"there is no cluster {name!r}; add it under clusters")
+            raise ConfigError(f"there is no cluster {name!r}", cure="add it under clusters")
         secret = spec.secret and spec.secret.of(str(name))
         # A cancellation between the opening and the return would lose the reference.
         with trio.CancelScope(shield=True):

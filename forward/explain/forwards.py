@@ -130,5 +130,5 @@ def _chosen(config: Config, name: str | None) -> list[ForwardSpec]:
         return list(config.forwards)
     if name not in by_name:
         cure = suggestion(name, by_name, "leave the name out to explain them all")
-        raise ConfigError(f"the config has no forward named {name!r}; {cure}")
+        raise ConfigError(f"the config has no forward named {name!r}", cure=cure)
     return [by_name[name]]

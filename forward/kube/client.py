@@ -284,7 +284,7 @@ def parse_object(text: bytes) -> Object:
             return value
     except (ValueError, RecursionError):
         pass
-    raise ApiError("the server's answer is not a JSON object; is this the apiserver's address?", 502)
+    raise ApiError("the server's answer is not a JSON object", 502, cure="is this the apiserver's address?")
 
 
 async def peek_status(response: ClientResponse) -> Object | None:

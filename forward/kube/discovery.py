@@ -66,7 +66,7 @@ class Discovery:
         if group and failures:
             raise next(iter(failures.values()))
         doubt = f" ({', '.join(sorted(failures))} could not be asked)" if failures else ""
-        raise NotFound(f"the cluster has no resource {name!r}{doubt}; see kubectl api-resources")
+        raise NotFound(f"the cluster has no resource {name!r}{doubt}", cure="see kubectl api-resources")
 
     async def _search(
         self, word: str, versions: list[str]
@@ -125,7 +125,7 @@ def parse_api_version(text: str) -> str:
     """Read `apps/v1`, or its base path `/apis/apps/v1`."""
     version = re.sub(r"^/?apis?/", "", str(text)).removesuffix("/")
     if not _API_VERSION.fullmatch(version):
-        raise ConfigError(f"{text!r} is not an API version; write it like v1 or apps/v1")
+        raise ConfigError(f"{text!r} is not an API version", cure="write it like v1 or apps/v1")
     return version
 
 

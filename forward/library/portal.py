@@ -140,7 +140,9 @@ class Portal:
 
     def start(self, job: Job[Any]) -> None:
         if self.is_inherited:
-            raise ConfigError("a cluster cannot be used after a fork; connect again in the new process")
+            raise ConfigError(
+                "a cluster cannot be used after a fork", cure="connect again in the new process"
+            )
         if not self.soon(partial(self._spawn, job)):
             job._end(self._crash)
 

@@ -59,7 +59,9 @@ class Resource:
         timeout: float | None,
     ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][-A-Za-z0-9.]*", name)):
-            raise ConfigError(f"{name!r} is not a resource; write it like pods, Deployment or jobs.batch")
+            raise ConfigError(
+                f"{name!r} is not a resource", cure="write it like pods, Deployment or jobs.batch"
+            )
         if namespace is not None:
             _segment(namespace, "namespace")
             if all_namespaces:
@@ -313,7 +315,9 @@ def _subresource(item: str) -> str:
 def _check_is_object(found: ResourceType, item: str) -> None:
     subresource = _subresource(item)
     if found.api_version == "v1" and (cure := _NOT_OBJECTS.get(subresource)):
-        raise ConfigError(f"{found.plural}/{subresource} is a stream of bytes, not an object; use {cure}")
+        raise ConfigError(
+            f"{found.plural}/{subresource} is a stream of bytes, not an object", cure=f"use {cure}"
+        )
 
 
 def _in_version_of(body: Mapping[str, Any], found: ResourceType) -> ResourceType:

@@ -112,8 +112,9 @@ def _with_admin(text: str, document: Node, source: str, config: Config) -> str:
     for forward in config.forwards:
         if forward.listen.port == ADMIN_PORT:
             raise ConfigError(
-                f"{source}: forward {forward.name}: port {ADMIN_PORT} is taken by admin.listen, which the "
-                f"sidecar's probes need and which has that port by default; {_MOVE_ADMIN}"
+                f"{source}: forward {forward.name}: port {ADMIN_PORT} is taken by admin.listen, which the"
+                " sidecar's probes need and which has that port by default",
+                cure=_MOVE_ADMIN,
             )
     address = f"0.0.0.0:{ADMIN_PORT}"
     if empty := (document.entries or {}).get("admin"):

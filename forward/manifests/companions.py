@@ -90,7 +90,7 @@ def outdated(present: Mapping[Identity, Any], made: Iterable[dict[str, Any]]) ->
     identities = [identity(each) for each in made]
     for each in identities:
         if each in present and not _is_ours(present[each]):
-            raise ConfigError(f"the sidecar needs the name of {each[0]}/{each[1]}; rename that")
+            raise ConfigError(f"the sidecar needs the name of {each[0]}/{each[1]}", cure="rename that")
     owners = {(name, namespace) for kind, name, namespace in identities if kind == "ConfigMap"}
 
     def is_outdated(item: Any) -> bool:

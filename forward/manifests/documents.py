@@ -46,7 +46,8 @@ def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError(
-            f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB; inject its workloads on their own"
+            f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB",
+            cure="inject its workloads on their own",
         )
     newline = "\r\n" if data.count(b"\r\n") == data.count(b"\n") > 0 else "\n"
     return decode_text(data, source, MAX_BYTES), newline

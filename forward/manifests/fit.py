@@ -69,7 +69,7 @@ def resources(workload: Workload, bundle: Bundle, chosen: Mapping[str, Mapping[s
         if parse_quantity(requests[name]) > parse_quantity(limits[name]):
             if name in chosen.get("requests", {}):
                 raise ConfigError(
-                    f"the sidecar's request of {name} is above its limit, {limits[name]}; set --limits"
+                    f"the sidecar's request of {name} is above its limit, {limits[name]}", cure="set --limits"
                 )
             requests[name] = limits[name]
     return result | {key: some for key, some in {"requests": requests, "limits": limits}.items() if some}

@@ -33,7 +33,7 @@ def build_ingress(spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> Object 
             if not (port := forward.listen.port):
                 raise ConfigError(f"to publish {route.external_url}, {forward.name} needs a fixed TCP port")
             if ports.setdefault(route.host, {}).setdefault(route.path, port) != port:
-                raise ConfigError(f"two forwards publish {route.external_url}; keep one")
+                raise ConfigError(f"two forwards publish {route.external_url}", cure="keep one")
             if route.external_url.startswith("https:"):
                 secured.add(route.host)
     if not ports:
@@ -73,9 +73,9 @@ async def reconcile_ingress(api: ApiClient, spec: IngressSpec, forwards: Iterabl
             if wanted is None:
                 return "absent"
             raise Conflict(
-                f"the Ingress {spec.name} belongs to {_owner(*marks)}, so it is left as it is;"
-                " delete it, or choose another name",
+                f"the Ingress {spec.name} belongs to {_owner(*marks)}, so it is left as it is",
                 409,
+                cure="delete it, or choose another name",
             )
         try:
             return await _write(api, collection, path, live, wanted and _merged(live or {}, wanted, spec))

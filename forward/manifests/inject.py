@@ -119,7 +119,7 @@ def _chosen(objects: list[Object], source: str, only: Sequence[str]) -> list[Obj
             raise ConfigError(f"--only {name}: {source} has no such workload to inject; it has {known}")
     chosen = [each for each in candidates if not only or any(_is_named(each, name) for name in only)]
     if len(chosen) > MAX_WORKLOADS:
-        raise ConfigError(f"{source} has more workloads than the limit of {MAX_WORKLOADS:,}; split it")
+        raise ConfigError(f"{source} has more workloads than the limit of {MAX_WORKLOADS:,}", cure="split it")
     return chosen
 
 
@@ -215,14 +215,15 @@ def _rights(injection: Injection) -> list[Right]:
         for right in needed if injection.rbac else ():
             if right.namespace == EVERYWHERE and right.name is None:
                 raise ConfigError(
-                    f"the forward {forward.name} needs {right.resource} in the whole cluster; name its node "
-                    "or its namespace, or set allowNamespaces, or grant the rights yourself "
-                    "and pass --no-rbac"
+                    f"the forward {forward.name} needs {right.resource} in the whole cluster",
+                    cure="name its node or its namespace, or set allowNamespaces, or grant the rights"
+                    " yourself and pass --no-rbac",
                 )
             if right.resource.partition("/")[0] == "nodes" and not injection.allow_nodes:
                 raise ConfigError(
-                    f"the forward {forward.name} reaches a node, and nodes/proxy amounts to running commands "
-                    "there; pass --allow-nodes to grant it"
+                    f"the forward {forward.name} reaches a node, and nodes/proxy amounts to running"
+                    " commands there",
+                    cure="pass --allow-nodes to grant it",
                 )
     return rights
 

@@ -76,7 +76,7 @@ class Workload:
         self.namespace: str | None = dig(item, "metadata", "namespace") or None
         self.companion_name = f"{name[:150].rstrip('-.')}-{kind.lower()}-forward"
         if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):
-            raise ConfigError(f"a {kind} has no valid metadata.name; give it one")
+            raise ConfigError(f"a {kind} has no valid metadata.name", cure="give it one")
         if not (containers := self.listed(self.pod, "containers")):
             raise self.error(f"it has no {'.'.join(way)}.containers")
         first = self.listed(self.pod, "initContainers")

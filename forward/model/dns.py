@@ -36,9 +36,11 @@ def parse_hostname(text: str) -> str:
     """Return a name as a pod's `hostAliases` take it: in lower case, with no final dot."""
     name = text.lower().removesuffix(".")
     if len(name) > 253 or not _NAME.fullmatch(text):
-        raise ConfigError(f"{text!r} is not a host name; write it like db.data.svc, with no port or wildcard")
+        raise ConfigError(
+            f"{text!r} is not a host name", cure="write it like db.data.svc, with no port or wildcard"
+        )
     if name == "localhost":
-        raise ConfigError("localhost has its address already; drop it")
+        raise ConfigError("localhost has its address already", cure="drop it")
     return name
 
 
@@ -46,5 +48,5 @@ def parse_domain(text: str) -> str:
     """Return a cluster domain in lower case, with no dot at either end."""
     check_type("cluster_domain", text, str, "text")
     if len(text) > 253 or not _NAME.fullmatch(text.removeprefix(".")):
-        raise ConfigError(f"{text!r} is not a cluster domain; write it like {CLUSTER_DOMAIN}")
+        raise ConfigError(f"{text!r} is not a cluster domain", cure=f"write it like {CLUSTER_DOMAIN}")
     return text.lower().strip(".")

@@ -163,8 +163,10 @@ class ApiError(ForwardError):
 
     reason = "api"
 
-    def __init__(self, message: str, status: int = 0, retry_after: float | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, status: int = 0, retry_after: float | None = None, *, cure: str | None = None
+    ) -> None:
+        super().__init__(message, cure=cure)
         self.status = status
         self.retry_after = retry_after
         self.is_transient = status == 429 or status >= 500
@@ -187,8 +189,10 @@ class NotFound(ApiError):
 
     reason = "not_found"
 
-    def __init__(self, message: str, status: int = 404, retry_after: float | None = None) -> None:
-        super().__init__(message, status, retry_after)
+    def __init__(
+        self, message: str, status: int = 404, retry_after: float | None = None, *, cure: str | None = None
+    ) -> None:
+        super().__init__(message, status, retry_after, cure=cure)
 
 
 class Conflict(ApiError):

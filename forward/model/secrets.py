@@ -31,7 +31,7 @@ class ClusterSecret:
     def check_template(self) -> None:
         if self.has_fixed_namespace and PLACEHOLDER not in self.name:
             raise ConfigError(
-                f"every cluster would have the same Secret; put {PLACEHOLDER} in name or namespace"
+                "every cluster would have the same Secret", cure=f"put {PLACEHOLDER} in name or namespace"
             )
 
     def of(self, cluster: str) -> "ClusterSecret":

@@ -247,14 +247,14 @@ def parse_duration(value: str | float) -> float:
         return float(text)
     part = rf"({_NUMBER})({'|'.join(_SECONDS)})"
     if not re.fullmatch(rf"(?:{part})+", text):
-        raise ConfigError(f"{value!r} is not a duration; write it like 30s, 1m30s or 250ms")
+        raise ConfigError(f"{value!r} is not a duration", cure="write it like 30s, 1m30s or 250ms")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
 
 
 def parse_quantity(amount: object) -> float:
     """Read an amount of a resource as Kubernetes does: `50m`, `1.5Gi`, `1e3`."""
     if not (match := re.fullmatch(_QUANTITY, str(amount).strip())):
-        raise ConfigError(f"{amount!r} is not an amount of a resource; write it like 50m, 1 or 64Mi")
+        raise ConfigError(f"{amount!r} is not an amount of a resource", cure="write it like 50m, 1 or 64Mi")
     number, unit = match[1], match[2] or "e0"
     if unit.endswith("i"):
         return float(number) * (1024 << 10 * "KMGTPE".index(unit[0]))
@@ -265,7 +265,7 @@ def parse_quantity(amount: object) -> float:
 def parse_size(value: str | int) -> int:
     """Read `16Mi`, `64MB` or a bare number: a quantity that can only be meant as bytes."""
     if not (match := re.fullmatch(SIZE, str(value).strip())):
-        raise ConfigError(f"{value!r} is not a size; write it like 16Mi or 1Gi")
+        raise ConfigError(f"{value!r} is not a size", cure="write it like 16Mi or 1Gi")
     unit = f"{match[2].upper()}i" if match[3] else (match[2] or "").replace("K", "k")
     return int(parse_quantity(match[1] + unit))
 

@@ -123,12 +123,14 @@ class Target:
         if self.balance != "sticky":  # which only `like_kubectl` sets
             _check_choice("balance", self.balance, get_args(Balance))
         if self.tls and self.scheme != "https":
-            raise ConfigError(f"{self} has TLS settings but its scheme is http; set the scheme to https")
+            raise ConfigError(
+                f"{self} has TLS settings but its scheme is http", cure="set the scheme to https"
+            )
         if self.path and not re.fullmatch(r"/[!-~]*", self.path):
             raise ConfigError(f"the path {self.path!r} must start with / and be percent-encoded")
         if self.transport not in ("auto", *(reaching := transports_reaching(self.kind))):
             cure = "use the transport " + " or ".join(reaching)
-            raise ConfigError(f"{TRANSPORTS[self.transport].title} cannot reach a {self.kind}; {cure}")
+            raise ConfigError(f"{TRANSPORTS[self.transport].title} cannot reach a {self.kind}", cure=cure)
         if self.kind in ("node", "host") and isinstance(self.port, str):
             raise ConfigError(f"a {self.kind}'s port is a number, not {self.port!r}")
         if has_credentials(self) and (reason := why_unfit(plan(self, http=True).transports[0], self)):
@@ -142,7 +144,9 @@ class Target:
         if self.selector is not None or not isinstance(self.name, str):
             raise ConfigError("a host target takes a name or an address, and no label selector")
         if not _HOST.fullmatch(name := self.name.removeprefix("[").removesuffix("]")) or name.count(":") == 1:
-            raise ConfigError(f"{self.name!r} is not a host name or an address; give the port apart from it")
+            raise ConfigError(
+                f"{self.name!r} is not a host name or an address", cure="give the port apart from it"
+            )
         object.__setattr__(self, "name", name.lower())
 
     def _check_all_namespaces(self) -> None:
@@ -289,7 +293,7 @@ def parse_kind(text: str) -> str:
         if word in (kind, f"{kind}s", short) and group.startswith(typed_group):
             return kind
     hint = suggestion(word, KINDS, f"use one of {', '.join(KINDS)}, host")
-    raise ConfigError(f"cannot forward to the kind {text!r}; {hint}")
+    raise ConfigError(f"cannot forward to the kind {text!r}", cure=hint)
 
 
 def parse_port(port: int | str) -> int | str:
@@ -314,7 +318,7 @@ def parse_selector(selector: Selector) -> str:
                 raise ConfigError(f"{key!r}: {value!r} is not a label")
         text = ",".join(f"{key}={value}" for key, value in selector.items())
     if not _SELECTOR.fullmatch(text):
-        raise ConfigError(f"{text!r} is not a label selector; write it like app=web,tier!=cache")
+        raise ConfigError(f"{text!r} is not a label selector", cure="write it like app=web,tier!=cache")
     return text
 
 

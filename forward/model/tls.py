@@ -60,7 +60,7 @@ class Tls:
         if (self.key or self.key_file) and not (self.cert or self.cert_file):
             raise ConfigError("a client key needs its certificate")
         if not self.verify and (self.ca or self.ca_file):
-            raise ConfigError("a certificate authority is of no use without verification; drop one")
+            raise ConfigError("a certificate authority is of no use without verification", cure="drop one")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +76,11 @@ class ListenerTls:
 
     def __post_init__(self) -> None:
         if self.secret and (self.cert_file or self.key_file):
-            raise ConfigError("the certificate comes from a Secret or from files; drop one")
+            raise ConfigError("the certificate comes from a Secret or from files", cure="drop one")
         if not (self.secret or self.cert_file):
-            raise ConfigError("a TLS listener needs a certificate; give certFile and keyFile, or secret")
+            raise ConfigError(
+                "a TLS listener needs a certificate", cure="give certFile and keyFile, or secret"
+            )
 
 
 def check_tls(tls: object) -> None:
@@ -89,5 +91,5 @@ def _pem(name: str, value: str | bytes | None) -> str | None:
     check_type(name, value, str | bytes | None, f"PEM (a path goes in {name}_file)")
     text = value.decode(errors="replace") if isinstance(value, bytes) else value
     if name != "ca" and text is not None and "-----BEGIN" not in text:
-        raise ConfigError(f"{name} takes PEM; a path goes in {name}_file")
+        raise ConfigError(f"{name} takes PEM", cure=f"a path goes in {name}_file")
     return text

@@ -75,7 +75,9 @@ async def open_proxy(proxy: Proxy, tls: ssl.SSLContext | None = None) -> Stream:
         tls = await in_thread(lambda: _system_context(places))
         return await start_tls(await connect_tcp(proxy.host, proxy.port), tls, proxy.host)
     except TlsError as error:
-        raise TlsError(f"the proxy {proxy}: {error}; check its scheme, or set SSL_CERT_FILE") from error
+        raise TlsError(
+            f"the proxy {proxy}: {error}", cure="check its scheme, or set SSL_CERT_FILE"
+        ) from error
     except (Refused, Unavailable, Cut) as error:
         raise Unavailable(f"the proxy {proxy} is out of reach: {error}") from error
 
@@ -100,14 +102,14 @@ async def _ask_http(stream: Stream, proxy: Proxy, host: str, port: int) -> None:
     except h11.LocalProtocolError:
         raise ConfigError("that is not a host's name") from None
     except h11.RemoteProtocolError:
-        raise Unavailable("it does not answer in HTTP; check the scheme and port of its URL") from None
+        raise Unavailable("it does not answer in HTTP", cure="check the scheme and port of its URL") from None
     status = answer.status_code
     if status in (401, 407):
         problem = "rejects the user or password" if proxy.login else "needs a user and password"
-        raise ConfigError(f"it {problem} ({status}); give them in its URL, as USER:PASSWORD@HOST")
+        raise ConfigError(f"it {problem} ({status})", cure="give them in its URL, as USER:PASSWORD@HOST")
     if status in (403, 405):
         raise Refused(
-            f"it forbids CONNECT ({status}); allow this host and port there, or list it in NO_PROXY"
+            f"it forbids CONNECT ({status})", cure="allow this host and port there, or list it in NO_PROXY"
         )
     if status >= 300:
         raise Unavailable(f"it answered CONNECT with {status}")
@@ -122,7 +124,7 @@ async def _ask_socks(stream: Stream, proxy: Proxy, host: str, port: int) -> None
                 stream.write(data)
             socks.receive_data(await _receive(stream))
     except SocksAuthError as error:
-        raise ConfigError(f"{error}; check the USER:PASSWORD@ in its URL") from None
+        raise ConfigError(str(error), cure="check the USER:PASSWORD@ in its URL") from None
     except SocksError as error:
         kind = Refused if error.reply in (Reply.CONNECTION_REFUSED, Reply.NOT_ALLOWED) else Unavailable
         raise kind(str(error)) from None
@@ -132,5 +134,7 @@ async def _ask_socks(stream: Stream, proxy: Proxy, host: str, port: int) -> None
 async def _receive(stream: Stream) -> bytes:
     await stream.drain()
     if not (data := await stream.receive()):
-        raise Unavailable("it closed the connection without an answer; check the scheme and port of its URL")
+        raise Unavailable(
+            "it closed the connection without an answer", cure="check the scheme and port of its URL"
+        )
     return data

@@ -59,7 +59,9 @@ def choose_proxy(host: str, port: int, *, secure: bool, proxy_url: str | None = 
     if not url or _is_loopback(host) or listed(host, port, _getenv("NO_PROXY")):
         return None
     if not secure and os.environ.get("REQUEST_METHOD"):
-        raise ConfigError("HTTP_PROXY is refused under CGI, where a request can set it; unset REQUEST_METHOD")
+        raise ConfigError(
+            "HTTP_PROXY is refused under CGI, where a request can set it", cure="unset REQUEST_METHOD"
+        )
     return Proxy.parse(url, name)
 
 

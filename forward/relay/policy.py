@@ -62,7 +62,9 @@ class Rule:
                 " (with IPv6 in brackets)"
             ) from None
         if network.network_address != ip_address(host.partition("/")[0]):
-            raise ConfigError(f"the rule {text!r} has bits set past its prefix; did you mean {network}?")
+            raise ConfigError(
+                f"the rule {text!r} has bits set past its prefix", cure=f"did you mean {network}?"
+            )
         return cls(network, port)
 
     def covers_name(self, name: str) -> bool:
@@ -123,7 +125,7 @@ class Policy:
 
 
 def _no_rule() -> NotAllowed:
-    return NotAllowed("no rule of the relay allows it; add one to the `allow` of the relay's chart")
+    return NotAllowed("no rule of the relay allows it", cure="add one to the `allow` of the relay's chart")
 
 
 def _plain(name: str) -> str:

@@ -22,13 +22,15 @@ async def list_metadata(api: ApiClient, path: str) -> list[Object]:
 
 async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
     if await _is_a_service(api, target):
-        return NotFound(f"{error}, but a Service is; write svc/{target.name}")
+        return NotFound(f"{error}, but a Service is", cure=f"write svc/{target.name}")
     try:
         metadata = await list_metadata(api, collection(target.kind, target.namespace))
     except Exception:  # a hint is not worth any failure
         return NotFound(str(error))
     if not metadata and not target.all_namespaces:
-        return NotFound(f"{error}, which has no {target.kind}s at all; check the namespace and the context")
+        return NotFound(
+            f"{error}, which has no {target.kind}s at all", cure="check the namespace and the context"
+        )
     if target.name:
         hint = suggestion(target.name, [item["name"] for item in metadata], most=3)
     else:
@@ -38,7 +40,7 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         ranked = get_close_matches(str(target.selector), labels, n=len(labels) or 1, cutoff=0)
         whose = "the Services' own labels (not their pods')" if target.kind == "service" else "their labels"
         hint = f"{whose} are: {some_of(ranked) or 'none'}"
-    return NotFound(f"{error}; {printable(hint)}")
+    return NotFound(str(error), cure=printable(hint))
 
 
 async def _is_a_service(api: ApiClient, target: Target) -> bool:

@@ -27,12 +27,16 @@ def decode_text(data: bytes, source: str, limit: int = MAX_BYTES, *, lossy: bool
     `lossy` lets through bytes that are not text. It is for PEM, where they can only be in comments.
     """
     if len(data) > limit:
-        raise ConfigError(f"{source} is larger than the limit of {limit >> 20} MiB; is it the right file?")
+        raise ConfigError(
+            f"{source} is larger than the limit of {limit >> 20} MiB", cure="is it the right file?"
+        )
     try:
         text = data.decode(json.detect_encoding(data), "replace" if lossy else "strict")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise ConfigError(f"{source}:{line}: this is not Unicode text; save the file as UTF-8") from None
+        raise ConfigError(
+            f"{source}:{line}: this is not Unicode text", cure="save the file as UTF-8"
+        ) from None
     if "\0" in text and not lossy:
-        raise ConfigError(f"{source} holds binary data, not text; is it the right file?")
+        raise ConfigError(f"{source} holds binary data, not text", cure="is it the right file?")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

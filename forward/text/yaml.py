@@ -58,7 +58,7 @@ def load_config_tree(text: str, source: str) -> Node:
     documents = _documents(text, source, _CONFIG)
     first = next(documents, Node(0, 0))
     if next(documents, None):
-        raise ConfigError(f"{source} holds more than one YAML document; remove the --- between them")
+        raise ConfigError(f"{source} holds more than one YAML document", cure="remove the --- between them")
     return first
 
 

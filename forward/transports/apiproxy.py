@@ -56,7 +56,7 @@ class ApiProxy(RequestTransport):
         """Return the app's response. An error response from the apiserver itself is raised instead."""
         if request.method not in _METHODS:
             raise Unsupported(
-                f"the apiserver's /proxy does not carry {printable(request.method)}; use port-forward"
+                f"the apiserver's /proxy does not carry {printable(request.method)}", cure="use port-forward"
             )
         prefix = proxy_prefix(endpoint, scheme)
         headers = [
@@ -167,7 +167,7 @@ def _status_error(api: ApiClient, endpoint: Endpoint, code: int, status: Object)
     if code == 503 and message.startswith("no endpoints available for service"):
         return NoEndpoint(f"service/{endpoint.name} has no ready pod")
     if code == 503 and message.startswith("no service port"):
-        return NotFound(f"{printable(message)}; give a port of the Service, not its targetPort")
+        return NotFound(f"{printable(message)}", cure="give a port of the Service, not its targetPort")
     if code == 401 and message == "Unauthorized":
         return api.allow_for_warm_up(api_error(code, message))
     if code == 403 and f'resource "{endpoint.kind}s/proxy"' in message:

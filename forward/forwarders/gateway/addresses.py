@@ -46,9 +46,10 @@ def cluster_host(host: str, port: int, domain: str, scheme: Scheme = "http") -> 
         target = target_for_host(host, port, domain, scheme=scheme)
     if target is None:
         raise Rejection(
-            f"{printable(host, 260)} is not a name in the cluster, and the gateway reaches no other host;"
-            f" ask for SERVICE.NAMESPACE.svc[.{domain}] (with SOCKS, let the gateway resolve it: socks5h)",
+            f"{printable(host, 260)} is not a name in the cluster, and the gateway reaches no other host",
             403,
+            cure=f"ask for SERVICE.NAMESPACE.svc[.{domain}] (with SOCKS, let the gateway resolve it:"
+            " socks5h)",
         )
     return target
 

@@ -72,9 +72,9 @@ def _token_path(spec: ForwardSpec, path: object) -> str | None:
     if path is None:
         if not (spec.listen.is_local or (spec.tls and spec.tls.client_ca_file)):
             raise ConfigError(
-                f"a gateway on {spec.listen} would lend your credentials to anyone who can reach it;"
-                " give it --token-file or tokenFile, or --tls-client-ca or tls.clientCaFile,"
-                " or listen on loopback"
+                f"a gateway on {spec.listen} would lend your credentials to anyone who can reach it",
+                cure="give it --token-file or tokenFile, or --tls-client-ca or tls.clientCaFile, or listen"
+                " on loopback",
             )
         return None
     if not isinstance(path, str) or not path:

@@ -44,7 +44,8 @@ class Policy:
         namespaces = _names(options, "allowNamespaces")
         if options["allowNamespaces"] is not None and not namespaces:
             raise ConfigError(
-                "the option allowNamespaces is empty; name some, or leave it out to allow all",
+                "the option allowNamespaces is empty",
+                cure="name some, or leave it out to allow all",
                 key="options.allowNamespaces",
             )
         for namespace in namespaces:
@@ -56,7 +57,8 @@ class Policy:
             )
         if options["allowClusters"] is None and not options["allowDefaultCluster"]:
             raise ConfigError(
-                "with allowDefaultCluster off it would reach no cluster; set allowClusters",
+                "with allowDefaultCluster off it would reach no cluster",
+                cure="set allowClusters",
                 key="options.allowDefaultCluster",
             )
         clusters = _names(options, "allowClusters")
@@ -97,7 +99,9 @@ class Policy:
                 raise _refusal("nodes", "--allow-nodes or allowNodes")
             if self.transport not in ("auto", *transports_reaching("node")):
                 title = TRANSPORTS[self.transport].title
-                raise Rejection(f"{title} cannot reach a node; give the gateway the transport auto", 403)
+                raise Rejection(
+                    f"{title} cannot reach a node", 403, cure="give the gateway the transport auto"
+                )
             return replace(target, cluster=cluster, transport=self.transport)
         if self.namespaces and target.namespace not in self.namespaces:
             raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
@@ -127,4 +131,4 @@ def _names(options: Mapping[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _refusal(what: str, setting: str) -> Rejection:
-    return Rejection(f"the gateway may not reach {what}; {setting} allows that", 403)
+    return Rejection(f"the gateway may not reach {what}", 403, cure=f"{setting} allows that")

@@ -87,7 +87,9 @@ class GatewayRouter:
     def _by_path(self, request: Request, authority: bytes, host: str) -> Target:
         if not (self._takes_any_host or is_loopback(host)):
             raise Rejection(
-                f"the gateway does not answer to the host {host[:260]}; call it localhost or 127.0.0.1", 403
+                f"the gateway does not answer to the host {host[:260]}",
+                403,
+                cure="call it localhost or 127.0.0.1",
             )
         _refuse_other_origins(request.headers, authority)
         _refuse_pages(request.headers)
@@ -104,16 +106,16 @@ class GatewayRouter:
         shown = [item for item in request.headers if item[0].lower() in _LOGINS and token.is_in(item[1])]
         if not shown:
             where = "the proxy's password" if status == 407 else "a bearer token, or as the password"
-            raise Rejection(f"the gateway needs its token; send it as {where}", status, [challenge])
+            raise Rejection("the gateway needs its token", status, [challenge], cure=f"send it as {where}")
         request.headers = [item for item in request.headers if item not in shown]
 
 
 def _refuse_other_origins(headers: Headers, authority: bytes) -> None:
     if page := foreign_page(headers, authority):
         raise Rejection(
-            f"the gateway refuses a request from a page of {page};"
-            " to open this address, paste it into the address bar",
+            f"the gateway refuses a request from a page of {page}",
             403,
+            cure="to open this address, paste it into the address bar",
         )
 
 
@@ -124,7 +126,9 @@ def _refuse_pages(headers: Headers) -> None:
     is_browser = (header(headers, b"user-agent") or b"").startswith(b"Mozilla/")
     if site not in (None, b"none") or (is_browser and header(headers, b"origin")):
         raise Rejection(
-            "a web page may not use the proxy paths; browse to SERVICE.NAMESPACE.localhost on this port", 403
+            "a web page may not use the proxy paths",
+            403,
+            cure="browse to SERVICE.NAMESPACE.localhost on this port",
         )
 
 

@@ -68,7 +68,7 @@ def _read_digest(path: Path) -> bytes:
     text = read_text(path).strip()
     if not re.fullmatch(rf"[!-~]{{1,{MAX_LENGTH}}}", text):
         raise ConfigError(
-            f"{path} must hold one token of 1 to {MAX_LENGTH} ASCII characters, with no spaces;"
-            " make one with: openssl rand -hex 32"
+            f"{path} must hold one token of 1 to {MAX_LENGTH} ASCII characters, with no spaces",
+            cure="make one with: openssl rand -hex 32",
         )
     return hashlib.sha256(text.encode()).digest()

@@ -41,15 +41,15 @@ class BrowserGuard:
         authority = header(headers, b"host") or b"localhost"
         if not self._is_own(host := host_name(authority)) and self._may_be_rebound(host, client):
             raise Rejection(
-                f"this forward adds credentials, so it does not answer to the host {printable(host, 260)};"
-                " call it localhost, or give that origin to --allow-origin or allowOrigins",
+                f"this forward adds credentials, so it does not answer to the host {printable(host, 260)}",
                 403,
+                cure="call it localhost, or give that origin to --allow-origin or allowOrigins",
             )
         if page := foreign_page(headers, authority, self._origins):
             raise Rejection(
-                f"this forward adds credentials, so it refuses a request from a page of {page};"
-                " --allow-origin or allowOrigins admits that origin",
+                f"this forward adds credentials, so it refuses a request from a page of {page}",
                 403,
+                cure="--allow-origin or allowOrigins admits that origin",
             )
 
     def _is_own(self, host: str) -> bool:
@@ -108,7 +108,8 @@ def _read_origins(listed: object) -> frozenset[bytes]:
     for text in listed:
         if not (isinstance(text, str) and _ORIGIN.fullmatch(text)):
             raise ConfigError(
-                f"{text!r} is not an origin for allowOrigins; write it like http://localhost:3000",
+                f"{text!r} is not an origin for allowOrigins",
+                cure="write it like http://localhost:3000",
                 key="options.allowOrigins",
             )
     return frozenset(filter(None, (_origin_of(text.encode()) for text in listed)))

@@ -29,8 +29,10 @@ class Rejection(ForwardError):
 
     reason = "rejected"
 
-    def __init__(self, message: str, status: int = 400, headers: Sequence[Header] = ()) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, status: int = 400, headers: Sequence[Header] = (), *, cure: str | None = None
+    ) -> None:
+        super().__init__(message, cure=cure)
         self.status, self.headers = status, headers
 
 

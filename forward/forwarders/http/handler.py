@@ -160,7 +160,8 @@ class Handler:
         if not (target and target.scheme == "http" and plan(target, http=False).transports):
             raise Unsupported(
                 "a client spoke HTTP/2 (gRPC?), which is passed through only to a single plain-text target"
-                " that is not behind /proxy; give it a tcp forward"
+                " that is not behind /proxy",
+                cure="give it a tcp forward",
             )
         self._downstream.give_back(HTTP2_PREFACE)
         await pump(self._downstream.stream, await self._context.open_stream())

@@ -140,6 +140,6 @@ def _classify(pod: Endpoint, refusals: list[ApiError | Cut]) -> ForwardError:
         outage.retry_after = refusals[0].retry_after
         return outage
     return Unsupported(
-        f"neither a SPDY nor a WebSocket upgrade gets through to the apiserver ({refusals[0]});"
-        " have the proxy in front of it pass one on"
+        f"neither a SPDY nor a WebSocket upgrade gets through to the apiserver ({refusals[0]})",
+        cure="have the proxy in front of it pass one on",
     )

@@ -82,8 +82,8 @@ class InstalledPods(RelayPods):
             self.problem = Unavailable(f"no relay pod in namespace {self._namespace} is ready")
         else:
             self.problem = NotFound(
-                f"no relay runs in namespace {self._namespace}; "
-                "use --temporary-relay, or install the chart forward-relay there"
+                f"no relay runs in namespace {self._namespace}",
+                cure="use --temporary-relay, or install the chart forward-relay there",
             )
 
 
