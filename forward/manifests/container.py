@@ -1,7 +1,7 @@
 """The sidecar container and its volumes. The chart's `_container.tpl` renders the same."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,11 @@ def sidecar_container(
 
 
 def sidecar_volumes(
-    config_map: str, files: Mapping[str, str], secrets: Iterable[tuple[str, str]], with_token: bool
+    config_map: str,
+    files: Mapping[str, str],
+    secrets: Iterable[tuple[str, str]],
+    kubeconfigs: Collection[Path],
+    with_token: bool,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The pod's volumes and the container's mounts.
 
@@ -104,7 +108,11 @@ def sidecar_volumes(
     if with_token:
         found.append(("forward-token", _TOKEN_FOLDER, {"projected": {"sources": _token_sources()}}))
     for index, (secret, folder) in enumerate(secrets):
-        found.append((f"forward-secret-{index}", folder, {"secret": {"secretName": secret}}))
+        mounted: dict[str, Any] = {"secretName": secret}
+        # One cluster's missing Secret must not keep the pod from the others.
+        if 0 < sum(path.is_relative_to(folder) for path in kubeconfigs) < len(kubeconfigs):
+            mounted["optional"] = True
+        found.append((f"forward-secret-{index}", folder, {"secret": mounted}))
     return (
         [{"name": name, **volume} for name, _, volume in found],
         [{"name": name, "mountPath": folder, "readOnly": True} for name, folder, _ in found],

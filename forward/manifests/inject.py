@@ -178,8 +178,8 @@ def _inject_into(
         not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards
     )
     needs_token = bool(rights or may_pick_targets or tenants_of(bundle.config))
-    volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, needs_token)
     clusters = {Path(str(each.kubeconfig)): key for key, each in bundle.config.clusters.items()}
+    volumes, mounts = container.sidecar_volumes(name, paths, injection.secrets, clusters, needs_token)
     for path in bundle.outside_paths:
         if not any(path.is_relative_to(mount["mountPath"]) for mount in mounts):
             mounts.append(workload.mount_holding(path, clusters.get(path)))

@@ -86,8 +86,8 @@ exec: {command: {{ list "python3" "-ISc" $script (toString (int (first .).Values
 - name: forward-secret-{{ $index }}
   secret:
     secretName: {{ tpl (get $.Values.clusters $name).secretName $ | quote }}
-    {{- if not $.Values.sidecar.enabled }}
-    {{- /* The pod must start even if one cluster's Secret is missing. The kubelet fills the volume once it appears. */}}
+    {{- if or (not $.Values.sidecar.enabled) (gt (len $.Values.clusters) 1) }}
+    {{- /* One cluster's missing Secret must not keep the pod from the others. The kubelet fills the volume once it appears. */}}
     optional: true
     {{- end }}
 {{- end }}

@@ -384,6 +384,29 @@ def test_the_chart_and_inject_make_the_same_container_and_volumes(tmp_path):
     assert [standalone | {"restartPolicy": "Always"}] == injected["initContainers"]
 
 
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
+def test_a_sidecar_waits_for_a_kubeconfig_only_if_it_is_the_only_one(tmp_path, names):
+    values = {
+        "image": {"repository": "image", "tag": "1"},
+        "clusters": {name: {"secretName": name} for name in names},
+        "forwards": {"web": {"listen": 8080, "target": {"name": "web", "cluster": "a"}}},
+    }
+    objects = render({"forward": values}, example_chart(tmp_path))
+    (tmp_path / "forward.yaml").write_text(only(objects, "ConfigMap")["data"]["forward.yaml"])
+    injection = Injection(
+        bundle=load_bundle(tmp_path / "forward.yaml"),
+        image="image:1",
+        default_namespace=lambda: "home",
+        secrets=[*((name, f"/etc/forward-clusters/{name}") for name in names), ("other", "/etc/other")],
+    )
+    bare = "{apiVersion: v1, kind: Pod, metadata: {name: app}, spec: {containers: [{name: app}]}}"
+    injected = only(load_objects(inject_sidecar(bare, "", injection)), "Pod")["spec"]
+    for pod in (pod_of(objects, "Job"), injected):
+        secrets = [each["secret"] for each in pod["volumes"] if "secret" in each]
+        optional = [each["secretName"] for each in secrets if each.get("optional")]
+        assert optional == ([] if names == ["a"] else names)
+
+
 PUBLISHED = {"protocol": "http", "routes": [{"externalUrl": "https://a.example", "target": {"name": "a"}}]}
 GATEWAY = {"forwards": [{"name": "a", "listen": "0.0.0.0:8001", "protocol": "gateway"}]}
 WITH_TOKEN = {"forwards": [GATEWAY["forwards"][0] | {"options": {"tokenFile": "/token"}}]}
