@@ -16,7 +16,7 @@ from forward.model.arguments import check_path
 from forward.model.names import spellings
 from forward.model.plan import TRANSPORTS
 from forward.model.secrets import ClusterSecret
-from forward.model.target import Target
+from forward.model.target import Target, with_transport
 from forward.model.tls import ListenerTls, Tls
 
 
@@ -138,8 +138,8 @@ class Builder:
                 if at.node[key] is not None:
                     raise (at / key).error("this does not go with a url, which is reached directly; drop one")
             with (at / "url").blamed():
-                return replace(
-                    Target.url(target.url, tls=tls, token_file=token_file), transport=target.transport
+                return with_transport(
+                    Target.url(target.url, tls=tls, token_file=token_file), target.transport
                 )
         if target.cluster is not None:
             with (at / "cluster").blamed():

@@ -21,7 +21,7 @@ from forward.kube.rights import Right, picks_pods
 from forward.model.errors import Forbidden, ForwardError, Refused, Unavailable, may_retry
 from forward.model.plan import TRANSPORTS, why_unfit
 from forward.model.spec import Timeouts
-from forward.model.target import Target
+from forward.model.target import Target, with_transport
 from forward.net.pod import in_a_pod
 from forward.net.stream import Stream
 from forward.resolve.resolver import Resolver
@@ -40,7 +40,7 @@ class TransportDialer:
     ) -> None:
         self.name, self.title = name, TRANSPORTS[name].title
         self.resolver = Resolver(
-            replace(target, transport=name, tls=None, token_file=None), self._on_endpoints
+            with_transport(replace(target, tls=None, token_file=None), name), self._on_endpoints
         )
         self.balancer = Balancer(self.resolver, pins)
         self.on_change: Callable[[], None] | None = None

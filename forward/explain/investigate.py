@@ -25,7 +25,7 @@ from forward.model.errors import (
     Unavailable,
 )
 from forward.model.spec import ClusterSpec
-from forward.model.target import Target, join_host_port
+from forward.model.target import Target, join_host_port, with_transport
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
@@ -117,9 +117,7 @@ async def _examine(
             report.why = str(error)
             return None
     outcomes = {
-        transport: await try_transport(
-            dialers, replace(target, transport=transport), report.protocol, timeout
-        )
+        transport: await try_transport(dialers, with_transport(target, transport), report.protocol, timeout)
         for transport in transports
     }
     report.trials = [outcome.trial for tried in outcomes.values() for outcome in tried]

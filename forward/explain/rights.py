@@ -10,7 +10,7 @@ from forward.kube.client import ApiClient, Object
 from forward.kube.review import is_allowed
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests.rbac import role_rules, target_rights
-from forward.model.target import Target
+from forward.model.target import Target, with_transport
 from forward.transports.relay.temporary.pods import RIGHTS
 
 # The temporary relay is listed beside the transports, because it needs other rights than an installed relay.
@@ -55,7 +55,7 @@ def smallest_roles(target: Target, protocol: str, way: str, relay: str | None) -
 
 def _rights(target: Target, protocol: str, way: str, relay: str | None) -> list[Right]:
     if way != TEMPORARY:
-        return target_rights(replace(target, transport=way), protocol, relay)
+        return target_rights(with_transport(target, way), protocol, relay)
     lookups = target_rights(replace(target, transport="relay"), protocol)
     return lookups + [replace(right, namespace=relay) for right in RIGHTS]
 

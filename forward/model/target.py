@@ -79,7 +79,7 @@ class Target:
     port: int | str | None = None
     """May be left out where the target has just one."""
     scheme: Scheme = "http"
-    transport: str = "auto"
+    transport: Transport = "auto"
     tls: Tls | None = None
     token_file: FilePath | None = None
     """Holds a bearer token for the HTTP requests that have no `Authorization`. Followed as it changes."""
@@ -270,6 +270,11 @@ class Target:
             tls=tls,
             path=encode_path("/" + path.lstrip("/")) if path else "",
         )
+
+
+def with_transport(target: Target, name: str) -> Target:
+    """Return the target with a transport whose name is known only at run time. `Target` checks the name."""
+    return replace(target, transport=cast(Transport, name))
 
 
 def like_kubectl(target: Target) -> Target:

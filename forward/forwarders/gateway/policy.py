@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from forward.forwarders.gateway.ports import PortRules, usual_port
 from forward.forwarders.http.failures import Rejection
@@ -13,7 +13,7 @@ from forward.model.errors import ConfigError, printable
 from forward.model.filter import Filter, with_filter
 from forward.model.plan import TRANSPORTS, transports_reaching
 from forward.model.secrets import ANY_CLUSTER, CLUSTER_NAME
-from forward.model.target import Target
+from forward.model.target import Target, Transport
 from forward.transports.apiproxy import ApiProxy, confine
 
 # The paths that a sidecar's admin server answers only for clients in its own pod.
@@ -37,7 +37,7 @@ class Policy:
     default_cluster: bool = True
     """Whether a request without `X-Cluster-ID` goes to the default cluster."""
     nodes: bool = False
-    transport: str = "auto"
+    transport: Transport = "auto"
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Policy":
@@ -68,7 +68,13 @@ class Policy:
                 " set allowNamespaces",
                 key="options.allowClusters",
             )
-        return cls(namespaces, clusters, options["allowDefaultCluster"], options["allowNodes"], transport)
+        return cls(
+            namespaces,
+            clusters,
+            options["allowDefaultCluster"],
+            options["allowNodes"],
+            cast(Transport, transport),
+        )
 
     def needs(self) -> Needs:
         """The clusters and the rights that it takes to reach all that the policy admits."""

@@ -150,6 +150,11 @@ async def use(chunks: AsyncIterator[bytes]) -> None:
         await cluster.request("GET", web, timout=1)  # type: ignore[call-arg]
         forward.httpx.AsyncTransport(cluster, transport="realy")  # type: ignore[arg-type]
         forward.Target.service("web", transport="realy")  # type: ignore[arg-type]
+        forward.Target("service", "web", transport="realy")  # type: ignore[arg-type]
+        forward.Target("service", "web", scheme="htps")  # type: ignore[arg-type]
+        forward.Target("service", "web", balance="on")  # type: ignore[arg-type]
+        forward.Target.parse("svc/web", scheme="htps")  # type: ignore[arg-type]
+        forward.Target.parse("svc/web", balance="on")  # type: ignore[arg-type]
         forward.conect()  # type: ignore[attr-defined]
 """
 
