@@ -10,9 +10,9 @@ from forward.model.spec import MEMORY_BUDGET
 
 # One read may take at most 1/_SHARES of the remaining budget.
 _SHARES = 8
-# 32 MiB is more than the socket buffers hold, so once a source has given that much, its client must be
-# reading. Half of the budget is reserved for such sources, so that a running download stays fast however many
-# others stalled at their start.
+# A stream counts as proven once we have received this many bytes from it. That is more than the socket
+# buffers hold, so the client at the other end must be reading. Half of the budget is reserved for proven
+# streams, so that a running download stays fast however many others stalled at their start.
 _PROVEN = 32 * 1024 * 1024
 
 
@@ -23,7 +23,7 @@ class MemoryBudget:
         self._lock = threading.RLock()  # each blocking or asyncio `connect()` has a thread of its own
 
     def share(self, received: int) -> int:
-        """How much may be read at once from a source that has given `received` bytes so far."""
+        """Return the largest read allowed from a stream that has delivered `received` bytes so far."""
         return max((self.limit if received > _PROVEN else self.limit // 2) - self.held, 0) // _SHARES
 
     def add(self, size: int) -> None:

@@ -29,10 +29,10 @@ async def open_connection(
     proxy_url: str | None = None,
     proxy_tls: ssl.SSLContext | None = None,
 ) -> Stream:
-    """Open a plain byte stream to a host. The caller bounds the wait.
+    """Open a plain byte stream to a host. The caller must apply a timeout.
 
-    `secure` chooses between `HTTPS_PROXY` and `HTTP_PROXY`; `proxy_url` beats both. See `open_proxy` for
-    `proxy_tls`.
+    `secure` chooses between `HTTPS_PROXY` and `HTTP_PROXY`, and `proxy_url` overrides both. See `open_proxy`
+    for `proxy_tls`.
     """
     proxy = choose_proxy(host, port, secure=secure, proxy_url=proxy_url)
     if proxy is None:
@@ -51,9 +51,10 @@ async def open_connection(
 
 
 def plain_http_proxy(host: str, port: int, proxy_url: str | None = None) -> Proxy | None:
-    """The proxy that takes this http:// server's requests in absolute form. If None, use `open_connection`.
+    """Return the HTTP proxy to which this http:// server's requests are sent with their full URL.
 
-    Many proxies allow CONNECT only to port 443, so a plain request must not depend on it.
+    Many proxies allow CONNECT only to port 443, so a plain request must not depend on CONNECT. Returns None
+    if there is no proxy, or a SOCKS proxy. The caller then uses `open_connection`.
     """
     proxy = choose_proxy(host, port, secure=False, proxy_url=proxy_url)
     return proxy if proxy and proxy.scheme != "socks5" else None
@@ -62,8 +63,8 @@ def plain_http_proxy(host: str, port: int, proxy_url: str | None = None) -> Prox
 async def open_proxy(proxy: Proxy, tls: ssl.SSLContext | None = None) -> Stream:
     """Connect to the proxy itself.
 
-    kubectl verifies an https:// proxy with the cluster's own TLS settings, so `tls` is tried first. The
-    system's authorities come next.
+    kubectl verifies an https:// proxy with the cluster's own TLS settings, so `tls` is tried first. If that
+    handshake fails, we try again with the system's certificate authorities.
     """
     try:
         if proxy.scheme != "https":

@@ -43,7 +43,7 @@ class Listener:
     def __init__(
         self, listen: Listen, nursery: trio.Nursery, on_accept: Callable[[SocketStream], None]
     ) -> None:
-        """`listen.hosts` are IP addresses or `localhost`: see `resolve_hosts`."""
+        """Each of `listen.hosts` must be an IP address or `localhost`, as `resolve_hosts` returns them."""
         self.on_accept = on_accept
         self._path = listen.path
         self._sockets = [_bind_unix(listen.path)] if listen.path else _bind_tcp(listen)
@@ -56,7 +56,7 @@ class Listener:
             nursery.start_soon(self._serve, sock)
 
     def close(self) -> None:
-        """Clients that have connected already are served, not reset."""
+        """Stop listening. Clients in the kernel's accept queue are accepted first, so they are not reset."""
         while self._sockets:
             sock = self._sockets.pop()
             self._accept(sock, BACKLOG)
@@ -89,7 +89,7 @@ class Listener:
                 self._starved = False
                 break
             except ConnectionError:
-                continue  # it gave up while it was queued
+                continue  # the client disconnected while it was in the accept queue
             except OSError as error:
                 if not self._starved:
                     log.warning(
@@ -97,7 +97,7 @@ class Listener:
                     )
                 self._starved = True
                 return False
-            # The kernel hands out the lowest free descriptor.
+            # The kernel hands out the lowest free descriptor, so a high number shows that few are left.
             self._crowded = client.fileno() >= ceiling - 1 or self._starved
             self.on_accept(SocketStream(client, is_client=True))
         return True
@@ -114,7 +114,7 @@ def _next_descriptor(sock: socket.socket) -> int:
 
 
 async def resolve_hosts(listen: Listen) -> Listen:
-    """Turn names into addresses, so that binding need not wait."""
+    """Resolve host names to addresses in advance, so that binding never blocks on DNS."""
     hosts = []
     for host in listen.hosts:
         try:
@@ -128,8 +128,9 @@ async def resolve_hosts(listen: Listen) -> Listen:
 
 
 def _hosts_to_bind(hosts: tuple[str, ...]) -> list[str]:
-    # In a pod, people write 0.0.0.0 to mean the pod's address, and the kubelet may probe its IPv6 one.
-    # Anywhere else an IPv6 address may be public, so it has to be asked for.
+    # In a pod, people write 0.0.0.0 to mean the pod's address, and the kubelet may probe the pod's IPv6
+    # address, so we listen on `::` too. Outside a pod an IPv6 address may be public, so the user has to ask
+    # for it.
     if "0.0.0.0" in hosts and not any(":" in host for host in hosts) and in_an_ipv6_pod():
         hosts += ("::",)
     loopbacks = [own for own, every in (("127.0.0.1", "0.0.0.0"), ("::1", "::")) if every not in hosts]
@@ -139,7 +140,8 @@ def _hosts_to_bind(hosts: tuple[str, ...]) -> list[str]:
 
 def _bind_tcp(listen: Listen) -> list[socket.socket]:
     hosts = _hosts_to_bind(listen.hosts)
-    # A port that is free on one host may not be on the next.
+    # With port 0, the port that the system picks for the first address may be in use on the next address. We
+    # then start again with another port.
     attempts = 1 if listen.port else FREE_PORT_ATTEMPTS
     sockets: list[socket.socket] = []
     while len(sockets) < len(hosts):
@@ -166,10 +168,10 @@ def _bind_host(host: str, port: int, *, alone: bool) -> socket.socket:
         allow_rebinding(sock)
         if ":" in host:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not alone)
-        # Accepted sockets inherit these, which saves system calls on each.
+        # Accepted sockets inherit these options, which saves system calls for each client.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(sock, idle=30, interval=10)  # a client that vanishes is dropped after a minute
-        reset_on_close(sock)  # a clean close undoes this, so a crash never looks like a clean end
+        reset_on_close(sock)  # `SocketStream.close` undoes this, so a crash never looks like a clean end
         sock.bind((host, port))
         sock.listen(BACKLOG)
     except OSError:
@@ -184,7 +186,7 @@ def _bind_unix(path: str) -> socket.socket:
     try:
         _remove_if_stale(path)
         sock.bind(path)
-        os.chmod(path, 0o600)  # before `listen`, so that nobody else can get in between
+        os.chmod(path, 0o600)  # before `listen`, so that no other user can connect first
         sock.listen(BACKLOG)
     except OSError as error:
         sock.close()
@@ -210,9 +212,10 @@ def _close(sock: socket.socket, path: str | None) -> None:
 
 
 def _loopback_cure(host: str, port: int, error: OSError) -> str | None:
-    """Return advice for a failed bind to a host name's own loopback address, or None for other addresses.
+    """Return advice for a failed bind to a loopback address other than 127.0.0.1, or else None.
 
-    The usual advice does not fit, because such a forward's clients cannot be sent to another address or port.
+    Such an address, like 127.0.0.2, stands for a host name. Its clients connect by that name and a fixed
+    port, so the usual advice to choose another address or port would not help.
     """
     if not host.startswith("127.") or host == "127.0.0.1":
         return None

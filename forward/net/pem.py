@@ -17,7 +17,10 @@ _SHORT_RSA_KEY = re.compile(
 
 
 def read_blocks(text: str, label: str) -> list[bytes]:
-    """The DER of each block whose label matches the pattern. All else is skipped, malformed blocks too."""
+    """Return the DER of each block whose label matches the regular expression `label`.
+
+    Other text and malformed blocks are skipped.
+    """
     blocks = []
     for found in _BLOCK.finditer(text.encode("ascii", "ignore").decode()):
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What a process can tell of the pod that it runs in, without asking anyone."""
+"""What a process can learn about its own pod without calling the apiserver."""
 
 import os
 from ipaddress import IPv6Address

@@ -10,9 +10,13 @@ from collections.abc import Callable
 import trio
 
 Step = Callable[[], bool]
-"""Runs when a socket is readable. It must not raise, and returns whether to go on."""
+"""A callback that runs when its socket is readable. It must not raise.
 
-# The poller yields to other tasks after this many steps. Under load there is always another socket ready.
+It returns True to stay registered, or False to end its registration and wake the task.
+"""
+
+# The poller lets other tasks run after this many steps. Under load some socket is always readable, so without
+# a limit those tasks would starve.
 STEPS_PER_TURN = 64
 
 
@@ -31,7 +35,7 @@ class Poller:
                     for descriptor, _ in events:
                         if (entry := self._steps.get(descriptor)) and not entry[0]():
                             entry[1].end()
-                entry = None  # or the last connection would stay in memory, with its buffers
+                entry = None  # otherwise this variable would keep the last connection's buffers alive
 
 
 class Registration:
@@ -45,7 +49,10 @@ class Registration:
         self._sleeper: trio.lowlevel.Task | None = None
 
     def add(self, descriptor: int, step: Step) -> None:
-        """The registration must `end` before the socket is closed."""
+        """Call `step` whenever the socket is readable. The registration must `end` before the socket closes.
+
+        Does nothing if the registration has already ended.
+        """
         if self.has_ended:
             return
         try:
@@ -73,8 +80,8 @@ class Registration:
     async def wait(self) -> None:
         """Sleep until the registration ends.
 
-        Cancellation ends it at once. With a `trio.Event`, a step could still run before the cancelled task
-        woke.
+        Cancelling the task ends the registration at once. With a `trio.Event`, a step could still run before
+        the cancelled task woke.
         """
         if not self.has_ended:
             self._sleeper = trio.lowlevel.current_task()

@@ -51,7 +51,10 @@ class Proxy:
 
 
 def choose_proxy(host: str, port: int, *, secure: bool, proxy_url: str | None = None) -> Proxy | None:
-    """`proxy_url` if there is one, else what the environment says at this moment."""
+    """Return the proxy for a host, or None to connect directly.
+
+    `proxy_url` overrides the environment, which is read again on every call.
+    """
     if proxy_url:
         return Proxy.parse(proxy_url)
     name = "HTTPS_PROXY" if secure else "HTTP_PROXY"
@@ -83,7 +86,7 @@ def read_proxy_vars_from_env() -> list[dict[str, str]]:
 
 
 def ascii_host(host: str) -> str:
-    """A host's name as it goes on the wire."""
+    """Return a host name in lower case, with any non-ASCII labels encoded by IDNA."""
     if not host.isascii():
         with suppress(UnicodeError):
             return host.encode("idna").decode().lower()

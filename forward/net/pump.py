@@ -19,8 +19,8 @@ SMALL = 16 * 1024
 async def pump(client: trio.abc.Stream, upstream: trio.abc.Stream) -> None:
     """Relay both ways at once, with backpressure, until both sides are done. Closes both streams.
 
-    A half-close is passed on. If either side breaks, what it had sent is delivered, the other side is
-    reset, and a `ForwardError` says why.
+    A half-close is passed on. If either side breaks, what that side had sent is delivered, the other side is
+    reset, and a `ForwardError` is raised.
     """
     near = client if isinstance(client, Stream) else ForeignStream(client)
     far = upstream if isinstance(upstream, Stream) else ForeignStream(upstream)
@@ -37,7 +37,7 @@ async def pump(client: trio.abc.Stream, upstream: trio.abc.Stream) -> None:
 
 
 class _Direction:
-    """From one stream to the other."""
+    """One direction of a connection, which copies from `source` to `sink`."""
 
     def __init__(self, source: Stream, sink: Stream) -> None:
         self.source, self.sink = source, sink
@@ -50,7 +50,10 @@ class _Direction:
         return not (self.must_drain or self.read_error)
 
     def step(self) -> bool:
-        """Copy a small message without waiting. Anything else is left for a task, by returning False."""
+        """Copy a small message without waiting.
+
+        Returns False if a task must take over: after a large message, backpressure, an error or the end.
+        """
         try:
             data = self.source.read()
         except Exception as error:
@@ -91,13 +94,16 @@ class _Pump:
                 await _wait_acknowledged(self._client)
                 self._client.abort()
             if isinstance(self._failure, ClientCut):
-                self._client.abort()  # or the engine would find its reset, and cancel the delivery
+                # Close the client now. Otherwise the engine would notice the client's reset, and cancel this
+                # task before the upload is delivered.
+                self._client.abort()
                 self._client.is_delivering = True
                 await self._upstream.deliver()
             if self._failure:
                 raise self._failure
         finally:
-            # An error's traceback holds these objects and their buffers, so keeping it would be a cycle.
+            # An error's traceback refers to these objects. Keeping the error would make a reference cycle,
+            # and the buffers would stay in memory until the next garbage collection.
             self._failure = up.read_error = down.read_error = None
         self._client.is_delivering = True
         for stream in (self._upstream, self._client):
@@ -152,7 +158,8 @@ class _Pump:
             both.cancel()
             return
         self._open_directions -= 1
-        # A sink that broke may still have bytes to be read, so the other direction is left to find that out.
+        # A sink that failed on a write may still have bytes for us to read. So the other direction keeps
+        # running until its own read meets the failure.
         if self._open_directions and not delivered:
             return
         if self._open_directions and sink.can_half_close:
@@ -160,7 +167,10 @@ class _Pump:
         both.cancel()
 
     async def _copy(self, direction: _Direction) -> bool:
-        """Return True at the source's end, False if the sink broke. The source's errors are raised."""
+        """Copy until the source ends, and return True. Return False if a write to the sink fails.
+
+        An error in reading from the source is raised.
+        """
         source, sink = direction.source, direction.sink
         if direction.read_error:
             raise direction.read_error
@@ -180,7 +190,7 @@ class _Pump:
         return True
 
     async def _half_close(self, source: Stream, sink: Stream) -> None:
-        """Pass the end on, and return once the source's peer is known to have left."""
+        """Pass the source's EOF on to the sink, and return once the source's peer has fully closed."""
         if left := source.peer_has_left():
             return
         try:
@@ -191,7 +201,10 @@ class _Pump:
         await source.wait_for_peer_to_leave()
 
     def _abandons_answer(self, down: _Direction) -> bool:
-        """An upstream that cannot be half-closed is closed instead, which cuts any answer still to come."""
+        """Whether we are about to cut off an answer that a half-closed client is still waiting for.
+
+        That happens when the upstream cannot be half-closed, because it must then be closed instead.
+        """
         return not (down.has_ended or self._upstream.can_half_close or self._client.peer_has_left())
 
     def _fail(self, stream: Stream, error: ForwardError) -> None:

@@ -25,7 +25,8 @@ from forward.system.sockets import (
     unread_bytes,
 )
 
-# Reads start small, since `recv` allocates all that it is asked for, and grow while they come back full.
+# Reads start small, since `recv` allocates the whole size that it is asked for. The size grows each time a
+# read fills its buffer.
 SMALLEST_READ = 16 * 1024
 LARGEST_READ = 512 * 1024
 # The size of a read when the memory budget is used up. It completes one TLS record at most, which keeps
@@ -43,7 +44,7 @@ class SocketStream(Stream):
         self.bytes_received = 0
         self.bytes_sent = 0
         self.has_ended = False
-        """Whether its end has been read."""
+        """Whether we have read the peer's EOF."""
         self._fd = sock.fileno()
         self._queue: deque[memoryview] = deque()
         self._held = 0  # bytes charged to the memory budget
@@ -51,10 +52,12 @@ class SocketStream(Stream):
         self._read_size = SMALLEST_READ
         self._failure: str | None = None
         self._has_failed = self._is_presumed_gone = False
-        self._departure: trio.CancelScope | None = None  # around the wait for the peer to leave
+        self._departure: trio.CancelScope | None = None  # the scope of `wait_for_peer_to_leave`
         self._sent_at_end = 0
         self._registration: Registration | None = None
-        self._is_known_to_trio = False  # else `notify_closing` would make a system call that fails
+        # Whether trio has ever waited on this socket. If it has not, `notify_closing` would make a system
+        # call that fails, so `wake` skips it.
+        self._is_known_to_trio = False
 
     def _read(self) -> bytes | None:
         if self._read_size > SMALLEST_READ or budget.held:
@@ -92,7 +95,7 @@ class SocketStream(Stream):
             self._flush()
         if (sent := 0 if self._queue else self._send(data)) < len(data):
             self._queue.append(memoryview(data)[sent:])
-            self._charge(max(len(data) - SMALLEST_READ, 0))  # the view keeps all of it alive
+            self._charge(max(len(data) - SMALLEST_READ, 0))  # the view keeps all of `data` alive
 
     async def drain(self) -> None:
         while self._queue:
@@ -137,14 +140,15 @@ class SocketStream(Stream):
         return sent
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
-        self._flush()  # after a drain only a failed send leaves bytes queued, and this raises it
+        self._flush()  # bytes are still queued only if a send failed, and this raises that error
         try:
             self.socket.shutdown(socket.SHUT_WR)
         except OSError as error:
             raise self._translate(error) from error
 
     def close(self) -> None:
-        # Part of what was written will never arrive, or the peer may still be waiting for more.
+        # Reset the connection if a clean end would mislead the peer: either queued bytes will never be sent,
+        # or a peer that we presumed gone may still be waiting for the rest of its answer.
         if self._queue or (self._is_presumed_gone and not self._sent_eof):
             self.abort()
         else:
@@ -165,7 +169,7 @@ class SocketStream(Stream):
             self.socket.close()
 
     def wake(self) -> None:
-        """Raise `ClosedResourceError` in whoever waits on the socket, and leave it open."""
+        """Raise `ClosedResourceError` in any task that waits on the socket, but leave the socket open."""
         if self._is_known_to_trio:
             notify_closing(self._fd)
         if self._registration:
@@ -173,8 +177,9 @@ class SocketStream(Stream):
 
     @cached_property
     def is_remote(self) -> bool:
-        """Whether we cannot inspect the peer's socket, so that `peer_has_left` cannot tell a close from a
-        half-close.
+        """Whether we cannot inspect the peer's socket, for example because it is on another machine.
+
+        `peer_has_left` then cannot tell a close from a half-close.
         """
         return peer_has_closed(self.socket) is None
 
@@ -189,8 +194,10 @@ class SocketStream(Stream):
 
     @property
     def seems_gone(self) -> bool:
-        """Whether a remote peer has sent FIN, and we have sent it nothing since that would show if it still
-        reads.
+        """Whether a remote peer has sent FIN, and has been sent nothing since.
+
+        Such a peer has probably closed. Only sending to it would tell, since a closed socket answers with a
+        reset.
         """
         is_awaited = self._departure is not None and self.is_remote and not self._is_presumed_gone
         return is_awaited and self.bytes_sent == self._sent_at_end
@@ -207,7 +214,7 @@ class SocketStream(Stream):
     def break_off(self, why: str) -> None:
         """Make the next read raise `Cut`, as if the peer had reset the connection.
 
-        No input may be waiting.
+        Call this only when no input is waiting, since a read would return that input first.
         """
         self._failure = self._failure or why
         with suppress(OSError):
@@ -220,7 +227,7 @@ class SocketStream(Stream):
         return self._has_failed
 
     def is_reset(self) -> bool:
-        """Whether the peer has broken off without ending its stream, even behind bytes still unread."""
+        """Whether the peer has reset the connection. Unlike a read, this sees a reset behind unread bytes."""
         return self.has_failed() and self._failure is not None
 
     def has_input(self) -> bool:
@@ -259,7 +266,7 @@ class SocketStream(Stream):
 
 
 async def connect_tcp(host: str, port: int) -> SocketStream:
-    """Connect directly. The caller bounds the wait."""
+    """Connect without a proxy. Raises `Refused` or `Unavailable`. The caller must apply a timeout."""
     try:
         connected = await trio.open_tcp_stream(host, port)
     except (OSError, UnicodeError) as error:
@@ -269,7 +276,7 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
         kind = Refused if isinstance(cause, ConnectionRefusedError) else Unavailable
         raise kind(f"cannot connect to {join_host_port(host, port)}: {describe(cause)}") from error
     sock = socket.socket(fileno=connected.socket.detach())
-    with suppress(OSError):  # a socket that is reset already says so when it is used
+    with suppress(OSError):  # if the socket is already reset, its first read or write reports that
         keep_alive(sock, idle=5, interval=2)  # often enough to keep a NAT's entry fresh, too
     # With trio's TCP_NOTSENT_LOWAT, an upload would wake its task every 16 KiB.
     set_tcp_option(sock, "TCP_NOTSENT_LOWAT", 2 * LARGEST_READ)
@@ -285,7 +292,10 @@ def socket_under(stream: Stream) -> SocketStream:
 
 
 def limit_ack_wait(stream: Stream, seconds: int) -> None:
-    """Give up when sent bytes go unacknowledged this long, under backpressure too. 0 is never."""
+    """Make the kernel drop the connection if sent bytes go unacknowledged for `seconds`.
+
+    The limit also applies when the peer is alive but not reading. 0 turns the limit off.
+    """
     set_tcp_option(socket_under(stream).socket, "TCP_USER_TIMEOUT", seconds * 1000)
 
 

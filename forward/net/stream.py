@@ -48,11 +48,12 @@ Data = bytes | bytearray | memoryview
 
 # How much `send_all` hands to `write` at a time, and so how much can be queued behind a slow peer.
 SLICE = 256 * 1024
-# How much of what was sent is kept, so that it can be sent to another endpoint after a late refusal.
+# How many sent bytes we keep a copy of. A port-forward reports a refused connection only after we have
+# written to it, and the copy is then sent to another endpoint.
 REPLAY_LIMIT = 64 * 1024
-# After a half-close we poll whether the peer has closed. These are the first and the longest pause, in
-# seconds.
+# After a half-close, we poll to learn whether the peer has fully closed. This is the first pause.
 FIRST_POLL_SECONDS = 0.05
+# The pause between those polls doubles each time, up to this limit.
 SLOWEST_POLL_SECONDS = 1.0
 
 
@@ -62,9 +63,12 @@ class Stream(trio.abc.HalfCloseableStream):
     closed = False
     can_half_close = True
     poller: Poller | None = None
-    """Set on a client's stream by the engine, for the pump."""
+    """The poller that the pump may use. The engine sets this on a client's stream."""
     is_delivering = False
-    """Set on a client's stream by the pump, for the engine: only the delivery of its upload is left."""
+    """Whether the pump has finished copying, and only waits for this client's upload to arrive.
+
+    The pump sets this on a client's stream, and the engine reads it.
+    """
     _sent_eof = False
     _unread = b""
     _sending = _receiving = False
@@ -81,7 +85,7 @@ class Stream(trio.abc.HalfCloseableStream):
 
     @abstractmethod
     async def drain(self) -> None:
-        """Wait until there is room to write more. Not a checkpoint if there is."""
+        """Wait until there is room to write more. If there already is room, this is not a trio checkpoint."""
 
     @abstractmethod
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
@@ -120,7 +124,10 @@ class Stream(trio.abc.HalfCloseableStream):
         return self.read() or b""
 
     def register(self, registration: Registration, step: Step) -> None:
-        """Have `step` called whenever `read` may have something, or else end the registration."""
+        """Have `step` called whenever `read` may have something.
+
+        A stream that cannot do that ends the registration, so that the task reads in the usual way.
+        """
         registration.end()
 
     def is_drained(self) -> bool:
@@ -132,21 +139,33 @@ class Stream(trio.abc.HalfCloseableStream):
         self._unread = data + self._unread
 
     def peer_has_left(self) -> bool | None:
-        """After the end was read: whether the peer closed, rather than half-closed. None if unknown."""
+        """Whether the peer has fully closed, rather than half-closed, or None if that is unknown.
+
+        Call this only after reading the peer's EOF.
+        """
         return None
 
     async def wait_for_peer_to_leave(self) -> None:
-        """After the end was read. No event tells of a close then, so it asks `peer_has_left` now and then."""
+        """Wait until a peer whose EOF we have read has fully closed.
+
+        No event reports such a close, so this polls `peer_has_left`.
+        """
         pause, left = FIRST_POLL_SECONDS, None
         while not left:
             await trio.sleep(pause)
             left, pause = self.peer_has_left(), min(pause * 2, SLOWEST_POLL_SECONDS)
 
     async def deliver(self) -> None:
-        """Wait until what was written has arrived, if closing could lose it. May drop input meanwhile."""
+        """Wait until the written bytes have arrived, if closing now could lose them.
+
+        Bytes that the peer sends during the wait may be discarded.
+        """
 
     def abandon(self) -> None:
-        """Note that the sender has broken off. Bytes in flight may still arrive, but must never be resent."""
+        """Tell this stream that the source of the bytes written to it has failed.
+
+        Bytes in flight may still arrive, but must never be resent to another endpoint.
+        """
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and range(max_bytes).stop < 1:  # `range` rejects what is not an integer
@@ -206,9 +225,10 @@ class Stream(trio.abc.HalfCloseableStream):
 
 
 async def confirmed(stream: Stream) -> Stream:
-    """Wait until a new stream is known not to be refused, and return it. It is aborted on failure.
+    """Wait until a new stream is known not to be refused, and return it.
 
-    A transport that reports a refusal only after a write cannot be checked this way.
+    On any error, the stream is aborted and the error is raised. A transport that reports a refusal only after
+    a write cannot be checked this way.
     """
     try:
         await stream.deliver()

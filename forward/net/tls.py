@@ -13,12 +13,13 @@ from forward.net.stream import Data, Layer, Stream
 from forward.system.files import HAS_KEYCHAIN
 
 _RECORD = 16 * 1024
-# OpenSSL's input buffer never shrinks, so it is given this much at a time.
+# The most bytes passed to OpenSSL at a time. Its input buffer never shrinks, so one large read would hold
+# memory for the rest of the connection.
 _FEED = 64 * 1024
 # Two of OpenSSL's codes for a chain that does not verify.
 _CA_KEY_TOO_SMALL, _SIGNATURE_FAILURE = 67, 7
-# OpenSSL's codes for a certificate that is unacceptable whichever authority is trusted. Go accepts some of
-# these.
+# OpenSSL's codes for a certificate that is unacceptable whichever authority is trusted. Go accepts some such
+# certificates, so kubectl may work where we fail.
 _UNFIT = {
     26: "the server's certificate is not meant for a server, by the nsCertType, keyUsage or "
     "extendedKeyUsage in it or in an authority above it",
@@ -57,7 +58,7 @@ class TlsStream(Layer):
     def session(self) -> ssl.SSLSession | None:
         """The session with which a later connection can skip most of the handshake.
 
-        Complete after the first read.
+        Use it only after the first read, since TLS 1.3 sends the session ticket after the handshake.
         """
         return self._tls.session
 
@@ -67,7 +68,7 @@ class TlsStream(Layer):
 
     @property
     def peer_certificate(self) -> bytes | None:
-        """As DER, whether or not it was verified."""
+        """The peer's certificate as DER, whether or not it was verified. None if the peer sent none."""
         return self._tls.getpeercert(binary_form=True)
 
     async def _handshake(self) -> None:
@@ -138,7 +139,8 @@ class TlsStream(Layer):
         self.inner.write(self._outgoing.read())
 
     def _write_eof(self, *, maybe_closed: bool = False) -> None:
-        # Most servers take close_notify for the end of both directions, so only the layer below is told.
+        # Most servers treat close_notify as the end of both directions. So we send no close_notify, and
+        # half-close only the inner stream.
         with suppress(Cut):
             self.inner._write_eof(maybe_closed=maybe_closed)
 
@@ -146,7 +148,7 @@ class TlsStream(Layer):
 async def start_tls(
     stream: Stream, context: ssl.SSLContext, server_name: str, session: ssl.SSLSession | None = None
 ) -> TlsStream:
-    """Shake hands over `stream`, which is aborted if that fails. The caller bounds the wait."""
+    """Run the client's handshake, and abort `stream` if it fails. The caller must apply a timeout."""
     if type(context).__module__.startswith("truststore"):
         session = None  # truststore checks the chain, which a resumed handshake may lack
     try:
@@ -162,7 +164,10 @@ async def start_tls(
 
 
 def client_context(ca: str | None = None, *, verify: bool = True) -> ssl.SSLContext:
-    """A context that trusts `ca` (PEM), else the system's authorities. Loading those blocks: use a thread."""
+    """Return a context that trusts `ca`, which is PEM, or the system's authorities if `ca` is None.
+
+    Loading the system's authorities blocks, so call this in a thread.
+    """
     kind: type[ssl.SSLContext] = ssl.SSLContext
     if verify and ca is None and HAS_KEYCHAIN:
         import truststore

@@ -1,6 +1,7 @@
 """The server's side of TLS, on a client's socket.
 
-A close_notify ends one direction, as a FIN does, so half-closes pass. A cut is a reset with no close_notify.
+A close_notify ends one direction, as a FIN does, so half-closes are passed on. To show a failure, we reset
+the socket and send no close_notify.
 """
 
 import ssl
@@ -14,7 +15,8 @@ from forward.net.sockets import SocketStream
 from forward.net.stream import SLOWEST_POLL_SECONDS, Data
 from forward.net.tls import TlsStream
 
-# How long a refused client may take to read the alert that says why. A reset could overtake it.
+# How long we wait for a refused client to read the TLS alert that says why. If we reset the socket at once,
+# the client might lose the alert.
 ALERT_SECONDS = 1
 # The most to encrypt at once. OpenSSL's output buffer never shrinks, and every client has one.
 LARGEST_WRITE = 64 * 1024
@@ -38,7 +40,7 @@ class ServerTlsStream(TlsStream):
         """Set by the engine once the listener's certificates have changed, so the client should reconnect."""
 
     async def accept(self) -> None:
-        """Shake hands. The caller bounds the wait, and aborts the socket if this fails."""
+        """Run the handshake. The caller must apply a timeout, and abort the socket if this raises."""
         try:
             await self._handshake()
         except ssl.SSLError as error:
@@ -63,7 +65,8 @@ class ServerTlsStream(TlsStream):
         if self.has_ended:
             self.inner.has_ended = True
         elif data == b"" and self._is_mid_record:
-            # Many clients close with no close_notify, so only a FIN inside a record proves a cut.
+            # Many clients close with no close_notify, so only a FIN inside a record proves that data was
+            # lost.
             raise self._cut("its last TLS record is incomplete")
         return data
 
@@ -82,16 +85,16 @@ class ServerTlsStream(TlsStream):
 
     async def send_eof(self, *, maybe_closed: bool = False) -> None:
         await super().send_eof()
-        await self.inner.send_eof()  # it drains first, so the FIN follows the close_notify
+        await self.inner.send_eof()  # this drains first, so the FIN follows the close_notify
 
     async def wait_for_peer_to_leave(self) -> None:
         await self.inner.wait_for_peer_to_leave()
 
     async def deliver(self) -> None:
-        """Send close_notify, and wait until the client has ended too or has taken all that was sent.
+        """Send close_notify, and wait until the client has ended too or has acknowledged all our bytes.
 
-        If the client's own close_notify met a closed socket, the kernel would reset the connection, and drop
-        what it had yet to send.
+        If we closed sooner, the client's own close_notify would reach a closed socket. Our kernel would then
+        reset the connection, and drop the bytes that it had not sent yet.
         """
         if self.closed or not self.is_drained() or self.peer_has_left():
             return
@@ -107,9 +110,11 @@ class ServerTlsStream(TlsStream):
 def server_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
-    # A client that only uploads never reads a session ticket. Its close would then be a reset, and lose data.
+    # Send no session tickets. A client that only uploads never reads them, and closing a socket with unread
+    # bytes sends a reset, which could lose the end of the upload.
     context.num_tickets = 0
-    # Only a client that speaks nothing else, as with gRPC, gets HTTP/2. That is passed through to the target.
+    # HTTP/2 is chosen only if the client does not offer HTTP/1.1, as with gRPC. Its bytes are then passed
+    # through to the target.
     context.set_alpn_protocols(["http/1.1", "h2"])
     return context
 
@@ -117,10 +122,11 @@ def server_context() -> ssl.SSLContext:
 def demand_client_certificate(context: ssl.SSLContext, ca: str) -> None:
     """Require a client certificate signed by an authority in `ca`, which is PEM.
 
-    The system's are not trusted.
+    The system's authorities are not trusted for this.
     """
     context.verify_mode = ssl.CERT_REQUIRED
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate admits only its own clients
+    # Let `ca` be an intermediate authority without its root, so that only its own clients are admitted.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if not pem.trust(context, ca) or pem.is_cut_off(ca):
         raise TlsError("the clients' certificate authority is not valid PEM")
 

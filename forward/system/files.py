@@ -1,4 +1,4 @@
-"""Files that the system provides, and files for OpenSSL, which takes nothing but a path."""
+"""Files that the system provides, and temporary files for OpenSSL, which loads keys only from a path."""
 
 import base64
 import hashlib
@@ -34,7 +34,11 @@ _LOCKED_BYTE = 1 << 30
 
 
 def kube_file(name: str) -> str:
-    """Return the path of a file in ~/.kube. On Windows, as in kubectl, the first home with a config wins."""
+    """Return the path of a file in ~/.kube.
+
+    Windows has several candidates for the home folder. As in kubectl, we use the first that has a
+    .kube/config.
+    """
     homes: list[str | None] = []
     if sys.platform == "win32":
         homes = [os.environ.get("HOME"), os.environ.get("HOMEDRIVE", "") + os.environ.get("HOMEPATH", "")]
@@ -43,7 +47,7 @@ def kube_file(name: str) -> str:
 
 
 def try_lock(file: FileIO) -> bool:
-    """Lock a file that was just opened, until it is closed. Returns False if another process has it."""
+    """Lock a newly opened file until it is closed. Returns False if another process holds the lock."""
     if sys.platform == "win32":
         with suppress(OSError):
             file.seek(_LOCKED_BYTE)
@@ -59,7 +63,7 @@ def try_lock(file: FileIO) -> bool:
 
 @contextmanager
 def pem_file(text: str) -> Iterator[str]:
-    """A path from which `text` can be read at least once. Only on Windows is it on a disk."""
+    """Yield a path from which `text` can be read at least once. Only on Windows is `text` put on disk."""
     if sys.platform == "win32":
         with tempfile.TemporaryDirectory(prefix="forward-", ignore_cleanup_errors=True) as folder:
             (path := Path(folder, "pem")).write_bytes(text.encode(errors="replace"))
@@ -70,7 +74,8 @@ def pem_file(text: str) -> Iterator[str]:
         reader = os.dup(writer)
     else:
         reader, writer = os.pipe()
-        os.set_blocking(writer, False)  # nobody reads yet, so what does not fit must fail rather than wait
+        # Nothing reads the pipe yet, so a write that does not fit must fail, or it would block forever.
+        os.set_blocking(writer, False)
     try:
         with open(writer, "wb") as file:
             file.write(text.encode(errors="replace"))
@@ -84,7 +89,8 @@ def key_file(block: str) -> Iterator[tuple[str, str | None]]:
     """Yield a path to a private key's PEM block, and its passphrase. A key on disk is always encrypted."""
     passphrase = None
     if sys.platform == "win32":
-        # OpenSSL's traditional format. It derives the key weakly, which a random passphrase makes up for.
+        # This is OpenSSL's traditional format for encrypted keys. Its key derivation is weak, but the
+        # passphrase is long and random, so it cannot be guessed.
         passphrase, iv = secrets.token_hex(32), secrets.token_bytes(16)
         key = hashlib.md5(passphrase.encode() + iv[:8]).digest()
         begin, *lines, end = block.splitlines()

@@ -1,4 +1,7 @@
-"""Tunes glibc's allocator. That affects the whole process, so the library must not call these."""
+"""Tunes glibc's allocator. That affects the whole process, so only our own programs may do it.
+
+The library runs in a user's process, and must not call these functions.
+"""
 
 import ctypes
 import mmap
@@ -24,7 +27,7 @@ async def return_freed_memory() -> None:
     if sys.platform != "linux":
         return
     with suppress(OSError, AttributeError), open("/proc/self/statm", "rb", 0) as statm:  # noqa: ASYNC230
-        trim, start = ctypes.CDLL(None).malloc_trim, None  # only glibc has it, or needs it
+        trim, start = ctypes.CDLL(None).malloc_trim, None  # only glibc has or needs `malloc_trim`
         while True:
             statm.seek(0)
             resident = int(statm.read(100).split()[1]) * mmap.PAGESIZE

@@ -1,4 +1,7 @@
-"""Telling a peer's close from its half-close. Both read as the same EOF, but a local kernel knows."""
+"""Tells a peer's close from its half-close.
+
+Both read as the same EOF, but for a peer on this machine we can ask the kernel.
+"""
 
 import select
 import socket
@@ -17,7 +20,10 @@ _REPLY = struct.Struct("=4xH10xxB66xI")  # of nlmsghdr and inet_diag_msg: type, 
 
 
 def peer_has_closed(sock: socket.socket) -> bool | None:
-    """Whether the other end has closed its socket. None if that end is not on this machine's Linux."""
+    """Whether the peer has closed its socket.
+
+    Returns None if we cannot tell, because the peer is on another machine or this is not Linux.
+    """
     if sys.platform != "linux":
         return None
     try:
@@ -35,7 +41,10 @@ def peer_has_closed(sock: socket.socket) -> bool | None:
 
 
 def _is_orphan(family: int, local: tuple[str, int], remote: tuple[str, int]) -> bool | None:
-    """Look up the socket from `local` to `remote`: once closed, it has no inode."""
+    """Whether the socket from `local` to `remote` is closed, or None if the kernel does not list it.
+
+    A socket that its process has closed stays listed for a while, but has no inode.
+    """
     request = _REQUEST.pack(
         family,
         socket.IPPROTO_TCP,

@@ -23,7 +23,7 @@ if sys.platform == "win32":
     from forward.system import windows
 
     SIGHUP = SIGQUIT = SIGUSR1 = SIGUSR2 = None
-    # No program can send SIGTERM there. Ctrl-Break is how one asks another to stop.
+    # Windows cannot send SIGTERM. A program asks another to stop by sending Ctrl-Break.
     SIGBREAK = signal.SIGBREAK
     LONGEST_WAIT = 0.1
     """The longest that the main thread may block at a time, since Ctrl-C does not interrupt it on Windows."""
@@ -48,7 +48,7 @@ def raise_descriptor_limit() -> None:
         return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     ceiling = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
-    for wanted in (min(ceiling, 10240), ceiling):  # macOS refuses more than the first
+    for wanted in (min(ceiling, 10240), ceiling):  # macOS may refuse a limit above 10240
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
@@ -82,7 +82,8 @@ def reaches_children(number: int) -> bool:
 def find_program(command: str) -> str:
     """Find a program in our PATH, as kubectl does. `Popen` would search the PATH given to the command."""
     if sys.platform == "win32":
-        # `Popen` would miss az.cmd. It and `shutil.which` would both run a file in the current folder.
+        # `Popen` would not find a script such as az.cmd. Also, both `Popen` and `shutil.which` search the
+        # current folder, and so could run an untrusted file.
         folders = [""] if os.path.dirname(command) else filter(os.path.isabs, os.get_exec_path())
         endings = os.environ.get("PATHEXT", ".COM;.EXE;.BAT;.CMD").split(os.pathsep)
         names = [command] * ("." in os.path.basename(command)) + [command + each for each in endings if each]
@@ -104,7 +105,10 @@ def as_shell_would_run(command: Sequence[str]) -> Sequence[str]:
 
 
 def python_command(module: str, purpose: str) -> list[str]:
-    """Runs `main` of one of our modules in a new Python, which finds this same copy of the package."""
+    """Return a command that runs `main` of `module` in a new Python, from this same copy of the package.
+
+    Raises `Unsupported` if there is no interpreter to start, as in a PyInstaller build.
+    """
     if getattr(sys, "frozen", False) or not sys.executable:
         raise Unsupported(f"{purpose} needs a Python interpreter to start, and this program has none")
     program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
@@ -128,7 +132,10 @@ def without_terminal() -> dict[str, Any]:
 
 
 def kill_with_children(process: subprocess.Popen[bytes]) -> None:
-    """Kill a process and its children. Outside Windows, that needs it to be started `without_terminal`."""
+    """Kill a process and its children.
+
+    Outside Windows, the children are killed only if the process was started with `without_terminal`.
+    """
     with suppress(OSError):
         if sys.platform == "win32":
             taskkill = os.path.expandvars(r"%SystemRoot%\System32\taskkill.exe")
@@ -140,7 +147,7 @@ def kill_with_children(process: subprocess.Popen[bytes]) -> None:
 
 
 def readable_pipes(descriptors: Collection[int], timeout: float) -> list[int]:
-    """Return the pipes that have bytes or have ended, waiting up to `timeout` seconds for one."""
+    """Return the pipes that have bytes or have ended. The list is empty if none does within `timeout`."""
     if sys.platform == "win32":  # where `select` takes only sockets
         deadline = time.monotonic() + timeout
         while not (ready := [*filter(windows.is_pipe_readable, descriptors)]) and time.monotonic() < deadline:

@@ -55,7 +55,7 @@ def allow_rebinding(sock: socket.socket) -> None:
 
 
 def error_text(code: int) -> str:
-    """As `os.strerror`, which does not know the errors of Windows' sockets."""
+    """Like `os.strerror`, but this also knows the error codes of Windows sockets."""
     if sys.platform == "win32" and code >= _FIRST_WINSOCK_ERROR:
         return ctypes.FormatError(code).rstrip(".")
     return os.strerror(code)
@@ -74,7 +74,7 @@ def unacknowledged_bytes(sock: socket.socket, written: int) -> int:
     with suppress(OSError, ValueError):
         if sys.platform == "win32":
             return windows.unacknowledged_bytes(sock, written)
-        if sys.platform == "darwin":  # where the ioctl is for terminals alone
+        if sys.platform == "darwin":  # on macOS, TIOCOUTQ works only for terminals
             return sock.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
         return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
     return 0
@@ -95,6 +95,6 @@ def keep_alive(sock: socket.socket, *, idle: int, interval: int) -> None:
 
 
 def set_tcp_option(sock: socket.socket, name: str, value: int) -> None:
-    """Does nothing on a system that lacks the option, or to a socket that is reset already."""
+    """Set a TCP option. Does nothing if the system lacks the option, or if the socket is already reset."""
     with suppress(AttributeError, OSError):
         sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -30,7 +30,10 @@ def is_broken_pipe(error: BaseException | None) -> bool:
 
 
 class _ThreadedStream:
-    """As `trio.lowlevel.FdStream`. Windows can wait on an inherited pipe or console only by blocking."""
+    """Stands in for `trio.lowlevel.FdStream` on Windows.
+
+    It uses threads, because Windows can wait on an inherited pipe or console only by blocking.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

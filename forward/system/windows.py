@@ -10,7 +10,8 @@ from ctypes import byref, c_size_t, c_ulong, c_void_p
 
 assert sys.platform == "win32"
 
-# Handles of our own, since `ctypes.windll` shares each function's prototype with the whole process.
+# We load the DLLs ourselves. `ctypes.windll` is shared by the whole process, so another library could change
+# a function's prototype there.
 _kernel, _winsock, _bcrypt = (ctypes.WinDLL(name) for name in ("kernel32", "ws2_32", "bcrypt"))
 
 _FIONREAD, _SIO_TCP_INFO = 0x4004667F, 0xD8000027
@@ -23,7 +24,10 @@ def unread_bytes(sock: socket.socket) -> int:
 
 
 def unacknowledged_bytes(sock: socket.socket, written: int) -> int:
-    """Windows does not tell what waits in its buffer, so that is worked out from what was `written`."""
+    """Return how many of the `written` bytes the next hop has yet to acknowledge.
+
+    Windows does not report how much is in its send buffer, so we subtract what it has sent from `written`.
+    """
     if not (answer := _ask_socket(sock, _SIO_TCP_INFO, _TCP_INFO.size)):
         return 0
     in_flight, window, sent, sent_again = _TCP_INFO.unpack(answer)

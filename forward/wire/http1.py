@@ -33,7 +33,7 @@ _MASK_NON_ASCII = bytes(range(128)) + b"?" * 128
 
 
 class Malformed(Exception):
-    """Not HTTP/1.1. The message quotes nothing, since any part of it may be a credential."""
+    """A message is not valid HTTP/1.1. The error quotes none of it, since it may hold a credential."""
 
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
@@ -64,7 +64,7 @@ class Head:
 class Reader:
     """Parses one direction of a connection.
 
-    For each message, call `head`, then `body` until it gives `b""`.
+    For each message, call `head`, and then call `body` until it returns `b""`.
     """
 
     def __init__(self, *, of_requests: bool, max_head: int) -> None:
@@ -74,7 +74,7 @@ class Reader:
         self.in_body = False
         self.trailers: Headers = []
         self._of_requests, self._max_head = of_requests, max_head
-        self._parser: h11.Connection | None = None  # of a chunked body
+        self._parser: h11.Connection | None = None  # kept only while a chunked body is read
         self._searched = 0  # how much of `pending` is known not to hold a head's end
         self._remaining: int | None = None  # body bytes left; None if the length is unknown
 
@@ -102,14 +102,18 @@ class Reader:
             self._remaining = 0
         else:
             self._remaining = None if head.chunked else head.length
-            head.keep_alive &= head.chunked == (head.length is None)  # it has exactly one framing
+            # Reuse the connection only if the response is either chunked or has a length, and not both.
+            head.keep_alive &= head.chunked == (head.length is None)
         self.in_body, self.trailers = self._remaining != 0, []
         if not (head.chunked and self.in_body):
             self._parser = None
         return head
 
     def body(self) -> bytes | None:
-        """What has arrived of the body, `b""` at its end, or None until more is fed."""
+        """Return the part of the body that has arrived, `b""` at its end, or None if more must be fed.
+
+        Raises `Truncated` if the connection ends before the body does, and `Malformed` for an invalid chunk.
+        """
         if not self.in_body:
             return b""
         if self._parser:
@@ -129,7 +133,7 @@ class Reader:
     def _plain_head(self) -> Head | None:
         """Parse the head without h11, if it is complete, ASCII, normally spaced and clearly framed.
 
-        Else None.
+        Otherwise return None and consume nothing, so that h11 can parse it.
         """
         grammar = _PLAIN_REQUEST if self._of_requests else _PLAIN_RESPONSE
         if self._searched or not (match := grammar.match(self.pending, 0, self._max_head)):
@@ -169,7 +173,8 @@ class Reader:
             return self._parse_head(text)
         mended, has_clear_end = _mend_response(text)
         head = self._parse_head(mended)
-        # If the server meant another framing, the rest of its body must not pass for the next response.
+        # If the repair may have changed where the body ends, do not reuse the connection. The rest of this
+        # body could be mistaken for the next response.
         head.keep_alive &= has_clear_end
         return head
 
@@ -196,7 +201,8 @@ class Reader:
     def _parse_head(self, text: bytes) -> Head:
         self._parser = h11.Connection(h11.SERVER if self._of_requests else h11.CLIENT, self._max_head)
         if not self._of_requests and text[_STATUS_AT:].startswith(b"1"):
-            # h11 parses other responses without having sent a request, but a 1xx needs one.
+            # h11 accepts a 1xx response only after a request, so we give it a dummy request. Other responses
+            # need none.
             self._parser.send(
                 h11.Request(method="GET", target="/", headers=[("Host", "_"), ("Upgrade", "_")])
             )
@@ -252,7 +258,10 @@ def _mend_response(text: bytes) -> tuple[bytes, bool]:
         if _LIKE_FRAMING.search(name) and not (is_token and name == written):
             has_clear_end = False
         if not colon:
-            lines.append(field)  # for h11 to refuse: it may be the start of the body
+            # A line with no colon is not a header. The server may have left out the blank line, so that this
+            # is the start of the body. Dropping the line would corrupt the body, so we keep it, and h11 then
+            # rejects the response.
+            lines.append(field)
         elif name.lower() == b"transfer-encoding":
             codings += [coding.strip().lower() for coding in value.split(b",")]
         elif is_token:

@@ -12,7 +12,8 @@ _PASSWORD_VERSION = 1
 _CONNECT = 1
 _IPV4, _NAME, _IPV6 = 1, 3, 4
 
-# A handshake is written as a generator that yields how many bytes it needs, and is sent just those.
+# A handshake is written as a generator. It yields the number of bytes that it needs next, and is resumed with
+# exactly that many bytes.
 _Steps = Generator[int, bytes, None]
 
 
@@ -44,7 +45,7 @@ class _Handshake:
     def __init__(self, steps: _Steps) -> None:
         self.done = False
         self.trailing_data = b""
-        """Once done: what came after the handshake, and so belongs to the connection."""
+        """Once `done` is set, the bytes that arrived after the handshake. They belong to the connection."""
         self._outgoing = b""
         self._steps = steps
         self._needed = next(steps)
@@ -60,7 +61,7 @@ class _Handshake:
             except StopIteration:
                 self.done = True
             except SocksError:
-                self._needed = sys.maxsize  # nothing that follows can complete it
+                self._needed = sys.maxsize  # so that later bytes cannot complete a failed handshake
                 raise
 
     def data_to_send(self) -> bytes:

@@ -14,7 +14,7 @@ _SYN_STREAM, _RST_STREAM, _PING, _GOAWAY = 1, 3, 6, 7
 _FIN = 0x0100_0000
 _LENGTH = 0x00FF_FFFF
 
-# Real control frames are a few dozen bytes.
+# Real control frames are a few dozen bytes. The limit stops a broken peer from making us buffer megabytes.
 MAX_CONTROL_FRAME = 64 * 1024
 
 
@@ -99,10 +99,14 @@ def _control_frame(kind: int, payload: memoryview) -> Frame | None:
 
 
 class Encoder:
-    """Opens streams. Its frames must be sent in the order made, for they share one zlib context."""
+    """Encodes the SYN_STREAM frames that open streams.
+
+    The frames must be sent in the order in which they were made, because they share one zlib context.
+    """
 
     def __init__(self) -> None:
-        # Stored, not compressed: the headers are tiny, and zlib's defaults hold 256 KiB for each session.
+        # Compression is turned off, because the headers are tiny, and zlib's defaults use 256 KiB for each
+        # session.
         self._zlib = zlib.compressobj(level=0, wbits=9, memLevel=1)
 
     def syn_stream(self, stream_id: int, headers: Mapping[bytes, bytes]) -> bytes:

@@ -14,11 +14,12 @@ MAX_LENGTH = 0xFF_FFFF
 # The longest payload of any frame other than DATA.
 MAX_CONTROL_LENGTH = 512
 
-# Plain numbers, as the members of an enum take several times as long to look up.
+# The kinds of frame. They are plain integers, because an enum member takes several times as long to look up.
 DATA, OPEN, OPENED, END, CLOSE, RESET, CREDIT, BLOCKED, RETURN, DRAINING, GOODBYE = range(11)
 # These two are sent only if both ends support the feature `receipts`.
 AWAIT, RECEIPT = 11, 12
-# These two concern the link, so they are neither counted nor resent.
+# ACK and PING belong to one link, not to the session. So they are left out of the session's byte count, and
+# are not resent on a new link.
 ACK, PING = 0x80, 0x81
 
 
@@ -27,7 +28,7 @@ class ProtocolError(Exception):
 
 
 class Cause(IntEnum):
-    """Why a connection was reset. Every cause except BROKEN means that it never opened."""
+    """Why a connection was reset. Every cause except BROKEN means that the connection never opened."""
 
     BROKEN = 0
     NOT_ALLOWED = 1
@@ -98,15 +99,19 @@ class Decoder:
         self._remaining = 0  # bytes left of the current DATA frame's payload
 
     def change_link(self) -> None:
-        """Prepare for a new link, whose bytes continue from `count`.
+        """Prepare for a new link, on which the peer resumes sending from byte `count` of the session.
 
-        That may be in the middle of a DATA frame.
+        That position may be in the middle of a DATA frame.
         """
         self._partial, self.has_held_frames = b"", False
         self.stops_at_open = self.has_stopped = False
 
     def feed(self, data: bytes, max_control_frames: float = math.inf) -> list[tuple[int, int, bytes]]:
-        """Returns (kind, connection, payload). A payload is a copy: a view would keep all of `data` alive."""
+        """Decode `data`, and return a (kind, connection ID, payload) tuple for each frame.
+
+        Each payload is a copy, because a view would keep all of `data` alive. Raises `ProtocolError` if a
+        control frame is too long.
+        """
         if self._partial:
             data = self._partial + data
         frames: list[tuple[int, int, bytes]] = []

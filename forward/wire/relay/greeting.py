@@ -1,4 +1,4 @@
-"""The first message each way on a link: the client's, then the relay's."""
+"""The greeting, which is the first message that each end sends on a link. The client sends first."""
 
 import json
 import struct
@@ -14,12 +14,15 @@ _MAGIC = b"forward-relay\n"
 _HEADER = struct.Struct(f"!{len(_MAGIC)}sHH")  # the version, and the length of the JSON that follows
 _MAX_LENGTH = 4096
 
-# The frames AWAIT and RECEIPT, which tell a sender how much its destination has acknowledged.
+# This feature adds the frames AWAIT and RECEIPT, which tell a sender how much its destination has
+# acknowledged.
 RECEIPTS = "receipts"
-# An OPEN with a timeout of 0 is checked against the rules, and never dialled.
+# With this feature, an OPEN with a timeout of 0 only asks whether the relay's rules allow the destination.
+# The relay does not connect to it.
 CHECKS = "checks"
 FEATURES = [RECEIPTS, CHECKS]
-# The relay opens connections too. Only the two ends of a session with exposed ports list this.
+# With this feature, the relay may open connections to the client. An end lists it only if it has exposed
+# ports.
 EXPOSE = "expose"
 # The most connection IDs in `given_up`, so that a greeting stays within its size limit.
 MAX_GIVEN_UP = 256
@@ -58,7 +61,10 @@ class Greeting:
 
 
 def parse_greeting(data: bytes) -> tuple[Greeting, bytes] | None:
-    """Returns the greeting and what follows it, or None if more is needed."""
+    """Return the greeting and the bytes after it, or None if the greeting is not complete yet.
+
+    Raises `ProtocolError` if `data` is not a valid greeting of our version.
+    """
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise ProtocolError("it does not speak the relay's protocol")
     if len(data) < _HEADER.size:

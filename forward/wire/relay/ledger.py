@@ -7,7 +7,10 @@ from forward.wire.relay.frames import ACK, HEADER, MAX_LENGTH, ProtocolError
 
 
 class Flight(NamedTuple):
-    """The frames of one write. An acknowledgement may stand first in `data`, and is not counted."""
+    """The frames that were sent in one write to the link.
+
+    `data` may start with an ACK frame, whose bytes are not counted in `end`.
+    """
 
     data: bytes
     end: int
@@ -43,9 +46,10 @@ class Ledger:
         return data
 
     def acknowledge(self, count: int) -> Flight | None:
-        """Record that the peer has received `count` bytes.
+        """Record that the peer has received `count` bytes of the session in total.
 
-        Returns the last flight that this completes, if any.
+        Returns the latest flight that is now fully acknowledged, or None if no further flight is. Raises
+        `ProtocolError` if `count` has gone down, or is more than we sent.
         """
         if not self.acknowledged <= count <= self.sent:
             raise ProtocolError(
@@ -57,10 +61,11 @@ class Ledger:
         return flight
 
     def take_unseen(self) -> list[tuple[int, int, bytes]]:
-        """Remove the frames of which the peer has seen nothing, so that the caller can add only some again.
+        """Remove and return the frames of which the peer has received no byte.
 
-        That is safe only between links, once the peer's greeting has been acknowledged. Each is returned as
-        (kind, connection, the whole frame).
+        The caller then adds back the frames that it still wants to send. This is safe only between links,
+        after `acknowledge` has been called with the count in the peer's greeting. Each frame is returned as
+        (kind, connection ID, the whole frame).
         """
         self.take_flight(b"", 0)
         flights, self._flights, unseen = self._flights, deque(), []
@@ -73,13 +78,13 @@ class Ledger:
                 whole = data[at : (at := at + HEADER.size + (word & MAX_LENGTH))]
                 if kind < ACK and start >= self.acknowledged:
                     unseen.append((kind, connection, whole))
-                elif kind < ACK and start + len(whole) > self.acknowledged:  # the peer expects the rest
+                elif kind < ACK and start + len(whole) > self.acknowledged:  # the peer has part of it
                     self.written = self.sent = start + len(whole)
                     self._flights.append(flight._replace(data=whole, end=self.sent))
         return unseen
 
     def rewind(self) -> None:
-        """Send all that is unacknowledged again."""
+        """Queue every unacknowledged byte in `to_resend`, for a new link."""
         self.to_resend.clear()
         start = self.acknowledged
         for flight in self._flights:

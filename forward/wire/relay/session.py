@@ -28,19 +28,21 @@ from forward.wire.relay.windows import (
 ACK_AFTER = 64 * KIB
 # The most that a connection sends in one turn, when several are waiting for the send window.
 TURN = 128 * KIB
-# Writes of up to SMALL bytes are sent at once, without waiting for a turn. Together they may exceed the send
-# window by OVERDRAFT.
+# A write of up to this many bytes is sent at once, without waiting for a turn, so that a short request is not
+# delayed by a download.
 SMALL = 4 * KIB
+# How far such small writes, all together, may exceed the send window.
 OVERDRAFT = 256 * KIB
-# How far unacknowledged bytes may exceed the send window. Control frames ignore that window, so without this
-# limit a peer could provoke them forever and never acknowledge them.
+# How far unacknowledged bytes may exceed the send window. Control frames ignore that window. Without this
+# limit, a peer could make us send control frames forever and never acknowledge them, which would fill our
+# memory.
 MAX_CONTROL_BACKLOG = 4 * MIB
-# Both are in ticks, which are one second apart: the interval between heartbeats, and how long a window may be
-# idle before it shrinks.
+# We send an ACK as a heartbeat once in this many ticks. A tick is one call of `Session.tick`, once a second.
 HEARTBEAT_TICKS = 2
+# A window that has been idle for this many ticks shrinks, which returns its memory to the budget.
 IDLE_TICKS = 2
 
-# The number of a connection that the relay opens has this bit set, so the two ends never pick the same.
+# The ID of a connection that the relay opens has this bit set, so that the two ends never pick the same ID.
 _RELAY_BIT = 0x8000_0000
 _RECEIPT_KINDS = (frames.AWAIT, frames.RECEIPT)
 
@@ -60,7 +62,10 @@ class RelayConnection:
     def __init__(self, session: "Session", id_: int, destination: Destination) -> None:
         self.id, self.destination = id_, destination
         self.is_ours = session._is_ours(id_)
-        """Whether this end opened it. The other end connects to the destination."""
+        """Whether this end opened the connection.
+
+        The end that did not open it connects to the destination.
+        """
         self.is_open = False
         """Whether the destination has been reached."""
         self.peer_ended = False
@@ -76,9 +81,13 @@ class RelayConnection:
         self.opened_until = 0
         """The position in the session's stream at which this connection's OPEN frame ends."""
         self.written = self.arrived = 0
-        """How many bytes this end has written, and how many it has got from the peer."""
+        """`written` counts the bytes that this end has written. `arrived` counts those from the peer."""
         self.awaited = self.delivered = 0
-        """How many of the opener's bytes it wants a receipt for, and how many the receipts so far cover."""
+        """Both count the bytes sent by the end that opened the connection.
+
+        `awaited` is how many of them that end wants a receipt for. `delivered` is how many the destination
+        has acknowledged, according to the receipts so far.
+        """
         self._session = session
         self._window = ReceiveWindow(session.budget)
         self._inbox: bytes | bytearray = b""
@@ -96,7 +105,10 @@ class RelayConnection:
         return min(self.credit, self._session._send_window.size // (len(self._session._turns) + 1))
 
     def read(self) -> bytes:
-        """Take what has arrived. It counts against the window until `settle`, or the next read."""
+        """Return the bytes that have arrived, or `b""` if there are none.
+
+        The peer gets no new credit for these bytes until `settle` or the next `read` is called.
+        """
         if self._taken:
             self.settle()
         data, self._inbox = bytes(self._inbox), b""
@@ -114,7 +126,9 @@ class RelayConnection:
     def write(self, data: bytes | memoryview) -> None:
         """Send `data`, or queue it in `outbox`.
 
-        To bound memory, the caller must wait for `outbox` to empty.
+        `outbox` has no limit, so the caller must wait for it to empty before writing more. If the peer has
+        closed the connection, or either end has closed or reset it, `data` is dropped and nothing is raised.
+        The caller learns of that from `peer_closed` and `reset`.
         """
         session = self._session
         if not data or self.peer_closed or self.reset:
@@ -132,9 +146,9 @@ class RelayConnection:
         self._say(frames.OPENED)
 
     def ask_for_receipt(self) -> bool:
-        """Ask the peer to update `delivered` until it covers all that is written.
+        """Ask the peer to send receipts until `delivered` covers all the bytes written so far.
 
-        Returns False if it cannot.
+        Returns False, and sends nothing, if the peer opened this connection or does not support receipts.
         """
         if not (self.is_ours and RECEIPTS in self._session.features):
             return False
@@ -247,7 +261,7 @@ class RelayConnection:
             case frames.BLOCKED:
                 self._window.note_blocked(session.clock())
                 if not self._taken:
-                    self.settle()  # the reader may have finished already
+                    self.settle()  # the reader may already have consumed all that arrived
             case frames.RETURN:
                 (amount,) = frames.unpack(AMOUNT, payload)
                 if amount > self._window.credit:
@@ -325,7 +339,10 @@ class Session:
         return self._decoder.has_stopped
 
     def distrust_link(self) -> None:
-        """Take no more OPENs from this link. The peer sends those that it still wants on the next."""
+        """Accept no more OPEN frames from this link.
+
+        On the next link, the peer resends the OPENs of the connections that it still wants.
+        """
         self._decoder.stops_at_open = True
 
     def greeting(self) -> Greeting:
@@ -343,7 +360,9 @@ class Session:
         self.features = greeting.features
         if self._exposed and EXPOSE in greeting.features:
             self.is_two_way = self._takes_opens = True
-        # The rest of a DATA frame that was cut in two comes before any RESET, and must not be passed on.
+        # Reset the connections that the peer has given up now, without waiting for their RESET frames. If the
+        # old link broke in the middle of a DATA frame, the rest of that frame arrives before the RESET, and
+        # must not reach the destination.
         for id_ in greeting.given_up:
             if (connection := self.connections.get(id_)) and not (connection.is_ours or connection.reset):
                 connection._on_control(frames.RESET, Reset(Cause.BROKEN).encode())
@@ -375,7 +394,7 @@ class Session:
         self._wants_ack = True
 
     def outgoing(self) -> bytes:
-        """The next bytes for the link, if there are any."""
+        """Return the next bytes to write to the link, or `b""` if there are none."""
         if self._ledger.to_resend:
             return self._ledger.to_resend.popleft()
         ack = b""
@@ -407,7 +426,7 @@ class Session:
             raise ProtocolError("it does not acknowledge what it is sent")
 
     def take_changed(self) -> dict[RelayConnection, None]:
-        """The connections that are new, have heard from the peer or have emptied their outbox."""
+        """Return the connections that are new, got a frame or emptied their outbox since the last call."""
         changed, self._changed = self._changed, {}
         return changed
 
@@ -425,7 +444,10 @@ class Session:
             self._send_window.forget_delay()
 
     def end(self, why: str) -> None:
-        """End the session and reset its connections. Those that the peer has closed can still be read."""
+        """End the session and reset its connections.
+
+        A connection that the peer has already closed is not reset, so its remaining bytes can still be read.
+        """
         for connection in self.connections.values():
             if not (connection.peer_closed or connection.reset):
                 connection.reset = Reset(Cause.BROKEN, why)
@@ -438,7 +460,7 @@ class Session:
         return self._send_window.size - self._ledger.backlog
 
     def _is_ours(self, id_: int) -> bool:
-        """Whether that number is for a connection that this end opens."""
+        """Whether `id_` is in the range of IDs for connections that this end opens."""
         is_relays = self.is_two_way and id_ >= _RELAY_BIT
         return is_relays == self._is_relay
 
@@ -449,11 +471,11 @@ class Session:
                 return id_
 
     def _take_back(self) -> None:
-        """Drop the undelivered frames of connections that we reset, so that a failed request cannot run
-        later.
+        """Drop the undelivered frames of the connections that we have reset.
 
-        Their RESET frames are kept, in case the peer already knows of them. The remaining frames get earlier
-        positions in the stream, which are recorded here.
+        Otherwise a request that was reported as failed could still reach its server on the new link. The
+        RESET frames are kept, in case the peer already knows those connections. The remaining frames move to
+        earlier positions in the stream, so the positions that we remember are updated.
         """
         ledger, unseen = self._ledger, self._ledger.take_unseen()
         for kind, id_, whole in unseen:

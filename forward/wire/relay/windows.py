@@ -14,17 +14,18 @@ INITIAL_CREDIT = 64 * KIB
 MIN_SEND_WINDOW = 256 * KIB
 MAX_WINDOW = 16 * MIB
 
-# These time how long a reader takes to clear its backlog after the sender runs out of credit. If it is
-# quicker than the first, its window grows. If it is slower than the second, its window shrinks.
+# A receive window grows if its reader clears the backlog within this time after the sender runs out of
+# credit.
 KEEPS_UP_SECONDS = 0.025
+# A receive window shrinks if its reader takes longer than this to clear that backlog.
 LAGS_SECONDS = 0.5
-# A reader counts as proven once it has consumed this many bytes. Fewer prove nothing, because the kernel
-# buffers megabytes for a client that never reads.
+# A reader counts as proven once it has consumed this many bytes. A smaller amount does not show that the
+# client is reading, because the kernel buffers megabytes for a client that never reads.
 PROVEN_BYTES = 8 * MIB
 # How much delay a download may add by queuing data in the tunnel. Other connections wait behind that queue.
 QUEUE_SECONDS = 0.005
-# The same limit when the session has only one connection. A longer queue lets every hop work in larger
-# pieces, which is at least a tenth faster, and it delays only the first answer of the next connection.
+# Replaces QUEUE_SECONDS when the session has only one connection. A longer queue lets every hop work in
+# larger pieces, which is at least a tenth faster, and it delays only the first answer of the next connection.
 LONE_QUEUE_SECONDS = 0.04
 
 
@@ -88,7 +89,10 @@ class ReceiveWindow:
         self._blocked_at = now
 
     def consume(self, amount: int, now: float) -> int:
-        """The reader has passed `amount` on. Returns the credit to give for it, which is often none yet."""
+        """Record that the reader has consumed `amount` bytes, and return the credit to grant the sender.
+
+        Credit is granted in batches of at least a quarter of the window, so the result is often 0.
+        """
         self._consumed += amount
         self._owed += amount
         if self._blocked_at is not None and self.credit + self._owed == self.size:
@@ -104,9 +108,9 @@ class ReceiveWindow:
         return given
 
     def take_back(self, amount: int) -> None:
-        """The sender has returned `amount` of unused credit.
+        """Record that the sender has returned `amount` of unused credit, and shrink the window.
 
-        Shrink the window by that and by any credit owed.
+        The window shrinks by `amount` plus any credit that we still owe, but not below `INITIAL_CREDIT`.
         """
         self.credit -= amount
         self._owed += amount
@@ -118,7 +122,7 @@ class ReceiveWindow:
     def _resize(self, wanted: int) -> None:
         """Resize the window.
 
-        Granted credit cannot be revoked, so it shrinks at most by the credit still owed.
+        Granted credit cannot be revoked, so the window shrinks at most by the credit that we still owe.
         """
         wanted = max(wanted, INITIAL_CREDIT, self.size - self._owed)
         size = self._budget.resize(self.size, wanted, is_proven=self._consumed > PROVEN_BYTES)
@@ -127,11 +131,10 @@ class ReceiveWindow:
 
 
 class SendWindow:
-    """Limits a session's unacknowledged bytes, which bounds both the link's queue and the data kept to
-    resend.
+    """Limits a session's unacknowledged bytes.
 
-    It aims at twice the link's bandwidth-delay product, so it doubles in each round trip until the delay
-    rises.
+    That bounds both the link's queue and the data kept for resending. The window aims at twice the link's
+    bandwidth-delay product, so it doubles in each round trip until the delay rises.
     """
 
     def __init__(self, budget: WindowBudget) -> None:
