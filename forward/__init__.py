@@ -1,7 +1,7 @@
 """Reach a Kubernetes service when all that you can reach is the apiserver.
 
-These names are for trio; `forward.sync` and `forward.aio` have the same for blocking and asyncio programs.
-Each is imported on first use, so that a program pays only for what it needs.
+The names in this module are for trio programs. `forward.sync` offers the same API to blocking programs, and
+`forward.aio` to asyncio programs. Each name is imported on first use, which keeps `import forward` quick.
 """
 
 import importlib

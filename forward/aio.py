@@ -102,12 +102,21 @@ def _open_service(kept: Kept[exposed.ExposedService]) -> _Opening[ExposedService
 
 
 def _open_cluster(kept: Kept[cluster.Cluster]) -> _Opening[Cluster]:
-    """As `forward.connect`, for `async with` or to await and `aclose()`. The work is done in one thread."""
+    """Like `forward.connect`, but for asyncio.
+
+    Use the result in `async with`, or await it and call `aclose()` later. The cluster's network I/O runs in
+    one background thread.
+    """
     return _Opening(kept, Cluster)
 
 
 def _with_async_clients(function: Callable[P, T]) -> Callable[P, T]:
-    """Ties the `configuration` of an asyncio client to the caller's event loop."""
+    """Wrap `connect` so that its `configuration` may come from `kubernetes_asyncio`.
+
+    That client refreshes its token in a coroutine, which must run in the caller's event loop. We load
+    credentials in another thread, so the wrapper passes along a function that submits a coroutine to that
+    loop.
+    """
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -125,7 +134,7 @@ connect = _with_async_clients(keep_cluster(cluster.connect, _open_cluster))
 def _verb(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
 ) -> Callable[Concatenate[Facade[Inner], P], Coroutine[Any, Any, T]]:
-    """Wrap a method of the trio object, keeping its signature, so that it runs in the portal's thread."""
+    """Wrap a trio object's method so that it runs in the background trio thread. The signature is kept."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     async def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -164,7 +173,7 @@ class _Events(Facade[resource.Events], AsyncIterator[Event]):
 
 
 class Cluster(_Closable[cluster.Cluster]):
-    """One cluster, until it is closed. Closing it closes its local ports first."""
+    """A connection to one cluster, usable until it is closed. Closing also closes its local ports."""
 
     def __init__(self, kept: Kept[cluster.Cluster]) -> None:
         super().__init__(kept)
@@ -198,7 +207,7 @@ class Cluster(_Closable[cluster.Cluster]):
         return stream_call(self, prepare(method, target, path, content, **options), content)
 
     async def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
-        """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
+        """Connect to one of the target's pods, waiting up to `timeout` seconds for a pod to be ready."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
         stream = await run(
             self._portal, partial(PortalStream.open, self._lifetime, opening), PortalStream.abort
@@ -213,7 +222,7 @@ class Cluster(_Closable[cluster.Cluster]):
 
 @asynccontextmanager
 async def stream_call(cluster: Cluster, call: Call, content: object) -> AsyncIterator[StreamResponse]:
-    """`Cluster.stream` for a call that is prepared already."""
+    """Like `Cluster.stream`, but takes a `Call` that is already built, as the httpx transport does."""
     portal = cluster._portal
     async with (
         feed_body(portal, call, content) as chunks,
@@ -223,7 +232,7 @@ async def stream_call(cluster: Cluster, call: Call, content: object) -> AsyncIte
 
 
 class StreamResponse(ResponseHead):
-    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+    """A response whose body is read as it arrives. Reading raises `Cut` if the body is truncated."""
 
     def __init__(self, portal: Portal, inner: exchange.ResponseReader) -> None:
         super().__init__(*inner.head)
@@ -250,7 +259,7 @@ class Stream(Facade[PortalStream]):
     send_eof = _verb(PortalStream.send_eof)
 
     async def receive_some(self, max_bytes: int | None = None, *, timeout: float | None = None) -> bytes:
-        """Wait for bytes; `b""` is the end."""
+        """Wait for bytes and return them. Returns `b""` once the pod has finished sending."""
         return await run(
             self._portal, partial(self._inner.receive_some, max_bytes, timeout), self._inner.put_back
         )

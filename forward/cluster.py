@@ -66,9 +66,10 @@ class Cluster:
         content: Content = None,
         **options: Unpack[Options],
     ) -> AbstractAsyncContextManager[StreamResponse]:
-        """As `request`, but the body is read as it arrives, and `timeout` is for each wait.
+        """Like `request`, but the body is read as it arrives, and `timeout` applies to each wait.
 
-        `body_timeout` replaces it once the head has arrived: give None to follow a log or events.
+        Once the response's headers have arrived, `body_timeout` applies instead, if it is given. Pass
+        `body_timeout=None` to follow a log or an event stream that may be silent for a long time.
         """
         return stream_call(self, prepare(method, target, path, content, **options), content)
 
@@ -81,19 +82,21 @@ class Cluster:
         api_version: str | Sequence[str] | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Resource:
-        """A resource by plural, kind, short name or `plural.group`, by default in the context's namespace.
+        """Return the API of one resource, named by plural, kind, short name or `plural.group`.
 
-        Of several API versions, the first that the cluster has is used; by default, the one that it prefers.
-        `timeout` is for each call.
+        The namespace defaults to that of the kubeconfig's context. If `api_version` lists several versions,
+        the first that the cluster serves is used. Without `api_version`, the cluster's preferred version is
+        used. `timeout` applies to each call.
         """
         return Resource(self._lifetime, resource, namespace, all_namespaces, api_version, timeout)
 
     async def open_stream(
         self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT
     ) -> trio.abc.HalfCloseableStream:
-        """Connect to one of the target's pods, waiting up to `timeout` for a ready one.
+        """Connect to one of the target's pods, waiting up to `timeout` seconds for a pod to be ready.
 
-        Port-forward does not announce a connection, so a closed port raises `Refused` on first use.
+        Port-forward does not report whether the pod accepted the connection. So if the pod's port is closed,
+        `Refused` is raised when the stream is first used, and not by this call.
         """
         check_target(target)
         with self._lifetime.scope():
@@ -113,8 +116,9 @@ class Cluster:
     ) -> AbstractAsyncContextManager[LocalPort]:
         """Listen on a local port, by default a free one. The block is entered once the port works.
 
-        As with kubectl, the connections to a target that is given by name keep to one pod. With `process`, a
-        child process serves the port. A client needs that if it waits on the port without releasing the GIL.
+        As with kubectl, all connections to a target that is given by name go to the same pod. With
+        `process=True`, a child process serves the port. Use that if a client library holds the GIL while it
+        waits on the port, since no thread of this process could then answer.
         """
         return self._forward("tcp", target, Listen(port, (host,)), seconds(timeout), process)
 
@@ -128,9 +132,10 @@ class Cluster:
         allow_origins: Collection[str] = (),
         process: bool = False,
     ) -> AbstractAsyncContextManager[LocalPort]:
-        """As `forward_tcp`, but it spreads HTTP requests over the pods.
+        """Like `forward_tcp`, but spreads HTTP requests over the target's pods.
 
-        If the target has credentials, web pages may use the port only from `allow_origins`.
+        If the target has credentials, a request from a web page of another origin is refused unless that
+        origin is in `allow_origins`. Otherwise any site open in a browser could use the credentials.
         """
         listen = Listen(port, (host,))
         return self._forward("http", target, listen, seconds(timeout), process, allowOrigins=allow_origins)
@@ -138,10 +143,11 @@ class Cluster:
     def expose(
         self, name: str, *, port: int | None = None, to: int | tuple[str, int] | None = None
     ) -> AbstractAsyncContextManager[ExposedService]:
-        """Create a Service whose `port` leads to a local one. The block is entered once the Service answers.
+        """Create a Service that leads to a local port. The block is entered once the Service answers.
 
-        `to` is a port on this machine, or `(host, port)`. Each of the two ports defaults to the other.
-        Any pod can connect. The Service and its temporary relay are deleted when the block ends.
+        `port` is the Service's port. `to` is a port on this machine, or `(host, port)`. If only one of them
+        is given, the other uses the same number. Any pod can connect. The Service and its temporary relay are
+        deleted when the block ends.
         """
         return expose(self._lifetime, name, port, to)
 
@@ -176,7 +182,7 @@ def lifetime_of(cluster: Cluster) -> Lifetime:
 
 @asynccontextmanager
 async def stream_call(cluster: Cluster, call: Call, chunks: object) -> AsyncIterator[StreamResponse]:
-    """`Cluster.stream` for a call that is prepared already."""
+    """Like `Cluster.stream`, but takes a `Call` that is already built, as the httpx transport does."""
     async with exchange.stream(cluster._lifetime, call, chunks) as reader:
         yield StreamResponse(reader)
 
@@ -196,11 +202,15 @@ def connect(
 ) -> AbstractAsyncContextManager[Cluster]:
     """Load a cluster's credentials. Every watch, tunnel and listener ends with the block.
 
-    `kubeconfig` is a path or a parsed file; by default kubectl's, else the pod's service account.
-    `configuration` is the official client's `Configuration` or `ApiClient`. A parsed file may not run a
-    command or read a local file unless it is `trusted`. `relay` is the namespace in which the relay runs.
-    `temporary_relay` starts one for this block instead, on `relay_image`, and with the strategic merge patch
-    `relay_pod` for its pod. `cluster_domain` is what follows `.svc` in the cluster's DNS names.
+    `kubeconfig` is a path or a parsed file. The default is kubectl's kubeconfig or, failing that, the pod's
+    service account. `configuration` is the official client's `Configuration` or `ApiClient`. A parsed file
+    may not run a command or read a local file unless `trusted` is true.
+
+    `relay` is the namespace of an installed relay, which is a pod that carries our connections inside the
+    cluster. `temporary_relay` instead starts a relay for this block. That relay runs `relay_image`, and
+    `relay_pod` is a strategic merge patch for its pod.
+
+    `cluster_domain` is what follows `.svc` in the cluster's DNS names.
     """
     _refuse_asyncio()
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig

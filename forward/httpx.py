@@ -40,7 +40,11 @@ _TLS_CURE = (
 
 
 class Transport(httpx.BaseTransport):
-    """For `httpx.Client`. An https URL is verified: as `tls` says, or else by the system's authorities."""
+    """A transport for `httpx.Client`.
+
+    The certificate of an https URL is verified according to `tls`, or against the system's certificate
+    authorities if `tls` is None.
+    """
 
     def __init__(
         self,
@@ -61,7 +65,7 @@ class Transport(httpx.BaseTransport):
 
 
 class AsyncTransport(httpx.AsyncBaseTransport):
-    """For `httpx.AsyncClient`, under trio or asyncio: whichever `cluster` is for."""
+    """A transport for `httpx.AsyncClient`. It runs under trio or asyncio, matching the given `cluster`."""
 
     def __init__(
         self,
@@ -137,7 +141,8 @@ class _Caller:
 
     def _target(self, request: httpx.Request) -> target.Target:
         url = request.url
-        # httpx copies a request's extensions to its redirects, so this names the host that the caller chose.
+        # httpx copies a request's extensions to its redirects, so `first_host` stays the host that the caller
+        # chose. The token is sent only to that host, and never to another that a redirect names.
         first_host = request.extensions.setdefault("forward.first_host", url.host)
         if url.scheme not in _PORTS:
             raise httpx.UnsupportedProtocol("the URL must start with http:// or https://")
@@ -166,7 +171,8 @@ def _response(head: ResponseHead, body: httpx.SyncByteStream | httpx.AsyncByteSt
 def _as_httpx_errors() -> Iterator[None]:
     """Convert our errors to httpx's.
 
-    SDKs retry by type, so a connect error must mean that nothing arrived.
+    SDKs assume that a request is safe to repeat after a connect error. So a connect error is raised only if
+    no part of the request can have reached the app.
     """
     try:
         yield

@@ -70,7 +70,11 @@ def _open_service(kept: Kept[exposed.ExposedService]) -> ExposedService:
 
 
 def _open_cluster(kept: Kept[cluster.Cluster]) -> Cluster:
-    """As `forward.connect`, for a `with` block or until `close()`. The work is done in one thread."""
+    """Like `forward.connect`, but for blocking programs.
+
+    Use the result in a `with` block, or call `close()` later. The cluster's network I/O runs in one
+    background thread.
+    """
     open_kept(kept)
     return Cluster(kept)
 
@@ -82,7 +86,7 @@ open_cluster = keep_cluster(cluster.open_cluster, _open_cluster)
 def _verb(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
 ) -> Callable[Concatenate[Facade[Inner], P], T]:
-    """Wrap a method of the trio object, keeping its signature, so that it runs in the portal's thread."""
+    """Wrap a trio object's method so that it runs in the background trio thread. The signature is kept."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -112,12 +116,13 @@ class Resource(Facade[resource.Resource]):
     ) -> Iterator[Iterator[Event]]:
         manager = resource.open_events(self._inner, label_selector, field_selector, timeout)
         with enter(self._portal, manager) as inner:
-            # Unlike a generator, this can be read on after an error.
+            # A generator would be finished by its first exception. With this iterator, the caller can catch a
+            # `Timeout` and go on reading events.
             yield iter(partial(run, self._portal, inner.receive, inner.put_back), None)
 
 
 class Cluster(_Closable[cluster.Cluster]):
-    """One cluster, until it is closed. Closing it closes its local ports first."""
+    """A connection to one cluster, usable until it is closed. Closing also closes its local ports."""
 
     def __init__(self, kept: Kept[cluster.Cluster]) -> None:
         super().__init__(kept)
@@ -155,7 +160,7 @@ class Cluster(_Closable[cluster.Cluster]):
         return stream_call(self, prepare(method, target, path, content, **options), content)
 
     def open_stream(self, target: Target, *, timeout: float | None = DEFAULT_TIMEOUT) -> Stream:
-        """Connect to one of the target's pods, waiting up to `timeout` for a ready one."""
+        """Connect to one of the target's pods, waiting up to `timeout` seconds for a pod to be ready."""
         opening = partial(self._inner.open_stream, target, timeout=timeout)
         stream = run(self._portal, partial(PortalStream.open, self._lifetime, opening), PortalStream.abort)
         return Stream(self._portal, stream)
@@ -168,7 +173,7 @@ class Cluster(_Closable[cluster.Cluster]):
 
 @contextmanager
 def stream_call(cluster: Cluster, call: Call, content: object) -> Iterator[StreamResponse]:
-    """`Cluster.stream` for a call that is prepared already."""
+    """Like `Cluster.stream`, but takes a `Call` that is already built, as the httpx transport does."""
     portal, inbox = cluster._portal, Inbox()
     chunks = feed_body(portal, call, content, inbox)
     with enter(portal, exchange.stream(cluster._lifetime, call, chunks), inbox) as reader:
@@ -176,12 +181,13 @@ def stream_call(cluster: Cluster, call: Call, content: object) -> Iterator[Strea
 
 
 class StreamResponse(ResponseHead):
-    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+    """A response whose body is read as it arrives. Reading raises `Cut` if the body is truncated."""
 
     def __init__(self, portal: Portal, inner: exchange.ResponseReader, inbox: Inbox) -> None:
         super().__init__(*inner.head)
         self._portal, self._inner, self._inbox = portal, inner, inbox
-        self._reading = threading.Lock()  # two readers of one inbox would take each other's wake-ups
+        # If two threads waited on the inbox at once, one could take the wake-up meant for the other.
+        self._reading = threading.Lock()
 
     def __iter__(self) -> Self:
         return self
@@ -206,7 +212,7 @@ class Stream(Facade[PortalStream]):
     send_eof = _verb(PortalStream.send_eof)
 
     def receive_some(self, max_bytes: int | None = None, *, timeout: float | None = None) -> bytes:
-        """Wait for bytes; `b""` is the end."""
+        """Wait for bytes and return them. Returns `b""` once the pod has finished sending."""
         return run(self._portal, partial(self._inner.receive_some, max_bytes, timeout), self._inner.put_back)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""From a caller's arguments to an HTTP request. No I/O, so bad input is refused before anything is sent."""
+"""Builds an HTTP request from a caller's arguments. Bad input is refused here, before any I/O."""
 
 import re
 from collections.abc import AsyncIterable, Mapping, Sequence
@@ -23,7 +23,7 @@ _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 
 
 class Options(TypedDict, total=False):
-    """What `request` and `stream` take in all three styles."""
+    """The keyword arguments of `request` and `stream`, in the trio, blocking and asyncio APIs alike."""
 
     params: Mapping[str, _Value | Sequence[_Value]] | Sequence[tuple[str, _Value]] | None
     headers: Mapping[str, str] | Sequence[tuple[str, str]] | None
@@ -33,8 +33,10 @@ class Options(TypedDict, total=False):
 
 
 class Limits(NamedTuple):
-    """Timeouts in seconds: to connect, for each write, for the response's head, and for each read of its
-    body.
+    """A call's timeouts, in seconds.
+
+    `connect` limits the wait for a connection, and `write` each write of the request. `read` limits the wait
+    for the response's headers, and `body` each read of the response's body.
     """
 
     connect: float

@@ -18,7 +18,8 @@ from forward.model.spec import Timeouts
 
 Phase = Literal["connect", "write", "read", "body"]
 
-# Our connect deadline is this much later than the dialer's own, so that its more specific error wins.
+# Our connect deadline is this many seconds later than the dialer's. The dialer then times out first, and its
+# error says more, for example that no pod is ready.
 _GRACE = 0.1
 # How long a cancelled body iterator gets to run its `finally`.
 _CLEANUP_SECONDS = 1
@@ -32,7 +33,11 @@ _FAILED_TO = {
 
 
 class _Exchange:
-    """A request in progress. No cancel scope spans two calls, so each call may come from another task."""
+    """A request in progress.
+
+    Each method leaves its cancel scope before it returns, so successive calls may come from different tasks.
+    `sync` and `aio` rely on that.
+    """
 
     def __init__(self, lifetime: Lifetime, call: Call, total: float) -> None:
         self.lifetime, self.call = lifetime, call
@@ -41,7 +46,7 @@ class _Exchange:
         self._phase: Phase = "connect"
         self._scope: trio.CancelScope | None = None
         self._starved = False
-        """True while we wait for the caller's body iterator. That time is not charged to the target."""
+        """True while we wait for the caller's body iterator. Only the total timeout applies then."""
         self._feeding = trio.CancelScope()
         self._fed: trio.Event | None = None
         self._failure: BaseException | None = None
@@ -106,10 +111,10 @@ class _Exchange:
         self.renew()
 
     def _streamed(self, chunks: object) -> Body:
-        """Wrap the caller's iterator as a body.
+        """Wrap the caller's iterator as a request body.
 
-        The iterator runs in a task of its own. A retry cancels `source`, and cancelling the iterator itself
-        could lose a chunk.
+        The iterator runs in a task of its own, and passes chunks through a channel. A retry cancels the
+        pending read of the body. If that cancellation reached the iterator itself, a chunk could be lost.
         """
         if not isinstance(chunks, AsyncIterable):
             raise ConfigError("content takes bytes, text or an async iterator of bytes")
@@ -148,7 +153,7 @@ class _Exchange:
 
 
 class ResponseReader:
-    """What the `StreamResponse` of each style reads from."""
+    """Reads a response's body for the `StreamResponse` of the trio, blocking and asyncio APIs."""
 
     def __init__(self, exchange: _Exchange, response: ClientResponse) -> None:
         self.head = response.status, response.reason.decode("latin-1"), Headers(response.headers)
@@ -200,7 +205,7 @@ class ResponseReader:
 
 
 class StreamResponse(ResponseHead):
-    """A response whose body is read as it arrives. One that breaks off raises `Cut`."""
+    """A response whose body is read as it arrives. Reading raises `Cut` if the body is truncated."""
 
     def __init__(self, reader: ResponseReader) -> None:
         super().__init__(*reader.head)

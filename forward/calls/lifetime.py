@@ -44,14 +44,15 @@ class Lifetime:
         return self._dialers.get(target)
 
     def own(self, thing: Abortable) -> None:
-        """Abort it when the block ends."""
+        """Abort `thing` when the `connect()` block ends. Only a weak reference to it is kept."""
         self._owned.add(thing)
 
     @contextmanager
     def scope(self) -> Iterator[trio.CancelScope]:
-        """A cancel scope that is cancelled when the block ends.
+        """Open a cancel scope that is cancelled when the `connect()` block ends.
 
-        Every wait for a caller goes in one, since the caller's task may outlive the block.
+        Every operation that a caller awaits must run in such a scope, or a task that outlives the block could
+        wait forever. Raises `ConfigError` if the block has ended, or ends during the wait.
         """
         if self._closed:
             raise ended()
@@ -66,7 +67,7 @@ class Lifetime:
 
     @contextmanager
     def within(self, timeout: float | None, what: str) -> Iterator[None]:
-        """A `scope` that raises `Timeout`; `what` says what did not happen."""
+        """Like `scope`, but raises `Timeout` after `timeout` seconds. `what` begins the error's message."""
         with self.scope() as scope:
             scope.deadline = trio.current_time() + seconds(timeout)
             yield
@@ -74,7 +75,11 @@ class Lifetime:
             raise Timeout(f"{what} within {timeout:g} s")
 
     async def deliver(self) -> None:
-        """Wait until what was sent on the open streams has arrived, as the kernel would see to at an exit."""
+        """Wait until the bytes sent on the open streams have reached their pods.
+
+        The kernel goes on sending a socket's data after its process exits. Our streams' buffers would be lost
+        at exit, so we must wait for them.
+        """
 
         async def deliver(stream: Stream) -> None:
             # Another thread of the program may still be using the stream.
@@ -96,7 +101,11 @@ class Lifetime:
 
 @asynccontextmanager
 async def open_lifetime(dialers: Dialers, *, is_only_cluster: bool = False) -> AsyncIterator[Lifetime]:
-    """`is_only_cluster` is for the library, in which a target may not name another cluster."""
+    """Open a `Lifetime`, and close it when the block ends.
+
+    With `is_only_cluster`, a target that names a cluster is refused. The library sets this, because it
+    connects to a single cluster.
+    """
     async with open_background() as nursery:
         with closing(Lifetime(dialers, nursery, is_only_cluster)) as lifetime:
             yield lifetime

@@ -10,7 +10,7 @@ from forward.model.errors import ForwardError, printable
 
 
 class ResponseError(ForwardError):
-    """A target answered, but with an error status, too much, or something that is not JSON."""
+    """A target answered with an error status, a body over `max_size`, or invalid JSON."""
 
     reason = "response"
 

@@ -13,9 +13,9 @@ class Access:
     prefix: str = ""
     """The server URL's path, without a trailing slash."""
     tls: ssl.SSLContext | None
-    """None for an http:// server. The same object for as long as the certificates stay the same."""
+    """None for an http:// server. The context is reused until the certificates change."""
     certificates: Certificates | None = None
-    """What `tls` was made from, so that another process can make the same."""
+    """The inputs of `tls`. A context cannot be pickled, so a child process rebuilds it from these."""
     server_name: str | None = None
     proxy_url: str | None = field(default=None, repr=False)
     headers: tuple[tuple[bytes, bytes], ...] = field(default=(), repr=False)

@@ -1,7 +1,7 @@
 """The `oidc` and `gcp` auth-providers, which came before exec plugins.
 
-The `kubernetes` package renews their tokens. We run it in a child process, because it has no timeout of its
-own and its import takes memory that would never be freed.
+The `kubernetes` package renews their tokens. We run that package in a child process, because its renewal has
+no timeout, and because importing it takes memory that would never be freed.
 """
 
 import base64
@@ -53,7 +53,11 @@ class AuthProvider:
         return cls(name, values, entry.file)
 
     def issue(self, commands: Commands) -> Issued:
-        """The stored token the first time, if it is still good; a new one after that."""
+        """Return a token, or raise `CredentialsError`.
+
+        The first call returns the kubeconfig's stored token, unless it is about to expire. Later calls renew
+        the token, if the config allows for that.
+        """
         old = self.config | self._renewed
         stored, used, self._used = self._read(old), self._used, True
         can_renew = self.name != "oidc" or {"refresh-token", "idp-issuer-url", "client-id"} <= old.keys()
@@ -86,7 +90,11 @@ class AuthProvider:
         return Issued(token, expiry=math.inf)
 
     def _save(self, spent: str, fresh: str) -> None:
-        """Put a rotated refresh token in place of the spent one, or kubectl would be logged out."""
+        """Write a new refresh token into the kubeconfig, in place of the `spent` token.
+
+        The issuer may no longer accept the spent token, so kubectl would otherwise be logged out. A failure
+        to write is only logged.
+        """
         if self.file is None or not os.path.isfile(self.file):
             return
         try:

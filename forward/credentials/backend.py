@@ -22,7 +22,7 @@ log = logging.getLogger("forward")
 @dataclass(frozen=True, repr=False)
 class BackendAccess:
     tls: ssl.SSLContext | None
-    """None for plain HTTP. The same object for as long as the certificates stay the same."""
+    """None for plain HTTP. The context is reused until the certificates change."""
     certificate: str | None
     """The client certificate, as PEM."""
     authorization: bytes | None
@@ -40,7 +40,10 @@ class BackendLoader:
         self._tokens = LastGood[bytes](f"token for {target}")
 
     def load(self, secret: Mapping[str, str] | ForwardError) -> BackendAccess:
-        """`secret` is the content of the target's Secret, or the error that reading it gave."""
+        """Load the credentials. `secret` is the data of the target's Secret, or the error from reading it.
+
+        If loading fails, the last good credentials are returned. The error is raised only if there are none.
+        """
         context = certificate = authorization = None
         if self._target.scheme == "https":
             certificates, context = self._contexts.update(lambda: self._context(secret))

@@ -1,4 +1,4 @@
-"""Keeps a cluster's `Access` current. Renewals run in a thread, and all waiting tasks share one."""
+"""Keeps a cluster's `Access` current. A renewal runs in a thread, and all tasks wait for the same one."""
 
 import logging
 import math
@@ -16,7 +16,10 @@ from forward.model.spec import ClusterSpec
 log = logging.getLogger(__name__)
 
 RECHECK = 1.0
-"""Seconds between checks of the files, while in use. Also the least time between two renewals after a 401."""
+"""The seconds for which loaded credentials are used before their files are checked again.
+
+Renewals that are caused by a 401 are also kept at least this far apart.
+"""
 RETRY = 2.0
 """Seconds for which a failure is cached, so that a broken plugin is not run for every connection."""
 RETRY_REFUSED = 10.0
@@ -25,7 +28,7 @@ RETRY_REFUSED = 10.0
 
 class Credentials:
     renews_elsewhere = False
-    """Whether another process may yet replace them after a 401, so that it is worth trying again."""
+    """Whether a parent process may still renew these credentials. If so, a 401 counts as transient."""
 
     def __init__(self, spec: ClusterSpec) -> None:
         self.spec = spec
@@ -36,7 +39,7 @@ class Credentials:
         self._next_forced = -math.inf
         self._renewal = SharedJob("forward credentials")
         self._renewals = 0  # counts the renewals that were not abandoned
-        self._last_good: Access | None = None  # the last that the apiserver accepted
+        self._last_good: Access | None = None  # the latest credentials that the apiserver accepted
         self._refused: Access | None = None
         self._refused_until = -math.inf
 
@@ -50,13 +53,16 @@ class Credentials:
 
     @property
     def node(self) -> str | None:
-        """The node of this cluster that the process runs on, if any. Known once `current` has returned."""
+        """The name of the node that this process runs on, or None if that is no known node of this cluster.
+
+        The value is valid only after `current` has returned.
+        """
         return self._loader.node
 
     async def current(self) -> Access:
-        """Return the credentials, renewing them if that is due. Otherwise this does not yield.
+        """Return the credentials, renewing them first if that is due.
 
-        Raises `ConfigError` or `CredentialsError`.
+        If no renewal is due, this is not a trio checkpoint. Raises `ConfigError` or `CredentialsError`.
         """
         while self._result is None or trio.current_time() >= self._good_until:
             if not self._renewal.is_running:
@@ -73,19 +79,22 @@ class Credentials:
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
 
     async def before_login(self) -> Access:
-        """Enough to connect to the server. Call it only before the first `current`."""
+        """Return the server's address and TLS settings, without running a login plugin.
+
+        Call this only before the first `current`, because both use a loader that is not thread-safe.
+        """
         try:
             return await in_thread(self._loader.load_without_login, abandon_on_cancel=True)
         except ForwardError:
             raise
         except Exception:
-            return await self.current()  # which puts the failure into words
+            return await self.current()  # `current` reports the failure as a `CredentialsError`
 
     def is_on_trial(self, access: Access) -> bool:
-        """Whether `access` is untested, and we have earlier credentials to fall back on.
+        """Whether the apiserver has yet to accept `access`, and earlier credentials exist to fall back on.
 
-        A file that is cut off in the middle of its token still parses, so only the apiserver can tell that it
-        is bad.
+        The fallback is needed because a half-written file can end inside its token and still parse. Only the
+        apiserver can tell that such a token is bad.
         """
         good = self._last_good
         return good is not None and good is not access and good != access and good.server == access.server
@@ -95,7 +104,10 @@ class Credentials:
             self._last_good, self._refused = access, None
 
     def rejected(self, access: Access) -> None:
-        """Note a 401. This causes a renewal, unless there has been one since `access` was handed out."""
+        """Record that the apiserver answered `access` with a 401.
+
+        This causes a renewal, unless `access` has already been replaced.
+        """
         if access is self._result and self.is_on_trial(access):
             if access != self._refused:
                 log.warning("keeping the last good credentials: the apiserver refuses the new ones")
@@ -107,7 +119,10 @@ class Credentials:
             self._good_until = min(self._good_until, self._next_forced)
 
     async def wait_idle(self) -> None:
-        """Wait until no renewal thread is running. An abandoned renewal has been stopped, and ends soon."""
+        """Wait until no renewal thread is running.
+
+        The wait is short for a renewal whose callers were all cancelled, because its plugin has been killed.
+        """
         await self._renewal.wait()
 
     def _start_renewal(self) -> None:

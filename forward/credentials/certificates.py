@@ -1,4 +1,4 @@
-"""A TLS context from PEM text, with no readable key ever written to a disk."""
+"""Builds a TLS context from PEM text, without ever writing an unencrypted key to disk."""
 
 import errno
 import ssl
@@ -46,7 +46,9 @@ def load_certificate(context: ssl.SSLContext, certificate: str, key: str, side: 
     except ssl.SSLError as error:
         raise ConfigError(_explain(error, chain, side)) from None
     except OSError as error:
-        if error.errno == errno.ESPIPE:  # OpenSSL's harmless seek on a pipe hides the real error from Python
+        # OpenSSL tries to seek on the pipe that holds the key. That is harmless, but if the key is then
+        # refused, Python reports the seek's errno in place of the real error.
+        if error.errno == errno.ESPIPE:
             raise ConfigError(f"the {side} key is not valid, or does not belong to the certificate") from None
         raise ConfigError(f"cannot load the {side} certificate: {error.strerror}") from None
 

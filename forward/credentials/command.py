@@ -1,4 +1,7 @@
-"""Runs a credential helper from a worker thread, within bounds, and lets another thread end it."""
+"""Runs a credential helper from a worker thread, with limits on its time and output.
+
+Another thread can kill the helper with `Commands.stop`.
+"""
 
 import os
 import subprocess
@@ -34,7 +37,10 @@ class Commands:
     def run(
         self, what: str, argv: Sequence[str], env: Mapping[str, str], *, interactive: bool = False
     ) -> bytes:
-        """Return its standard output. Raises `OSError` if it cannot start, `CredentialsError` if it fails."""
+        """Run a command and return its standard output. `what` names the command in error messages.
+
+        Raises `OSError` if the command cannot start, and `CredentialsError` if it fails or exceeds a limit.
+        """
         terminal = has_terminal()
         with self._lock:
             if self.stopped:
@@ -45,8 +51,8 @@ class Commands:
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # In a session of its own, the helper can be killed with all its children. But it could then
-                # not prompt on our terminal.
+                # In a session of its own, the helper can be killed with all its children. But such a session
+                # has no terminal to prompt on, so we use one only if we have no terminal either.
                 **({} if terminal else without_terminal()),
             )
         output, errors = bytearray(), bytearray()
@@ -58,11 +64,12 @@ class Commands:
         if problem is None and process.returncode == 0:
             return bytes(output)
         problem = problem or f"failed with status {process.returncode}"
-        message = printable(bytes(errors[-_MESSAGE_LENGTH:]), _MESSAGE_LENGTH)  # the cause comes last
+        # Keep the end of stderr, where a program usually prints why it failed.
+        message = printable(bytes(errors[-_MESSAGE_LENGTH:]), _MESSAGE_LENGTH)
         raise CredentialsError(f"{what} {problem}: {message}" if message else f"{what} {problem}")
 
     def stop(self) -> None:
-        """End the command that runs, and start no other."""
+        """Kill the running command, if there is one, and make later calls of `run` fail."""
         self.stopped = True
         self._kill()
 

@@ -14,7 +14,10 @@ _FLAGS = {**BOOLEANS, "y": True, "n": False, "": False}  # kubectl reads YAML 1.
 
 
 class Files:
-    """Reads a file afresh each time, but a pipe, as in `--kubeconfig <(...)`, just once."""
+    """Reads files. A regular file is read again on every call.
+
+    A pipe, as in `--kubeconfig <(...)`, can be read only once, so its content is cached.
+    """
 
     def __init__(self) -> None:
         self.seen: set[str] = set()
@@ -40,7 +43,7 @@ class Entry:
     values: Mapping[str, Any] = field(repr=False)
     where: str
     file: str | None = None
-    """The absolute path of the file that defines it."""
+    """The absolute path of the kubeconfig that holds this entry, or None if it came from no file."""
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.where}: {problem}")
@@ -69,11 +72,11 @@ class Entry:
         return [self._as_entry(f"each of {key}", item) for item in self._list(key)]
 
     def path(self, key: str) -> str:
-        """A relative path starts at the defining file's folder."""
+        """Return the path under `key`. A relative path starts at the folder of this entry's kubeconfig."""
         return os.path.join(os.path.dirname(self.file or ""), self.text(key))
 
     def pem(self, key: str, files: Files) -> str | None:
-        """The text of `KEY-data`, or of the file at `KEY`."""
+        """Return the PEM text from `KEY-data` or from the file named by `KEY`, or None if neither is set."""
         data = self.text(f"{key}-data")
         if data and self.has(key):
             raise self.error(f"{key} and {key}-data are both set; remove one")
@@ -129,4 +132,4 @@ class Selection:
     namespace: str
     context: str | None = None
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    """Sent as they are, unless the user's entry gives one of the same name."""
+    """Extra request headers. Each is dropped if the `user` entry produces a header of the same name."""

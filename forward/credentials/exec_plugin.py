@@ -26,7 +26,7 @@ class Issued:
     certificate: str | None = None
     key: str | None = None
     expiry: float = math.inf
-    """Wall-clock time, because the monotonic clock may stop while a laptop sleeps."""
+    """A Unix timestamp. The monotonic clock is not used, because it may stop while a laptop sleeps."""
 
 
 @dataclass(frozen=True)

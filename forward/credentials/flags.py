@@ -10,7 +10,10 @@ from forward.model.spec import ClusterSpec
 
 
 def apply_flags(selection: Selection, spec: ClusterSpec) -> Selection:
-    """A flag replaces its own key, and clears those that would contradict it."""
+    """Override the kubeconfig's settings with the flags in `spec`.
+
+    A flag also clears the settings that would conflict with it. For example, `--token` clears `tokenFile`.
+    """
     cluster: dict[str, Any] = {}
     if spec.server:
         cluster["server"] = spec.server

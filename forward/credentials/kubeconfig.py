@@ -31,7 +31,7 @@ _NEEDS_TRUST = {
 
 
 class _Document:
-    """One kubeconfig. A file is looked at again every second, so its lists are indexed only once."""
+    """One parsed kubeconfig. Its entries are looked up every second, so the indexes by name are cached."""
 
     def __init__(self, top: Entry) -> None:
         self.top = top
@@ -72,7 +72,7 @@ class Kubeconfig:
         return selection
 
     def pin(self) -> None:
-        """Stay with the latest context and namespace.
+        """Make later calls of `select` keep the context and namespace that it last chose.
 
         Otherwise `kubectl config use-context` in another terminal would send traffic to another cluster.
         """
@@ -158,7 +158,8 @@ class Kubeconfig:
         return [self._parse(path) for path in self._paths if given or os.path.exists(path)]
 
     def _parse(self, path: str) -> _Document:
-        from forward.text.yaml import load_like_kubectl  # a pod with only its service account never needs it
+        # Imported late, because a pod that uses only its service account needs no YAML parser.
+        from forward.text.yaml import load_like_kubectl
 
         text = self.files.read(path, MAX_KUBECONFIG_BYTES)
         if self._texts.get(path) != text:
@@ -204,9 +205,10 @@ def _refuse_local_access(entry: Entry) -> None:
 
 
 def own_node(host: str, port: int) -> str | None:
-    """The node that this process runs on, if it is in a pod of the cluster whose apiserver this is.
+    """Return the name of this process's node, if we run in a pod of the cluster at `host` and `port`.
 
-    From Kubernetes 1.30 on, a pod's token names its node. So the pod needs no setting and no right for this.
+    From Kubernetes 1.30 on, a pod's service account token names its node, so this needs no setting and no
+    RBAC permission. Returns None in any other case, and if the token names no node.
     """
     if not in_a_pod():
         return None

@@ -18,7 +18,7 @@ log = logging.getLogger("forward")
 @dataclass(frozen=True, repr=False)
 class ListenerAccess:
     context: ssl.SSLContext
-    """The same object for as long as the certificates stay the same."""
+    """The context is reused until the certificates change."""
     loss: ForwardError | None
     """Set if a file or the Secret is gone, so that the context is left over from an earlier load."""
 
@@ -52,7 +52,11 @@ class ListenerLoader:
         return (certificate, key, client_ca), context
 
     def _client_ca(self) -> str | None:
-        """The clients' authorities. An emptied file counts as deleted, so that emptying it revokes them."""
+        """Return the CA certificates that verify clients, or None if no file is configured.
+
+        An empty file raises `Gone`, as a deleted file does. Otherwise the last good CAs would stay in use,
+        and emptying the file would not lock their clients out.
+        """
         if (path := self._tls.client_ca_file) is None:
             return None
         try:

@@ -22,11 +22,11 @@ from forward.model.spec import ClusterSpec
 
 log = logging.getLogger(__name__)
 
-# Renew this many seconds before expiry. That is longer than an `Access` is cached, so no expired token is
-# sent.
+# Renew a token this many seconds before it expires. The margin is longer than an `Access` is cached, so an
+# expired token is never sent.
 _EXPIRY_MARGIN = 2
-# A token that is already expired when issued probably means that our clock is wrong. Asking again at once
-# would not help, so it is used for this many seconds.
+# A token that is already expired when issued probably means that our clock is wrong. A new token would look
+# expired too, so we use the token for this many seconds before asking again.
 _EXPIRED_ON_ARRIVAL = 10
 
 
@@ -64,7 +64,7 @@ class Loader:
         return access
 
     def load_without_login(self) -> Access:
-        """Enough to connect to the server, without running a plugin."""
+        """Return the server's address and TLS settings, without running a login plugin."""
         profile = self._read(False)
         return replace(profile.access, tls=self._tls(profile.certificates) if profile.certificates else None)
 

@@ -20,13 +20,16 @@ from forward.model.spec import ClusterSpec
 from forward.net.proxy_env import listed
 
 HOOK_INTERVAL = 10
-"""Seconds between calls of the refresh hook, which near a token's expiry runs the exec plugin every time."""
+"""The seconds between calls of the client's refresh hook.
+
+Near a token's expiry, every call of the hook runs the exec plugin, so it must not be called too often.
+"""
 
 _WHERE = "the client's configuration"
 
 
-# How long we wait for an asyncio client's refresh hook: the first if we have no usable key, the second if we
-# do.
+# _HOOK_SECONDS is how long we wait for an asyncio client's refresh hook if we have no usable token.
+# _REFRESH_SECONDS is how long we wait for the hook if our current token still works.
 _HOOK_SECONDS, _REFRESH_SECONDS = 30, 0.5
 
 
@@ -80,7 +83,7 @@ class OfficialClient:
         return apply_flags(selection, self._spec)
 
     def pin(self) -> None:
-        """Nothing is pinned here, since the caller may change their configuration on purpose."""
+        """Do nothing. Unlike `Kubeconfig.pin`, this lets the caller point the configuration elsewhere."""
 
     def _authorization(self, config: Any, rejected: bool) -> str | None:
         if rejected or config.refresh_api_key_hook is None or time.monotonic() >= self._ask_at:
@@ -133,7 +136,7 @@ class OfficialClient:
 
 
 def _result_at_once(coroutine: Coroutine[Any, Any, str | None]) -> str | None:
-    """For a coroutine that awaits nothing, and so needs no event loop."""
+    """Run a coroutine without an event loop and return its result. Raises `RuntimeError` if it suspends."""
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -142,20 +145,24 @@ def _result_at_once(coroutine: Coroutine[Any, Any, str | None]) -> str | None:
 
 
 def _api_key(config: Any) -> Any:
-    """Get the token, which runs the refresh hook. kubernetes 36 renamed its key to `BearerToken`."""
+    """Get the token from `config`, which runs its refresh hook. The result is a coroutine under asyncio.
+
+    Release 36 of `kubernetes` renamed the token's entry from `authorization` to `BearerToken`.
+    """
     get = config.get_api_key_with_prefix
     if "alias" not in inspect.signature(get).parameters:
         return get("authorization")
     if "authorization" in config.api_key_prefix and "BearerToken" not in config.api_key:
-        return get("authorization", alias="BearerToken")  # 36 finds no prefix under an alias
+        # Release 36 looks up the prefix, such as "Bearer", only under the first name and not the alias.
+        return get("authorization", alias="BearerToken")
     return get("BearerToken", alias="authorization")
 
 
 def _proxy_url(config: Any) -> str | None:
-    """The proxy that the caller set, if any.
+    """Return the proxy URL that the caller set, or None if there is none for this server.
 
-    One that the client took from the environment is ignored, since we read those variables by kubectl's
-    rules.
+    A proxy that the client took from environment variables is ignored, because we read those variables
+    ourselves, by kubectl's rules.
     """
     if not config.proxy or _is_proxy_from_environment(config):
         return None
@@ -172,7 +179,11 @@ def _proxy_url(config: Any) -> str | None:
 
 
 def _is_proxy_from_environment(config: Any) -> bool:
-    """kubernetes reads the proxy variables from release 34 on, but records that it did so only from 37."""
+    """Whether the client took `config.proxy` from an environment variable.
+
+    `kubernetes` does that from release 34 on, but records the fact only from release 37. For the releases in
+    between, we compare the values.
+    """
     if getattr(sys.modules.get("kubernetes"), "__version__", "").startswith(("34.", "35.", "36.")):
         names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
         return config.proxy in map(os.environ.get, names)

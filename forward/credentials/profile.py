@@ -23,7 +23,7 @@ _CERTIFICATE = ("client-certificate", "client-certificate-data")
 @dataclass(frozen=True)
 class Profile:
     access: Access
-    """The `Access` so far. It lacks `tls`, and the token or certificate that the issuer will give."""
+    """An incomplete `Access`. `Loader` adds `tls`, and the token or certificate from `issuer`."""
     certificates: Certificates | None = None
     """None for an http:// server."""
     issuer: ExecPlugin | AuthProvider | None = None

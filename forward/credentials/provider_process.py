@@ -14,7 +14,8 @@ import certifi
 from forward.credentials.auth_provider import REQUEST_VARIABLE
 from forward.system.files import pem_file
 
-# The client renews only what has expired, and crashes if there is no token at all.
+# A JWT that has long expired. We pass it to force a renewal, because the official client renews only an
+# expired token, and crashes if there is no token at all.
 _EXPIRED = "e30." + base64.urlsafe_b64encode(b'{"exp":1}').decode() + "."
 
 
@@ -28,7 +29,8 @@ def renew(name: str, config: dict[str, str]) -> dict[str, str]:
         if name == "oidc":
             config |= {"id-token": _EXPIRED, "client-secret": config.get("client-secret", "")}
             config["idp-certificate-authority"] = ca = _issuer_ca(config, stack)
-            if int(kubernetes.__version__.partition(".")[0]) < 28:  # it would ignore the path, and not verify
+            # Releases before 28 ignore the CA's path and skip verification, so pass the CA's content too.
+            if int(kubernetes.__version__.partition(".")[0]) < 28:
                 config["idp-certificate-authority-data"] = base64.b64encode(Path(ca).read_bytes()).decode()
         else:
             config.pop("access-token", None)
@@ -39,7 +41,7 @@ def renew(name: str, config: dict[str, str]) -> dict[str, str]:
         }
         KubeConfigLoader(document, "it").load_and_set(
             Configuration()
-        )  # it writes the new token into `config`
+        )  # this call writes the new token into `config`
     if config.get("id-token") == _EXPIRED:
         raise ValueError("the issuer gave no new token; log in again")
     keys = ("id-token", "refresh-token") if name == "oidc" else ("access-token", "expiry")
@@ -47,7 +49,10 @@ def renew(name: str, config: dict[str, str]) -> dict[str, str]:
 
 
 def _issuer_ca(config: dict[str, str], stack: ExitStack) -> str:
-    """A path, always: without one, the client does not verify the issuer's certificate."""
+    """Return the path of a CA file for the OIDC issuer, falling back on the default CA bundle.
+
+    Without a CA file, the official client would not verify the issuer's certificate at all.
+    """
     if data := config.pop("idp-certificate-authority-data", None):
         return stack.enter_context(pem_file(base64.b64decode(data).decode()))
     return config.get("idp-certificate-authority") or ssl.get_default_verify_paths().cafile or certifi.where()

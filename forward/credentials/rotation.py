@@ -14,7 +14,7 @@ log = logging.getLogger("forward")
 T = TypeVar("T")
 
 GRACE_SECONDS = 30
-"""How long credentials stay in use once their source is gone, which leaves time to create it again."""
+"""How long credentials stay in use after their file or Secret is deleted, in case it is re-created."""
 
 
 class Gone(ConfigError):
@@ -50,7 +50,10 @@ class LastGood(Generic[T]):
     def __init__(self, what: str) -> None:
         self.value: T | None = None
         self.loss: ForwardError | None = None
-        """Set when the value's source goes. Only a good load clears it, so a broken replacement does not."""
+        """The error that says that the value's file or Secret is gone or may no longer be read, or None.
+
+        Only a successful load clears this, so a broken replacement cannot keep revoked credentials in use.
+        """
         self._what = what
         self._problem: str | None = None
 

@@ -1,4 +1,4 @@
-"""Loads the kubeconfig in a tenant's Secret. This blocks.
+"""Loads the kubeconfig of a tenant, which is a cluster found through `clusterSecrets`. This blocks.
 
 That kubeconfig is untrusted: it may name an HTTPS server and inline credentials, and nothing else.
 """
@@ -38,7 +38,7 @@ class TenantLoader:
         return TenantAccess(access, self._kubeconfig.loss)
 
     def _read(self, text: str) -> Access:
-        """Each text is parsed only once, so a bad one costs no more than a good one."""
+        """Parse the kubeconfig. The result or error is cached, so unchanged text is not parsed again."""
         if text != self._text:
             try:
                 self._result = read_kubeconfig(self._secret, text)[1]
@@ -61,7 +61,8 @@ def kubeconfig_text(secret: ClusterSecret, content: Mapping[str, str] | ForwardE
 
 def read_kubeconfig(secret: ClusterSecret, text: str) -> tuple[ClusterSpec, Access]:
     """Parse the kubeconfig. Raises `ConfigError` if it uses anything that tenants may not."""
-    from forward.text.yaml import load_like_kubectl  # a pod with only its service account never needs it
+    # Imported late, because a pod that uses only its service account needs no YAML parser.
+    from forward.text.yaml import load_like_kubectl
 
     document = load_like_kubectl(text, str(secret))
     if not (document and isinstance(document, Mapping)):

@@ -1,4 +1,7 @@
-"""How an asyncio task waits for the portal's jobs. Cancelling the task cancels the job."""
+"""Lets an asyncio task run a job in the portal (the background trio thread) and wait for the result.
+
+Cancelling the task cancels the job.
+"""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
@@ -20,7 +23,7 @@ class _Bell:
         self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
 
     def ring(self) -> None:
-        with suppress(RuntimeError):  # the loop was closed with the block still open
+        with suppress(RuntimeError):  # the program closed its event loop before it closed the cluster
             self._loop.call_soon_threadsafe(self._rung.set)
 
     async def wait(self) -> None:

@@ -1,4 +1,7 @@
-"""How a thread waits for the portal's jobs. Ctrl-C cancels the job that it interrupts."""
+"""Lets a blocking thread run a job in the portal (the background trio thread) and wait for the result.
+
+Ctrl-C during the wait cancels the job.
+"""
 
 import io
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -16,7 +19,10 @@ from forward.system.processes import LONGEST_WAIT
 T = TypeVar("T")
 
 Inbox = SimpleQueue[Callable[[], None] | None]
-"""The queue on which a thread waits for a job. None wakes the thread, and a function is for it to run."""
+"""The queue on which a thread waits for a job.
+
+An item of None only wakes the thread. An item that is a function is run by the waiting thread.
+"""
 
 _FILE_CHUNK = 256 * 1024
 
@@ -62,7 +68,9 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
 
     def notify() -> None:
         inbox.put(None)
-        ending.put(None)  # another thread may be reading `inbox` by then
+        # A thread that reads the response may take the wake-up from `inbox`, so the wait for the job's end
+        # has a queue of its own.
+        ending.put(None)
 
     job = BlockJob(notify, manager)
     try:
@@ -72,7 +80,9 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
         portal.leave(job)
         _wait_ended(job, ending)
     except GeneratorExit:
-        portal.cancel(job)  # the garbage collector may be running in the very thread that we would wait for
+        # Do not wait for the job. The garbage collector may be closing this generator inside the trio thread,
+        # which would then wait for itself.
+        portal.cancel(job)
         raise
     except BaseException:
         portal.cancel(job)
@@ -84,7 +94,8 @@ def enter(portal: Portal, manager: AbstractAsyncContextManager[T], inbox: Inbox 
 def feed_body(portal: Portal, call: Call, content: object, inbox: Inbox) -> BodyFeed | None:
     """Feed the caller's iterator to the trio thread as a request body.
 
-    The iterator runs in the caller's own thread, while that thread waits on `inbox`.
+    The iterator runs in the caller's own thread, while that thread waits on `inbox`. Returns None if `call`
+    already holds the whole body.
     """
     if call.content is not None:
         return None

@@ -18,12 +18,15 @@ class ExposedService:
 
     @property
     def host(self) -> str:
-        """Its name in the cluster's DNS, which is also the name that a webhook's certificate needs."""
+        """The Service's name in the cluster's DNS. A webhook's certificate must be valid for this name."""
         return f"{self.name}.{self.namespace}.svc"
 
     @property
     def last_error(self) -> ForwardError | None:
-        """Why its latest connection failed, or None. The client in the cluster sees only a reset."""
+        """The error of the latest connection to the Service, or None if that connection has not failed.
+
+        This is the way to learn the cause, since the client in the cluster sees only a reset.
+        """
         return self._get_error()
 
     def __repr__(self) -> str:
@@ -36,7 +39,8 @@ async def expose(
 ) -> AsyncIterator[ExposedService]:
     """Expose a local port for the length of the block, which is entered once the Service answers.
 
-    Leaving the block waits until the app's finished answers are delivered, unless it is interrupted.
+    Leaving the block waits until the responses that the local app has finished sending are delivered.
+    Cancellation and Ctrl-C skip that wait.
     """
     # Most programs never expose a port, and so need not load the relay's code.
     from forward.expose.exposure import Exposure
@@ -60,7 +64,8 @@ async def expose(
             ended.set()
 
     with lifetime.scope():
-        # In that nursery it ends with the cluster, even if this task lives on.
+        # The exposure runs in the cluster's nursery, so that closing the cluster ends it even if the caller
+        # is still inside this block.
         await lifetime.nursery.start(run)
     try:
         try:

@@ -18,7 +18,7 @@ Inner = TypeVar("Inner")
 
 
 class Facade(Generic[Inner]):
-    """A proxy, used in the caller's thread, for an object that lives in the portal's thread."""
+    """A proxy, used in the caller's thread, for an object in the portal (the background trio thread)."""
 
     def __init__(self, portal: Portal, inner: Inner) -> None:
         self._portal, self._inner = portal, inner
@@ -38,7 +38,9 @@ class KeptPort(KeptFacade[LocalPort], ServedPort):
         ServedPort.__init__(self, kept.value.host, kept.value.port, self._read_error)
 
     def _read_error(self) -> ForwardError | None:
-        self._portal.catch_up()  # the error is recorded in the step that resets the client
+        # The trio thread resets a client and then records the error, without a checkpoint in between. A
+        # caller who has just seen the reset must wait for the error to be recorded.
+        self._portal.catch_up()
         return self._inner.last_error
 
 
@@ -67,7 +69,10 @@ def keep_cluster(function: Callable[P, Block[T]], convert: Callable[[Kept[T]], U
 def keep_method(
     method: Callable[Concatenate[Inner, P], Block[T]], convert: Callable[[Kept[T]], U]
 ) -> Callable[Concatenate[KeptFacade[Inner], P], U]:
-    """Wrap a cluster's method that returns a block. `convert` opens it, and the cluster's end closes it."""
+    """Wrap a `Cluster` method that returns an async context manager.
+
+    `convert` enters the context manager. Closing the cluster exits it, if the caller has not done so.
+    """
 
     @wraps(method, assigned=("__name__", "__doc__"))
     def wrapper(self: KeptFacade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> U:
@@ -79,7 +84,7 @@ def keep_method(
 def adapt_method(
     method: Callable[Concatenate[Inner, P], T], convert: Callable[[Portal, T], U]
 ) -> Callable[Concatenate[Facade[Inner], P], U]:
-    """Wrap a method of the inner object that never waits, passing its result through `convert`."""
+    """Wrap a synchronous method of the inner object, passing its result through `convert`."""
 
     @wraps(method, assigned=("__name__", "__doc__"))
     def wrapper(self: Facade[Inner], /, *args: P.args, **kwargs: P.kwargs) -> U:

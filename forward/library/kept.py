@@ -1,4 +1,4 @@
-"""Blocks that stay open between two calls, so that a cluster or a port can be kept and closed like a file."""
+"""Holds an `async with` block open across calls, so that a cluster or port can be closed like a file."""
 
 import atexit
 import os
@@ -22,9 +22,10 @@ _clusters: set["Kept[Any]"] = set()
 
 
 class Kept(Generic[T]):
-    """An `async with` block that a job of the portal holds open.
+    """An `async with` block that is held open by a job in the portal (the background trio thread).
 
-    A cluster's block has no `owner`. It closes the blocks that it owns before it ends, and then its portal.
+    The `owner` of a port or an exposed Service is its cluster. A cluster has no owner. When a cluster is
+    closed, it first closes the blocks that it owns, then leaves its own block, and then stops the portal.
     """
 
     value: T
@@ -42,9 +43,10 @@ class Kept(Generic[T]):
         self._settled, self._leaving, self._ended = trio.Event(), trio.Event(), trio.Event()
 
     def closes_unattended(self) -> bool:
-        """Whether the caller must not wait for `close`, because the portal's thread could never wake it.
+        """Whether the caller must skip waiting for `close`, because that wait would never end.
 
-        If the caller is in that very thread, this starts the close in the background.
+        That is so after a fork, during interpreter shutdown, once the portal's thread has ended, and inside
+        that thread. In the last case, this method also starts the close in the background.
         """
         if self.portal.is_inherited or sys.is_finalizing() or not self.portal.thread.is_alive():
             return True
@@ -67,7 +69,7 @@ class Kept(Generic[T]):
                 self.portal.thread.join()
 
     async def open(self) -> None:
-        """Enter the block. A caller who gives up on this must still call `abort`."""
+        """Enter the block. If this is cancelled, call `abort`, or the block may still open and stay open."""
         if self.owner and self.owner._leaving.is_set():
             raise ended()
         self._siblings.add(self)
@@ -78,7 +80,7 @@ class Kept(Generic[T]):
             raise ended()
 
     async def close(self) -> None:
-        """Leave the block in good order. Cancelling this aborts it."""
+        """Leave the block normally, which delivers pending uploads. Cancelling this call aborts the block."""
         self._leaving.set()
         try:
             await self._ended.wait()
@@ -105,7 +107,7 @@ class Kept(Generic[T]):
                 for each in self._owned:
                     each._leaving.set()
                 for each in list(self._owned):
-                    if each._settled.is_set():  # one that is still opening has nothing to deliver
+                    if each._settled.is_set():  # a block that is still opening has no uploads yet
                         await each._ended.wait()
             finally:
                 self._leaving.set()
@@ -121,7 +123,10 @@ class Kept(Generic[T]):
 
 
 def is_interruption(kind: type[BaseException] | None) -> bool:
-    """Whether a block that ends with this must end at once, as for Ctrl-C, and not deliver its uploads."""
+    """Whether an exception of type `kind` should abort a block without delivering its uploads.
+
+    That is so for Ctrl-C and cancellation, but not for ordinary exceptions or `SystemExit`.
+    """
     return kind is not None and not issubclass(kind, Exception | SystemExit)
 
 

@@ -25,12 +25,15 @@ class LocalPort:
 
     @property
     def last_error(self) -> ForwardError | None:
-        """Why its latest connection failed, or None. The client itself sees only a reset, or a 502."""
+        """The error of the latest connection to this port, or None if that connection has not failed.
+
+        This is the way to learn the cause, since a TCP client sees only a reset.
+        """
         return None
 
 
 class ServedPort(LocalPort):
-    """A `LocalPort` that knows its forward. A pickled copy is just the address."""
+    """A `LocalPort` that can report its `last_error`. A pickled copy holds only the host and port."""
 
     def __init__(self, host: str, port: int, get_error: Callable[[], ForwardError | None]) -> None:
         LocalPort.__init__(self, host, port)
@@ -53,7 +56,8 @@ async def serve_here(
 ) -> AsyncIterator[LocalPort]:
     """Serve a forward in this process for the length of the block, which is entered once the port works.
 
-    Leaving the block waits until finished uploads are delivered, unless it is interrupted.
+    Leaving the block waits until finished uploads are delivered, and raises `Cut` if an upload was lost.
+    Cancellation and Ctrl-C skip that wait.
     """
     assert spec.target
     with lifetime.scope():

@@ -1,4 +1,7 @@
-"""A trio loop in a thread, and jobs for it from any other thread. `blocking` and `awaiting` wait for them."""
+"""The portal: a background thread that runs trio, and takes jobs from any other thread.
+
+The modules `blocking` and `awaiting` start those jobs and wait for their results.
+"""
 
 import math
 import os
@@ -20,7 +23,11 @@ Notify = Callable[[], object]
 
 
 class Job(Generic[T]):
-    """Work for the portal. It calls `notify`, in the trio thread, whenever `ready` or `ended` has changed."""
+    """A piece of work that runs in the trio thread.
+
+    `ready` becomes true when `result()` may be called, and `ended` when the work is over. The job calls
+    `notify`, in the trio thread, whenever either has changed.
+    """
 
     value: T
 
@@ -48,7 +55,7 @@ class Job(Generic[T]):
         raise NotImplementedError
 
     def cancel(self) -> None:
-        """In the trio thread."""
+        """Cancel the job. Call this only in the trio thread; other threads use `Portal.cancel`."""
         self._scope.cancel()
         if not self._started:
             self._end()
@@ -59,7 +66,11 @@ class Job(Generic[T]):
 
 
 class CallJob(Job[T]):
-    """Runs one async function. `on_late_result` gets a result that came after the caller gave up."""
+    """Runs one async function.
+
+    If the function returns although the caller has cancelled the job, its result is passed to
+    `on_late_result`. That lets received bytes be put back, or a new stream be closed, instead of being lost.
+    """
 
     def __init__(
         self, notify: Notify, function: Callable[[], Awaitable[T]], on_late_result: Callable[[T], None] | None
@@ -82,7 +93,7 @@ class CallJob(Job[T]):
 
 
 class BlockJob(Job[T]):
-    """Holds an `async with` block open. It is `ready` once inside."""
+    """Holds an `async with` block open. `ready` becomes true as soon as the block has been entered."""
 
     def __init__(self, notify: Notify, manager: AbstractAsyncContextManager[T]) -> None:
         super().__init__(notify)
@@ -96,7 +107,7 @@ class BlockJob(Job[T]):
             await self._left.wait()
 
     def leave(self) -> None:
-        """In the trio thread."""
+        """Exit the block. Call this only in the trio thread; other threads use `Portal.leave`."""
         self._left.set()
 
 
@@ -133,7 +144,7 @@ class Portal:
         return True
 
     def catch_up(self) -> None:
-        """Block until the trio thread has finished the step that it is in, which is brief."""
+        """Block until the task that the trio thread is running has reached its next checkpoint."""
         done = threading.Event()
         if threading.current_thread() is not self.thread and self.soon(done.set):
             done.wait()
@@ -203,7 +214,10 @@ class Portal:
 
 
 class _ThreadedDns(trio.abc.HostnameResolver):
-    """The system's resolver, in threads that exit after each lookup, unlike trio's cached ones."""
+    """Runs each DNS lookup in a thread that exits afterwards.
+
+    trio's own resolver keeps idle threads for reuse, and those would outlive a closed cluster.
+    """
 
     async def getaddrinfo(
         self, host: Any, port: Any, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
@@ -216,11 +230,14 @@ class _ThreadedDns(trio.abc.HostnameResolver):
 
 
 class BodyFeed:
-    """A request body that trio reads from an iterator in the caller's thread. Each `ask` gets one `give`."""
+    """A request body that trio reads from an iterator in the caller's thread.
+
+    trio calls `ask` when it wants a chunk. The caller's thread must answer each call with exactly one `give`.
+    """
 
     def __init__(self, portal: Portal, ask: Notify) -> None:
         self._portal, self._ask = portal, ask
-        # Holds one item for each `ask`.
+        # The channel needs no limit, because an item is sent only in answer to an `ask`.
         self._sender, self._receiver = trio.open_memory_channel[Any](math.inf)
 
     def __aiter__(self) -> Self:
@@ -233,5 +250,5 @@ class BodyFeed:
         return item
 
     def give(self, item: object) -> None:
-        """A chunk, an exception to raise, or `StopAsyncIteration()` at the end."""
+        """Pass trio the next item: a chunk, an exception to raise, or `StopAsyncIteration()` at the end."""
         self._portal.soon(partial(self._sender.send_nowait, item))

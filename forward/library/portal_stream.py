@@ -1,4 +1,4 @@
-"""The trio end of a stream that is used through the portal."""
+"""The part of a `sync.Stream` or `aio.Stream` that runs in the background trio thread."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -1,4 +1,7 @@
-"""The verbs of the Kubernetes API, for any resource. Results are dicts. Inputs may also be models."""
+"""The verbs of the Kubernetes API, for any resource.
+
+Results are dicts. An input is a dict, or one of the official client's models, such as `V1Pod`.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,8 @@ _APPLY = "application/apply-patch+yaml"
 _SCALE = {"apiVersion": "autoscaling/v1", "kind": "Scale"}
 _JSON_STRING = rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")(:?)'
 _ESCAPE = rb"(?P<surrogates>(?:\\ud[89a-f]..)+)|\\."
-# The core group's subresources that answer with no object, and what to use for them.
+# These subresources of the core API return a byte stream, and not a JSON object. Each value is what the error
+# message tells the user to call instead.
 _NOT_OBJECTS = {
     "log": "the official client's read_namespaced_pod_log, or kubectl logs",
     "exec": "the official client's stream, or kubectl exec",
@@ -104,7 +108,11 @@ class Resource:
     async def patch(
         self, name: str, patch: Patch, *, strategic: bool = False, subresource: str | None = None
     ) -> Object:
-        """A dict is a merge patch, or a `strategic` one; a list is a JSON patch."""
+        """Patch an object.
+
+        A dict is sent as a merge patch, or as a strategic merge patch if `strategic` is true. A list is sent
+        as a JSON patch.
+        """
         patch = as_dict(patch)
         check_type("patch", patch, Mapping | Sequence, "a dict, a model or a list")
         kind = "json" if not isinstance(patch, Mapping) else "strategic-merge" if strategic else "merge"
@@ -120,7 +128,10 @@ class Resource:
         force: bool = False,
         subresource: str | None = None,
     ) -> Object:
-        """Server-side apply. Raises `Conflict` for a field that another manager owns, unless `force`."""
+        """Create or update an object with server-side apply.
+
+        Raises `Conflict` if that would change a field that another manager owns, unless `force` is true.
+        """
         check_text(field_manager=field_manager)
         whole = _whole(body)
         return await self._send(
@@ -147,9 +158,10 @@ class Resource:
         field_selector: str | None = None,
         timeout: float | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """An `ADDED` for each object that exists on entering the block, then every change.
+        """Watch the matching objects.
 
-        `timeout` bounds the wait for each event.
+        The iterator first yields an `ADDED` event for each object that exists on entering the block, and then
+        an event for every change. It raises `Timeout` if no event comes within `timeout` seconds.
         """
         return open_events(self, label_selector, field_selector, timeout)
 
@@ -212,7 +224,10 @@ class Resource:
 
 
 class Events:
-    """The events of a watch. It retries after transient errors, and can still be read after any other."""
+    """The events of a watch.
+
+    Transient errors are retried silently. Any other error is raised, and the caller may then go on reading.
+    """
 
     def __init__(self, lifetime: Lifetime, watch: Watch, name: str, timeout: float | None) -> None:
         self._lifetime, self._name, self._timeout = lifetime, name, timeout
@@ -231,7 +246,9 @@ class Events:
         if not self._pending:
             await self.fill(self._timeout, "did not change", at_least=1)
         event = self._pending.popleft()
-        return Event(event.type, copy.deepcopy(event.object))  # the watch keeps the original to compare
+        # The caller gets a copy to modify freely, because the watch compares later versions with the
+        # original.
+        return Event(event.type, copy.deepcopy(event.object))
 
     async def fill(self, timeout: float | None, failure: str, at_least: int) -> None:
         trouble = None
@@ -303,7 +320,7 @@ def _as_yaml_string(match: re.Match[bytes]) -> bytes:
 def _as_yaml_escape(match: re.Match[bytes]) -> bytes:
     if not match["surrogates"]:
         return match[0]
-    # Half a pair becomes U+FFFD, as it does when the apiserver reads JSON.
+    # A lone surrogate becomes U+FFFD, as it does when the apiserver reads JSON.
     text = bytes.fromhex(match[0].replace(rb"\u", b"").decode()).decode("utf-16-be", "replace")
     return text.encode()
 
@@ -321,7 +338,10 @@ def _check_is_object(found: ResourceType, item: str) -> None:
 
 
 def _in_version_of(body: Mapping[str, Any], found: ResourceType) -> ResourceType:
-    """An object that is written in another version of its group goes to that version."""
+    """Return `found` with the API version that `body` declares, if that version is in the same group.
+
+    For example, an `autoscaling/v1` object must be sent to the v1 URL even if the cluster prefers v2.
+    """
     version = parse_api_version(body.get("apiVersion") or found.api_version)
     same_group = version.rpartition("/")[0] == found.api_version.rpartition("/")[0]
     return found._replace(api_version=version) if same_group else found

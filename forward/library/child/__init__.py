@@ -1,5 +1,5 @@
-"""A local port that a child process serves, so that it works while the parent's threads cannot run.
+"""Serves a local port from a child process, so that the port works while the parent holds the GIL.
 
-`parent` starts the child and follows it, `main` is the child's program, and `link` is what they say to each
-other. They share only the child's standard input and output, so this works without `fork`.
+The module `parent` starts and monitors the child, `main` is the child's program, and `link` defines their
+messages. The two processes share only the child's standard input and output, so no `fork` is needed.
 """

@@ -22,12 +22,12 @@ class Login:
 
     number: int
     access: Access
-    """Without its TLS context, which cannot be pickled."""
+    """Its `tls` is None, because a TLS context cannot be pickled. The child builds its own."""
 
 
 @dataclass
 class Start:
-    """To the child, as the first message."""
+    """To the child, as the first message: what to serve, and with which credentials."""
 
     cluster: ClusterSpec
     forward: ForwardSpec
@@ -37,7 +37,10 @@ class Start:
 
 @dataclass
 class Stop:
-    """To the child. The end of its input means the same as `Stop(deliver=True)`."""
+    """To the child: stop serving. With `deliver`, the child first finishes sending what clients uploaded.
+
+    The child treats the end of its standard input as `Stop(deliver=True)`.
+    """
 
     deliver: bool
     is_exit: bool = False
@@ -46,9 +49,10 @@ class Stop:
 
 @dataclass
 class Verdict:
-    """To the parent: whether the apiserver accepted a login.
+    """To the parent: whether the apiserver accepted the `Login` with this number.
 
-    Sent back to the child: there is no newer one.
+    The parent sends a refusal back to the child once it has tried to renew the credentials. If no newer
+    `Login` came first, the child then knows that the refusal is final.
     """
 
     number: int
@@ -56,7 +60,7 @@ class Verdict:
 
 
 class Running:
-    """To the parent: Python has started. From here on the child keeps to its own time limits."""
+    """To the parent: the child has started. From now on it enforces its own timeouts."""
 
 
 @dataclass
@@ -96,13 +100,15 @@ class Link:
         self._outbox.put(pickle.dumps(message))
 
     def offer(self, message: object) -> None:
-        """`send` for a message that may be dropped."""
+        """Like `send`, but silently drops the message if `MAX_BACKLOG` messages are already queued."""
         if self._outbox.qsize() < MAX_BACKLOG:
             self.send(message)
 
     def finish(self) -> None:
         """Close our pipe, once what is queued has been written."""
-        self.send(None)  # on Windows a venv's launcher keeps the pipe open, so EOF is not enough
+        # None marks the end of the messages. Closing the pipe is not enough on Windows, where a venv's
+        # launcher process keeps the pipe open.
+        self.send(None)
         self._outbox.put(b"")
 
     def close(self) -> None:

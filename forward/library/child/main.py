@@ -1,4 +1,4 @@
-"""The child's program: serve one port with the parent's credentials, until it says stop or is gone."""
+"""The child's program. It serves one port until the parent sends `Stop` or exits."""
 
 import io
 import logging
@@ -38,7 +38,10 @@ class PushedCredentials(Credentials):
         self.renews_elsewhere = True
 
     def give_up(self, verdict: Verdict) -> None:
-        """The parent has found nothing better than the login that the apiserver refused."""
+        """Note that the parent has finished trying to replace a login that the apiserver refused.
+
+        Unless a newer login has arrived, a 401 is from now on reported as final.
+        """
         self.renews_elsewhere = verdict.number != self._login.number
         self._reported = None
 
@@ -97,7 +100,7 @@ class Child:
         async with open_engine({None: self._start.cluster}) as engine:
             dialers = (await engine.clusters.acquire(None)).dialers
             dialers.api.credentials = self._credentials
-            await dialers.start()  # a temporary relay serves one session, so we start our own
+            await dialers.start()  # a temporary relay has one client, so we cannot use the parent's
             async with (
                 open_lifetime(dialers, is_only_cluster=True) as lifetime,
                 serve_here(engine, lifetime, self._start.forward, lambda: self._is_exit) as self._local,
@@ -122,7 +125,8 @@ class Child:
 
 def main() -> None:
     link = Link(io.FileIO(os.dup(0), "r"), io.FileIO(os.dup(1), "w"))
-    # The pipe must end when the link closes it, and a stray `print` must not get into it.
+    # Point standard output away from the pipe. Otherwise a stray `print` would corrupt the messages, and
+    # descriptor 1 would keep the pipe open after the link has closed its copy.
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
     try:

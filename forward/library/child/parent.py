@@ -27,15 +27,20 @@ from forward.system.processes import python_command, without_terminal
 
 log = logging.getLogger("forward")
 
-# The seconds that a child gets to start Python, and to answer a question.
+# START_SECONDS is how long a child may take to report that it is running.
+# ANSWER_SECONDS is how long we wait for its reply when we ask for the port's last error.
 START_SECONDS, ANSWER_SECONDS = 30, 3
-# The seconds that it gets to end after an abort. It may have a temporary relay to delete.
+# How long an aborted child may take to exit before it is killed. The child may need this time to delete a
+# temporary relay.
 END_SECONDS = 15
 
 
 @asynccontextmanager
 async def serve_in_child(lifetime: Lifetime, spec: ForwardSpec) -> AsyncIterator[LocalPort]:
-    """As `serve_here`. The child ends with the block, with the cluster, or with this process."""
+    """Like `serve_here`, but a child process serves the port.
+
+    The child exits when the block ends, the cluster is closed, or this process exits.
+    """
     credentials = lifetime.api.credentials
     with lifetime.scope():
         access = await credentials.current()
@@ -77,7 +82,9 @@ class _Child:
         self._process, self._credentials, self._name = process, credentials, name
         pipes = cast(io.RawIOBase, process.stdout), cast(io.RawIOBase, process.stdin)
         for pipe in pipes:
-            close_in_forks(pipe)  # or the child would outlive us for as long as a fork of ours lives
+            # The child exits when its pipe closes. A fork of this process that kept the pipe open would keep
+            # the child alive after we exit.
+            close_in_forks(pipe)
         self._link, self._parent = Link(*pipes), os.getpid()
         self._token = trio.lowlevel.current_trio_token()
         self._pushed: tuple[int, Access | None] = 0, None
@@ -109,7 +116,7 @@ class _Child:
             self._wake, refused, self._refused = trio.Event(), self._refused, None
             try:
                 if not await self._push_if_new() and refused:
-                    await trio.sleep(RECHECK)  # the cache delays a renewal right after another
+                    await trio.sleep(RECHECK)  # `Credentials` waits this long between two renewals
                     await self._push_if_new()
             except ForwardError as error:
                 if refused:  # otherwise the child's credentials still work
@@ -120,7 +127,8 @@ class _Child:
     def ask_last_error(self) -> ForwardError | None:
         """Ask the child for the port's last error. This blocks for one round trip.
 
-        If the child pushed its errors instead, one could arrive after the client had already seen its reset.
+        If the child sent its errors unasked, a client could see its connection reset before the error had
+        reached us. If the child does not reply, this returns the last error that we know of, or None.
         """
         if os.getpid() == self._parent:
             with self._asking:
@@ -136,7 +144,7 @@ class _Child:
         await self._exited.wait()
 
     def check(self) -> None:
-        """Raise what the child's own block raised."""
+        """If the child stopped serving because of an error, raise that error here."""
         if self._has_failed and self._error:
             raise self._error
 
