@@ -56,18 +56,18 @@ async def report_missing_targets(state: State) -> None:
         }
         for forward, missing in said.items():
             if missing:
-                _report(forward, missing)
+                _report(state, forward, missing)
         with trio.move_on_after(LOOK_SECONDS if any(said.values()) else float("inf")):
             await state.changed.wait()
 
 
-def _report(forward: Forward, missing: dict[Target, str | None]) -> None:
+def _report(state: State, forward: Forward, missing: dict[Target, str | None]) -> None:
     name = forward.spec.name
     for target, status in forward.targets().items():
         if target not in missing:
             continue
         if status.endpoints:
-            if missing.pop(target):
+            if target in state.checked and missing.pop(target):
                 count = len(status.endpoints)
                 log.info("%s: %s has %d ready endpoint(s)", name, target, count, extra={"forward": name})
         elif status.problem and str(status.problem) != missing[target]:

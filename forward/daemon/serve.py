@@ -15,6 +15,7 @@ from forward.daemon.ingress import IngressKeeper
 from forward.daemon.missing import report_missing_hostnames, report_missing_targets
 from forward.daemon.monitor import monitor_clusters
 from forward.daemon.reload import Reloader
+from forward.daemon.rules import check_relay_rules
 from forward.daemon.source import Source
 from forward.daemon.state import State
 from forward.daemon.status import unready_reasons
@@ -79,6 +80,7 @@ class Daemon:
     async def _serve(self, nursery: trio.Nursery) -> None:
         await self.reloader.apply(await in_thread(self._source.load, abandon_on_cancel=True))
         nursery.start_soon(self.reloader.follow)
+        nursery.start_soon(check_relay_rules, self.state)
         nursery.start_soon(report_missing_targets, self.state)
         nursery.start_soon(report_missing_hostnames, self.state)
         nursery.start_soon(monitor_clusters, self.state)

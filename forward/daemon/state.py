@@ -8,6 +8,7 @@ import trio
 from forward.daemon.health import Health
 from forward.engine import Engine
 from forward.model.spec import Config
+from forward.model.target import Target
 
 
 @dataclass
@@ -25,6 +26,8 @@ class State:
     """Why the last reload failed, or None if it succeeded."""
     health: dict[str | None, Health] = field(default_factory=dict)
     """The health of each cluster in use, by name. None is the default cluster."""
+    checked: set[Target] = field(default_factory=set)
+    """The targets about which the relay has been asked, or need not be."""
     ingress_result: str | None = None
     ingress_error: str | None = None
     stopping: trio.Event = field(default_factory=trio.Event)

@@ -37,10 +37,12 @@ def unready_reasons(state: State, *, with_causes: bool = True) -> list[str]:
         if forward.handshakes and not (certificates := forward.handshakes.certificates).is_usable:
             why = cause(certificates.problem) if certificates.problem else "it is being read"
             found.append(f"{name} has no certificate: {why}")
-        for status in forward.targets().values():
+        for target, status in forward.targets().items():
             if not status.endpoints:
                 why = cause(status.problem) if status.problem else "it is being looked up"
                 found.append(f"{name} has no endpoint: {why}")
+            elif status.transport == "relay" and target not in state.checked:
+                found.append(f"{name} is waiting for the relay to check its rules")
     return found
 
 

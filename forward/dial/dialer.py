@@ -34,6 +34,8 @@ from forward.transports.interface import Transport
 
 # How long the relay waits for a pod that port-forward can reach instead. It allows for one lost SYN.
 ANSWER_SECONDS = 1.5
+# How long `check_rules` waits for the relay.
+RULES_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,9 @@ class Dialer:
         if self._preferred.name == "relay" and "portforward" in self._by_transport:
             self._preferred.answer_seconds = ANSWER_SECONDS
         self._fallback = Fallback(target, self._preferred.title)
+        self.has_rules = "relay" in self._by_transport and bool(cluster.relay) and not cluster.temporary_relay
+        """Whether it may use the chart's relay, whose rules can refuse a destination."""
+        self._refusal: ForwardError | None = None
         self._is_held_for_http = False
         self.waiting = 0
         """How many callers wait for a stream, or for a response's head."""
@@ -136,6 +141,17 @@ class Dialer:
             self._fallback.remember(fallback, error)
         return await fallback.wait_ready(timeout)
 
+    async def check_rules(self) -> bool:
+        """Return whether the relay says that its rules allow the target. `status` then shows a refusal."""
+        try:
+            await self._by_transport["relay"].wait_ready(RULES_SECONDS)
+        except ForwardError as error:
+            if isinstance(error, NotAllowed):
+                self._refusal = copy_error(error)
+            return False
+        self._refusal = None
+        return True
+
     def hold(self, *, http: bool = False) -> None:
         """Keep the target ready for a listener's clients, and its `status` current, until `release`."""
         self.holders += 1
@@ -153,6 +169,8 @@ class Dialer:
         why = f"{self._preferred.title} failed: {reason.fact}" if reason else self._request_plan.why
         if http and (credentials := self._backend.credentials) and not credentials.is_usable:
             return TargetStatus((), credentials.problem or via.resolver.problem, via.name, why)
+        if self._refusal and via.name == "relay" and via.resolver.endpoints:
+            return TargetStatus((), self._refusal, via.name, why)
         return TargetStatus(via.resolver.endpoints, via.resolver.problem, via.name, why)
 
     def tick(self) -> None:
