@@ -3,9 +3,10 @@
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import click
 import trio
@@ -15,11 +16,15 @@ from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.ports import parse_port_pair
+from forward.cli.process import STOP_SIGNALS, interruptibly
+from forward.concurrency.signals import receive_signals
 from forward.explain import Finding, Report, explain, explain_forwards
 from forward.model.errors import printable
 from forward.model.plan import plan
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target
+
+T = TypeVar("T")
 
 MAX_PODS_SHOWN = 10
 
@@ -71,9 +76,15 @@ def command(cluster: ClusterSpec, **flags: Any) -> None:
     http_only = not plan(target, http=False).transports
     calls_for_http = http_only or target.scheme == "https" or target.token_file
     protocol = flags["protocol"] or ("http" if calls_for_http else "tcp")
-    report = trio.run(explain, cluster, target, protocol, flags["timeout"] or math.inf)
+    report = trio.run(_until_signalled, explain, cluster, target, protocol, flags["timeout"] or math.inf)
     click.echo(json.dumps(asdict(report), indent=2) if flags["output"] == "json" else render(report))
     sys.exit(0 if report.choice else 1)
+
+
+async def _until_signalled(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+    """Run `work` so that a signal unwinds it, which deletes any temporary relay."""
+    with receive_signals(*STOP_SIGNALS) as signals:
+        return await interruptibly(signals, partial(work, *arguments))
 
 
 def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
@@ -93,7 +104,9 @@ def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
             written = "REMOTE" if name == "remote" else f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{written} does not go with -f, where the config says what to reach")
     config = Source(flags["file"], options.given_cluster_domain()).load()
-    findings = trio.run(explain_forwards, config, cluster, flags["target"], flags["timeout"] or math.inf)
+    findings = trio.run(
+        _until_signalled, explain_forwards, config, cluster, flags["target"], flags["timeout"] or math.inf
+    )
     if flags["output"] == "json":
         click.echo(json.dumps([asdict(finding) for finding in findings], indent=2))
     else:

@@ -9,7 +9,7 @@ import click
 
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import interruptibly, memory_budget_option, run_child, unless_signalled
+from forward.cli.process import STOP_SIGNALS, interruptibly, memory_budget_option, run_child, unless_signalled
 from forward.cli.stdout import announce
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import receive_signals
@@ -65,7 +65,7 @@ async def _serve(
 ) -> int:
     """Serve until a signal comes, or until `command` ends, and return the exit status."""
     wait_for = interruptibly if command else unless_signalled
-    with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
+    with receive_signals(*STOP_SIGNALS) as signals:
         async with open_dialers(cluster) as dialers, open_background() as nursery:
             exposure = Exposure(dialers.api, name, addresses)
             if not await wait_for(signals, partial(nursery.start, exposure.run)):

@@ -26,7 +26,9 @@ from forward.system.processes import (
 
 T = TypeVar("T")
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2)
+# A terminal that closes sends SIGHUP. Dying of it would leave a temporary relay behind.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, SIGHUP)
+_PASSED_ON = (*STOP_SIGNALS, SIGQUIT, SIGUSR1, SIGUSR2)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,14 +39,15 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
-def interrupt_on_sigterm() -> None:
-    """Have SIGTERM unwind the main thread, as SIGINT does."""
+def interrupt_on_stop_signals() -> None:
+    """Have SIGTERM and SIGHUP unwind the main thread, as SIGINT does."""
 
     def interrupt(number: int, _frame: object) -> None:
         raise Interrupted(number)
 
-    if not is_ignored(signal.SIGTERM):
-        signal.signal(signal.SIGTERM, interrupt)
+    for number in (signal.SIGTERM, SIGHUP):
+        if number and not is_ignored(number):
+            signal.signal(number, interrupt)
 
 
 def _set_budget(ctx: click.Context, param: click.Parameter, size: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +12,7 @@ import click
 
 from forward.cli import logs, options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import interruptibly, run_child
+from forward.cli.process import STOP_SIGNALS, interruptibly, run_child
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import receive_signals
 from forward.concurrency.tuning import run_server
@@ -73,7 +72,7 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
     from forward.cli.serve import port_variables
     from forward.daemon.serve import open_daemon
 
-    with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
+    with receive_signals(*STOP_SIGNALS) as signals:
         async with open_daemon(source, cluster) as daemon:
             engine = daemon.state.engine
             async with open_background() as nursery:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from forward.cli.process import interruptibly, run_child, unless_signalled
+from forward.cli.process import STOP_SIGNALS, interruptibly, run_child, unless_signalled
 from forward.cli.stdout import announce
 from forward.concurrency.signals import receive_signals
 from forward.dial.clusters import ClusterSpecs
@@ -25,7 +25,7 @@ async def serve_forwards(
     # A signal is the normal end of a plain forward. With a command it is a failure, as the command may not
     # have run.
     wait_for = interruptibly if command else unless_signalled
-    with receive_signals(signal.SIGTERM, signal.SIGINT) as signals:
+    with receive_signals(*STOP_SIGNALS) as signals:
         async with open_engine(clusters) as engine:
             lines = await wait_for(signals, partial(start, engine))
             if lines is None:

@@ -160,6 +160,26 @@ def test_ctrl_c_during_the_start_leaves_nothing(forward, place, moment):
     place.wait_until_empty()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ((*TARGET, "--temporary-relay"), 0),
+        (("expose", "hook", "443"), 0),
+        (("request", "app.default.svc", "http", "/", "--temporary-relay"), 128 + signal.SIGHUP),
+        (("explain", "app.default.svc", "http", "--temporary-relay"), 128 + signal.SIGHUP),
+    ],
+    ids=["tcp", "expose", "request", "explain"],
+)
+def test_a_terminal_that_closes_leaves_nothing(forward, place, patched, arguments, status):
+    process = forward.start(*arguments, "--kubeconfig", place.kubeconfig, *patched(NOWHERE))
+    wait_until(lambda: place.pods, what="the relay's pod")
+    process.signal(signal.SIGHUP)
+    ended = process.wait(10)
+    assert not place.namespace.get("jobs")["items"]
+    assert ended == status
+    place.wait_until_empty()
+
+
 def test_a_killed_client_leaves_nothing_whenever_it_dies(spawn, place, patched):
     def start(*flags):
         return spawn(sys.executable, "-c", IMPATIENT, *TARGET, *place.flags, *flags)
