@@ -161,8 +161,9 @@ def _inject_into(
         if not workload.pod.get("imagePullSecrets"):
             warnings.add(
                 workload.title,
-                "it leaves the account default, and loses any pull secrets that it had from there; "
-                "if it needs them, set imagePullSecrets in the pod",
+                'it gets a new service account in place of "default"; '
+                'if it pulls images with the secrets of "default", '
+                "add them to imagePullSecrets in the pod spec",
             )
     if workload.account == name:
         objects.append(companions.service_account(name, namespace))

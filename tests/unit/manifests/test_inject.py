@@ -409,7 +409,7 @@ def test_a_warning_for_many_workloads_is_printed_once_with_their_count(inject):
     pods = [pod(f"app-{number}") for number in range(50)] + [pod("odd", hostPID=True)]
     inject({"apiVersion": "v1", "kind": "List", "items": pods})
     common, single = inject.warnings
-    assert common.startswith("warning: Pod/app-0, Pod/app-1, Pod/app-2 and 48 more: it leaves the account")
+    assert common.startswith("warning: Pod/app-0, Pod/app-1, Pod/app-2 and 48 more: it gets a new service")
     assert single.startswith("warning: Pod/odd: with hostPID")
 
 

@@ -227,7 +227,7 @@ def test_a_pod_that_cannot_have_the_sidecar_is_left_alone_with_one_line(inject, 
     [
         (pod(**OWN), None),
         (pod(imagePullSecrets=[{"name": "a"}]), None),
-        (pod(), "loses any pull secrets"),
+        (pod(), "add them to imagePullSecrets"),
         (pod(hostNetwork=True, **OWN), "the node's ports 5432, 9091"),
         (pod(shareProcessNamespace=True, **OWN), "sees the sidecar's process"),
         (pod(resources={"limits": {"cpu": "1"}}, **OWN), "the pod's own resources"),
