@@ -24,7 +24,8 @@ from forward.model.spec import ForwardSpec
 from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
 
-# No built-in forwarder uses the library, so it is imported when a plug-in first does.
+# Only plug-ins call `request` and `stream`. `forward.calls` is imported on their first call, so that other
+# processes need not load it.
 if TYPE_CHECKING:
     from forward.calls.call import Content, Options
     from forward.calls.exchange import StreamResponse
@@ -32,10 +33,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("forward")
 
-# A forward logs at most LOG_LINES failures in LOG_SECONDS. In an outage, every connection fails.
+# A forward logs at most LOG_LINES failures in each period of LOG_SECONDS. Without a limit, an outage would
+# flood the log with a line for every connection.
 LOG_LINES = 20
 LOG_SECONDS = 10
-# The part of a forward's connections that may wait for one named cluster. A slow one leaves the rest free.
+# The fraction of a forward's `max_connections` that may be waiting for one named cluster. This keeps a slow
+# cluster from taking every slot and locking out the clients of other clusters.
 CLUSTER_SHARE = 0.75
 
 
@@ -47,11 +50,11 @@ class Context:
         self.clusters: dict[str | None, OpenCluster] = {}
         """The clusters to which the forward holds a reference."""
         self.needed_clusters = needs.clusters_with(spec.targets)
-        """The clusters without which the forward is not ready."""
+        """The clusters that must be reachable for the forward to report itself as ready."""
         self.picked_clusters: set[str | None] = {*needs.optional_clusters}
-        """The other clusters that the forwarder has declared, or that its connections have used."""
+        """The optional clusters: those that the forwarder has declared so, or that a connection has used."""
         self.draining = False
-        """Whether the forward is ending, so that a connection should close when that is convenient."""
+        """Whether the forward is shutting down. If so, close each connection at its next natural pause."""
         self._held: dict[Target, Dialer] = {}
         self._closed = False
         self._log_renews_at = 0.0
@@ -121,11 +124,15 @@ class Context:
         default_port: DefaultPort | None = None,
         needs_pods: bool = True,
     ) -> Target:
-        """A copy of the target that leads only to those ports of pods for which `objection` returns None."""
+        """Return a copy of `target` that reaches only the pod ports that `objection` allows.
+
+        `objection` is called with a `PodPort`. It returns None to allow that port, or the reason for
+        refusing.
+        """
         return with_filter(target, Filter(objection, default_port, needs_pods))
 
     async def open_stream(self, target: Target | None = None) -> Stream:
-        """Connect to the forward's target, or to another."""
+        """Connect to `target`, which defaults to the forward's own target."""
         started = perf_counter()
         dialer = await self.find_dialer(target) if target else self.dialer()
         stream = await dialer.open_stream(self.spec.timeouts)
@@ -137,13 +144,20 @@ class Context:
         return await confirmed(await self.open_stream(target))
 
     def dialer(self, target: Target | None = None) -> Dialer:
-        """The dialer for a target whose cluster the forward already holds."""
+        """Return the dialer that connects to `target`, which defaults to the forward's own target.
+
+        The target's cluster must be in `self.clusters` already. If it may not be, use `find_dialer`.
+        """
         if (target := target or self.spec.target) is None:
             raise ConfigError(f"the forward {self.spec.name} has no target")
         return self._held.get(target) or self.clusters[target.cluster].dialers.get(target)
 
     async def find_dialer(self, target: Target) -> Dialer:
-        """The dialer for a target in any cluster. This does not yield if that cluster is open."""
+        """Return the dialer that connects to `target`, opening the target's cluster if necessary.
+
+        This is not a trio checkpoint if the forward already holds that cluster. Raises `Overloaded` if too
+        many clients are waiting for the cluster.
+        """
         if dialer := self._held.get(target):
             return dialer
         dialers, share = await self._dialers(target), self.spec.max_connections * CLUSTER_SHARE
@@ -152,22 +166,23 @@ class Context:
         return dialers.get(target)
 
     async def hold_clusters(self, specs: ClusterSpecs) -> None:
-        """Take a reference to each cluster that the forward uses.
+        """Take a reference to each cluster that the forward uses, which keeps that cluster open.
 
-        A cluster from `clusterSecrets` is held only if a target in the spec names it. The others open when a
-        client asks for them.
+        A cluster from `clusterSecrets` is held only if a target in the spec names it. Any other such cluster
+        is opened when a client asks for it.
         """
         declared = self.needed_clusters | self.picked_clusters
-        # A URL is in no cluster, but its dialer lives with those of the default one.
+        # A URL target is in no cluster, but its dialer is kept by the default cluster, which must be held.
         names = (declared - {ANY_CLUSTER}) & specs.keys() | {target.cluster for target in self.spec.targets}
         if self.spec.tls or (ANY_CLUSTER in specs and (declared | names) - (specs.keys() - {ANY_CLUSTER})):
-            names.add(None)  # the default cluster has the Secrets for the listener and for the tenants
+            # The default cluster stores the listener's TLS Secret, and the Secrets of `clusterSecrets`.
+            names.add(None)
         for name in names:
             self.clusters[name] = cluster = await self._all_clusters.acquire(name, specs)
             cluster.on_reopened[self] = partial(self._hold_again, name)
 
     def hold_targets(self) -> None:
-        """Keep the endpoints of the forward's targets current, and spare tunnels to them open."""
+        """Keep each target's pod list current and spare tunnels open, so that clients connect quickly."""
         for target in self.spec.targets:
             self._hold(target)
 
@@ -192,9 +207,10 @@ class Context:
                 self._hold(target)
 
     async def _dialers(self, target: Target) -> Dialers:
-        """The dialers of the target's cluster.
+        """Return the dialers of the target's cluster.
 
-        A listed cluster is held from first use until the forward ends.
+        A cluster that the config lists under `clusters` is held open from its first use until the forward
+        ends.
         """
         name = target.cluster
         while name not in self.clusters:
@@ -203,7 +219,8 @@ class Context:
             if name is not None and name not in (specs := self._all_clusters.specs) and ANY_CLUSTER in specs:
                 return await self._all_clusters.visit(name, self.spec.timeouts.connect)
             cluster = await self._all_clusters.acquire(name)
-            # Meanwhile another connection may have acquired it, or a reload may have changed its spec.
+            # While we waited, another connection may have acquired the cluster, the forward may have ended,
+            # or a reload may have changed the cluster's spec.
             if name in self.clusters or self._closed or cluster.spec != self._all_clusters.specs.get(name):
                 cluster.release()
             else:
@@ -231,4 +248,7 @@ class Forwarder(Protocol):
         """Check `spec.options`, and raise `ConfigError` if they are wrong. Runs in a worker thread."""
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
-        """Serve one connection. It is closed on return, and reset on an exception."""
+        """Serve one connection.
+
+        The engine closes `client` when this returns, and resets it if this raises.
+        """

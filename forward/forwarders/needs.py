@@ -13,20 +13,29 @@ class Needs:
     clusters: Sequence[str | None] = ()
     """The clusters that the forwarder uses, by their names in the config. None is the default cluster."""
     optional_clusters: Sequence[str] = ()
-    """Further clusters that clients may pick. `*` means any but the default one.
+    """Further clusters that clients may pick. `*` means any cluster but the default cluster.
 
-    The forward stays ready while one of these is down.
+    An outage of an optional cluster does not make the forward fail its readiness check.
     """
     targets: Sequence[Target] = ()
-    """The targets that the forwarder connects to. Their rights and clusters are derived from them."""
+    """The targets that the forwarder connects to.
+
+    The RBAC permissions and clusters they need are inferred.
+    """
     namespaces: Sequence[str] = ()
-    """The namespaces for those `targets` that name none. `*` means all. The default is the pod's own."""
+    """The namespaces in which to grant access to any of `targets` that has no namespace of its own.
+
+    `*` means all namespaces. The default is the namespace of the pod that runs the forward.
+    """
     rights: Sequence[Right] = ()
-    """Any further rights in the default cluster."""
+    """Any further RBAC permissions that the forwarder needs in the default cluster."""
     files: Sequence[FilePath] = ()
-    """The files that it reads. A relative path starts at the config's folder."""
+    """The files that the forwarder reads. A relative path starts at the config file's folder."""
     takes_target: bool = True
-    """False if only its clients choose where to go, so that its forward can have no target or routes."""
+    """False if clients choose every destination, as with the gateway.
+
+    `target` and `routes` are then refused.
+    """
 
     def __post_init__(self) -> None:
         for name in ("clusters", "optional_clusters", "targets", "namespaces", "rights", "files"):

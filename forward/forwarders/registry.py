@@ -19,7 +19,7 @@ _BUILT_IN = {"tcp": "TcpForwarder", "http": "HttpForwarder", "gateway": "Gateway
 
 
 def make_forwarder(spec: ForwardSpec) -> Forwarder:
-    """Blocks, since it may import a package."""
+    """Create the forwarder for `spec`, or raise `ConfigError`. This blocks, since it may import a package."""
     if (load := _loader(spec.protocol)) is None:
         cure = suggestion(spec.protocol, sorted({*_BUILT_IN, *_plug_ins()}))
         raise ConfigError(f"no forwarder has the protocol {spec.protocol!r}", cure=cure, key="protocol")
@@ -29,7 +29,11 @@ def make_forwarder(spec: ForwardSpec) -> Forwarder:
 
 
 def needs_of(spec: ForwardSpec) -> Needs:
-    """What its forwarder declares: nothing, if that is not installed. Blocks, as `make_forwarder` does."""
+    """Return the `Needs` that the spec's forwarder declares.
+
+    The result is empty if that forwarder is not installed or declares nothing. This blocks, since it may
+    import a package.
+    """
     load = _loader(spec.protocol)
     with _blaming(spec):
         needs = load().needs(spec) if load and hasattr(load(), "needs") else Needs()
@@ -47,7 +51,10 @@ def is_built_in(protocol: str) -> bool:
 
 
 def read_options(spec: ForwardSpec, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The spec's options over their defaults. Where the default is a bool, the value must be one."""
+    """Return `defaults`, overridden by the spec's options.
+
+    Raises `ConfigError` for an unknown option, and for a value that is not a boolean where the default is.
+    """
     options = dict(defaults)
     for key, value in spec.options.items():
         if key not in defaults:
@@ -78,7 +85,10 @@ def _blaming(spec: ForwardSpec) -> Iterator[None]:
 
 
 def _loader(protocol: str) -> Callable[[], Any] | None:
-    """A function that imports the protocol's class. A vendored copy has no metadata, so ours need none."""
+    """Return a function that imports the protocol's class, or None if the protocol is unknown.
+
+    Built-in forwarders are found without entry points, because a vendored copy of this package has none.
+    """
     for name in (protocol, protocol.lower()):
         if name in _BUILT_IN:
             return partial(resolve_name, f"{__package__}.{name}:{_BUILT_IN[name]}")
@@ -89,7 +99,10 @@ def _loader(protocol: str) -> Callable[[], Any] | None:
 
 @cache
 def _plug_ins() -> dict[str, Callable[[], Any]]:
-    """Reading the metadata of every installed package is slow, so the built-in forwarders do without."""
+    """Map each plug-in's protocol to a function that imports its class.
+
+    This reads the metadata of every installed package, which is slow. So built-in names are checked first.
+    """
     from importlib.metadata import entry_points
 
     return {entry.name: entry.load for entry in reversed(entry_points(group=GROUP))}

@@ -11,9 +11,10 @@ BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 
 
 class Histogram:
-    """`counts[i]` counts durations above `BUCKETS[i - 1]` and up to `BUCKETS[i]`.
+    """Counts durations by bucket.
 
-    The last has all longer ones.
+    `counts[i]` counts the durations above `BUCKETS[i - 1]` and up to `BUCKETS[i]`. The extra count at the end
+    is for durations above the largest bucket.
     """
 
     def __init__(self) -> None:
@@ -29,11 +30,11 @@ class Stats:
     def __init__(self) -> None:
         self.connections = 0
         self.errors: Counter[str] = Counter()
-        """By `ForwardError.reason`."""
+        """The number of errors for each `ForwardError.reason`."""
         self.last_error: str | None = None
         self.last_error_at: float | None = None
         self.latest_connection_error: ForwardError | None = None
-        """The last error, until another client connects."""
+        """The most recent error. It is reset to None whenever a new client connects."""
         self.connect_seconds = Histogram()
         self.requests: Counter[tuple[str, int]] = Counter()
         """Counts by method and status. Unusual methods are counted as "other"."""
@@ -48,7 +49,7 @@ class Stats:
 
     @property
     def bytes_received(self) -> int:
-        """From clients."""
+        """The bytes received from all clients, both open and closed."""
         return self._received + sum(client.bytes_received for client in self._clients)
 
     @property
@@ -68,4 +69,5 @@ class Stats:
     def failed(self, error: ForwardError) -> None:
         self.errors[error.reason] += 1
         self.last_error, self.last_error_at = str(error), time.time()
-        self.latest_connection_error = copy_error(error)  # the original's traceback holds buffers
+        # Keep a copy without the traceback, whose frames would keep the connection's buffers in memory.
+        self.latest_connection_error = copy_error(error)

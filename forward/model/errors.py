@@ -9,7 +9,10 @@ import trio
 
 
 class ForwardError(Exception):
-    """The base of every error that this package raises. Its message is the fact, and then the cure."""
+    """The base of every error that this package raises.
+
+    Its message says what went wrong (`fact`), and then what to do about it (`cure`), if that is known.
+    """
 
     reason: ClassVar[str] = "error"
     """One word from a fixed set, fit for a metric's label."""
@@ -43,7 +46,7 @@ class ConfigError(ForwardError):
 
     reason = "config"
     key: str | None = None
-    """From a forwarder: the key of its forward that is wrong, such as `protocol` or `options.text`."""
+    """The forward's config key that is wrong, such as `protocol` or `options.text`. Forwarders set this."""
 
     def __init__(self, fact: object = "", *, cure: str | None = None, key: str | None = None) -> None:
         super().__init__(fact, cure=cure)
@@ -51,7 +54,7 @@ class ConfigError(ForwardError):
 
 
 class NeedsRelay(ConfigError):
-    """Only the relay reaches the target."""
+    """The target can be reached only through a relay pod, and no relay is configured."""
 
     cure: str | None = (
         "add --temporary-relay (in Python, temporary_relay=True), "
@@ -79,7 +82,7 @@ class Unavailable(ForwardError):
 
 
 class RelayFailed(Unavailable):
-    """A temporary relay does not start, for a cause that will not pass in a moment."""
+    """A temporary relay failed to start, and trying again at once would not help."""
 
     is_transient = False
 
@@ -96,7 +99,7 @@ class Timeout(ForwardError):
     reason = "timeout"
     is_transient = True
     phase = "connect"
-    """For a request, the wait that ran out: `connect`, `write`, `read` for the head, or `body`."""
+    """Which wait of a request timed out: `connect`, `write`, `read` (for the headers) or `body`."""
 
 
 class NoEndpoint(ForwardError):
@@ -118,7 +121,10 @@ class PodGone(Refused):
 
 
 class PodUnknown(PodGone):
-    """The apiserver or the kubelet does not know the pod. A kubelet that has just restarted knows none."""
+    """The apiserver or the kubelet does not know the pod.
+
+    The pod may still be running, since a kubelet that has just restarted briefly knows no pods at all.
+    """
 
 
 class NotAllowed(ForwardError):
@@ -155,7 +161,7 @@ class TunnelLost(Cut):
 
 
 class ClientCut(Cut):
-    """The client broke off, which is its own business and no fault of the forward."""
+    """The client broke off its connection. This is not counted as a failure of the forward."""
 
 
 class ApiError(ForwardError):
@@ -179,7 +185,7 @@ class Unauthorized(ApiError):
 
 
 class Forbidden(ApiError):
-    """403: a right is missing."""
+    """403: an RBAC permission is missing."""
 
     reason = "forbidden"
 
@@ -215,9 +221,9 @@ def may_retry(
 ) -> bool:
     """Whether to send a request, or a stream's first bytes, again after `error`. Callers limit how often.
 
-    `replayable` means that we still have everything that was sent. `repeatable` means that, in addition, it
-    does no harm if it arrives twice. `by_fallback` means that the retry uses another transport, which may
-    avoid even a permanent error.
+    `replayable` means that we still have everything that was sent. `repeatable` means that the request also
+    does no harm if it arrives twice, as with a GET. `by_fallback` means that the retry uses another
+    transport, which may avoid even a permanent error.
     """
     if error.may_have_arrived:
         return repeatable and error.is_transient
@@ -268,6 +274,7 @@ class ungrouped(AbstractContextManager[None]):
         try:
             raise first
         finally:
-            first.__context__ = context  # `raise` has replaced it with the group
-            # The traceback holds this frame. A cycle would keep the other frames' buffers until a collection.
+            first.__context__ = context  # undo `raise`, which made the group this error's context
+            # The error's traceback refers to this frame, and these variables refer back to the error. That
+            # cycle would keep the buffers of every frame in the traceback until the garbage collector ran.
             del first, failures, group, _traceback

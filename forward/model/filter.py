@@ -23,7 +23,7 @@ class PodPort:
     is_declared: bool
     """Whether a container declares the port, or the target's Service leads to it."""
     transport: str
-    """Never `auto`: the question is asked once for each transport that `auto` tries."""
+    """The transport's name. It is never `auto`: the filter is called for each transport that `auto` tries."""
 
     def __str__(self) -> str:
         return f"port {self.number} of pod/{self.pod}"
@@ -33,7 +33,10 @@ Objection = Callable[[PodPort], str | None]
 """Returns why the port must not be used, or None if it may be."""
 
 DefaultPort = Callable[[Target, Mapping[int, str | None]], int | None]
-"""Given the declared TCP ports and their names, picks one for a target that names none."""
+"""Picks a port for a target that names none, given the declared TCP ports and their names.
+
+Returns None if it has no choice to offer.
+"""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Filter:
     objection: Objection
     default_port: DefaultPort | None = None
     needs_pods: bool = True
-    """If false, /proxy may let the apiserver choose the pod, which works without the right to read pods."""
+    """If false, /proxy may let the apiserver choose the pod. That needs no RBAC permission to read pods."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,10 @@ def short_name(name: str, domain: str) -> str:
 
 
 def address_for(short: str) -> str:
-    """A loopback address that depends on the name alone. It is never in 127.0.0.0/16, which others use."""
+    """Return a loopback address that is derived from the name's hash, and so is the same everywhere.
+
+    The address is never in 127.0.0.0/16, where other programs listen, such as systemd-resolved on 127.0.0.53.
+    """
     first, second, third = sha256(short.encode()).digest()[:3]
     return f"127.{1 + first % 254}.{second}.{1 + third % 254}"
 
@@ -50,7 +53,7 @@ def reached_at(listen: Listen) -> str:
 
 
 def host_aliases(forwards: Iterable[ForwardSpec]) -> dict[str, list[str]]:
-    """Each address with its names, in the config's order: the lines of /etc/hosts."""
+    """Map each listening address to its host names, in the config's order, as lines of /etc/hosts do."""
     aliases: dict[str, list[str]] = {}
     for forward in forwards:
         domain = forward.domain_of(forward.target.cluster if forward.target else None)

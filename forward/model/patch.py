@@ -1,4 +1,7 @@
-"""A strategic merge patch for a pod, applied here because the apiserver patches no Job's template."""
+"""Applies a strategic merge patch to a pod's manifest.
+
+We cannot leave this to the apiserver, because a Job's pod template cannot be changed once the Job exists.
+"""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +22,10 @@ _DIRECTIVE = "$patch"
 
 
 def check_pod_patch(patch: object) -> dict[str, Any]:
-    """Return a copy that holds only JSON's types. The apiserver checks the fields under these keys."""
+    """Return a copy of the patch that holds only JSON types, or raise `ConfigError`.
+
+    Only the top-level keys are checked here. The apiserver checks the rest when the relay is created.
+    """
     try:
         copy = json.loads(json.dumps(patch, default=_as_json))
     except (TypeError, ValueError) as error:
@@ -35,7 +41,11 @@ def check_pod_patch(patch: object) -> dict[str, Any]:
 
 
 def merge_patch(original: Any, patch: Any, key: str = "") -> Any:
-    """Return `original` with `patch` applied, changing neither. `key` is the field that holds them."""
+    """Return `original` with `patch` applied, changing neither.
+
+    `key` is the name of the field that is being merged, such as `containers`. It decides how a list is
+    merged.
+    """
     if isinstance(patch, Mapping):
         is_merged = isinstance(original, Mapping) and patch.get(_DIRECTIVE) != "replace"
         merged = dict(original) if is_merged else {}

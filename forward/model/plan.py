@@ -1,7 +1,7 @@
 """Which transports there are, and which of them serve a target.
 
-The dialer, RBAC, `explain`, the flags and the config's checks all ask here. A new transport is a class that
-fits `transports.interface`, and a row in the table.
+The dialer, the RBAC rules, `explain`, the flags and the config's checks all use this module, so that they
+agree. To add a transport, write a class that fits `transports.interface`, and add a row to `TRANSPORTS`.
 """
 
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 PODS = frozenset({"pod"})
 
-# How a client finds the relay's pods in their namespace, and the port on them.
+# The label by which a client finds the relay's pods in their namespace.
 RELAY_LABEL = ("app.kubernetes.io/name", "forward-relay")
+# The name of the container port on which the relay listens.
 RELAY_PORT = "relay"
 
 
@@ -20,9 +21,9 @@ class TransportSpec:
 
     name: str
     title: str
-    """What messages call it."""
+    """The transport's name in messages for the user."""
     home: str
-    """Its class, as `module:name`."""
+    """The transport's class, as `module:name`."""
     reaches: frozenset[str]
     automatic: frozenset[str] = frozenset()
     """The kinds of target, among `reaches`, for which `auto` may choose this transport."""
@@ -31,9 +32,12 @@ class TransportSpec:
     dials_addresses: bool = False
     """Whether an endpoint may be an address with no pod behind it."""
     is_private: bool = False
-    """Whether what it carries crosses no network in the clear, so that a token needs no TLS of its own."""
+    """Whether the traffic is encrypted on every network that it crosses.
+
+    If so, a token may be sent even to a backend that has no TLS.
+    """
     needs_relay: bool = False
-    """If so, `auto` falls back to it only in a cluster for which a relay is named."""
+    """Whether the transport needs a relay. `auto` falls back to it only if the cluster has one configured."""
 
 
 _PACKAGE = "forward.transports"
@@ -73,7 +77,8 @@ class Plan(NamedTuple):
     why: str
     """Why the first transport is preferred, or why there is none."""
     passed_over: str | None = None
-    """Why a fallback that would otherwise serve is left out."""
+    """Why a transport was left out because of the target's TLS settings or credentials, or None if none was.
+    """
 
 
 def plan(target: _Target, *, http: bool, relay: bool = False, relay_first: bool = False) -> Plan:
@@ -122,7 +127,8 @@ def has_credentials(target: _Target) -> bool:
 def is_verified(target: _Target) -> bool:
     """Whether the backend's certificate is verified.
 
-    For a URL or a host, it is by default. A pod's is seldom publicly trusted, so that needs `tls` to be set.
+    The certificate of a URL or a host is verified by default. A pod's certificate is seldom signed by a
+    public CA, so it is verified only if the target has `tls` settings.
     """
     return target.scheme == "https" and bool(
         target.tls.verify if target.tls else target.kind in ("url", "host")

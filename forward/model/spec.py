@@ -19,7 +19,7 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 RELAY_IMAGE = "python:3.13-slim"
 
 MEMORY_BUDGET = 16 * 1024 * 1024
-"""The default for the bytes that wait for slow readers, in the whole process."""
+"""The default limit on the bytes that are buffered for slow readers, across the whole process."""
 SIZE = r"([0-9]{1,12}) ?(?:([kKMG])(i?))?B?"
 
 _QUANTITY = r"(\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+))([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?"
@@ -65,7 +65,7 @@ class ClusterSpec:
     cluster_domain: str = CLUSTER_DOMAIN
     """What follows `.svc` in the cluster's DNS names."""
     secret: ClusterSecret | None = None
-    """For tenants: where the default cluster keeps their kubeconfigs."""
+    """For a cluster from `clusterSecrets`: the Secret, in the default cluster, that holds its kubeconfig."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cluster_domain", parse_domain(self.cluster_domain))
@@ -128,16 +128,16 @@ class Listen:
 
 @dataclass(frozen=True)
 class Timeouts:
-    """In seconds. 0 is never."""
+    """A forward's timeouts, in seconds. 0 means no timeout."""
 
     connect: float = 30
-    """To reach an endpoint, the wait for a ready pod included."""
+    """How long connecting may take, including the wait for a ready pod."""
     idle: float = 0
-    """For a connection on which no byte moves."""
+    """How long a connection may go without a byte in either direction."""
     half_close: float = 15
     """How long the pod may be silent once its client has half-closed. The client is then reset."""
     answer: float = 0
-    """Set by the dialer: how long a temporary relay waits for a pod, before port-forward is tried."""
+    """How long a temporary relay waits for a pod to answer before we try port-forward. The dialer sets it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,11 +146,11 @@ class Route:
 
     target: Target
     host: str | None = None
-    """In lower case, without a port. `*.example.com` stands for one more label."""
+    """In lower case, without a port. `*.example.com` matches `a.example.com`, but not `a.b.example.com`."""
     path: str = "/"
     strip_prefix: bool = False
     external_url: str | None = None
-    """Where an Ingress publishes the route; `host` and `path` agree with it."""
+    """The public URL at which an Ingress publishes the route. `host` and `path` match this URL."""
 
 
 @dataclass(frozen=True)
@@ -172,9 +172,12 @@ class ForwardSpec:
     folder: Path = Path()
     """Where relative paths in `options` start."""
     hostnames: tuple[str, ...] = ()
-    """The names by which clients are to find `listen`."""
+    """Host names that should resolve to the `listen` address, through /etc/hosts or a pod's `hostAliases`."""
     domains: Mapping[str | None, str] = field(default_factory=lambda: {None: CLUSTER_DOMAIN})
-    """The DNS domains of the clusters that it uses, by name. The entry for None applies to any other."""
+    """The DNS domain of each cluster that the forward uses, by cluster name.
+
+    The key None holds the default.
+    """
 
     def domain_of(self, cluster: str | None) -> str:
         return self.domains.get(cluster, self.domains[None])
@@ -188,7 +191,11 @@ class ForwardSpec:
 
 @dataclass(frozen=True)
 class Shutdown:
-    """After SIGTERM: seconds to go on accepting, then seconds for open connections to finish."""
+    """What happens after SIGTERM.
+
+    New connections are still accepted for `delay` seconds. Open connections then get `drain` seconds to
+    finish.
+    """
 
     delay: float = 0
     drain: float = 25
@@ -219,16 +226,15 @@ class Config:
     ingress: IngressSpec | None = None
     memory_budget: int = MEMORY_BUDGET
     relay: str | None = None
-    """The default cluster's."""
+    """The namespace in which the default cluster's relay runs."""
     cluster_domain: str = CLUSTER_DOMAIN
     """The DNS domain of the default cluster, and of every other cluster that does not set its own."""
 
     def with_relay(self, flag: str | None, *, temporary: bool = False) -> "Config":
-        """Return the config with `relay` overridden by the flag. Raises if a target then lacks a needed
-        relay.
+        """Return the config with `relay` overridden by `flag`, the value of `--relay`.
 
-        `temporary` says that the default cluster has a temporary relay, as does each of `clusters` that names
-        none.
+        Raises `NeedsRelay` if a target needs a relay and its cluster has none. With `temporary`, every
+        cluster in the config that names no relay counts as having a temporary relay.
         """
         relays = {None: flag or self.relay} | {name: each.relay for name, each in self.clusters.items()}
         for forward in self.forwards:
@@ -263,7 +269,10 @@ def parse_quantity(amount: object) -> float:
 
 
 def parse_size(value: str | int) -> int:
-    """Read `16Mi`, `64MB` or a bare number: a quantity that can only be meant as bytes."""
+    """Read a number of bytes, such as `16Mi`, `64MB` or `4096`.
+
+    Unlike `parse_quantity`, this refuses `16m`, which Kubernetes would read as 0.016.
+    """
     if not (match := re.fullmatch(SIZE, str(value).strip())):
         raise ConfigError(f"{value!r} is not a size", cure="write it like 16Mi or 1Gi")
     unit = f"{match[2].upper()}i" if match[3] else (match[2] or "").replace("K", "k")

@@ -31,7 +31,7 @@ Transport = Literal["auto", "portforward", "relay", "proxy", "direct"]
 Balance = Literal["auto", "spread", "one"]
 Selector = str | Mapping[str, str]
 
-# Each kind's API group and short name, from which kubectl's spellings follow.
+# Each kind's API group and short name. `parse_kind` derives kubectl's spellings from these.
 KINDS = {
     "service": ("", "svc"),
     "pod": ("", "po"),
@@ -77,12 +77,15 @@ class Target:
     namespace: str | None = None
     """Default: the kubeconfig context's."""
     port: int | str | None = None
-    """May be left out where the target has just one."""
+    """A port's number or name. It may be left out if the target has only one port."""
     scheme: Scheme = "http"
     transport: Transport = "auto"
     tls: Tls | None = None
     token_file: FilePath | None = None
-    """Holds a bearer token for the HTTP requests that have no `Authorization`. Followed as it changes."""
+    """A file with a bearer token, which is added to HTTP requests that have no `Authorization` header.
+
+    The file is read again when it changes.
+    """
     path: str = ""
     """Goes before the path of every HTTP request."""
     cluster: str | None = None
@@ -90,9 +93,13 @@ class Target:
     hostname: str | None = None
     """Narrows a Service to the pod of this hostname, as in `db-0.db.data.svc`."""
     balance: Balance | Literal["sticky"] = "auto"
-    """`one` keeps to one pod until it goes. `auto` spreads, unless the Service has a session affinity."""
+    """How connections are shared among the target's pods.
+
+    `spread` uses all the pods. `one` uses a single pod for as long as that pod is available. `auto` means
+    `spread`, unless the Service has a session affinity.
+    """
     include_unready: bool = False
-    """Whether pods that run but are not ready count too, after the ready ones."""
+    """Whether running pods that are not ready may be used too. Ready pods are still preferred."""
     all_namespaces: bool = False
     """Whether `selector` is looked for in every namespace."""
 
@@ -120,7 +127,7 @@ class Target:
             object.__setattr__(self, "port", parse_port(self.port))
         _check_choice("scheme", self.scheme, get_args(Scheme))
         _check_choice("transport", self.transport, ("auto", *TRANSPORTS))
-        if self.balance != "sticky":  # which only `like_kubectl` sets
+        if self.balance != "sticky":  # "sticky" is internal: only `like_kubectl` sets it
             _check_choice("balance", self.balance, get_args(Balance))
         if self.tls and self.scheme != "https":
             raise ConfigError(
@@ -200,7 +207,7 @@ class Target:
     def node(
         cls, name: str | None = None, *, selector: Selector | None = None, **options: Unpack[_Options]
     ) -> Target:
-        """A node. Without a port, its kubelet."""
+        """A node, by name or by `selector`. Without a port, the target is the node's kubelet."""
         return cls("node", name, selector=_optional_selector(selector), **options)
 
     @classmethod
@@ -278,10 +285,10 @@ def with_transport(target: Target, name: str) -> Target:
 
 
 def like_kubectl(target: Target) -> Target:
-    """The target as `forward tcp` and `forward_tcp` mean it, since they stand in for `kubectl port-forward`.
+    """Make a target pick its pod as `kubectl port-forward` does, for `forward tcp` and `forward_tcp`.
 
-    For a target given by name, `auto` becomes `sticky`. That keeps to the pod that kubectl would pick until
-    it goes or refuses, unless the Service has a session affinity.
+    For a target given by name, the balance `auto` becomes `sticky`. Connections then go to the pod that
+    kubectl would pick, until that pod is gone or refuses them. A Service's session affinity takes precedence.
     """
     if target.balance == "auto" and target.name and target.kind in KINDS:
         return replace(target, balance="sticky")

@@ -10,10 +10,10 @@ SECRET_KEYS = ("ca.crt", "tls.crt", "tls.key")
 
 @dataclass(frozen=True, init=False)
 class Tls:
-    """How to verify an HTTPS backend, and which certificate to show it.
+    """How to verify an HTTPS backend, and which client certificate to present to it.
 
-    The authorities and the client certificate each come from a file, else from PEM, else from the Secret.
-    Files and the Secret are followed as they change.
+    The CA certificates come from `ca_file` if that is set, else from `ca`, else from the Secret. The client
+    certificate and its key are chosen in the same order. Files and the Secret are reloaded when they change.
     """
 
     ca: str | None = field(default=None, repr=False)
@@ -65,7 +65,7 @@ class Tls:
 
 @dataclass(frozen=True, kw_only=True)
 class ListenerTls:
-    """The certificate that a listener shows, and which clients it admits. Each is followed as it changes."""
+    """A listener's certificate, and the CAs that verify its clients. Both are reloaded when they change."""
 
     cert_file: FilePath | None = None
     key_file: FilePath | None = None

@@ -10,7 +10,10 @@ _MAX_LISTED = 20
 
 
 def suggestion(word: object, known: Iterable[str], otherwise: str | None = None, *, most: int = 1) -> str:
-    """Ask whether a known word was meant. If none is close, say `otherwise`, or else list them."""
+    """Return a hint for a mistyped word, such as "did you mean pod?".
+
+    If no known word is close, return `otherwise`, or a list of the known words if `otherwise` is None.
+    """
     spellings = {each.lower(): each for each in known}
     typed = str(word).lower()
     near = get_close_matches(typed, spellings, most) or [each for each in spellings if each.startswith(typed)]
@@ -20,6 +23,6 @@ def suggestion(word: object, known: Iterable[str], otherwise: str | None = None,
 
 
 def some_of(words: Collection[str]) -> str:
-    """The first few, and how many more there are."""
+    """Join the first `_MAX_LISTED` words with commas, and say how many more there are."""
     more = f" and {len(words) - _MAX_LISTED} more" if len(words) > _MAX_LISTED else ""
     return ", ".join(list(words)[:_MAX_LISTED]) + more

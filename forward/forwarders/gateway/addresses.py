@@ -1,4 +1,4 @@
-"""The ways in which a client names a target. Each returns a checked `Target`, or raises `Rejection`."""
+"""Parses the ways in which a gateway's client can name a target. Invalid input raises `Rejection`."""
 
 import re
 from collections.abc import Iterator

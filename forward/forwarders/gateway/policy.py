@@ -77,13 +77,14 @@ class Policy:
         )
 
     def needs(self) -> Needs:
-        """The clusters and the rights that it takes to reach all that the policy admits."""
+        """The clusters and RBAC permissions that are needed to reach every target that the policy allows."""
         if not self.default_cluster:
             return Needs(optional_clusters=self.clusters)
         namespaces = self.namespaces or (EVERYWHERE,)
         rights = [Right("", "services", ("list", "watch"), None, each) for each in namespaces]
         if self.nodes:
-            # The apiserver may pick a hostNetwork pod, so we let it choose only if nodes are allowed.
+            # Through a Service's /proxy, the apiserver picks the pod, and may pick one on its node's network.
+            # So we ask for that permission only if clients may reach nodes anyway.
             if self.transport in ("auto", "proxy"):
                 [right] = ApiProxy.rights(Target.service(selector="any"), None)
                 rights += [replace(right, namespace=each) for each in namespaces]
@@ -92,7 +93,10 @@ class Policy:
         return Needs(optional_clusters=self.clusters, targets=[any_pod], namespaces=namespaces, rights=rights)
 
     def admit(self, target: Target, cluster: str | None = None, *, path: bytes | None = None) -> Target:
-        """Return the target as it is to be dialed, or raise `Rejection`. A raw stream has no `path`."""
+        """Check `target` against the policy, and return it with the cluster, transport and port rules set.
+
+        Raises `Rejection` if it is not allowed. `path` is the HTTP request's path, or None for a raw stream.
+        """
         if cluster is None and not self.default_cluster:
             raise Rejection(
                 "name a cluster in the header X-Cluster-ID;"
@@ -111,10 +115,11 @@ class Policy:
             return replace(target, cluster=cluster, transport=self.transport)
         if self.namespaces and target.namespace not in self.namespaces:
             raise _refusal(f"the namespace {target.namespace}", "--allow-namespace or allowNamespaces")
-        # The apiserver's /proxy would decode and clean the path, so it is compared in that form.
+        # The apiserver's /proxy decodes and normalizes a path, so we compare the normalized form. Otherwise a
+        # client could reach /quit by asking for /x/../quit.
         is_harmless = path is not None and confine(path).partition(b"?")[0] not in _ADMIN_PATHS
-        # If nodes are allowed, /proxy needs no check of the pod. It connects to the pod's address, and so
-        # cannot reach ports on its loopback.
+        # If nodes are allowed, /proxy may be used without reading the pod first. A hostNetwork pod is then
+        # allowed anyway, and /proxy connects to the pod's IP address, so it cannot reach ports on loopback.
         rules = Filter(PortRules(self.nodes, is_harmless), usual_port, needs_pods=not self.nodes)
         return with_filter(target, rules, cluster=cluster, transport=self.transport)
 

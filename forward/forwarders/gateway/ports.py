@@ -22,13 +22,14 @@ class PortRules:
     """True if the request is safe to send to a sidecar's admin port: plain HTTP, not to /quit or /status."""
 
     def __call__(self, port: PodPort) -> str | None:
-        """Why the gateway refuses the port, if it does."""
+        """Return why the gateway refuses the port, or None if the port is allowed."""
         if port.host_network and not self.allows_nodes:
             return (
                 f"pod/{port.pod} runs on its node's network;"
                 " --allow-nodes or allowNodes lets a gateway reach it"
             )
-        # The relay trusts whoever can port-forward to it, so our client could reach all that the relay can.
+        # The relay trusts whoever can port-forward to it. A client that reached the relay's port through us
+        # could bypass our policy and reach everything that the relay can.
         if RELAY_PORT in port.names and RELAY_LABEL in port.labels.items():
             return f"{port} is the relay's own port, to which the gateway never connects"
         if ADMIN_PORT_NAME in port.names and not self.allows_admin_port:
@@ -36,7 +37,8 @@ class PortRules:
                 f"{port} is named {ADMIN_PORT_NAME}, on which the gateway carries no /quit, no /status"
                 " and no raw stream; ask for /metrics by plain HTTP"
             )
-        # Only port-forward arrives on the pod's loopback, where a sidecar may add its own credentials.
+        # Port-forward, unlike the other transports, connects to the pod's loopback. An undeclared port there
+        # may be private, such as a sidecar proxy that adds its own credentials to every request.
         if port.transport == "portforward" and not port.is_declared:
             return (
                 f"{port} is not declared and may be meant for that pod alone, so the gateway does not"
@@ -46,7 +48,11 @@ class PortRules:
 
 
 def usual_port(target: Target, declared: Mapping[int, str | None]) -> int | None:
-    """For a Service, a port that is usual for the scheme. For a pod, the one that /proxy would pick."""
+    """Pick a port for a target that names none. `declared` maps port numbers to their names.
+
+    For a Service, this is a port that is usual for the scheme, or None if it has no such port. For a pod,
+    this is the first declared port, as with the apiserver's /proxy, or else 80 or 443.
+    """
     usual = _USUAL_PORTS[target.scheme]
     if target.kind == "pod":
         return next(iter(declared), int(usual[0]))

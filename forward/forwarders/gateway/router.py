@@ -20,8 +20,8 @@ _API_TOKEN_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
 
 _AS_PROXY = (b"Proxy-Authenticate", b'Basic realm="forward"')
 _AS_APP = (b"WWW-Authenticate", b'Basic realm="forward"')
-# With Basic, a browser would cache the token and send it for every app, since all proxy paths share an
-# origin.
+# Proxy paths ask for a Bearer token and not for Basic. A browser would cache a Basic login and send it with
+# every app's requests, since all proxy paths share one origin.
 _AS_API = (b"WWW-Authenticate", b'Bearer realm="forward"')
 
 
@@ -51,8 +51,8 @@ class GatewayRouter:
         is_raw = request.method == b"CONNECT" or header(request.headers, b"upgrade") is not None
         path = None if is_raw else request.target
         if path and path.partition(b"?")[0] == b"/readyz":
-            # A sidecar gives its error messages in /readyz to loopback clients, as we appear to be. `Via`
-            # tells it that the request comes from elsewhere.
+            # A sidecar's /readyz shows error details only to clients on loopback, and port-forward makes our
+            # client look like one. The `Via` header tells the sidecar to leave the details out.
             request.headers.append((b"Via", b"1.1 forward"))
         return self._policy.admit(target, cluster, path=path)
 
@@ -78,7 +78,8 @@ class GatewayRouter:
     def _by_browser_host(self, request: Request, authority: bytes, host: str) -> Target:
         """Route by a `*.localhost` host.
 
-        The whole path goes to the app, so its pages cannot use proxy paths.
+        The path is passed to the app unparsed. So a page of that app cannot use a path like
+        `/api/v1/.../proxy/` to reach another app.
         """
         _refuse_other_origins(request.headers, authority)
         self._authenticate(request, 401, _AS_APP)
@@ -120,9 +121,12 @@ def _refuse_other_origins(headers: Headers, authority: bytes) -> None:
 
 
 def _refuse_pages(headers: Headers) -> None:
-    """Under the proxy paths all apps have one origin, so any one's script could reach all the others."""
+    """Refuse a request that a web page has made to a proxy path.
+
+    All apps under the proxy paths share one origin, so a script from one app could otherwise read the others.
+    """
     site = header(headers, b"sec-fetch-site")
-    # WebSocket libraries send an `Origin` too.
+    # `Origin` alone does not prove that the client is a browser, since WebSocket libraries send it too.
     is_browser = (header(headers, b"user-agent") or b"").startswith(b"Mozilla/")
     if site not in (None, b"none") or (is_browser and header(headers, b"origin")):
         raise Rejection(

@@ -17,7 +17,7 @@ from forward.wire.socks import Reply, SocksError, SocksServer, encode_reply
 
 HANDSHAKE_SECONDS = 10
 
-# By `ForwardError.reason`.
+# The SOCKS reply for each `ForwardError.reason`.
 _REPLIES = {
     "rejected": Reply.NOT_ALLOWED,
     "not_allowed": Reply.NOT_ALLOWED,

@@ -1,4 +1,4 @@
-"""The secret that clients must show, kept current with its file."""
+"""The token that a gateway's clients must send. It is reloaded when its file changes."""
 
 import base64
 import binascii
@@ -29,7 +29,10 @@ class Token:
         self._reading = SharedJob("forward token")
 
     def is_login(self, user: bytes, password: bytes) -> bool:
-        """Either half may hold the token, since `http://TOKEN@host` makes it the user."""
+        """Whether the user name or the password is the token.
+
+        `http://TOKEN@host` sends it as the user name.
+        """
         return self._matches(user) | self._matches(password)
 
     def is_in(self, authorization: bytes) -> bool:

@@ -25,7 +25,7 @@ _DEFAULT_PORTS = {b"http": b":80", b"https": b":443"}
 
 
 class BrowserGuard:
-    """The checks of an http forward on a request to which it would add credentials."""
+    """Checks the `Host` and origin of each request to which an http forward would add credentials."""
 
     def __init__(self, spec: ForwardSpec, allowed_origins: object) -> None:
         self._listen, self._domain = spec.listen, spec.domain_of(None)
@@ -57,9 +57,10 @@ class BrowserGuard:
         return is_listed or is_loopback(host) or host.endswith(".localhost")
 
     def _may_be_rebound(self, host: str, client: Stream) -> bool:
-        """Whether a page may have pointed its own name at 127.0.0.1.
+        """Whether the request may come from DNS rebinding, in which a site points its own name at 127.0.0.1.
 
-        On any other address the forward has names that it cannot know, such as its Service's.
+        Only connections to a loopback address are suspected. On other addresses, clients rightly use names
+        that the forward cannot know, such as the name of its Service.
         """
         sock = socket_under(client).socket
         if sock.family not in (socket.AF_INET, socket.AF_INET6):
@@ -69,7 +70,8 @@ class BrowserGuard:
         with suppress(OSError):
             if not is_loopback(sock.getsockname()[0].removeprefix("::ffff:")):
                 return False
-        # A service mesh may bring the cluster's own names to loopback, and no page can register one of those.
+        # A service mesh may deliver requests for names like `web` or `web.default.svc` on loopback. Those
+        # names are safe, because no website can register them.
         return "." in host and not parse_service_name(host, self._domain)
 
 
@@ -93,7 +95,10 @@ def foreign_page(headers: Headers, authority: bytes, allowed: Container[bytes] =
 
 
 def _origin_of(url: bytes | None) -> bytes | None:
-    """As a browser writes it: in lower case, and without the scheme's default port."""
+    """Return the URL's origin as a browser writes it: in lower case, without the scheme's default port.
+
+    Returns None if `url` is missing or is not an absolute URL.
+    """
     if not (match := _URL.match(url or b"")):
         return None
     return match[0].lower().removesuffix(_DEFAULT_PORTS.get(match[1].lower(), b""))

@@ -22,7 +22,7 @@ class Downstream:
         """Whether the current request's response has begun."""
         self.body_bytes = 0
         self.moved = 0
-        """The bytes received from and sent to the client so far. It shows whether there is progress."""
+        """The total of bytes to and from the client. `Handler` watches it to detect a stalled transfer."""
         self._outbox = outbox
         self._reader = Reader(of_requests=True, max_head=MAX_HEAD)
         self._body: Body | None = None
@@ -88,7 +88,10 @@ class Downstream:
         await self._write(unsent + last_chunk(response.trailers) if chunked else unsent, via_outbox=True)
 
     async def switch(self, status: int, reason: bytes, headers: Sequence[Header]) -> None:
-        """Accept an upgrade or a CONNECT. From here on `stream` carries whatever they agreed."""
+        """Accept an upgrade or a CONNECT.
+
+        Afterwards `stream` carries the new protocol, and no longer HTTP.
+        """
         if self.is_uploading:
             raise Rejection("a request cannot switch protocols before its body has ended")
         self.give_back()

@@ -7,7 +7,7 @@ from forward.http.messages import Header
 from forward.model.errors import ForwardError, printable
 from forward.wire.http1 import response_head
 
-# By `ForwardError.reason`: the status, and the error type of RFC 9209.
+# For each `ForwardError.reason`: the HTTP status, and the `Proxy-Status` error type from RFC 9209.
 _ANSWERS = {
     "no_endpoint": (503, "destination_unavailable"),
     "pod_gone": (503, "destination_unavailable"),
@@ -37,7 +37,7 @@ class Rejection(ForwardError):
 
 
 def failure_response(error: ForwardError, *, with_body: bool = True) -> tuple[int, bytes]:
-    """The status, and the whole response, which ends its connection."""
+    """Return the status and the encoded response for `error`. The response has `Connection: close`."""
     extra: Sequence[Header] = ()
     if isinstance(error, Rejection):
         status, extra = error.status, error.headers

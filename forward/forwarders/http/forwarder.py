@@ -1,4 +1,4 @@
-"""HTTP/1.1, request by request, to the forward's target or by its routes."""
+"""The `http` forwarder, which sends each request to a matching route, or else to the forward's target."""
 
 import re
 from contextlib import suppress
@@ -29,7 +29,7 @@ _ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#@]+)(.*)", re.IGNOREC
 
 
 class HttpServer:
-    """The part of a forwarder that serves HTTP, whatever picks the targets."""
+    """Serves HTTP for the `http` and `gateway` forwarders. `route` picks the target of each request."""
 
     def __init__(self, route: Router, *, log_access: bool) -> None:
         self._router, self._log_access = route, log_access
@@ -77,7 +77,8 @@ class HttpForwarder(HttpServer):
             _add_forwarded(request, client)
         target = self._pick_target(request)
         if has_credentials(target):
-            # The check waits until they are loaded, because a Secret may hold nothing but an authority.
+            # The browser check runs only once the credentials are loaded. The target's Secret may turn out to
+            # hold only a CA certificate, and then there are no credentials to protect.
             request.before_credentials = partial(self._browsers.check, request.headers, client)
         return target
 

@@ -25,15 +25,18 @@ access_log = logging.getLogger("forward.access")
 Router = Callable[[Request, Stream], Target]
 """Picks a request's target, or raises `Rejection`. It drops hop-by-hop headers, and may rewrite more."""
 
-# Timeouts in seconds: for the rest of a request's head, for the first request, and for each later request.
+# The seconds that a client has to finish a request's head, once the head has begun.
 HEAD_TICKS = 10
+# The seconds that a new connection may stay silent before its first request.
 FIRST_REQUEST_TICKS = 30
+# The seconds that a connection may stay idle between requests. The same limit ends an upload that stalls
+# after the app has already answered.
 KEEP_ALIVE_TICKS = 600
 # During a drain, a busy client gets `Connection: close` with its next response. A client that is idle for
 # this many seconds is closed.
 DRAINING_TICKS = 2
 
-# An absolute URL, or the authority of a CONNECT, can hold a password.
+# Matches `user:password@` in an absolute URL or a CONNECT target, to keep it out of the access log.
 _LOGIN = re.compile(rb"^(\w+://)?[^/]*@")
 _METHODS = {name.encode(): name for name in "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT".split()}  # noqa: SIM905
 
@@ -92,7 +95,10 @@ class Handler:
                 self._interrupt(None)
 
     def _should_close(self) -> bool:
-        """Whether to close soon: we are draining, or the client's TLS authority has changed."""
+        """Whether to close the connection soon.
+
+        That is so if the forward is shutting down, or if the CAs that verified the client have since changed.
+        """
         return self._context.draining or (self._secured is not None and self._secured.is_outdated)
 
     async def _serve(self, uploads: trio.Nursery) -> None:

@@ -25,9 +25,9 @@ class Outbox:
         self._last_client = 0
 
     async def write(self, stream: Stream, data: Data) -> None:
-        """As `stream.write`, but after one pass of the event loop.
+        """Like `stream.write`, but first lets other tasks run, so that they can add their responses.
 
-        The first task to resume writes the batch.
+        The first of these tasks to resume writes the responses of all.
         """
         if id(stream) == self._last_client:  # with a single client there is nothing to batch
             stream.write(data)

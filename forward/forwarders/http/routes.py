@@ -1,4 +1,7 @@
-"""Which route takes a request: the host first, then the longest path, on whole segments."""
+"""Matches a request to a route: first by host, and then by the longest path prefix.
+
+A prefix matches only whole segments, so `/api` matches `/api/v1` but not `/apis`.
+"""
 
 from collections.abc import Iterable
 
@@ -14,7 +17,7 @@ class Routes:
             self._by_host.setdefault(route.host, []).append((prefix, route))
 
     def match(self, host: str, target: bytes) -> tuple[Route, bytes] | None:
-        """The route, and the request target to send on."""
+        """Return the matching route and the path and query to send to the app, or None if nothing matches."""
         for key in (host, "*." + host.partition(".")[2], None):
             for prefix, route in self._by_host.get(key, ()):
                 rest = target[len(prefix) :]
