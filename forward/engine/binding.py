@@ -21,7 +21,7 @@ class Binding:
     name: str
     listen: Listen
     resolved: Listen
-    """`listen` as `resolve_hosts` gives it."""
+    """`listen`, with its host names resolved to addresses by `resolve_hosts`."""
     accept: Callable[[SocketStream], None]
     listener: Listener = field(init=False)
     """Set by `rebind`."""
@@ -30,7 +30,7 @@ class Binding:
 
     @property
     def socket_key(self) -> tuple[Listen, str | None]:
-        """Equal for two bindings if one can take over the other's sockets.
+        """A key that is equal for two bindings if one can take over the other's sockets.
 
         With port 0 the key includes the name, so that each forward keeps the port that the system picked for
         it.

@@ -31,13 +31,16 @@ class Engine:
         """The forwards that were removed or replaced, and may still have connections."""
         self._stopped: set[Forward] = set()
         self.admin: Binding | None = None
-        """The admin server's address. It changes with the forwards, since they may trade ports."""
+        """The admin server's address.
+
+        It is rebound in the same step as the forwards, since a reload may swap its port with a forward's.
+        """
         self._poller = Poller() if HAS_EPOLL else None
         if self._poller:
             nursery.start_soon(self._poller.run)
 
     async def add(self, spec: ForwardSpec) -> Forward:
-        """Return once it is listening."""
+        """Start a forward, and return it once it is listening. If this raises, nothing has changed."""
         with ExitStack() as undo:
             [forward] = await self._build([spec], self.clusters.specs, undo)
             if spec.name in self.forwards:
@@ -49,7 +52,7 @@ class Engine:
         return forward
 
     def remove(self, name: str, drain: float) -> Forward:
-        """Stop listening at once, and give its connections `drain` seconds."""
+        """Close a forward's listener at once, and give its open connections `drain` seconds to finish."""
         forward = self.forwards.pop(name)
         forward.listener.close()
         forward.stop(drain)
@@ -64,10 +67,10 @@ class Engine:
         admin: Binding | None = None,
         drain: float = Shutdown.drain,
     ) -> None:
-        """Make `specs` the running forwards, or raise and change nothing. One call at a time.
+        """Make `specs` the running forwards, or raise and change nothing. Calls must not overlap.
 
-        An unchanged forward keeps its connections, even if it was draining. A changed one keeps its socket,
-        if its address stays the same, while its old connections drain.
+        An unchanged forward keeps its connections, even if it was draining. A changed forward keeps its
+        listening socket if its address stays the same, and its old connections drain.
         """
         clusters = self.clusters.specs if clusters is None else clusters
         built: dict[str, Forward] = {}
@@ -79,13 +82,14 @@ class Engine:
                 if not (missing := [spec for spec in specs if spec.name not in ready]):
                     break
                 built |= {each.spec.name: each for each in await self._build(missing, clusters, undo)}
-            # There is no checkpoint from here on, so no client can come between the old and the new.
+            # There is no trio checkpoint from here on, so no client can be accepted while the change is half
+            # made.
             new = {spec.name: ready[spec.name] for spec in specs}
             for forward in built.values():
                 forward.context.hold_targets()
             rebind(_bindings(self.forwards, self.admin), _bindings(new, admin), self.nursery)
             undo.pop_all()
-        # The commit, in which nothing can fail.
+        # Switch to the new forwards. Nothing below can fail, so nothing has to be undone.
         leaving = [forward for name, forward in self.forwards.items() if new.get(name) is not forward]
         self.draining = [each for each in self.draining if new.get(each.spec.name) is not each] + leaving
         self.forwards, self.admin, self.clusters.specs = new, admin, clusters
@@ -114,7 +118,11 @@ class Engine:
 
     @property
     def has_lost_upload(self) -> bool:
-        """Since `stop`. A client that has left cannot be told of that, so the exit status has to say it."""
+        """Whether any client's upload has been lost since `stop` was called.
+
+        A client that has already disconnected cannot be told of the loss, so the exit status has to report
+        it.
+        """
         return any(forward.has_lost_upload for forward in self._stopped)
 
     async def wait_drained(self) -> None:
@@ -126,10 +134,10 @@ class Engine:
         return [each for each in (*self.draining, *self.forwards.values()) if not each.ended.is_set()]
 
     def _unchanged(self, specs: Sequence[ForwardSpec], clusters: ClusterSpecs) -> dict[str, Forward]:
-        """Return the forwards that can be kept: their spec is among `specs`, and their clusters are
-        unchanged.
+        """Return the forwards whose spec is among `specs`, and whose clusters are unchanged.
 
-        Draining ones count too, since a half-written file drops forwards that the whole one brings back.
+        Draining forwards count too. A reload of a half-written config file removes forwards, and the next
+        reload brings them back with their connections intact.
         """
         wanted = {spec.name: spec for spec in specs}
         return {
@@ -142,7 +150,10 @@ class Engine:
     async def _build(
         self, specs: Sequence[ForwardSpec], clusters: ClusterSpecs, undo: ExitStack
     ) -> list[Forward]:
-        """Make forwards that hold their clusters, but do not listen yet. `undo` lets go of the clusters."""
+        """Make forwards that do not listen yet, each with a reference to its clusters.
+
+        Callbacks that release those references are added to `undo`.
+        """
         made = await in_thread(lambda: [(make_forwarder(spec), needs_of(spec)) for spec in specs])
         # A forward shares the counters of the one that it replaces.
         stats = {forward.spec.name: forward.stats for forward in self._alive()}

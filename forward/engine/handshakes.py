@@ -24,7 +24,8 @@ MIN_PENDING_LIMIT = 128
 class Handshakes:
     """The pending handshakes of one listener.
 
-    They do not count toward the forward's connections. At their own limit, each new one cancels the oldest.
+    Handshakes do not count toward the forward's connections. They have their own limit, at which each new
+    handshake cancels the oldest.
     """
 
     def __init__(self, tls: ListenerTls, context: Context, nursery: trio.Nursery) -> None:
@@ -42,14 +43,20 @@ class Handshakes:
         self._reported: str | None = None
 
     async def load(self) -> None:
-        """Raise if the files are of no use. A Secret may come later, so it is not waited for."""
+        """Load the listener's certificates, and raise if their files are missing or invalid.
+
+        Certificates in a Secret are not waited for, since the Secret may be created later.
+        """
         if self._has_secret:
             self.certificates.prepare()
         else:
             await self.certificates.current(HANDSHAKE_SECONDS)
 
     def start(self, client: SocketStream, done: Callable[[ServerTlsStream | None], None]) -> None:
-        """`done` gets the client's stream, or None once the client has been reset."""
+        """Start a handshake. `done` is called with the TLS stream, or with None if the handshake failed.
+
+        A client whose handshake failed has already been reset.
+        """
         if len(self.pending) >= self._limit:
             self.pending.pop(next(iter(self.pending))).cancel()
             self._context.report(Overloaded(f"over {self._limit} TLS handshakes wait; the oldest is cut"))
@@ -90,7 +97,7 @@ class Handshakes:
 
     async def _shake_hands(self, client: SocketStream) -> ServerTlsStream:
         with trio.move_on_after(HANDSHAKE_SECONDS):
-            await client.readable()  # a silent client then costs no OpenSSL memory
+            await client.readable()  # wait first, so that a silent client costs no OpenSSL memory
             secured = ServerTlsStream(client, (await self.certificates.current(0)).context)
             await secured.accept()
             return secured
@@ -98,7 +105,10 @@ class Handshakes:
 
 
 def _blame(error: Exception) -> ForwardError:
-    """Convert a handshake's error. A client that just leaves is not our failure: health checks do that."""
+    """Convert a handshake's error for reporting.
+
+    A client that disconnects is not counted as our failure, since TCP health checks do that all the time.
+    """
     if isinstance(error, Cut):
         return ClientCut("the client left during the TLS handshake")
     return as_forward_error(error)

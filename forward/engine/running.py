@@ -26,23 +26,25 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("forward")
 
-# Past the limit, this many clients at a time are told why. The rest are just reset.
+# Once `maxConnections` is reached, at most this many clients at a time are sent an error that says so. The
+# rest are just reset.
 MAX_REFUSING = 128
 # A remote client is one whose socket we cannot inspect, so we cannot tell its close from a half-close. If it
 # has sent FIN it has most likely left, so up to this many such clients do not count toward the limit.
 MAX_DEPARTED = 256
-# Once the limit is exceeded by this many, each new client evicts the oldest client that seems to have left.
-# The remaining headroom gives the evicted ones time to deliver what they had sent.
+# Once `maxConnections` is exceeded by this many, each new client evicts the oldest client that seems to have
+# left. The remaining room up to MAX_DEPARTED gives evicted connections time to deliver their uploads.
 EVICT_FROM = MAX_DEPARTED // 2
-# Check a connection for a reset each time it has been idle for this many ticks. Nothing reads from a client
-# whose upload is stalled, so its reset would otherwise go unnoticed.
+# Check a connection for a reset each time it has been idle for this many ticks, which are a second apart.
+# Nothing reads from a client whose upload is stalled, so its reset would otherwise go unnoticed.
 RESET_TICKS = 5
 # During a drain, a remote client that got an answer and sent FIN is presumed gone after this many idle ticks.
 DEPARTED_TICKS = 5
-# The most that a client can have left in the socket buffers. One that sends more after the stop is still
-# there.
+# The most bytes that a departed client can have left in the socket buffers. A client from which we receive
+# more than this after the stop must still be connected.
 MAX_LEFT_BEHIND = 32 * 1024 * 1024
-# How long an upload that outlasts the drain may stand still. Buffers on the way free up megabytes at a time.
+# How long an upload may make no progress after the drain has ended. The limit is long because buffers on the
+# way free up megabytes at a time, so a slow pod causes long pauses.
 STANDSTILL_SECONDS = 60
 # If almost nothing arrives from a local client for this long, it has no more data queued for us.
 SILENCE_SECONDS = 0.05
@@ -55,11 +57,12 @@ class _ClientConnection:
     moved: int = 0
     still_ticks: int = 0
     outlasts_drain: bool = False
-    """Whether a task waits for its upload, and sets its deadline."""
+    """Whether this connection stays open past the drain, with a deadline that follows its upload's progress.
+    """
     has_upload: bool = False
     """Whether the forward has stopped, and was last seen waiting for this client's upload."""
     unread: int = 0
-    """How much of that upload was then still in its socket."""
+    """How many bytes of the upload were unread in the client's socket at the last check."""
 
     def wait_for_upload(self, client: SocketStream) -> None:
         self.outlasts_drain, self.unread = True, client.waiting()
@@ -79,16 +82,16 @@ class Forward:
         self.context, self.spec, self.stats = context, context.spec, context.stats
         self.binding = Binding(self.spec.name, self.spec.listen, resolved, self.accept)
         self.ended = trio.Event()
-        """Set once it has been stopped and its last connection has closed."""
+        """Set once the forward has been stopped and its last connection has closed."""
         self.has_lost_upload = False
         """Whether a client's upload was lost, in whole or in part, after `cut_connected`."""
         self._forwarder, self._nursery, self._poller = forwarder, nursery, poller
         self._connections: dict[SocketStream, _ClientConnection] = {}
         self._refusing = 0
-        self._deadline = math.inf  # of the drain
+        self._deadline = math.inf  # when the drain ends
         self.handshakes: Handshakes | None = None
         if self.spec.tls:
-            from forward.engine import handshakes  # most processes never need it
+            from forward.engine import handshakes  # imported late, since most processes have no TLS listener
 
             self.handshakes = handshakes.Handshakes(self.spec.tls, context, nursery)
 
@@ -97,7 +100,7 @@ class Forward:
         return self.binding.listener
 
     def targets(self) -> dict[Target, TargetStatus]:
-        """How each of its targets stands. Not for use once it has ended."""
+        """Return the status of each target. Do not call this after the forward has ended."""
         http = self.spec.protocol == "http"
         return {target: self.context.dialer(target).status(http=http) for target in self.spec.targets}
 
@@ -134,9 +137,10 @@ class Forward:
             client.abort()
 
     def stop(self, drain: float) -> None:
-        """Give the open connections `drain` seconds, or less if an earlier call did.
+        """Give the open connections `drain` seconds to finish. An earlier deadline stays in force.
 
-        A client that has left cannot be told of a cut, so its upload may take longer, unless `drain` is 0.
+        A client that has disconnected cannot be told that its upload was cut. So such an upload may continue
+        past the deadline, unless `drain` is 0.
         """
         self.context.draining = True
         self._deadline = min(self._deadline, trio.current_time() + drain)
@@ -156,9 +160,10 @@ class Forward:
             connection.scope.deadline, connection.outlasts_drain = math.inf, False
 
     def cut_connected(self, *, flush: bool = False) -> None:
-        """Reset the clients that are still there. What the others sent before leaving is delivered.
+        """Reset the clients that are still connected, and finish the uploads of the clients that have left.
 
-        With `flush`, what a connected client has sent is delivered too, before its reset.
+        With `flush`, the bytes that a connected client has already sent are delivered too, before it is
+        reset.
         """
         if self.handshakes:
             self.handshakes.hurry(0)
@@ -174,7 +179,10 @@ class Forward:
                 self._nursery.start_soon(self._await_upload, client, connection, left is None)
 
     def tick(self) -> None:
-        """Once a second."""
+        """Run the periodic checks, such as for idle timeouts and resets.
+
+        The engine calls this once a second.
+        """
         if self._connections and hasattr(self._forwarder, "tick"):
             try:
                 self._forwarder.tick()
@@ -205,7 +213,8 @@ class Forward:
     def _evict_departed(self) -> None:
         """Close the oldest connection whose client seems to have left.
 
-        The relay passes a FIN on as a half-close, so a server that ignores it would keep the connection open.
+        The relay passes a client's FIN on as a half-close. If the server ignores half-closes, the connection
+        would otherwise stay open and count toward the limit forever.
         """
         if oldest := next((client for client in self._connections if client.seems_gone), None):
             oldest.presume_gone()
@@ -219,7 +228,7 @@ class Forward:
     async def _end_drain(self) -> None:
         with trio.move_on_at(self._deadline):
             await self.ended.wait()
-        if trio.current_time() < self._deadline:  # it has ended, or was resumed
+        if trio.current_time() < self._deadline:  # the forward has ended, or was resumed
             return
         for client, connection in self._connections.items():
             if connection.outlasts_drain:
@@ -232,7 +241,10 @@ class Forward:
                 connection.scope.cancel()
 
     async def _flush_and_cut(self, client: SocketStream, connection: _ClientConnection) -> None:
-        """Wait until a client stops sending, and then cut it. The pump still delivers what it has sent."""
+        """Wait until a client stops sending, and then cut its connection.
+
+        The pump still delivers the bytes that the client has sent.
+        """
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
         while True:
             before = client.bytes_received
@@ -240,7 +252,7 @@ class Forward:
             moved = client.bytes_received - before
             if client.closed or not (client.has_input() or moved >= SMALLEST_READ):
                 break
-            if client.bytes_received > limit:  # it is still sending, so this is no finished upload
+            if client.bytes_received > limit:  # the client is still sending, so its upload is not complete
                 scope.cancel()
                 return
             if moved:
@@ -253,8 +265,8 @@ class Forward:
     ) -> None:
         """Keep a connection open past the drain's deadline, for as long as its upload makes progress.
 
-        A remote client's FIN arrives only after its upload. So while it has unread bytes, it may already have
-        left.
+        A remote client's FIN arrives only after its whole upload. So a remote client with unread bytes may
+        already have left, and is treated as if it had.
         """
         scope, limit = connection.scope, client.bytes_received + MAX_LEFT_BEHIND
         has_told = False
@@ -262,7 +274,7 @@ class Forward:
             before = client.bytes_received
             await trio.sleep(1)
             moved, connection.unread = client.bytes_received - before, client.waiting()
-            # A FIN that goes unread shows that the bytes before it are still being passed on.
+            # If input is waiting unread, even only a FIN, the pump is still busy passing earlier bytes on.
             is_held_up = not (client.closed or client.has_ended) and client.has_input()
             connection.has_upload = client.is_delivering or is_held_up
             if moved or client.is_delivering:  # a stalled delivery has its own timeout
@@ -292,7 +304,7 @@ class Forward:
             self._report(error)
             if connection.has_upload and client.bytes_received and not isinstance(error, ClientCut):
                 self.has_lost_upload = True
-        except trio.Cancelled:  # as by a second signal
+        except trio.Cancelled:  # for example, by a second signal during the drain
             self.has_lost_upload |= connection.has_upload or client.is_delivering
             raise
         finally:

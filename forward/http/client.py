@@ -37,16 +37,18 @@ class HttpConnection:
         self._upload: _Upload | None = None
 
     async def send(self, request: Request, nursery: trio.Nursery) -> ClientResponse:
-        """Return once the response's head is in. A large body goes on uploading in `nursery`.
+        """Send a request, and return once the response's head has arrived.
 
-        On an error the connection is aborted, and the body is no longer being read.
+        A large body goes on uploading in `nursery`. If this raises, the connection has been aborted and no
+        task is still reading the request's body, so the caller may retry with that body.
         """
         self.answering, self._upload = False, None
         try:
             self._start(request, nursery)
             # With no upload task, we must send the part of the request that did not fit in the socket.
             if self._upload is None and not self.stream.is_drained():
-                # The read below gets the error, or an early response.
+                # Ignore a failed write here. The read below gets the same error, or a response that the
+                # server sent before it closed.
                 with suppress(Cut, trio.ClosedResourceError):
                     await self.stream.drain()
             await self._fill()
@@ -124,7 +126,7 @@ class HttpConnection:
 
 
 class _Upload:
-    """Sends a body while the response is read, since a server may answer before it has all of it."""
+    """Sends a request's body while the response is read, since a server may answer before the body ends."""
 
     def __init__(
         self, stream: Stream, writer: BodyWriter, body: Body, on_sent: Callable[[bool], None] | None
@@ -152,7 +154,9 @@ class _Upload:
             await self._send(chunk)
         while body.source:
             if body.replayable and body.size > REPLAY_LIMIT:
-                body.forget()  # no transport refuses after this many bytes, so no resend is possible
+                # Stop keeping a copy. No transport reports a refusal after this many bytes, so the body will
+                # not be resent.
+                body.forget()
             try:
                 chunk = await body.pull()
             except Exception as error:
@@ -187,15 +191,18 @@ class ClientResponse:
         self.headers = without(head.headers, b"content-length") if head.chunked else head.headers
         self.chunked = head.chunked
         self.is_sized = not connection._reader.in_body or (head.length is not None and not head.chunked)
-        """Whether its headers say where it ends."""
+        """Whether the headers say where the body ends."""
         self.trailers: Headers = []
         self.connect_seconds: float | None = None
-        """Set by a dialer that had to open a stream for the request."""
+        """How long the dialer took to open a stream for this request. None if the dialer opened none."""
         self.pool: ConnectionPool | None = None
         """Where the connection goes at `close`, if it can serve another request."""
         self.lease: Lease | None = None
         self.body_filter: Callable[[], bytes | None] | None = None
-        """If set, `read` calls this instead. It gets the original body from `read_raw`."""
+        """If set, `read` returns this function's result.
+
+        The function gets the original body from `read_raw`.
+        """
         self.has_body = connection._reader.in_body
         self._connection, self._keep_alive = connection, head.keep_alive
         self._peeked = b""
@@ -203,7 +210,10 @@ class ClientResponse:
         self._closed = False
 
     def read(self) -> bytes | None:
-        """Return a part of the body that has arrived, `b""` at its end, or None."""
+        """Return the part of the body that has arrived, `b""` at its end, or None if nothing new has arrived.
+
+        Raises `Cut` if the body is malformed or ends early.
+        """
         return self.body_filter() if self.body_filter else self.read_raw()
 
     def read_raw(self) -> bytes | None:
@@ -232,7 +242,10 @@ class ClientResponse:
         return data
 
     async def receive_all(self, limit: int) -> bytes:
-        """The body, or its first `limit` bytes and a little more."""
+        """Return the whole body, or stop reading as soon as more than `limit` bytes have arrived.
+
+        No error is raised in that case. A result longer than `limit` may be incomplete.
+        """
         body = bytearray()
         while len(body) <= limit and (data := await self.receive()):
             body += data
@@ -244,7 +257,7 @@ class ClientResponse:
         return self._peeked
 
     async def wait_uploaded(self) -> None:
-        """Wait until the request's body has gone out, or can no longer."""
+        """Wait until the request's body has been sent, or its upload has failed or been cancelled."""
         if upload := self._connection._upload:
             await upload.ended.wait()
 

@@ -56,16 +56,19 @@ class Request:
     method: bytes
     target: bytes
     headers: Headers
-    """With `Content-Length` or `Transfer-Encoding`, if there is a body."""
+    """If there is a body, these must include `Content-Length` or `Transfer-Encoding`."""
     body: Body | None = None
     on_interim: Callable[[int, bytes, Headers], Awaitable[None]] | None = None
-    """Gets the status, reason and headers of each 1xx response but 101."""
+    """Called with the status, reason and headers of each 1xx response other than 101."""
     on_sent: Callable[[bool], None] | None = None
     """Called after each part of the request is sent, with True for the last."""
     edit_response: Callable[[Headers], Headers] | None = None
-    """For a router to set: changes the response's headers on their way to the client."""
+    """Changes the response's headers on their way to the client. Set by the code that picks the target."""
     before_credentials: Callable[[], None] | None = None
-    """For a router to set: called if the target has a token or a client certificate. It may raise."""
+    """Called before sending, if the target has a token or a client certificate.
+
+    The code that picks the target sets this, and raises from it to refuse the request.
+    """
 
     @property
     def replayable(self) -> bool:
@@ -73,12 +76,12 @@ class Request:
 
     @property
     def repeatable(self) -> bool:
-        """Whether it can be sent again even though it may have arrived."""
+        """Whether the request may be sent again even though the server may already have received it."""
         return self.method in _IDEMPOTENT and self.replayable
 
     @property
     def stays_repeatable(self) -> bool:
-        """Whether it will still be repeatable after sending. We keep no copy of a long body."""
+        """Whether the request will still be repeatable after it is sent. We keep no copy of a long body."""
         return self.repeatable and (self.body is None or self.body.is_small)
 
     def readdressed(self, target: bytes, headers: Headers) -> "Request":
@@ -94,7 +97,7 @@ class Request:
 
 
 def header(headers: Iterable[Header], name: bytes) -> bytes | None:
-    """The first value of the header whose lower-case name is given."""
+    """Return the first value of the header `name`, or None if it is absent. `name` must be lower case."""
     for key, value in headers:
         if key.lower() == name:
             return value

@@ -22,7 +22,7 @@ from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
 
 CONNECT_SECONDS = 8
-# How long a connection that was opened ahead of need waits for a request.
+# A connection from `connect_ahead` is closed if no request takes it within this time.
 AHEAD_SECONDS = 10
 # A small request always fits in the server's receive buffer. So if TCP has not acknowledged it after this
 # long, the link is dead.
@@ -43,7 +43,10 @@ def authority(host: str, port: int, *, secure: bool) -> bytes:
 
 
 def forwarding_proxy(request: Request, host: str, port: int, proxy_url: str | None = None) -> Proxy | None:
-    """The egress proxy to hand a request for an http:// server to. None if the request needs a stream."""
+    """Return the HTTP proxy to which a request for an http:// server is sent with its full URL.
+
+    Returns None if there is no such proxy, or if the request is an upgrade, which needs a CONNECT tunnel.
+    """
     return None if header(request.headers, b"upgrade") else egress.plain_http_proxy(host, port, proxy_url)
 
 
@@ -66,7 +69,7 @@ class DirectConnection(HttpConnection):
         return response
 
     def is_usable(self) -> bool:
-        """A proxy is chosen anew for each request, so a connection to one is not used again."""
+        """Never reuse a connection to a proxy, since the proxy is chosen again for each request."""
         return self._proxy is None and super().is_usable()
 
 
@@ -86,9 +89,9 @@ class Origin:
         self.authority = authority(address.host, address.port, secure=bool(address.tls))
         self.pool = DirectPool()
         self.reserved = ConnectionPool()
-        """A connection that serves only the requests that name this pool."""
+        """Holds the connection that is set aside for probes. `send` uses it only when given this pool."""
         self.recovered_at = float("-inf")
-        """When a connect last worked after one had failed."""
+        """When connecting last succeeded after a failure, by trio's clock."""
         self._session: ssl.SSLSession | None = None
         self._next_session, self._session_pause = float("-inf"), 1
         self._breaker = CircuitBreaker()
@@ -109,7 +112,10 @@ class Origin:
         return await self._exchange(await self._connect(proxy), request, nursery, pool)
 
     async def reserve(self) -> None:
-        """Open the `reserved` connection. None can be kept through a proxy that forwards plain HTTP."""
+        """Open a connection and put it in `reserved`.
+
+        Does nothing if requests go through a proxy as plain HTTP, since such connections are never reused.
+        """
         host, port, tls, _, proxy_url = self.address
         if tls or not egress.plain_http_proxy(host, port, proxy_url):
             self.reserved.put(await self._connect(None, may_take_ahead=False))
@@ -121,7 +127,11 @@ class Origin:
             nursery.start_soon(self._hold_ahead, ahead)
 
     def drop_idle(self) -> None:
-        """Close the idle connections after one has hung, since the same fault has probably hit them too."""
+        """Close the idle connections.
+
+        This is called after a connection has hung, since the same fault has probably broken the idle ones
+        too.
+        """
         self.pool.close()
         self.pool = DirectPool()
 
@@ -138,8 +148,8 @@ class Origin:
     def _keep_session(self, stream: TlsStream) -> None:
         """Save the TLS session, to resume it on the next connection.
 
-        Older Pythons leak memory each time a session is read. So if the server never resumes one, we save
-        them less and less often.
+        Older Pythons leak memory each time a session is read. So if the server never resumes a session, we
+        save sessions less and less often.
         """
         if stream.is_resumed:
             self._session_pause = 1
@@ -148,7 +158,8 @@ class Origin:
             self._session_pause = min(self._session_pause * 2, 3600)
 
     async def _hold_ahead(self, ahead: _Ahead) -> None:
-        # After a failure the request connects by itself, and so meets the error and reports it.
+        # A failure is ignored here. The request then opens its own connection, meets the same error, and
+        # reports it.
         with suppress(ForwardError), trio.move_on_after(CONNECT_SECONDS):
             ahead.stream = await self._open_stream(None)
         ahead.settled.set()

@@ -11,7 +11,8 @@ from forward.http.messages import Request
 MAX_IDLE = 64
 # Some load balancers drop a connection after 20 idle seconds, so we close ours sooner.
 IDLE_SECONDS = 15
-# How long a connection across a network may have been idle for a request that cannot be repeated.
+# A request that cannot be repeated reuses a direct connection only if it has been idle for less than this. A
+# firewall may have dropped an older connection without telling us, and the request would then fail.
 FRESH_SECONDS = 1
 
 
@@ -24,11 +25,15 @@ class ConnectionPool:
         self._closed = False
 
     def take(self, request: Request) -> HttpConnection | None:
-        """Take a connection that is safe for `request`. Here any will do, since a close is seen at once."""
+        """Take an idle connection that is safe for `request`, or return None.
+
+        This base class accepts any open connection. Subclasses are stricter where a connection may be dead
+        without our knowing.
+        """
         return self.take_recent(math.inf)
 
     def take_recent(self, seconds: float) -> HttpConnection | None:
-        """The connection that was used last, unless it has been idle for longer than that."""
+        """Take the most recently used open connection, or return None if none was used within `seconds`."""
         while self.idle and self.idle[-1].idle_since >= trio.current_time() - seconds:
             connection = self.idle.pop()
             if connection.is_usable():
@@ -54,7 +59,7 @@ class ConnectionPool:
                 connection.stream.close()
 
     def close(self) -> None:
-        """Close the idle connections, and the others as they come back."""
+        """Close the idle connections. A connection that is in use is closed when it is `put` back."""
         self._closed = True
         while self.idle:
             self.idle.pop().stream.close()

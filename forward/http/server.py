@@ -16,11 +16,13 @@ from forward.wire.http1 import Head, Malformed, Reader, Truncated, response_head
 
 log = logging.getLogger("forward")
 
-# Past this many, the oldest is dropped: clients that say nothing must not keep a probe out.
+# At this many connections, each new client replaces the oldest, so that silent clients cannot keep a probe
+# out.
 MAX_CONNECTIONS = 64
 MAX_HEAD = 16 * 1024
 CONNECTION_SECONDS = 10
-# Closing with unread input would reset the connection, and the client might lose its answer.
+# How long we keep reading after our answer, before we close. Closing with unread input would reset the
+# connection, and the client might lose the answer.
 LINGER_SECONDS = 5
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -74,7 +76,10 @@ class AdminServer(ABC):
 
 
 async def lingering_close(stream: Stream, words: bytes = b"") -> None:
-    """Send `words`, end our side, and let the client finish what it was sending."""
+    """Send `words`, half-close, and discard the client's input until it ends or `LINGER_SECONDS` pass.
+
+    The caller must still close the stream. A broken connection is ignored.
+    """
     with suppress(Cut), trio.move_on_after(LINGER_SECONDS):
         if words:
             stream.write(words)

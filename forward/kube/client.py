@@ -34,11 +34,13 @@ MAX_ANSWER = 256 * 1024 * 1024
 # For this long after an outage, a 401 or 403 counts as temporary. An apiserver that has just started refuses
 # good requests until it has read its roles and tokens.
 WARM_UP_SECONDS = 10
-# How often a call is made again after a `Retry-After`, as in client-go.
+# The most times that a call is retried after a `Retry-After`, as in client-go.
 BUSY_RETRIES = 10
-# A forward to a Service begins with three lists and a tunnel.
+# How many connections `connect_ahead` opens. A forward to a Service begins with three list requests and one
+# port-forward.
 FIRST_CONNECTIONS = 4
-# Audit policies usually skip this path. It is public, but credentials that are bad get a 401 there too.
+# The path that the heartbeat requests. Audit policies usually skip it, so probes do not fill the audit log.
+# It needs no permission, but invalid credentials still get a 401.
 PROBE_PATH = "/version"
 
 _MAX_TRIES = 3  # with the current credentials, renewed ones, and the last good ones
@@ -54,23 +56,24 @@ class ApiClient:
         self.watches = 0
         """How many watches are open or being polled."""
         self.short_watches = 0
-        """How many of those are renewed every few seconds."""
+        """How many of `watches` are renewed every few seconds, to notice a revoked RBAC permission."""
         self.quota = Quota(is_tenant=credentials.spec.secret is not None)
         self.heartbeat = Heartbeat(self, nursery)
         self.has_answered = False
         self.succeeded_at = -math.inf
-        """When the apiserver last gave any answer but a 401 or a 5xx, by trio's clock."""
+        """When the apiserver last sent a response other than a 401 or a 5xx, by trio's clock."""
         self.last_success: float | None = None
-        """The same moment by the wall clock."""
+        """`succeeded_at` by the wall clock, or None before the first such response."""
         self._nursery = nursery
         self._warnings: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
         self._origin: Origin | None = None
-        self._sockets: WeakSet[socket.socket] = WeakSet()  # those of earlier origins too
+        self._sockets: WeakSet[socket.socket] = WeakSet()  # includes the sockets of replaced `Origin`s
 
     async def connect_ahead(self) -> None:
-        """For a command that is about to use the cluster. Call it before anything else.
+        """Open connections in advance, for a command that is about to use the cluster.
 
-        The TCP and TLS handshakes of its first requests then overlap with each other and with the login.
+        Call this before any request. The TCP and TLS handshakes of the first requests then overlap with each
+        other and with the login.
         """
         origin = self._origin_for(await self.credentials.before_login())
         origin.connect_ahead(FIRST_CONNECTIONS, self._nursery)
@@ -79,9 +82,14 @@ class ApiClient:
         return (await self.credentials.current()).namespace
 
     async def send(self, request: Request, nursery: trio.Nursery | None = None) -> ClientResponse:
-        """Send a request that has no `Host` or credentials yet. The caller bounds the wait."""
+        """Add `Host` and the credentials to a request, and send it. The caller must apply a timeout.
+
+        If the credentials are rejected, the request is retried with other credentials where possible. An
+        error status is returned, not raised.
+        """
         credentials, nursery = self.credentials, nursery or self._nursery
-        # New credentials are not tried on a long body, which cannot be sent twice, or on a public path.
+        # Two kinds of request are unfit for testing new credentials. A long body cannot be sent again if they
+        # are rejected, and a public path answers anonymous users too, so its success proves nothing.
         is_unfit = (request.body and not request.body.is_small) or request.target == PROBE_PATH.encode()
         access = await (self.settled_access() if is_unfit else credentials.current())
         tried: list[Access] = []
@@ -103,7 +111,7 @@ class ApiClient:
             await response.wait_uploaded()
 
     async def settled_access(self) -> Access:
-        """The current credentials, once a request has found out whether new ones work."""
+        """Return the current credentials. If they are new and untested, first test them with a request."""
         if self.credentials.is_on_trial(await self.credentials.current()):
             with suppress(ForwardError):
                 await self.call("GET", "/api", retries=0)
@@ -111,7 +119,7 @@ class ApiClient:
 
     @property
     def reserved(self) -> HttpConnection | None:
-        """The connection that only probes use."""
+        """The connection that only heartbeat probes use. None if it is not open, or a probe is using it."""
         return next(iter(self._origin.reserved.idle), None) if self._origin else None
 
     async def reserve_connection(self) -> None:
@@ -123,7 +131,10 @@ class ApiClient:
             connection.stream.close()
 
     async def send_probe(self, access: Access) -> ClientResponse:
-        """On the reserved connection. A 401 starts no login, since the caller's wait is too short for one."""
+        """Send a heartbeat probe on the reserved connection.
+
+        A 401 is returned without starting a login, since a login could outlast the probe's timeout.
+        """
         request = Request(b"GET", PROBE_PATH.encode(), [_USER_AGENT])
         return await self._send(access, request, self._nursery, is_probe=True)
 
@@ -137,7 +148,7 @@ class ApiClient:
         content_type: str = "application/json",
         accept: str = "application/json",
     ) -> ClientResponse:
-        """Return a successful response, or raise its `ApiError`. The caller bounds the wait."""
+        """Return a successful response, or raise its `ApiError`. The caller must apply a timeout."""
         if pairs := {key: value for key, value in (query or {}).items() if value is not None}:
             path += "?" + urlencode(pairs)
         headers = [_USER_AGENT, (b"Accept", accept.encode())]
@@ -165,9 +176,10 @@ class ApiClient:
     ) -> Object:
         """Return the JSON object that the apiserver answers, or raise its `ApiError`.
 
-        A `Retry-After` is waited out `retries` times, if that fits in the timeout.
+        After a `Retry-After`, this waits and tries again, up to `retries` times, if the wait fits in
+        `timeout`. Raises `Timeout` if there is no answer in time.
         """
-        await self.credentials.current()  # a login may take longer than any call
+        await self.credentials.current()  # log in first, since a login may take longer than `timeout`
         with trio.move_on_after(timeout) as limit:
             while True:
                 try:
@@ -186,13 +198,14 @@ class ApiClient:
         raise Timeout(f"the apiserver did not answer {method} {path} within {timeout:g} s")
 
     async def error_of(self, response: ClientResponse) -> ApiError | Unavailable:
-        """Consume a refusal, and return what to raise for it."""
+        """Read and close an error response, and return the exception to raise for it."""
         return self.allow_for_warm_up(await read_error(response))
 
     def allow_for_warm_up(self, error: ApiError) -> ApiError | Unavailable:
         """Return a 401 or 403 as `Unavailable` if it is probably temporary, so that callers retry.
 
-        That is so if the apiserver has just restarted, or if someone else is renewing the credentials.
+        Either status counts as temporary just after an outage. A 401 also does if our parent process is the
+        one that renews the credentials. Any other error is returned unchanged.
         """
         if error.status == 401 and self.credentials.renews_elsewhere:
             return Unavailable(str(error))
@@ -213,7 +226,10 @@ class ApiClient:
             self._origin.reserved.close()
 
     def cut(self) -> None:
-        """Break every connection to the apiserver. Whoever uses one sees what an outage would show."""
+        """Break every connection to the apiserver.
+
+        A task that is using one fails as it would in an outage.
+        """
         for each in list(self._sockets):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
@@ -227,7 +243,7 @@ class ApiClient:
                     text += data
                 return parse_object(bytes(text))
             finally:
-                text.clear()  # an error's traceback would keep it
+                text.clear()  # otherwise an error's traceback would keep the buffer alive
 
     def _log_warnings(self, response: ClientResponse) -> None:
         """Log the apiserver's warnings, such as of a deprecated version.
@@ -243,7 +259,8 @@ class ApiClient:
     async def _refuses(self, access: Access, request: Request, response: ClientResponse) -> bool:
         """Whether the response rejects our credentials. If it shows that they work, mark them as accepted."""
         status = response.status
-        # Through /proxy, the 401 may be the app's, which has then seen the request.
+        # Through /proxy, a 401 may come from the app in the pod. The app has then seen the request, so it
+        # must not be sent again.
         if status == 401 and (b"/proxy/" not in request.target or await _is_apiservers_401(response)):
             return True
         # Most apiservers take a request with no credentials as anonymous, and forbid that user everything.
@@ -288,7 +305,7 @@ def parse_object(text: bytes) -> Object:
 
 
 async def peek_status(response: ClientResponse) -> Object | None:
-    """The `Status` that a response to /proxy holds, if any, leaving its body to be read."""
+    """Return the Kubernetes `Status` object in a response, or None. The body can still be read afterwards."""
     length = header(response.headers, b"content-length")
     if header(response.headers, b"content-type") != b"application/json" or length is None:
         return None

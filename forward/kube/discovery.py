@@ -31,7 +31,7 @@ class ResourceType(NamedTuple):
 
 
 class Discovery:
-    """Remembers what it has read, and reads it again for a name that it does not know."""
+    """Finds resource types. It caches the apiserver's answers, and fetches them again for an unknown name."""
 
     def __init__(self, api: ApiClient) -> None:
         self._api = api
@@ -39,7 +39,10 @@ class Discovery:
         self._served: dict[str, list[Object]] = {}
 
     async def find(self, name: str, api_versions: Sequence[str] = ()) -> ResourceType:
-        """Look in the first of `api_versions` that has it; by default, in every group, in kubectl's order."""
+        """Find the resource `name` in the first of `api_versions` that has it, or raise `NotFound`.
+
+        With no `api_versions`, every group is searched, in kubectl's order.
+        """
         if self._served or self._versions:
             try:
                 return await self._find(name, api_versions)
@@ -52,8 +55,8 @@ class Discovery:
 
     async def _find(self, name: str, api_versions: Sequence[str]) -> ResourceType:
         word, _, group = name.lower().partition(".")
-        # Here a version is skipped only if it does not exist. If it is down, we fail and do not use an older
-        # one.
+        # In this loop, a version is skipped only if it does not exist or lacks the resource. If a version
+        # cannot be read, we raise the error, so that an outage never makes us pick an older version.
         for version in api_versions or ([] if group else ["v1"]):
             if _is_in(version, group) and (found := _match(word, version, await self._resources(version))):
                 return found
@@ -96,9 +99,9 @@ class Discovery:
         return found, failures
 
     async def _group_versions(self) -> list[str]:
-        """List every version of every group, the preferred one first.
+        """List every version of every group, with each group's preferred version first.
 
-        Some resources exist only in another.
+        The other versions are needed because some resources are missing from the preferred version.
         """
         if self._versions is None:
             groups = (await self._api.call("GET", "/apis")).get("groups") or ()

@@ -1,4 +1,7 @@
-"""Where a connection can go: what a resolver finds and a transport reaches."""
+"""An endpoint is one place that a connection can go, such as a port of a pod.
+
+Resolvers find endpoints, and transports connect to them.
+"""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -7,7 +10,7 @@ from forward.model.target import join_host_port
 
 
 class Readiness(IntEnum):
-    """In the order in which endpoints are preferred."""
+    """An endpoint's state. Endpoints with a lower value are preferred."""
 
     READY = 0
     UNREADY = 1
@@ -19,19 +22,19 @@ class Endpoint(NamedTuple):
     """`pod`, `service` or `node`; or `host`, for an address with no object behind it."""
     name: str
     port: int | str | None
-    """A number, except where the apiserver is left to find it."""
+    """A number, or else a port name or None that the apiserver's /proxy resolves."""
     namespace: str = ""
     uid: str = ""
     address: str = ""
     readiness: Readiness = Readiness.READY
     service: str = ""
-    """The DNS name, `NAME.NAMESPACE.svc`, of the Service by which it was found."""
+    """The DNS name, `NAME.NAMESPACE.svc`, of the Service through which this endpoint was found."""
     affinity: int = 0
     """That Service's session affinity timeout in seconds, or 0 without `sessionAffinity: ClientIP`."""
     scheme: str = ""
-    """Set only for a URL's host."""
+    """The URL's scheme, if the target was given as a URL. Otherwise empty."""
     node: str = ""
-    """The node that it is on. Set only for a Service's endpoints."""
+    """The node that this endpoint is on. Set only for a Service's endpoints."""
 
     def __str__(self) -> str:
         return f"{self.kind} {join_host_port(self.name, self.port)}"

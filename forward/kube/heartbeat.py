@@ -1,8 +1,8 @@
-"""One cheap probe for each cluster, which lets its watches stay open for minutes.
+"""One cheap probe for each cluster, which lets that cluster's watches stay open for minutes.
 
-HTTP/1.1 has no ping, so a quiet watch looks the same as one on a dead link or with a revoked token. The probe
-has a connection of its own, which opens with the watches and so shares their fate. When a probe fails, or
-that connection is gone, every watch is renewed.
+HTTP/1.1 has no ping, so a quiet watch looks the same as a watch on a dead link or with a revoked token. The
+probe has a connection of its own. That connection opens with the watches, so a network fault that breaks them
+breaks it too. When a probe fails, or its connection is gone, every watch is reopened.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,15 @@ from forward.kube.status import MAX_STATUS
 if TYPE_CHECKING:
     from forward.kube.client import ApiClient
 
-# Together they stay under the 15 s within which a dead link is promised to be found.
+# The time between probes. Added to ANSWER_SECONDS, it must stay under 15 s, since the docs promise to find a
+# dead link within that time.
 PROBE_SECONDS = 10
+# A probe fails if it has no answer within this time.
 ANSWER_SECONDS = 3
 
 
 class Heartbeat:
-    """Runs while it has subscribers."""
+    """Probes the apiserver while there are subscribers, and calls each of them when a probe fails."""
 
     def __init__(self, api: "ApiClient", nursery: trio.Nursery) -> None:
         self._api, self._nursery = api, nursery
@@ -45,7 +47,7 @@ class Heartbeat:
         with running:
             while True:
                 due = trio.current_time() + PROBE_SECONDS
-                # The watches meet the same errors, and report them.
+                # Errors are ignored here, because the watches meet the same errors and report them.
                 with suppress(Exception):
                     await self._api.reserve_connection()
                 await trio.sleep_until(due)
@@ -58,7 +60,8 @@ class Heartbeat:
         """Whether the reserved connection still leads to an apiserver that takes our credentials."""
         api, connection = self._api, self._api.reserved
         with suppress(Exception):
-            access = await api.settled_access()  # a login is not a hang
+            # Outside the timeout, so a slow login does not fail the probe.
+            access = await api.settled_access()
             with trio.move_on_after(ANSWER_SECONDS):
                 with closing(await api.send_probe(access)) as response:
                     await response.receive_all(MAX_STATUS)

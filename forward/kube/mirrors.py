@@ -1,4 +1,9 @@
-"""Local copies of the cluster's objects: one watch for each query, shared by all who look at it."""
+"""Local copies of the cluster's objects, kept current by shared watches.
+
+A *mirror* is the copy for one query, and has one watch. A *view* is one resolver's access to the mirrors. A
+*topic* is the part of a mirror that a view reads, such as the pods labelled `app=web`. When an object
+changes, only the views whose topic contains that object are notified.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -25,10 +30,13 @@ _Texts = tuple[str | None, ...]
 
 
 class _Topic(NamedTuple):
-    """The objects whose labels have these values. A change wakes only the views of the topics it touches."""
+    """The objects in a mirror whose labels `keys` have the given `values`.
+
+    For example, the selector `app=web` is `keys=("app",)` and `values=("web",)`.
+    """
 
     keys: _Texts = ()
-    """None stands for the name. With no keys, every object belongs."""
+    """Label names. A key of None stands for the object's name. With no keys, every object matches."""
     values: _Texts = ()
 
     @classmethod
@@ -38,7 +46,7 @@ class _Topic(NamedTuple):
 
 
 class Pending(Exception):
-    """The first list is not in yet."""
+    """The apiserver has not answered the query's first list request yet."""
 
 
 class _Mirror:
@@ -69,7 +77,7 @@ class _Mirror:
             watch.close()
 
     async def _advance(self, watch: Watch) -> set[_Topic]:
-        """Wait for news, and return the topics that it touches."""
+        """Wait for changes or an error, and return the topics whose views must be notified."""
         try:
             changes = await watch.changes()
         except OverQuota as error:  # the watch has dropped its objects, and will list them again
@@ -153,7 +161,10 @@ class View:
 
     @property
     def node(self) -> str | None:
-        """The node of this cluster that the process runs on, if any. It is known once a list has arrived."""
+        """The node of this cluster that the process runs on.
+
+        None if the process runs elsewhere, and possibly before the first list has arrived.
+        """
         return self._mirrors.api.credentials.node
 
     def expect(self, query: Query) -> None:
@@ -169,11 +180,11 @@ class View:
         return objects
 
     def looked_at(self, path: str) -> list[Object]:
-        """The objects of one collection that have been handed out since the last `drop_unseen`."""
+        """The objects of one collection that `objects` has returned since the last `drop_unseen`."""
         return [item for query, items in self._answers.items() if query.path == path for item in items]
 
     def recheck(self) -> None:
-        """Make sure that no watch behind this view has hung."""
+        """Reopen this view's watches in case one has hung. `Watch.recheck` limits how often that happens."""
         for query, _ in self._joined:
             self._mirrors.recheck(query)
 
@@ -190,11 +201,11 @@ class View:
     def _look_up(self, query: Query) -> list[Object]:
         if self._all_namespaces and not query.name and (match := _NAMESPACED.fullmatch(query.path)):
             group, namespace, plural = match.groups()
-            with suppress(Forbidden):  # the right may have been granted namespace by namespace
+            with suppress(Forbidden):  # the user may have RBAC permission only in single namespaces
                 everywhere = self._look_up(query._replace(path=f"{group}/{plural}"))
                 return [item for item in everywhere if item["metadata"]["namespace"] == namespace]
         if self._mirrors.should_share(query):
-            with suppress(Forbidden):  # a Role may name just some objects
+            with suppress(Forbidden):  # a Role may allow only certain objects, by `resourceNames`
                 return self._select(Query(query.path), _Topic.of(query))
         return self._select(query, _Topic())
 

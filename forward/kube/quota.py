@@ -1,4 +1,7 @@
-"""Limits the memory that a tenant's apiserver can make us use, since all tenants share one process."""
+"""Limits the memory that a tenant's apiserver can make us use, since all tenants share one process.
+
+A tenant is a cluster that is looked up in a Secret when a client names it. Its apiserver is not trusted.
+"""
 
 import json
 import math
@@ -27,7 +30,11 @@ class Quota:
 
 
 class Charge:
-    """One holder's part of a quota. A value is either JSON text as bytes, or parsed JSON."""
+    """The part of a quota that one response or watch is using.
+
+    Each value that is added or removed is either JSON text as bytes, or parsed JSON. `add` raises `OverQuota`
+    if the values do not fit.
+    """
 
     def __init__(self, quota: Quota) -> None:
         self._quota, self._size = quota, 0
@@ -46,7 +53,7 @@ class Charge:
             self._grow(-_weigh(value))
 
     def close(self) -> None:
-        """Give everything back. The charge can be used again afterwards."""
+        """Return all of this charge to the quota. The charge can be used again afterwards."""
         self._grow(-self._size)
 
     def _grow(self, size: int) -> None:

@@ -1,4 +1,4 @@
-"""Asks the apiserver whether the user holds a right."""
+"""Asks the apiserver whether the user has an RBAC permission."""
 
 import json
 
@@ -12,7 +12,7 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 async def is_allowed(api: ApiClient, right: Right, verb: str) -> bool | None:
-    """Whether the user may use `verb` of this right. None if the review fails."""
+    """Whether the user may use `verb` on the resource in `right`. None if the apiserver cannot be asked."""
     resource, _, subresource = right.resource.partition("/")
     attributes = {
         "group": right.group,

@@ -19,7 +19,7 @@ class Right:
     resource: str
     verbs: Sequence[str]
     name: str | None = None
-    """None for every object."""
+    """The name of the one object that the rule covers, or None for every object."""
     namespace: str | None = None
     """None for the caller's own namespace."""
 

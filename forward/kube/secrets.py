@@ -19,14 +19,18 @@ Content = Mapping[str, str] | ForwardError
 class Secret:
     """One watched Secret.
 
-    Its content is kept during an outage, and dropped once it is deleted or forbidden.
+    Its content is kept while the apiserver is down. The content is dropped once the Secret is deleted, or we
+    may no longer read it.
     """
 
     def __init__(self, namespace: str | None, name: str, keys: tuple[str, ...]) -> None:
-        """A `namespace` of None means the context's."""
+        """A `namespace` of None means the namespace of the kubeconfig's context."""
         self.namespace, self.name, self.keys = namespace, name, keys
         self.content: Content | None = None
-        """Its data, or why there is none. A new object after each change, and None until `settled`."""
+        """The Secret's data, or the error that explains why there is none. None until `settled` is set.
+
+        Each change assigns a new object, so a reader can detect changes with `is`.
+        """
         self.settled = trio.Event()
         self.users = 0
         self.scope = trio.CancelScope()
@@ -41,7 +45,8 @@ class Secret:
                     except (Forbidden, Unauthorized) as error:
                         self._publish(error)
                     except ForwardError as error:
-                        # An apiserver that has never answered is more likely misconfigured than restarting.
+                        # A transient error is waited out, unless the apiserver has never answered. Then a
+                        # wrong configuration is more likely than a restart, so we report the error.
                         if not (error.is_transient and api.has_answered):
                             self._note_trouble(error)
                     else:
@@ -72,7 +77,10 @@ class Secrets:
         self._secrets: dict[tuple[str | None, str, tuple[str, ...]], Secret] = {}
 
     async def read(self, namespace: str | None, name: str, *keys: str) -> Content:
-        """Read a Secret once, using the same rights that watching it would need."""
+        """Read a Secret once, using the same RBAC permissions that watching it would need.
+
+        If the Secret does not exist, `NotFound` is returned, not raised.
+        """
         namespace = namespace or await self.api.default_namespace()
         with closing(_watch(self.api, namespace, name, keys)) as watch:
             await watch.changes()
@@ -92,7 +100,11 @@ class Secrets:
 
 
 def _watch(api: ApiClient, namespace: str, name: str, keys: tuple[str, ...]) -> Watch:
-    """A short one, so that taking away the right to the Secret soon revokes what it holds."""
+    """Return a watch of one Secret that is reopened every few seconds.
+
+    The apiserver checks RBAC permissions only when a watch opens. So with a long watch, we would go on using
+    the Secret for minutes after losing the permission to read it.
+    """
     query = Query(f"/api/v1/namespaces/{namespace}/secrets", name)
     return Watch(api, query, partial(_trim, keys), is_short=True)
 
@@ -103,7 +115,10 @@ def _content(watch: Watch, namespace: str, name: str) -> Content:
 
 
 def _trim(keys: tuple[str, ...], item: Object) -> Object:
-    """Keep only the keys that are used. An annotation may hold a copy of all the others."""
+    """Keep only the data keys that we use.
+
+    Annotations are dropped too, since `kubectl apply` stores a copy of the whole Secret in one.
+    """
     data, metadata = item.get("data") or {}, item["metadata"]
     return {
         "metadata": {key: metadata.get(key) for key in ("name", "uid", "resourceVersion")},

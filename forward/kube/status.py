@@ -24,7 +24,7 @@ _NOT_ACCEPTED = "the apiserver does not accept the credentials (401)"
 
 
 def parse_status(body: bytes) -> dict[str, Any] | None:
-    """The `Status` object that `body` holds, if it is one."""
+    """Return `body` parsed as a Kubernetes `Status` object, or None if it is anything else."""
     with suppress(ValueError, RecursionError):
         status = json.loads(body)
         if isinstance(status, dict) and status.get("kind") == "Status":
@@ -58,7 +58,10 @@ async def read_error(response: ClientResponse) -> ApiError:
 
 
 def retry_after(response: ClientResponse) -> float | None:
-    """The seconds that a busy apiserver asks for. As in client-go, that counts on a 429 or a 5xx alone."""
+    """Return the seconds in a response's `Retry-After`, up to `MAX_RETRY_AFTER`, or None if it has none.
+
+    As in client-go, the header counts only on a 429 or a 5xx.
+    """
     wait = header(response.headers, b"retry-after") or b""
     is_busy = response.status == 429 or response.status >= 500
     return min(float(wait), MAX_RETRY_AFTER) if is_busy and wait.isdigit() else None

@@ -1,4 +1,4 @@
-"""List and watch: a copy of some objects that outlives every kind of interruption."""
+"""List and watch: keeps a local copy of some objects current across timeouts, errors and outages."""
 
 import math
 import random
@@ -20,28 +20,32 @@ from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as
 # Small enough that parsing a page does not hold up connections noticeably.
 PAGE_SIZE = 250
 LIST_ATTEMPTS = 3
-# The timeout for one page of a list. A slower page is most likely on a dead link, but in case it is not, the
-# timeout doubles for the next try.
+# The timeout for one page of a list. A slower page most likely means a dead link. In case the apiserver is
+# only slow, the timeout doubles for the next try.
 PAGE_SECONDS = 10.0
 MAX_PAGE_SECONDS = 60
 MAX_EVENT = 16 * 1024 * 1024
 
 # A watch lasts between this long and twice as long, as in client-go.
 WATCH_SECONDS = 300
-# The apiserver checks a right only when a watch starts, so one that must notice the loss of its right is
-# short. With many such watches they last longer, so that a cluster sees about two renewals a second at most.
+# How long a short watch lasts. The apiserver checks RBAC permissions only when a watch opens, so a watch that
+# must notice a revoked permission is reopened this often. With many short watches, each lasts longer, so that
+# a cluster sees about two renewals a second at most.
 SHORT_WATCH_SECONDS = 10
-# A watch has hung if it is this late in ending, or has no answer after `OPEN_SECONDS`.
+# A watch counts as hung if it is still open this many seconds after the apiserver should have ended it.
 WATCH_GRACE = 3
+# A watch counts as hung if the apiserver has not answered its request within this time.
 OPEN_SECONDS = 13
-# The apiserver sends a bookmark every minute, so a watch that is silent for this long has hung too.
+# The apiserver sends a bookmark event every minute, so a watch that is silent for this long counts as hung.
 SILENT_SECONDS = 90
-# However many connections fail, they renew a watch only this often.
+# A failed connection to a pod reopens the watches that found the pod, in case they have hung. This is the
+# shortest time between two such renewals of one watch, however many connections fail.
 RECHECK_SECONDS = 10
-# The interval between polls, for a user who may not watch. It is under one second, which is the shortest
-# `preStop` sleep. With many queries it grows, so that all together make ten polls a second.
+# The interval between polls, for a user who may not watch. It is under one second, the shortest `preStop`
+# sleep, so that we see a pod terminating before it stops serving. With many queries the interval grows, so
+# that all together make ten polls a second.
 POLL_SECONDS = 0.8
-# Watching is tried again after this many polls, since the right may have been granted by then.
+# Watching is tried again after this many polls, since the RBAC permission may have been granted by then.
 POLLS_BETWEEN_WATCHES = 60
 
 
@@ -104,7 +108,7 @@ async def list_all(
 
 def _unpack(page: Object, trim: Callable[[Object], Object]) -> tuple[list[Object], Object]:
     """Return a page's trimmed items and its metadata, so that the rest can be freed at once."""
-    # The items of a list do not say what they are.
+    # The items of a list have no `apiVersion` or `kind`, so we copy those from the list.
     identity = {"apiVersion": page.get("apiVersion"), "kind": page.get("kind", "").removesuffix("List")}
     return [trim(identity | item) for item in page.get("items") or ()], page.get("metadata") or {}
 
@@ -112,8 +116,8 @@ def _unpack(page: Object, trim: Callable[[Object], Object]) -> tuple[list[Object
 class Watch:
     """Keeps a copy of the objects that match a query. Its owner must `close` it.
 
-    It has no task of its own, and makes progress only while `changes` runs. Without the right to watch it
-    polls, and without the right to list it gets a named object.
+    A watch has no task of its own, and makes progress only while `changes` runs. If RBAC forbids `watch`, it
+    polls with `list`. If RBAC forbids `list` too, and the query names one object, it polls with `get`.
     """
 
     def __init__(
@@ -145,7 +149,8 @@ class Watch:
     async def changes(self) -> list[Event]:
         """Wait for changes, and return them. The list may be empty. The first call lists what exists.
 
-        After an error, call it again. It backs off as needed, and no change is missed.
+        If this raises a `ForwardError`, call it again. The next call backs off as needed, and misses no
+        change.
         """
         await trio.sleep_until(self._resume_at)
         try:
@@ -160,10 +165,10 @@ class Watch:
                 self.objects, self._version = {}, None
                 self._kept.close()
             if isinstance(error, Cut):
-                self._api.drop_idle()  # whatever cut this connection may have silenced those
+                self._api.drop_idle()  # whatever cut this connection may have broken the idle ones too
             if isinstance(error, Timeout):
                 self._page_seconds = min(self._page_seconds * 2, MAX_PAGE_SECONDS)
-            # If this was a retry of a right that we lacked, go back to polling.
+            # If we were checking whether a missing RBAC permission has been granted, go back to polling.
             if self._list_was_refused or self._watch_was_refused:
                 self._may_list = not self._list_was_refused
                 self._version, self._polls_left = None, POLLS_BETWEEN_WATCHES
@@ -172,14 +177,21 @@ class Watch:
             raise error from error.__cause__
 
     def renew(self) -> None:
-        """Give up the open watch. The next one starts from the last event, and so brings any that it hid."""
+        """Close the open watch request, so that `changes` opens another.
+
+        The new request starts from the last event received, so it delivers any events that a hung request
+        missed.
+        """
         if self._reading:
             self._reading.cancel()
         else:
             self._end_response()
 
     def recheck(self) -> None:
-        """Renew, because a connection that relied on the objects has failed."""
+        """Renew the watch, because a connection to a pod that it lists has failed and its copy may be stale.
+
+        Does nothing if the watch opened in the last second, or was rechecked within `RECHECK_SECONDS`.
+        """
         now = trio.current_time()
         if self._response and now >= max(self._opened_at + 1, self._rechecked_at + RECHECK_SECONDS):
             self._rechecked_at = now
@@ -217,7 +229,7 @@ class Watch:
             elif new["metadata"].get("resourceVersion") != before[key]["metadata"].get("resourceVersion"):
                 events.append(Event("MODIFIED", new))
             else:
-                self.objects[key] = before[key]  # the copy that our owner holds
+                self.objects[key] = before[key]  # unchanged, so share the copy that the caller already holds
         self._kept.close()
         self._kept.add(self._version, *self.objects.values())
         return events
@@ -225,7 +237,8 @@ class Watch:
     async def _list(self) -> tuple[list[Object], str]:
         """List the objects.
 
-        A `Retry-After` is raised and not waited out, so that the caller sees the cause.
+        An error with a `Retry-After` is raised at once, without a retry, so that the caller can report the
+        cause.
         """
         if self._may_list:
             try:
@@ -257,7 +270,7 @@ class Watch:
                     self._api.heartbeat.subscribe(self.renew)
                 self._reading.deadline = min(self._heard_at + SILENT_SECONDS, self._ends_by)
                 events = self._parse(await self._response.receive())
-                if self._reading.cancel_called:  # as the last bytes came
+                if self._reading.cancel_called:  # renewed or timed out just as the bytes arrived
                     self._end_response()
                 return events
         except Forbidden:
@@ -306,7 +319,8 @@ class Watch:
         *lines, self._buffer = self._buffer.split(b"\n")
         self._buffered.close()
         self._buffered.add(self._buffer)
-        # Every line is checked before any is applied, so that an error loses no event before it.
+        # Check every line before applying any. Otherwise an error in a later line would leave earlier events
+        # applied but never returned to the caller.
         notices = [parse_object(bytes(line)) for line in lines if line.strip()]
         for notice in notices:
             item = notice.get("object")

@@ -1,4 +1,7 @@
-"""The relay's probes and metrics. No label holds a destination or a client, so their number is bounded."""
+"""The relay's probes and metrics.
+
+No metric is labelled by destination or client, so the number of time series is bounded.
+"""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,4 +1,7 @@
-"""From a destination to a socket: look it up, check it, and dial the address that was checked."""
+"""Connects to a destination: resolves its name, checks the addresses, and dials an allowed address.
+
+The name is never resolved a second time, so a changed DNS answer cannot bypass the check.
+"""
 
 import errno
 import socket
@@ -15,7 +18,7 @@ from forward.transports.relay.destination import DestinationStream
 from forward.wire.relay.frames import Destination
 from forward.wire.relay.session import RelayConnection
 
-# For the lookup of a name that is only to be checked against the rules.
+# The DNS timeout when a client only asks whether the rules allow a destination, and does not connect to it.
 CHECK_SECONDS = 1
 MAX_CONNECT_SECONDS = 60
 
@@ -28,7 +31,7 @@ async def dial(connection: RelayConnection, policy: Policy, look_up: LookUp) -> 
     addresses = await _addresses(connection.destination, policy, look_up, deadline)
     failure: Exception = Timeout(f"no answer within {seconds:g} s")
     if not seconds:
-        raise failure  # the client only asks whether the rules allow it, so the destination is left alone
+        raise failure  # a timeout of 0 only asks whether the rules allow the destination, so we do not dial
     for tried, address in enumerate(addresses):
         with trio.move_on_after(max(deadline - trio.current_time(), 0) / (len(addresses) - tried)):
             try:
@@ -41,7 +44,7 @@ async def dial(connection: RelayConnection, policy: Policy, look_up: LookUp) -> 
 
 @lru_cache(1024)
 def is_own(address: Address) -> bool:
-    """Whether the address belongs to this pod. The test is that only such an address can be bound."""
+    """Whether the address belongs to this pod. We try to bind it, which works only for a local address."""
     try:
         with socket.socket(_family(address)) as probe:
             probe.bind((str(address), 0))

@@ -1,4 +1,7 @@
-"""The ports that a temporary relay exposes: each connection to one is passed on to the relay's owner."""
+"""The ports that a temporary relay exposes.
+
+Each connection to such a port is passed on to the relay's *owner*, which is the client that started it.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -21,18 +24,22 @@ from forward.wire.relay.frames import Destination
 
 log = logging.getLogger("forward")
 
-# After this long without a link, the pod turns unready and resets new clients. A cut link is usually back
-# sooner.
+# After this long without a link to the owner, the pod fails its readiness probe and resets new clients. A
+# broken link is usually replaced sooner.
 LINKLESS_SECONDS = 2
 CONNECT_SECONDS = 10
-# The owner has a lower limit. This one protects the pod's memory while connections wait for a link.
+# The owner enforces a lower limit of its own. This limit protects the pod's memory while the link to the
+# owner is down and connections pile up.
 MAX_CONNECTIONS = 1280
 
 
 async def serve_exposed(
     server: Server, pod_ports: Mapping[int, int], ready_port: int, task_status: trio.TaskStatus[None]
 ) -> None:
-    """`pod_ports` has the port to listen on for each exposed one. `ready_port` is for the kubelet's probe."""
+    """Listen for connections to the exposed ports, and for the kubelet's probe on `ready_port`.
+
+    `pod_ports` maps each exposed port to the port on which the pod listens for it.
+    """
     async with trio.open_nursery() as nursery:
         ports = _ExposedPorts(server, nursery)
         for exposed, pod_port in pod_ports.items():
@@ -45,7 +52,7 @@ async def serve_exposed(
 
 
 def _owners_session(server: Server) -> Carrier | None:
-    """Return the session of the client that started this relay, or None while it cannot be reached."""
+    """Return the owner's session, or None if there is none or it has had no link for `LINKLESS_SECONDS`."""
     sessions = reversed(server.sessions.values())
     return next(
         (each for each in sessions if each.session.is_two_way and not each.has_waited(LINKLESS_SECONDS)), None
@@ -82,7 +89,7 @@ class _ExposedPorts:
     def tick(self) -> None:
         """Look for resets from clients whose upload is stalled.
 
-        The pump is not reading, so it would miss them.
+        The pump is not reading from such a client, so it would not notice the reset.
         """
         for owner, (client, scope) in self._connections.items():
             if owner.connection.outbox and client.is_reset():

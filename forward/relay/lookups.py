@@ -1,6 +1,7 @@
 """DNS lookups, with a limit for each session so that one client's slow names delay nobody else's.
 
-A lookup takes a thread and cannot be cancelled, so it counts until the system's resolver gives up.
+A lookup runs in a thread and cannot be cancelled. So it counts toward the limits until the system's resolver
+returns, even if no connection is waiting for it any more.
 """
 
 import socket
@@ -18,8 +19,9 @@ from forward.model.errors import NotFound, Overloaded
 from forward.net.sockets import describe
 from forward.relay.policy import Address
 
-# Names that are being looked up at one time: for one session, and for all together.
+# The most names that one session may be looking up at a time. Further lookups wait.
 SESSION_LOOKUPS = 16
+# The most names that all sessions together may be looking up at a time. Further lookups fail.
 MAX_LOOKUPS = 256
 
 HOSTS_FILE = Path("/etc/hosts")
@@ -38,7 +40,10 @@ class Lookups:
         self._running: dict[str, _Lookup] = {}
 
     async def find(self, places: trio.Semaphore, name: str) -> list[Address]:
-        """Look a name up. `places` limits the session's concurrent lookups. The caller bounds the wait."""
+        """Return a name's addresses, or raise `NotFound` or `Overloaded`. The caller must apply a timeout.
+
+        `places` limits the session's concurrent lookups.
+        """
         if name not in self._running:
             await places.acquire()
             if name in self._running:
@@ -69,7 +74,7 @@ class Lookups:
 
 
 def _resolve(name: str) -> list[Address]:
-    """Try a name that looks complete as it stands, before the resolver appends its search domains.
+    """Resolve a name. A name with two or more dots is first tried without the search domains.
 
     With a pod's `ndots:5`, a namespace called `internal` could otherwise answer for `db.example.internal`.
     """
@@ -83,7 +88,10 @@ def _resolve(name: str) -> list[Address]:
 
 
 def _is_in_hosts_file(name: str) -> bool:
-    """Whether /etc/hosts lists the name, as for `hostAliases`. Such entries do not match with a final dot."""
+    """Whether /etc/hosts lists the name, as it does for a pod's `hostAliases`.
+
+    The resolver would not find such an entry if we added a final dot to the name.
+    """
     with suppress(OSError):
         lines = HOSTS_FILE.read_text(errors="replace").lower().splitlines()
         return any(name in line.partition("#")[0].split() for line in lines)

@@ -14,7 +14,8 @@ _RULE = re.compile(
     r"(?:\[(?P<bracketed>[^]]+)\](?P<prefix>/\d+)?|(?P<host>[^:]+))(?::(?P<port>\d{1,5}))?", re.ASCII
 )
 
-# No rule allows these. Most clouds serve their metadata, credentials included, on a link-local address.
+# Addresses that are refused whatever the rules say. Most clouds serve their metadata, credentials included,
+# on a link-local address.
 _NEVER = {
     "a loopback address": ("127.0.0.0/8", "::1"),
     "a link-local address": ("169.254.0.0/16", "fe80::/10"),
@@ -32,9 +33,11 @@ _NEVER = {
     ),
 }
 _NEVER_NETWORKS = [(ip_network(text), what) for what, texts in _NEVER.items() for text in texts]
-# One cloud serves its metadata here, but other clusters give this address to a pod.
+# One cloud serves its metadata at this address, but other clusters may assign it to a pod. So it is allowed
+# only by a rule that names exactly this address.
 _METADATA_OR_POD = IPv4Address("100.96.0.96")
-# These hold an IPv4 address in their last 32 bits: NAT64's, and the old "IPv4-compatible" ones.
+# Addresses in these networks hold an IPv4 address in their last 32 bits, which must be checked too. They are
+# NAT64's networks, and the old "IPv4-compatible" range.
 _HOLD_IPV4 = [IPv6Network(text) for text in ("64:ff9b::/96", "64:ff9b:1::/48", "::/96")]
 
 
@@ -84,7 +87,10 @@ class Policy:
         self._rules, self._is_own = tuple(rules), is_own
 
     def check_name(self, name: str, port: int) -> None:
-        """Before a name is looked up: raise if none of its addresses could be allowed."""
+        """Raise `NotAllowed` if no rule could allow `name`, whatever it resolves to.
+
+        Call before the lookup.
+        """
         if not _NAME.fullmatch(name := _plain(name)):
             raise NotAllowed("that is neither a host name nor an address")
         if not any(
@@ -93,9 +99,9 @@ class Policy:
             raise _no_rule()
 
     def allowed(self, addresses: Iterable[Address], port: int, name: str = "") -> list[Address]:
-        """Those of a destination's addresses that may be dialled. Raises if there are none.
+        """Return the `addresses` that may be dialled, or raise `NotAllowed` if there are none.
 
-        `name` is what was looked up to get them, if anything was.
+        `name` is the host name that resolved to them. It is empty if the client asked for an address.
         """
         rules, refusal = self._rules_for(port), _no_rule()
         by_name = any(rule.covers_name(_plain(name)) for rule in rules)

@@ -45,7 +45,7 @@ async def serve(
     drain: float,
     companion: Callable[[Server], Awaitable[None]] | None = None,
 ) -> None:
-    """`companion` is started once the server listens, and runs beside it."""
+    """Run the relay until it is stopped. `companion` runs beside the server, once the server listens."""
 
     async def handle_signals(drain_scope: trio.CancelScope) -> None:
         async for number in signals:
@@ -62,7 +62,8 @@ async def serve(
             # during a drain, so that sessions can still resume.
             listener = Listener(Listen(port, ("127.0.0.1",)), nursery, server.accept)
             if admin:
-                from forward.relay.admin import Admin  # a temporary relay is not sent prometheus_client
+                # Imported late, because it needs prometheus_client, which a temporary relay does not have.
+                from forward.relay.admin import Admin
 
                 Listener(await resolve_hosts(admin), nursery, Admin(server, nursery).accept)
             if companion:

@@ -1,4 +1,7 @@
-"""Greets links, keeps their sessions, and joins each connection to its destination."""
+"""The relay's server: it accepts links, keeps their sessions, and joins connections to destinations.
+
+`forward.wire.relay` defines link, session and connection.
+"""
 
 import logging
 import secrets
@@ -31,7 +34,7 @@ from forward.wire.relay.windows import SessionBudget, WindowBudget
 log = logging.getLogger("forward")
 connection_log = logging.getLogger("forward.connections")
 
-# Past this many links that have yet to greet, the oldest is dropped.
+# The most links that may be waiting to send their greeting. At this limit, each new link replaces the oldest.
 MAX_GREETING = 256
 GREETING_SECONDS = 10
 # File descriptors that connections may not use, so that a full relay can still resume sessions and answer
@@ -64,17 +67,17 @@ class Totals:
 
 
 class Server:
-    """Its owner hands it links through `accept`, and calls `tick` every second."""
+    """The caller passes each new link to `accept`, and calls `tick` every second."""
 
     def __init__(self, policy: Policy, limits: Limits, nursery: trio.Nursery, poller: Poller | None) -> None:
         self.sessions: dict[str, Carrier] = {}
-        """By token."""
+        """The sessions, by the token with which a client resumes its session."""
         self._bridges: set[Bridge] = set()
         self.budget = WindowBudget(window_budget())
         self.totals = Totals()
         self.is_draining = False
         self.drained = trio.Event()
-        """Set once it is draining, and nothing is left."""
+        """Set once the server is draining, and has no session or connection left."""
         self._policy, self._limits, self._nursery, self.poller = policy, limits, nursery, poller
         self._greeting: dict[SocketStream, trio.CancelScope] = {}
         self._lookups = Lookups()
@@ -98,7 +101,7 @@ class Server:
         self._nursery.start_soon(self._serve_link, link, scope)
 
     def drain(self) -> None:
-        """Take no new sessions. The clients of the others say goodbye once their connections have ended."""
+        """Refuse new sessions, and ask each client to end its session once its connections have ended."""
         self.is_draining = True
         for carrier in self.sessions.values():
             carrier.session.announce_draining()
@@ -107,9 +110,10 @@ class Server:
 
     @contextmanager
     def delaying_drain(self) -> Iterator[None]:
-        """Keep a drain from finishing.
+        """Keep a drain from finishing while the block runs.
 
-        A connection that the relay opened may be delivering after its session.
+        A connection to an exposed port may still be delivering bytes to its client after the session has
+        ended.
         """
         self._drain_delays += 1
         try:
@@ -119,7 +123,7 @@ class Server:
             self._check_drained()
 
     def stop(self) -> None:
-        """End every session now, and tell its client, which would else wait for the relay to return."""
+        """End every session now. Each client is told, or it would keep trying to resume its session."""
         self.drain()
         self._is_stopping = True
         for bridge in self._bridges:
@@ -163,8 +167,8 @@ class Server:
             return
         token = hello.token or self._begin()
         carrier = self.sessions[token]
-        # There is no checkpoint until the old link is dropped, so the greeting's count of received bytes
-        # stays correct.
+        # There is no trio checkpoint until the old link is dropped. So no more bytes can arrive on the old
+        # link, and the count of received bytes in our greeting stays correct.
         answer = carrier.greeting()  # may reset connections, whose frames `resume` then drops
         carrier.session.resume(hello if hello.token else replace(hello, received=0))
         self.totals.resumptions += bool(hello.token)
@@ -194,8 +198,9 @@ class Server:
         if self.is_draining:
             return greeting.DRAINING
         if len(self.sessions) >= self._limits.sessions:
-            # Clients that were killed must not keep new ones out. A session with no connection has nothing
-            # to lose, so it goes first. After those goes the one that has been without a link for longest.
+            # Evict a session that has no link, so that clients that were killed cannot keep new clients out.
+            # Prefer a session with no connections, which has nothing to lose. Then prefer the session that
+            # has been without a link for longest.
             unlinked = [
                 (not each.streams, each.seconds_without_link, token)
                 for token, each in self.sessions.items()
@@ -258,7 +263,7 @@ class Server:
             log.debug("it failed here", exc_info=error)
             failure = ForwardError(f"the relay failed: {error!r}")
         finally:
-            client.refuse(failure or Cut("the relay has stopped"))  # unless the pump has closed it
+            client.refuse(failure or Cut("the relay has stopped"))  # a no-op if already closed
             self._bridges.remove(bridge)
         if failure and bridge.lost > 0:
             target = printable(join_host_port(*client.connection.destination[:2]))
@@ -275,7 +280,7 @@ class Server:
         seconds: float,
     ) -> None:
         if client.connection.destination.timeout == 0 and not isinstance(failure, NotAllowed):
-            return  # it only asked whether the rules allow its destination
+            return  # the client only asked whether the rules allow the destination
         sent, received = (destination.bytes_sent, destination.bytes_received) if destination else (0, 0)
         self.totals.bytes_sent += sent
         self.totals.bytes_received += received

@@ -1,4 +1,7 @@
-"""The relay of one client, as a temporary relay's pod runs it once its loader has received the code."""
+"""The entry point of a temporary relay, which serves only its *owner*, the client that started it.
+
+The pod's loader receives this code from the owner, and then calls `main`.
+"""
 
 import logging
 import socket
@@ -30,9 +33,11 @@ def main(
     exposed: Sequence[tuple[int, int]] = (),
     ready_port: int = 0,
 ) -> None:
-    """`owner` is the connection that brought the code. It is answered once the relay listens.
+    """Run the relay until its owner has left.
 
-    `exposed` pairs each exposed port with the pod's port for it. With any, it answers probes on `ready_port`.
+    `owner` is the connection over which the code arrived. We send a newline on it once the relay listens.
+    `exposed` pairs each exposed port with the port on which the pod listens for it. If any port is exposed,
+    the relay also answers readiness probes on `ready_port`.
     """
     pod_ports = dict(exposed)
 
@@ -49,7 +54,7 @@ def main(
     connection_log.setLevel(logging.WARNING)
     heap.expect_large_blocks()
     policy = Policy(map(Rule.parse, _EVERYWHERE), is_own)
-    # One session may have half of the connections, and here there is only one.
+    # A session may use only half of `connections`. This relay has one session, so we double the limit.
     limits = Limits(
         connections=2 * Limits.connections,
         resume_seconds=resume_seconds,
