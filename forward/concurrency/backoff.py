@@ -4,7 +4,10 @@ import random
 
 
 class Backoff:
-    """Doubles up to a ceiling, with jitter so that those who failed together do not return together."""
+    """A pause that doubles up to a ceiling.
+
+    Each pause is shortened at random, so that clients which failed together do not all retry together.
+    """
 
     def __init__(self, first: float, ceiling: float) -> None:
         self._first, self._ceiling = first, ceiling

@@ -8,7 +8,10 @@ PROBE_SECONDS = 0.5
 
 
 class CircuitBreaker:
-    """While it is open, the caller should allow one attempt at a time, and fail the rest with `cause`."""
+    """Remembers a server's last failure, and when the next attempt (a *probe*) is allowed.
+
+    While `is_open` is true, the caller should allow one attempt at a time, and fail the others with `cause`.
+    """
 
     def __init__(self) -> None:
         self.is_open = False

@@ -10,7 +10,10 @@ from forward.model.errors import ungrouped
 
 @asynccontextmanager
 async def open_background() -> AsyncIterator[trio.Nursery]:
-    """A nursery whose tasks are cancelled when its block ends. Errors are not wrapped in a group."""
+    """Open a nursery whose tasks are cancelled when the block ends.
+
+    Errors are not wrapped in an `ExceptionGroup`.
+    """
     with ungrouped():
         async with trio.open_nursery() as nursery:
             yield nursery

@@ -1,7 +1,8 @@
-"""The one way to run a job in a thread.
+"""Runs blocking jobs in threads. Use this module instead of `trio.to_thread`.
 
-`trio.to_thread` keeps a finished thread for ten seconds, so it would outlive the library's `connect()` block.
-These threads end with their job. Nothing limits their number: a caller runs few at a time.
+`trio.to_thread` keeps an idle thread for ten seconds, so the thread would outlive the library's `connect()`
+block. The threads started here end with their job. Nothing limits their number, so each caller must run only
+a few at a time.
 """
 
 import threading
@@ -22,7 +23,8 @@ def is_exiting() -> bool:
 def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], object], name: str) -> None:
     """Run `job` in a new thread.
 
-    When that thread has ended, `deliver` is called in the trio thread with the job's result or exception.
+    When that thread has ended, `deliver` is called in the trio thread with the job's result or exception. If
+    the trio loop has finished by then, the result is dropped.
     """
     token = trio.lowlevel.current_trio_token()
 
@@ -46,7 +48,9 @@ def start_thread(job: Callable[[], T], deliver: Callable[[T | BaseException], ob
     except RuntimeError:
         if not is_exiting():
             raise
-        run()  # Python 3.12 starts no thread during its exit, when uploads may still need credentials
+        # Python 3.12 cannot start a thread while it exits, but an unfinished upload may still need
+        # credentials then. So the job runs in this thread.
+        run()
 
 
 class SharedJob:
@@ -68,7 +72,7 @@ class SharedJob:
         deliver: Callable[[T | BaseException], object],
         on_abandoned: Callable[[], object] | None = None,
     ) -> None:
-        """As `start_thread`, for a job that is not running.
+        """Start a run, with the arguments of `start_thread`. No other run may be in progress.
 
         `on_abandoned` is called if the last task that waits for this run is cancelled.
         """
@@ -84,7 +88,10 @@ class SharedJob:
         self._done, self._on_abandoned = done, on_abandoned
 
     async def wait(self) -> None:
-        """Wait until the present run has been delivered. Not a checkpoint if there is none."""
+        """Wait until the current run's result has been delivered.
+
+        If nothing is running, this returns at once and is not a trio checkpoint.
+        """
         if (done := self._done) is None:
             return
         self._waiting += 1
@@ -98,7 +105,10 @@ class SharedJob:
 
 
 async def in_thread(job: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
-    """`start_thread`, and wait for the result, as with `trio.to_thread.run_sync`."""
+    """Run `job` in a new thread, and return its result or raise its exception.
+
+    As with `trio.to_thread.run_sync`, a cancellation waits for the job unless `abandon_on_cancel` is set.
+    """
     results: list[T | BaseException] = []
     done = trio.Event()
 

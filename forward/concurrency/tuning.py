@@ -1,4 +1,8 @@
-"""Tunes a process for many connections. Only a program may do that, and never the library."""
+"""Tunes a process for many connections.
+
+The settings affect the whole process, so only our own commands use this module. The library must not change
+the process of the program that imports it.
+"""
 
 import gc
 from collections.abc import Awaitable, Callable
@@ -15,7 +19,7 @@ Args = TypeVarTuple("Args")
 
 
 def run_server(main: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-    """As `trio.run`, in a process that is tuned for many connections."""
+    """Tune the process for many connections, and then run `main` as `trio.run` does."""
 
     async def run() -> T:
         async with open_background() as nursery:

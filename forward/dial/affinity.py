@@ -9,7 +9,8 @@ import trio
 
 from forward.system.sockets import is_unix
 
-# Past this many, the client that has stayed away longest is forgotten, and gets a pod afresh.
+# The most pins that a table keeps. Beyond that, the client that has been away longest is forgotten, and its
+# next connection may go to another pod.
 MAX_CLIENTS = 10_000
 
 client_socket: ContextVar[socket.socket | None] = ContextVar("client_socket", default=None)

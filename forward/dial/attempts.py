@@ -25,9 +25,11 @@ from forward.model.spec import Timeouts
 from forward.net.stream import Stream
 from forward.transports.interface import StreamTransport
 
-# If every endpoint refuses, we pause and try each once more. The pause lets the watch report a rollout.
+# If every endpoint refuses, each is tried again, up to this many rounds in all.
 REFUSAL_ROUNDS = 2
+# The seconds between those rounds. During a rollout, the pause lets the watch report the new pods.
 REFUSAL_PAUSE = 0.1
+# A connection fails after this many refusals in all, even if some endpoints have not been tried.
 MAX_REFUSALS = 8
 
 
@@ -36,17 +38,21 @@ class Attempts:
 
     def __init__(self, balancer: Balancer, timeouts: Timeouts) -> None:
         self.endpoint: Endpoint | None = None
-        """The endpoint being tried. It counts in that endpoint's load until `release` or `failed`."""
+        """The endpoint being tried, if any. Its load includes this attempt until `release` or `failed`."""
         self.timeouts, self._balancer = timeouts, balancer
         self.restart_clock()
-        self._errors: dict[Endpoint, ForwardError] = {}  # of this round
+        self._errors: dict[Endpoint, ForwardError] = {}  # the failures in the current round of tries
         self._last_error: ForwardError | None = None
         self._refusals = self._rounds = 0
         self._backoff: Backoff | None = None
-        self._resume_at: float | None = None  # after a `Retry-After`
+        self._resume_at: float | None = None  # when the pause that a `Retry-After` asked for ends
 
     async def choose(self) -> Endpoint:
-        """Pick the next endpoint, and wait for one if necessary. This does not yield if one is ready."""
+        """Pick the next endpoint to try, and wait for one if necessary.
+
+        If an endpoint can be picked at once, this is not a trio checkpoint. If the connect timeout passes, or
+        waiting cannot help, this raises the error that explains why.
+        """
         if self._resume_at is not None:
             await trio.sleep_until(self._resume_at)
             self._resume_at = None
@@ -56,7 +62,10 @@ class Attempts:
         return endpoint
 
     async def connect(self, transport: StreamTransport) -> Stream:
-        """Try endpoint after endpoint. On success the caller must `release`."""
+        """Open a stream to the first endpoint that works, or raise the failure that ends the tries.
+
+        After a success the caller must call `release`, or the endpoint's load stays too high.
+        """
         while True:
             endpoint = await self.choose()
             try:
@@ -73,9 +82,10 @@ class Attempts:
 
     @contextmanager
     def in_time(self) -> Iterator[None]:
-        """Limit a step to the rest of the connect timeout.
+        """Limit the `with` block to the rest of the connect timeout.
 
-        Use it only before anything is sent, since it marks the step's errors as safe to retry.
+        Use this only before any of the client's data is sent, since it marks the block's errors as safe to
+        retry.
         """
         try:
             with trio.move_on_at(self._deadline) as scope:
@@ -96,12 +106,18 @@ class Attempts:
             self.endpoint = None
 
     def accepted(self) -> None:
-        """The endpoint is now known to have taken the connection."""
+        """Note that the endpoint has accepted the connection.
+
+        If another endpoint failed first and the target is pinned to one pod, the pin moves to this endpoint.
+        """
         if self._errors and self.endpoint:
             self._balancer.move_to(self.endpoint)
 
     def failed(self, error: ForwardError, *, replayable: bool = True) -> None:
-        """Note the endpoint's failure, or raise it if there is to be no other try."""
+        """Record that the current endpoint has failed, or raise `error` if no further try is allowed.
+
+        `replayable` says whether the data that was sent is still at hand to be sent again.
+        """
         endpoint = self.endpoint
         assert endpoint is not None
         self.release()
@@ -151,13 +167,14 @@ def _is_worth_waiting_out(problem: ForwardError, has_worked: bool) -> bool:
     """Whether a target that has no endpoints because of `problem` may get some soon."""
     if isinstance(problem, NoEndpoint) or problem.retry_after is not None:
         return True
-    # A Service that was there may be in the middle of being replaced. One that never was is a typo.
+    # A Service that existed earlier may be in the middle of being replaced. If the Service has never been
+    # seen, its name is probably mistyped.
     may_return = problem.is_transient or isinstance(problem, NotFound | ConfigError)
     return has_worked and may_return and not isinstance(problem, NeedsRelay)
 
 
 def _unsent(cause: ForwardError, suffix: str = "") -> ForwardError:
-    """A copy of an error, for a request that never left."""
+    """Copy `cause`, and mark the copy as safe to retry because the request was never sent."""
     error = copy_error(cause, suffix)
     error.may_have_arrived = False
     return error

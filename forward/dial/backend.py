@@ -21,7 +21,7 @@ from forward.transports.interface import StreamTransport
 if TYPE_CHECKING:
     from forward.dial.credentials import BackendCredentials
 
-_WRONG_NAME_CODES = (62, 64)  # OpenSSL's, for a host name and for an address
+_WRONG_NAME_CODES = (62, 64)  # OpenSSL's codes for a host name mismatch and an IP address mismatch
 _GIVE_NAME = "give the name that it has with --backend-name, `tls.serverName` or Tls(server_name=)"
 
 
@@ -45,8 +45,9 @@ class Backend:
         has_secrets = target.scheme == "https" or target.token_file
         self.credentials = self._credentials_of(target) if has_secrets else None
         self.context: ssl.SSLContext | None = None
-        """For new connections, as of the last `authenticate`."""
-        self._public_trust: BackendCredentials | None = None  # for a Service's endpoints that are not pods
+        """The TLS context for new connections, as of the last `authenticate`. None for plain HTTP."""
+        # Verifies a Service's endpoints that are not pods.
+        self._public_trust: BackendCredentials | None = None
 
     def address(self, request: Request) -> Request:
         """Prefix the target's base path, and add `Host` if it is missing. For a URL, `Host` is replaced."""
@@ -61,7 +62,11 @@ class Backend:
         return request.readdressed(base.rstrip(b"/") + request.target, request.headers)
 
     async def authenticate(self, request: Request, timeout: float) -> Request:
-        """Bring `context` up to date, and add the token. For a backend that has `credentials`."""
+        """Bring `context` up to date, and return the request with the backend's token added.
+
+        A request that already has an `Authorization` header keeps that header. Call this only if
+        `credentials` is set.
+        """
         assert self.credentials
         access = await self.credentials.current(timeout)
         self.context = access.tls
@@ -80,7 +85,7 @@ class Backend:
     async def connect(
         self, transport: StreamTransport, endpoint: Endpoint, request: Request, timeouts: Timeouts
     ) -> HttpConnection:
-        """A new connection on which to send `request` to an endpoint. The caller bounds the wait."""
+        """Open a new connection on which to send `request`. The caller applies the connect timeout."""
         if self._target.kind != "url":
             return HttpConnection(await self._open(transport, endpoint, timeouts))
         assert isinstance(endpoint.port, int)
@@ -104,7 +109,8 @@ class Backend:
     async def _open(self, transport: StreamTransport, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
         context = self.context
         if context and endpoint.kind == "host" and self._target.kind == "service" and not self._target.tls:
-            # An ExternalName or a hand-written endpoint may be anywhere, so it is verified as a host is.
+            # An ExternalName or a hand-written endpoint may be outside the cluster, so its certificate is
+            # verified like that of any public host.
             self._public_trust = self._public_trust or self._credentials_of(
                 replace(self._target, tls=Tls(), token_file=None)
             )
@@ -123,6 +129,7 @@ class Backend:
             raise UntrustedBackend(error.fact, cure=error.cure) from cause
 
     def _credentials_of(self, target: Target) -> "BackendCredentials":
-        from forward.dial.credentials import BackendCredentials  # most processes never need it
+        # Imported late, since most processes never need this module.
+        from forward.dial.credentials import BackendCredentials
 
         return BackendCredentials(target, self._secrets)

@@ -10,22 +10,23 @@ from forward.kube.endpoint import Endpoint, Readiness
 from forward.model.errors import ForwardError, PodGone, PodUnknown, Refused
 from forward.resolve.resolver import Resolver
 
-# An endpoint is avoided for this long after a failure. Having no connections, it would otherwise be picked
-# first.
+# An endpoint is avoided for this long after a failure. A failing endpoint has no connections, so it would
+# otherwise be picked first.
 AVOID_SECONDS = 2
 
-# Penalties added to an endpoint's load. Being less ready outweighs a recent failure, which outweighs any
-# number of connections.
+# Penalties that are added to an endpoint's load. `_AVOIDED` is for a recent failure, and outweighs any number
+# of connections. `_LESS_READY` is for a pod that is unready or terminating, and outweighs a recent failure.
 _AVOIDED, _LESS_READY = 10**9, 10**12
 
 Failures = Mapping[Endpoint, ForwardError]
 
 
 class Balancer:
-    """Picks the endpoint with the fewest connections or requests, in turn among equals.
+    """Picks the endpoint with the fewest connections or requests. Equally loaded endpoints take turns.
 
-    There are two exceptions. The balances `one` and `sticky` keep a whole target to one pod, and a Service's
-    affinity keeps each client to one. An affinity overrules `auto` and `sticky`.
+    There are two exceptions, which *pin* traffic to a pod. With `balance` set to `one` or `sticky`, all of a
+    target's traffic goes to one pod. With a Service's session affinity, each client stays with one pod.
+    Session affinity applies only if `balance` is `auto` or `sticky`, and then takes precedence.
     """
 
     def __init__(self, resolver: Resolver, pins: Pins) -> None:
@@ -44,7 +45,10 @@ class Balancer:
         self._pins_target = not self._pins_client and self._balance in ("one", "sticky")
 
     def take(self, failures: Failures) -> Endpoint | None:
-        """Pick an endpoint that is not in `failures`, or return None. The caller must `release` it."""
+        """Pick an endpoint that is not in `failures`. The caller must `release` the endpoint afterwards.
+
+        Returns None if no such endpoint exists, or if the pinned pod has failed and the pin must stay.
+        """
         is_pinned = self._pins_target or self._pins_client
         if endpoint := self._pinned(failures) if is_pinned else self._least_loaded(failures):
             self.loads[endpoint] = self.loads.get(endpoint, 0) + 1
@@ -58,7 +62,10 @@ class Balancer:
         self._avoided[endpoint] = trio.current_time() + AVOID_SECONDS
 
     def move_to(self, endpoint: Endpoint) -> None:
-        """Pin the target to this endpoint, which has accepted a connection that another refused."""
+        """Note that `endpoint` has accepted a connection after another endpoint failed.
+
+        If the target is pinned to one pod, the pin moves to `endpoint`.
+        """
         if self._pins_target:
             self._pins.set(self._pin_key(), _pod_of(endpoint), math.inf)
 
@@ -109,7 +116,11 @@ class Balancer:
         return next((each for each in self.resolver.endpoints if _pod_of(each) == name), None)
 
     def _pin_key(self) -> Hashable:
-        """A target's pin covers all its ports, as in kubectl. A client's pin covers one, as in kube-proxy."""
+        """The key under which the pinned pod is stored.
+
+        A target's pin covers all of the target's ports, as in kubectl. A client's pin covers a single port,
+        as in kube-proxy.
+        """
         target = self.resolver.target
         pods = (
             target.kind,
@@ -124,7 +135,11 @@ class Balancer:
         return pods, target.port, client_address()
 
     def _may_leave(self, endpoint: Endpoint, failure: ForwardError) -> bool:
-        """Only a refusal ends a pin, since trouble on the way says nothing about the pod."""
+        """Whether `failure` allows a move from the pinned pod to another pod.
+
+        Only a refusal can allow that, since a failure of the network or the apiserver says nothing about the
+        pod.
+        """
         if not isinstance(failure, Refused):
             return False
         if endpoint.readiness is Readiness.TERMINATING:

@@ -1,4 +1,8 @@
-"""The clusters of a process. Each opens with its first reference, and closes with its last."""
+"""The open clusters of a process, which are reference-counted.
+
+A cluster opens when it is first acquired, and closes when its last reference is released. A *tenant* is a
+cluster whose kubeconfig is in a Secret (see `clusterSecrets`).
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -20,7 +24,8 @@ log = logging.getLogger("forward")
 ClusterSpecs = Mapping[str | None, ClusterSpec]
 """What each cluster's name stands for. None is the default cluster, and `*` is every name not listed."""
 
-# After a tenant's answers have broken one of its tasks, it is left alone for this long.
+# If an answer from a tenant's apiserver crashes one of our tasks, nothing is sent to that tenant for this
+# long. Otherwise the same answer would cause a tight loop of crashes.
 FAULT_SECONDS = 5
 
 
@@ -30,7 +35,7 @@ def spec_of(specs: ClusterSpecs, name: str | None) -> ClusterSpec | None:
 
 @dataclass(eq=False)
 class OpenCluster:
-    """Shared by all who have acquired it. Each of them calls `release` once."""
+    """A cluster that is shared by all who have acquired it. Each holder calls `release` once."""
 
     name: str | None
     spec: ClusterSpec
@@ -55,7 +60,7 @@ class OpenCluster:
 class Clusters:
     def __init__(self, specs: ClusterSpecs, nursery: trio.Nursery) -> None:
         self.specs = specs
-        """A reload replaces this. A cluster that is open keeps the spec that it was opened with."""
+        """A config reload replaces this mapping. An open cluster keeps the spec that it was opened with."""
         self._nursery = nursery
         # A name maps to several clusters while the forwards of an earlier config drain.
         self._open: dict[str | None, list[OpenCluster]] = {}
@@ -63,9 +68,10 @@ class Clusters:
         self._directory = Directory(nursery)
 
     async def acquire(self, name: str | None, specs: ClusterSpecs | None = None) -> OpenCluster:
-        """Take a reference to the cluster that `name` stands for in `specs`, by default the ones in force.
+        """Take a reference to the cluster that `name` stands for in `specs`, which defaults to `self.specs`.
 
-        This waits for no network, since a cluster loads its credentials on first use.
+        Raises `ConfigError` for an unknown name. This never waits for the network, since a cluster loads its
+        credentials on first use.
         """
         specs = self.specs if specs is None else specs
         if (spec := spec_of(specs, name)) is None:
@@ -80,7 +86,8 @@ class Clusters:
     async def visit(self, name: str, timeout: float) -> Dialers:
         """Open a cluster from `clusterSecrets` that a client has asked for.
 
-        The cluster stays open while it is in use. A `timeout` of 0 means no limit.
+        The cluster stays open while it is in use. Raises if the cluster's Secret cannot be read within
+        `timeout` seconds. A `timeout` of 0 means no limit.
         """
         specs = self.specs
         spec = specs[ANY_CLUSTER]
@@ -154,7 +161,7 @@ class Clusters:
         *,
         task_status: trio.TaskStatus[None],
     ) -> None:
-        """Keep a tenant's cluster open, and reopen it when its Secret goes or names another server."""
+        """Keep a tenant's cluster open, and reopen it if its Secret is deleted or names another server."""
         announce: Callable[[], None] = task_status.started
         not_before = float("-inf")
         while cluster.references:
@@ -166,7 +173,8 @@ class Clusters:
                         announce = cluster.note_reopened
                         await self._wait_outdated(cluster, secret, credentials)
             except Exception as error:
-                # A tenant's apiserver may answer anything, and that must not end the other tenants.
+                # A tenant's apiserver may send any answer, and a crash that the answer causes must not close
+                # the other tenants' clusters.
                 log.error("the cluster %s is closed after a fault: %s", cluster.name, as_forward_error(error))
                 cluster.dialers.api.cut()
                 not_before = trio.current_time() + FAULT_SECONDS

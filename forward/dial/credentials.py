@@ -15,7 +15,8 @@ from forward.model.errors import ForwardError, Timeout, as_forward_error, copy_e
 from forward.model.target import Target
 from forward.model.tls import SECRET_KEYS, Tls
 
-# How long closing a cluster waits for a load's thread. A read may block for good, as on a pipe.
+# How long a closing cluster waits for a thread that is loading credentials. The wait is limited because a
+# read can block forever, for example on a named pipe.
 THREAD_SECONDS = 1
 
 _NO_SECRET: Content = {}
@@ -30,7 +31,10 @@ T = TypeVar("T", bound=_Loaded)
 
 
 class FollowedCredentials(Generic[T]):
-    """Loads nothing before its first use. Its owner calls `tick` every second, and `close`."""
+    """Credentials that are loaded on first use, and again when their files or their Secret change.
+
+    The owner calls `tick` every second, and `close` at the end.
+    """
 
     def __init__(
         self,
@@ -57,7 +61,10 @@ class FollowedCredentials(Generic[T]):
 
     @property
     def problem(self) -> ForwardError | None:
-        """Why there are no credentials: they failed to load, or their source has been gone for too long."""
+        """Why there are no credentials: they failed to load, or their source has been gone for too long.
+
+        None if the credentials are usable, or if the first load has not finished.
+        """
         if self._result is None or isinstance(self._result, ForwardError):
             return self._result
         loss = self._result.loss
@@ -73,7 +80,11 @@ class FollowedCredentials(Generic[T]):
         return None if isinstance(self._result, ForwardError) or self.problem else self._result
 
     async def current(self, timeout: float) -> T:
-        """Return the credentials, and wait for a load if necessary. This does not yield if none is due."""
+        """Return the credentials, and wait for a load if necessary.
+
+        Raises `problem` if there is one, or `Timeout` if no credentials are loaded within `timeout` seconds.
+        If there is no load to wait for, this is not a trio checkpoint.
+        """
         self.prepare()
         if self._result is None or isinstance(self._result, ForwardError):
             with trio.move_on_after(timeout or math.inf):
@@ -104,7 +115,11 @@ class FollowedCredentials(Generic[T]):
             self._secrets.nursery.start_soon(self._outlast_thread)
 
     def tick(self) -> None:
-        """Check the sources even without requests, since the grace period starts when a loss is noticed."""
+        """Check the files and the Secret, even while no request needs the credentials.
+
+        Credentials are revoked a grace period after their source is seen to be gone, so a late check would
+        keep them in use for too long.
+        """
         if self._result is not None or self._secret:
             self.prepare()
 

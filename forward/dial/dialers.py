@@ -24,8 +24,10 @@ from forward.transports.portforward import PortForward
 if TYPE_CHECKING:
     from forward.transports.relay.transport import Relay
 
-# Limits on the targets that are opened on demand: how many are kept, and for how many idle seconds.
+# The most dialers that are kept for targets which no listener holds, such as those that a gateway's clients
+# name.
 MAX_TARGETS = 256
+# A dialer that no listener holds is closed after this many idle seconds.
 IDLE_TICKS = 60
 
 
@@ -37,7 +39,8 @@ class Dialers:
         self.secrets = Secrets(self.api, nursery)
         self._nursery = nursery
         self._dialers: dict[Target, Dialer] = {}
-        # One table for each `balance`, so that a crowd of clients cannot push out the pod that `one` keeps.
+        # Each `balance` has its own table of pins. In a shared table, the pins of many clients could push out
+        # the pin of a target with `balance: one`.
         self._pins: defaultdict[str, Pins] = defaultdict(Pins)
         self._closed = False
         self._ticks = 0
@@ -57,11 +60,15 @@ class Dialers:
 
     @property
     def relay(self) -> "Relay | None":
-        """None unless a target's plan has it."""
+        """The relay transport, or None if nothing has needed it yet."""
         return cast("Relay | None", self._transports.get("relay"))
 
     async def start(self) -> None:
-        """Log in, and start any temporary relay. Either may take longer than a connection's timeout."""
+        """Log in, and start the temporary relay if one is configured.
+
+        Either step may take longer than a connection's timeout, so both are done ahead of the first
+        connection.
+        """
         await self.api.credentials.current()
         if self.api.credentials.spec.temporary_relay:
             await cast("Relay", self.transport(TRANSPORTS["relay"])).start()
@@ -72,7 +79,11 @@ class Dialers:
         return self._transports[spec.name]
 
     def get(self, target: Target) -> Dialer:
-        """The target's dialer, for immediate use. It may be closed when idle, unless you `hold` it."""
+        """Return the target's dialer, for immediate use. An idle dialer may be closed unless you `hold` it.
+
+        Raises `Overloaded` if `MAX_TARGETS` other targets are busy, and `ConfigError` if the cluster is
+        closed.
+        """
         if self._closed:
             raise ConfigError("the cluster was used after its `connect()` block ended")
         if (dialer := self._dialers.get(target)) is None:
@@ -83,7 +94,7 @@ class Dialers:
         return dialer
 
     def release(self, dialer: Dialer) -> None:
-        """Undo a `hold`. A dialer that nothing else uses closes at once, and its watches with it."""
+        """Undo a `Dialer.hold`. If nothing else uses the dialer, it is closed at once and its watches end."""
         dialer.release()
         if not dialer.is_busy:
             self._dialers.pop(dialer.target).close()

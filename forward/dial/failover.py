@@ -19,7 +19,7 @@ from forward.net.poller import Registration, Step
 from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
 from forward.transports.interface import StreamTransport
 
-# What a stream can report after it was opened, and still be moved to another endpoint or transport.
+# The errors after which an open stream may still be moved to another endpoint or transport.
 _LATE_FAILURES = (Refused, TunnelLost, NotAllowed, Overloaded)
 
 
@@ -27,14 +27,18 @@ class Detour(NamedTuple):
     """Another transport, for a stream that every endpoint has refused."""
 
     open: Callable[[ForwardError], Awaitable[Stream]]
-    """Takes the last failure, and returns a stream that handles its own refusals."""
+    """Is given the last failure, and opens a stream by the other transport.
+
+    The new stream does its own failover.
+    """
     on_unneeded: Callable[[], None] = lambda: None
 
 
 class FailoverStream(Layer):
-    """Keeps a copy of the first bytes for as long as a refusal may come, to resend them elsewhere.
+    """A stream that is reopened to another endpoint if a refusal arrives after the open.
 
-    The stream counts in its endpoint's load until it is closed.
+    While a refusal is still possible, a copy of the written bytes is kept so that they can be resent. The
+    stream counts in its endpoint's load until the stream is closed.
     """
 
     def __init__(
@@ -122,7 +126,7 @@ class FailoverStream(Layer):
         self.close()
 
     async def _across_moves(self, step: Callable[[Stream], Awaitable[None]]) -> None:
-        """Do `step` on the present stream, and again on each that takes its place."""
+        """Run `step` on the inner stream. If that stream is refused, run `step` again on its replacement."""
         while True:
             await self._move()
             stream = self.inner
@@ -164,7 +168,7 @@ class FailoverStream(Layer):
         except ForwardError as error:
             self._fatal = copy_error(error)
             return
-        if self.closed:  # it was closed just as the new stream opened, too late to cancel that
+        if self.closed:  # `close` was called just as the new stream opened, too late to cancel the open
             self.close()
             return
         self._refusal = None
@@ -176,7 +180,10 @@ class FailoverStream(Layer):
             self.inner._write_eof(maybe_closed=self._maybe_closed)
 
     async def _next_stream(self, refusal: ForwardError) -> tuple[Stream, bool]:
-        """Open the replacement stream. Also return whether that one may still be refused."""
+        """Open the replacement stream.
+
+        Also return whether we must still handle a refusal of the new stream.
+        """
         try:
             if self._attempts.endpoint:  # a cancelled move has already reported this failure
                 self._attempts.failed(copy_error(refusal))

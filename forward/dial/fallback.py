@@ -1,4 +1,4 @@
-"""When `auto` takes the next transport of a plan, and how long it stays with it."""
+"""Decides when `transport: auto` falls back to the next transport, and how long the fallback stays in use."""
 
 import logging
 
@@ -33,19 +33,20 @@ class Fallback:
     """The transport that serves in place of the preferred one, if any."""
 
     def __init__(self, target: Target, preferred: str) -> None:
-        """`preferred` is that transport's title."""
+        """`preferred` is the name of the preferred transport, as log messages show it."""
         self.via: TransportDialer | None = None
         self.reason: ForwardError | None = None
-        """Why the preferred transport is not in use."""
+        """Why the preferred transport is not in use. None while no fallback is in use."""
         self._target, self._preferred = target, preferred
         self._retry_at = 0.0
         # Retry soon at first, since a restarting container refuses only briefly.
         self._backoff = Backoff(2, LONGEST_PAUSE)
 
     def shortcut(self) -> TransportDialer | None:
-        """The fallback in use.
+        """Return the fallback transport in use, or None if the caller should try the preferred transport.
 
-        From time to time this returns None, so that one caller retries the preferred way.
+        Even while a fallback is in use this returns None from time to time, so that one caller finds out
+        whether the preferred transport works again.
         """
         if self.via and trio.current_time() >= self._retry_at:
             self._retry_at = trio.current_time() + self._pause(self.reason)
@@ -53,13 +54,13 @@ class Fallback:
         return self.via
 
     def remember(self, via: TransportDialer, reason: ForwardError | None) -> None:
-        """Note that `via` has worked.
+        """Note that the transport `via` has worked.
 
-        `reason` is the preferred transport's failure, or None if it is that one.
+        `reason` is the preferred transport's failure, or None if `via` is the preferred transport.
         """
         if isinstance(reason, NeedsRelay):
             reason = copy_error(reason)
-            reason.cure = None  # the relay that it asks for is there
+            reason.cure = None  # the advice is to use a relay, and a relay is already in use
         if reason and not self.via:
             level = logging.INFO if isinstance(reason, NeedsRelay) else logging.WARNING
             log.log(level, "%s: using %s, as %s failed: %s", self._target, via.title, self._preferred, reason)
@@ -72,25 +73,29 @@ class Fallback:
     def note_failure(self, error: ForwardError) -> None:
         """Note a failure of the preferred transport.
 
-        If the right to port-forward has been taken away, we stop using the relay too, so as not to bypass
-        RBAC.
+        If the RBAC permission to port-forward has been revoked, we stop using the relay too, since the relay
+        would otherwise bypass RBAC.
         """
         if self.via and isinstance(error, Forbidden) and not calls_for_fallback(error, self.via.name):
             self.via = self.reason = None
 
     def _pause(self, reason: ForwardError | None) -> float:
-        """A try that goes unanswered delays its client, so it is made rarely from the start."""
+        """How many seconds to wait before retrying the preferred transport.
+
+        After `Unanswered` the longest pause applies at once, since each such try makes a client wait for a
+        timeout.
+        """
         return LONGEST_PAUSE if isinstance(reason, Unanswered) else self._backoff.next()
 
 
 def calls_for_fallback(error: ForwardError, fallback: str) -> bool:
-    """Whether `auto` goes on to that transport after the preferred one's `error`."""
+    """Whether `auto` tries the transport named `fallback` after the preferred transport raised `error`."""
     if isinstance(error, Refused):
         return not isinstance(error, PodGone)  # the app may be bound to its pod IP alone, or to localhost
-    if fallback == "portforward":  # which follows a temporary relay
+    if fallback == "portforward":  # port-forward is the fallback only when a temporary relay is preferred
         return isinstance(error, NotAllowed | RelayFailed)
     if TRANSPORTS[fallback].needs_relay:
-        return isinstance(error, NeedsRelay)  # the relay is never used to bypass a missing right
+        return isinstance(error, NeedsRelay)  # the relay must not bypass a missing RBAC permission
     return isinstance(error, Forbidden | Unsupported)  # Unsupported means that a middlebox blocks upgrades
 
 

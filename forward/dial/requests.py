@@ -13,24 +13,26 @@ from forward.kube.endpoint import Endpoint
 from forward.model.errors import ForwardError, TunnelLost, may_retry
 from forward.transports.interface import RequestTransport, StreamTransport
 
-# An app that serves one connection at a time is blocked by our idle ones. So when a new connection has had no
-# answer for this long, we close the connections to its endpoint that have been idle for as long.
+# An app that serves one connection at a time is blocked by our idle connections. So when a new connection has
+# had no answer for this many seconds, we close the connections to the same endpoint that have been idle for
+# at least this long.
 HELD_UP_SECONDS = 0.5
 
 
 class PooledRequests:
-    """Speaks HTTP over a transport's streams, and keeps those for the next request."""
+    """Sends HTTP requests over a transport's streams, and keeps the streams open for later requests."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._context = backend, backend.context
         self._pools: dict[Endpoint, ConnectionPool] = {}
-        # New connections, with the time of opening.
+        # The new connections that still wait for their first response, each with its pool and the time at
+        # which it opened.
         self._unanswered: dict[HttpConnection, tuple[ConnectionPool, float]] = {}
 
     async def send(
         self, transport: StreamTransport, request: Request, nursery: trio.Nursery, attempts: Attempts
     ) -> ClientResponse:
-        # Pooled connections were opened with the old certificate.
+        # If the TLS context has changed, close the pooled connections, which used the old certificates.
         if self._context is not self._backend.context:
             self._context = self._backend.context
             self.keep_only(())
@@ -55,8 +57,8 @@ class PooledRequests:
                     attempts.failed(error, replayable=request.replayable)
                     continue
                 attempts.release()
-                # Retry only after a stale connection or a lost tunnel. If the app closed a new connection, it
-                # would do the same again.
+                # Retry only if a reused connection turned out to be closed, or the tunnel was lost. An app
+                # that closed a new connection without answering would do the same again.
                 was_dead = (reused or isinstance(error, TunnelLost)) and not connection.answering
                 if not (was_dead and may_reuse and may_retry(error, repeatable=request.repeatable)):
                     raise
@@ -76,7 +78,7 @@ class PooledRequests:
 
     def tick(self) -> None:
         if self._backend.credentials and self._backend.credentials.problem:
-            self.keep_only(())  # they were opened with credentials that have since been revoked
+            self.keep_only(())  # the pooled connections used credentials that have since been revoked
         late = trio.current_time() - HELD_UP_SECONDS
         held_up = {pool for pool, since in self._unanswered.values() if since < late}
         for pool in self._pools.values():

@@ -1,4 +1,4 @@
-"""Clusters whose kubeconfig is in a Secret: which of them exist, and the credentials of each."""
+"""Finds *tenants*, which are clusters whose kubeconfig is in a Secret, and follows their credentials."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -16,11 +16,13 @@ from forward.model.errors import Forbidden, ForwardError, NotFound, Unauthorized
 from forward.model.secrets import ClusterSecret
 from forward.model.spec import ClusterSpec
 
-# A failed lookup holds its slot for MISS_SECONDS, and its error is reused for that name meanwhile. So unknown
-# names cost the apiserver at most 16 lookups a second, however many clients ask.
+# How many Secrets may be looked up at once. Each lookup takes one of these slots.
 MAX_LOOKUPS = 32
+# A failed lookup keeps its slot for this long, and its error is reused for that name meanwhile. So unknown
+# names cost the apiserver at most 16 lookups a second, however many clients ask.
 MISS_SECONDS = 2
-# Names that were found before need no lookup, so a flood of unknown ones does not delay them.
+# How many names of existing Secrets are remembered. A remembered name needs no lookup, so a flood of unknown
+# names does not delay its clients.
 MAX_REMEMBERED = 10_000
 
 
@@ -31,7 +33,7 @@ class _Lookup:
 
 
 class Directory:
-    """Finds out whether a name that a client gave has a Secret, before anything is opened for it."""
+    """Checks that the cluster which a client names has a Secret, before that cluster is opened."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
@@ -57,7 +59,10 @@ class Directory:
         self._found.pop(secret, None)
 
     async def _look_up(self, secret: ClusterSecret, read: Callable[[], Awaitable[object]]) -> None:
-        """This runs in a task of its own, so that a client cannot free the slot early by disconnecting."""
+        """Call `read`, and record the result.
+
+        This runs in a task of its own, so that a client cannot free the lookup's slot early by disconnecting.
+        """
         lookup = self._lookups[secret]
         try:
             await read()
@@ -75,7 +80,10 @@ class Directory:
 
 
 class TenantCredentials(Credentials):
-    """Follows the Secret, for as long as it leads to one server. Its owner calls `tick` and `close`."""
+    """A tenant's credentials, which follow its Secret as long as the Secret names the same apiserver.
+
+    The owner calls `tick` every second, and `close` at the end.
+    """
 
     def __init__(self, spec: ClusterSpec, secret: ClusterSecret, secrets: Secrets, not_before: float) -> None:
         """Nothing is sent to the tenant until `not_before`, by trio's clock."""
@@ -99,7 +107,7 @@ class TenantCredentials(Credentials):
 
     @property
     def is_gone(self) -> bool:
-        """Whether there is no Secret to be read, and any grace has run out."""
+        """Whether the Secret is missing or forbidden to us, and any grace period for its return is over."""
         return isinstance(self._followed.problem, Gone | NotFound | Forbidden | Unauthorized)
 
     @property

@@ -44,20 +44,24 @@ class TransportDialer:
         )
         self.balancer = Balancer(self.resolver, pins)
         self.on_change: Callable[[], None] | None = None
-        """Called when its endpoints or its problem have changed."""
+        """Called when the resolver's `endpoints` or `problem` has changed."""
         self.answer_seconds = 0.0
-        """The `answer` of its connections' timeouts."""
+        """If not 0, this replaces `Timeouts.answer` for each connection."""
         self._target, self._transport, self._mirrors = target, transport, mirrors
         self._requests = PooledRequests(backend)
         self._resolving: trio.CancelScope | None = None
         self._sticky: StickyProxyRule | None = None
-        self._reviewed: set[str] = set()  # verbs of pods/proxy
+        self._reviewed: set[str] = set()  # the verbs that RBAC is known to allow on pods/proxy
         self._warned: set[str] = set()
         self._is_warm = False
         self._warmed: tuple[Endpoint, ...] = ()
 
     def start(self) -> None:
-        """Start looking up the endpoints. This is put off until needed, since it takes RBAC rights."""
+        """Start looking up the endpoints, unless that has already begun.
+
+        The lookup is put off until this transport is needed, since the user may lack the RBAC permissions for
+        it.
+        """
         if self._resolving is None:
             self._resolving = trio.CancelScope()
             self._transport.nursery.start_soon(self._resolve, self._resolving)
@@ -78,13 +82,14 @@ class TransportDialer:
         except BaseException as error:
             attempts.release()
             if self._target.kind == "url" and isinstance(error, Refused):
-                raise Unavailable(error.fact, cure=error.cure) from error  # as the library documents it
+                # The library's docs promise `Unavailable` for a URL that cannot be reached.
+                raise Unavailable(error.fact, cure=error.cure) from error
             raise
         response.lease = attempts
         return response
 
     def why_unfit(self, request: Request) -> str | None:
-        """Why `auto` must not send `request` this way."""
+        """Why `auto` must not send `request` by this transport, or None if nothing prevents that."""
         if self._target.transport == "auto" and isinstance(self._transport, RequestTransport):
             to_target = why_unfit(TRANSPORTS[self.name], self._target)
             return to_target or next(self._transport.alterations(request), None)
@@ -151,7 +156,10 @@ class TransportDialer:
         return await send_through(transport, self._target.scheme, request, nursery, attempts)
 
     async def _review(self, verb: str, attempts: Attempts) -> None:
-        """Check the right to `pods/proxy` first, since a long body cannot be resent after a 403."""
+        """Raise `Forbidden` if RBAC does not allow `verb` on `pods/proxy`.
+
+        This is checked before a large body is sent, since such a body cannot be resent after a 403.
+        """
         endpoint = await attempts.choose()
         if endpoint.kind == "pod" and verb not in self._reviewed:
             right = Right("", "pods/proxy", (verb,), None, endpoint.namespace)
@@ -180,7 +188,8 @@ class TransportDialer:
         is_apiservers_pick = isinstance(self._transport, RequestTransport) and not picks_pods(target)
         # The docs promise that an explicit `transport="proxy"` with no listener makes no lookup.
         may_look = self._is_warm or target.transport == "auto"
-        # An affinity holds only for the balance `auto`, and a traffic policy only in a pod.
+        # Session affinity applies only with `balance: auto`. A Service's `internalTrafficPolicy` applies only
+        # if this process runs in a pod.
         may_matter = target.kind == "service" and (target.balance == "auto" or in_a_pod())
         if may_matter and is_apiservers_pick and may_look:
             self._sticky = StickyProxyRule(is_required=target.transport == "auto")

@@ -1,5 +1,6 @@
 """Keeps a target's endpoints current.
 
-*Rules* are plain functions from the cluster's objects to endpoints. They read those through a *view*, which
-starts a shared watch for whatever they look at, and a *resolver* runs its rule again on every change.
+A *rule* is a plain function that computes a target's endpoints from Kubernetes objects, such as Services and
+Pods. The rule reads the objects through a *view* (`View`), which starts a shared watch for each query that
+the rule makes. A *resolver* runs the rule again whenever a watched object changes.
 """

@@ -1,4 +1,4 @@
-"""Where an ExternalName Service leads. No name is looked up here."""
+"""Finds where an ExternalName Service (an *alias*) leads. This module makes no DNS lookups."""
 
 from dataclasses import replace
 
@@ -21,7 +21,8 @@ def is_alias(service: Object) -> bool:
 def follow_alias(target: Target, service: Object, cluster_domain: str) -> Target:
     """Return the target that an ExternalName points to: another Service of the cluster, or a host.
 
-    An ExternalName does not map ports, but it may give names to port numbers.
+    An ExternalName does not map ports, but it may give names to port numbers. Raises `NeedsRelay` for a host
+    that the target's transport cannot reach, and `ConfigError` if the alias cannot be followed.
     """
     owner, name = f"service/{service['metadata']['name']}", service["spec"].get("externalName", "")
     if filter_of(target) or not name:

@@ -1,4 +1,4 @@
-"""A target by label in all namespaces: the usual rule, once for each namespace that has a match."""
+"""Resolves a label selector across all namespaces, by running the rule in each namespace with a match."""
 
 from dataclasses import replace
 

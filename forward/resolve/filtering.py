@@ -1,7 +1,7 @@
 """Applies a target's filter to the endpoints that a rule has found.
 
-The filter sees the pod and the port number that a target comes to, so it makes no difference how a client
-has named them.
+The filter sees the resolved pod and port number. So a client cannot avoid the filter by naming the same port
+in another way, for example through a Service.
 """
 
 from collections.abc import Iterator
@@ -20,16 +20,17 @@ from forward.resolve.rules import stream_endpoints
 
 
 class RuledOut(Refused):
-    """The filter objects to every endpoint. As after any refusal, `auto` asks its next transport."""
+    """The filter rejects every endpoint. As after any `Refused`, `auto` tries the next transport."""
 
     reason = "rejected"
 
 
 def apply_filter(filter: Filter, target: Target, endpoints: list[Endpoint], view: View) -> list[Endpoint]:
-    """The endpoints to which the filter has no objection. Raises its objection if that leaves none."""
+    """Return the endpoints that the filter accepts. Raises `RuledOut` if the filter rejects them all."""
     if all(endpoint.uid for endpoint in endpoints):
         return _accepted(filter, target, endpoints, view)
-    # Over /proxy the apiserver picks the pod. If we may look up the candidates, we check those instead.
+    # Over /proxy the apiserver picks the pod, so the endpoint names no pod to check. If RBAC lets us look up
+    # the pods that could be picked, we check that the filter accepts at least one of them.
     with suppress(Forbidden, NotFound, ConfigError, NoEndpoint):
         _accepted(filter, target, stream_endpoints(target, view), view)
     return endpoints

@@ -25,7 +25,7 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         return NotFound(f"{error}, but a Service is", cure=f"write svc/{target.name}")
     try:
         metadata = await list_metadata(api, collection(target.kind, target.namespace))
-    except Exception:  # a hint is not worth any failure
+    except Exception:  # a failure here must not hide the original error
         return NotFound(str(error))
     if not metadata and not target.all_namespaces:
         return NotFound(
@@ -44,9 +44,12 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
 
 
 async def _is_a_service(api: ApiClient, target: Target) -> bool:
-    """A bare word means a pod, as in kubectl, but people often mean the Service."""
+    """Whether a Service has the name of the pod that was not found.
+
+    A bare name means a pod, as in kubectl, but people often mean the Service.
+    """
     if target.kind == "pod" and target.name:
-        with suppress(Exception):  # a hint is not worth any failure
+        with suppress(Exception):  # a failure here must not hide the original error
             path = f"{collection('service', target.namespace)}/{target.name}"
             return bool(await api.call("GET", path, timeout=HINT_SECONDS))
     return False

@@ -17,7 +17,7 @@ class Absent(NotFound):
 
 
 def collection(kind: str, namespace: str | None) -> str:
-    """The path of a kind's objects: those of all namespaces, if `namespace` is None."""
+    """The API path that lists objects of this kind. If `namespace` is None, it covers all namespaces."""
     group = KINDS[kind][0]
     base = f"/apis/{group}/v1" if group else "/api/v1"
     return (
@@ -35,7 +35,7 @@ def matching(target: Target, view: View) -> list[Object]:
 
 
 def scope_of(target: Target) -> str:
-    """Where a target is looked for, as words for a message that says what is not there."""
+    """The words for where a target is looked up, such as "namespace web", for use in error messages."""
     return "any namespace" if target.all_namespaces else f"namespace {target.namespace}"
 
 
@@ -64,9 +64,10 @@ def pod_selector(target: Target, owner: Object) -> str:
 
 
 def each_with(objects: Iterable[Object], find: Callable[[Object], T]) -> list[tuple[Object, T]]:
-    """Pair each object with `find`'s result.
+    """Pair each object with the result of calling `find` on it.
 
-    Objects for which it fails are skipped, unless it fails for all.
+    An object is skipped if `find` raises `NotFound` or `ConfigError`. If every object is skipped, the first
+    error is raised.
     """
     found, errors = [], []
     for item in objects:

@@ -37,7 +37,7 @@ def _pod_port(target: Target, pod: Object) -> int:
 
 
 def admitted(target: Target, pods: list[Object], subdomain: str | None = None) -> list[Object]:
-    """If the target names a member by its hostname, keep only that pod.
+    """If the target names a single pod by its hostname, such as `db-0.db`, keep only that pod.
 
     As in DNS, a pod's hostname counts for a Service only if the pod's `subdomain` is that Service's name.
     """
@@ -59,14 +59,14 @@ def workload_pods(target: Target, view: View) -> list[Object]:
 
 
 def owned_pods(kind: str, name: str, pods: list[Object]) -> list[Object]:
-    """The pods that the workload owns. If it owns none, all that its selector matches."""
+    """Return the pods that the workload owns. If the workload owns none of `pods`, return them all."""
     return [pod for pod in pods if _is_owner(kind, name, pod["metadata"])] or pods
 
 
 def _is_owner(kind: str, name: str, metadata: Object) -> bool:
     if kind == "deployment":
-        # The pod's owner is a ReplicaSet, which is named after its Deployment. Going by the name saves the
-        # right to read ReplicaSets.
+        # The pod's owner is a ReplicaSet, which is named after its Deployment. Comparing names means that the
+        # user needs no RBAC permission to read ReplicaSets.
         suffix = f"-{(metadata.get('labels') or {}).get('pod-template-hash')}"
         kind, name = "replicaset", name[: _MAX_NAME - len(suffix)] + suffix
     owners = metadata.get("ownerReferences") or ()
@@ -81,7 +81,10 @@ def readiness(*, ready: bool, serving: bool, terminating: bool) -> Readiness | N
 
 
 def usable(target: Target, endpoints: list[Endpoint]) -> list[Endpoint]:
-    """The endpoints that the target may use, once each, the ready ones first."""
+    """Return the endpoints that the target may use, without duplicates and with the ready ones first.
+
+    Raises `NoEndpoint` if pods are running but all of them are excluded for being unready.
+    """
     best: dict[tuple[str, int | str | None], Endpoint] = {}
     # A pod is listed once for each matching Service and each address family. We keep its first address.
     for each in sorted(endpoints, key=lambda each: (each.readiness, each.service)):
@@ -114,7 +117,11 @@ def in_kubectl_order(endpoints: list[Endpoint], pods: list[Object]) -> list[Endp
 
 
 def _rank(pod: Object) -> tuple[object, ...]:
-    """kubectl's `ActivePods`, reversed: running, ready, ready for longest, fewest restarts, oldest."""
+    """A sort key that follows kubectl's `ActivePods` order, reversed.
+
+    Running pods come first, then ready pods. Among equals, the pod that has been ready for longest wins, then
+    the pod with the fewest restarts, and then the oldest pod.
+    """
     status = pod["status"]
     return (
         status.get("phase") != "Running",

@@ -9,7 +9,11 @@ from forward.model.target import Target
 
 
 def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> Object:
-    """The TCP port with this number or name, or the only one if none is wanted."""
+    """Return the TCP port whose number or name is `wanted`.
+
+    If `wanted` is None, return the only TCP port. Raises `NotFound` if no port fits, or if `wanted` is None
+    and there are several.
+    """
     tcp = tcp_ports(ports)
     matches = [port for port in tcp if wanted in (None, port.get("name"), number_of(port))]
     if matches and (wanted is not None or len(matches) == 1):
@@ -24,14 +28,17 @@ def find_port(owner: str, ports: Sequence[Object], wanted: int | str | None) -> 
 
 
 def refuse_udp(owner: str, ports: Sequence[Object], wanted: int | str | None) -> None:
-    """A port need not be declared, but one that is declared for UDP alone would refuse every connection."""
+    """Raise `NotFound` if the wanted port is declared for UDP only.
+
+    An undeclared port is allowed, since a pod may listen on it. A UDP port would refuse every TCP connection.
+    """
     matches = [port for port in ports if wanted and wanted in (port.get("name"), number_of(port))]
     if {port.get("protocol") for port in matches} == {"UDP"}:
         raise NotFound(f"port {wanted} of {owner} is UDP only, and only TCP can be forwarded")
 
 
 def port_wanted(target: Target, ports: Sequence[Object]) -> int | str | None:
-    """The port that the target names, or else the one that its filter picks."""
+    """The port that the target names, or else its filter's default port. None if there is neither."""
     if target.port is None and (filter := filter_of(target)) and filter.default_port:
         return filter.default_port(target, {number_of(port): port.get("name") for port in tcp_ports(ports)})
     return target.port

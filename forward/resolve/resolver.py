@@ -32,7 +32,7 @@ class Resolver:
         self.target = target
         self.endpoints: tuple[Endpoint, ...] = ()
         self.problem: ForwardError | None = None
-        """Why there are no endpoints. None while that is still being found out."""
+        """Why there are no endpoints. None if there are some, or if the first lookup has not finished."""
         self.has_worked = False
         self.changed = trio.Event()
         self._on_change = on_change
@@ -40,12 +40,16 @@ class Resolver:
         self._view: View | None = None
 
     def recheck(self) -> None:
-        """After a failure to connect, which may be the first sign that a watch has hung."""
+        """Have the target's watches renewed.
+
+        Call this after a failure to connect, which may be the first sign that a watch has hung and the
+        endpoints are out of date.
+        """
         if self._view:
             self._view.recheck()
 
     def rerun(self) -> None:
-        """Run the rule again, for when its result may differ although no object has changed."""
+        """Have the rule run again. Call this if its result may differ although no object has changed."""
         self._stale.set()
 
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:

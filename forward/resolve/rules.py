@@ -1,4 +1,7 @@
-"""From a target, whose namespace is set, to its endpoints. No I/O: the objects come from a view."""
+"""The rules that compute a target's endpoints.
+
+The target's namespace must already be set. The rules do no I/O, since they read objects from a `View`.
+"""
 
 from collections.abc import Callable
 
@@ -25,7 +28,7 @@ def rule_for(target: Target) -> Rule:
 
 
 def stream_endpoints(target: Target, view: View) -> list[Endpoint]:
-    """Where a port-forward or a direct connection can go."""
+    """The endpoints to which a port-forward, the relay or a direct connection can open a stream."""
     if target.kind == "url":
         return [
             Endpoint("host", str(target.name), target.port, address=str(target.name), scheme=target.scheme)
@@ -55,7 +58,10 @@ def proxy_endpoints(target: Target, view: View) -> list[Endpoint]:
 
 
 def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
-    """For a Service, the Service itself and its own port. For any other target, its pods."""
+    """Return a Service as an endpoint itself, with the Service's port rather than its targetPort.
+
+    For any other target, return the same as `stream_endpoints`.
+    """
     if target.kind != "service":
         return stream_endpoints(target, view)
     services = matching(target, view)
@@ -66,7 +72,11 @@ def declared_endpoints(target: Target, view: View) -> list[Endpoint]:
 
 
 def _findable_by_apiserver(target: Target) -> Endpoint | None:
-    """The one endpoint of a target that needs no lookup, and so no right but the one to proxy."""
+    """Return the target as a single endpoint, if the apiserver can find it by name from a /proxy path.
+
+    We then make no lookup, so the user needs only the RBAC permission to proxy. Returns None if we must look
+    the target up ourselves, for example because it is given by labels.
+    """
     if not is_fully_named(target) or target.hostname or needs_pods(target):
         return None
     namespace = "" if target.kind == "node" else str(target.namespace)

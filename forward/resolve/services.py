@@ -1,4 +1,4 @@
-"""A Service's endpoints, from its EndpointSlices. Without that right, they are derived from its pods."""
+"""Finds a Service's endpoints in its EndpointSlices, or from its pods if RBAC forbids reading the slices."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,7 +24,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
     ported = each_with(services, lambda service: service_port(target, service))
     endpoints = None
     if trusts_slices(target):
-        with suppress(Forbidden):  # kubectl works without the right to EndpointSlices, so we must too
+        with suppress(Forbidden):  # kubectl works without permission to read EndpointSlices, so we must too
             slices = view.objects(slices_query(target, sorted(map(name_of, services))))
             endpoints = _sliced_endpoints(target, ported, slices)
     if endpoints is None:
@@ -38,7 +38,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
         with suppress(Forbidden, ConfigError):  # if the pods cannot be listed, they are ordered by name
             if has_choice:
                 pods += selected_pods(target, service, view)
-            else:  # one pod needs no order, so the start does not wait for the list
+            else:  # a single pod needs no sorting, so start the pod watch but do not wait for it
                 view.expect(pods_query(target, service))
     return in_kubectl_order(endpoints, pods)
 
@@ -58,7 +58,7 @@ def service_port(target: Target, service: Object) -> Object:
 
 
 def setting_that_picks_pods(target: Target, view: View) -> str | None:
-    """The name of the Service's setting that restricts the choice of pod, if it has one."""
+    """The name of the Service's setting that restricts the choice of pod, or None if none applies."""
     services = matching(target, view)
     if any(_is_node_local(target, service, view) for service in services):
         return "internalTrafficPolicy"
@@ -68,8 +68,8 @@ def setting_that_picks_pods(target: Target, view: View) -> str | None:
 def trusts_slices(target: Target) -> bool:
     """Whether the endpoints may be taken from EndpointSlices.
 
-    Not if a filter must see the Pod objects, or if we would dial a filtered pod's address: whoever writes a
-    slice can pair any address with any pod's name.
+    They may not if a filter must see the Pod objects. Nor may they if the target has a filter and we would
+    connect by IP address: whoever writes a slice can pair an allowed pod's name with any address.
     """
     return not (needs_pods(target) or (filter_of(target) and _dials_addresses(target)))
 
@@ -84,7 +84,11 @@ def _dials_addresses(target: Target) -> bool:
 
 
 def _is_node_local(target: Target, service: Object, view: View) -> bool:
-    """The policy is for the ClusterIP, which a client of a headless Service, or of one member, never uses."""
+    """Whether `internalTrafficPolicy: Local` limits us to the pods on our own node.
+
+    The policy applies only to traffic for the ClusterIP. A client of a headless Service, or of a single pod
+    named by its hostname, never uses the ClusterIP.
+    """
     spec = service["spec"]
     uses_cluster_ip = spec.get("clusterIP") != "None" and not target.hostname
     return spec.get("internalTrafficPolicy") == "Local" and uses_cluster_ip and view.node is not None
@@ -104,7 +108,10 @@ def _on_allowed_nodes(
 
 
 def _first_family_first(target: Target, services: list[Object], endpoints: list[Endpoint]) -> list[Endpoint]:
-    """Prefer the Service's first IP family. Its ClusterIP uses that one, so the app must listen there."""
+    """Sort the addresses of the Service's first IP family to the front.
+
+    The ClusterIP is in that family, so the app must listen on it. The app may not listen on the other family.
+    """
     first = {_dns_name(target, each): (each["spec"].get("ipFamilies") or ["IPv4"])[0] for each in services}
     return sorted(endpoints, key=lambda each: _family(each.address) != first[each.service])
 
@@ -118,7 +125,7 @@ def _dns_name(target: Target, service: Object) -> str:
 
 
 def _origin(target: Target, service: Object) -> tuple[str, int]:
-    """An endpoint's `service` and `affinity`."""
+    """The values of `Endpoint.service` and `Endpoint.affinity` for the endpoints of this Service."""
     return _dns_name(target, service), _affinity(service)
 
 
@@ -191,7 +198,7 @@ def _selected_endpoints(target: Target, ported: list[tuple[Object, Object]], vie
 
 
 def _as_if_sliced(target: Target, pods: list[Object], service: Object, port: Object) -> Iterator[Endpoint]:
-    """What the EndpointSlice controller would make of these pods."""
+    """Yield the endpoints that the EndpointSlice controller would list for these pods."""
     spec, wanted, origin = service["spec"], port.get("targetPort") or port["port"], _origin(target, service)
     for pod in admitted(target, pods, subdomain=name_of(service)):
         status = pod["status"]
@@ -222,5 +229,8 @@ def _as_if_sliced(target: Target, pods: list[Object], service: Object, port: Obj
 
 
 def _is_name(name: object) -> bool:
-    """Anyone who may write a slice chooses this text, and it goes into a URL."""
+    """Whether `name` is safe to use as a pod's name in a URL.
+
+    Anyone who may write an EndpointSlice chooses this text, so it could contain `/` or `?`.
+    """
     return isinstance(name, str) and name[:1].isalnum() and name.replace("-", "").replace(".", "").isalnum()

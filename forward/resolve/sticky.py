@@ -1,4 +1,7 @@
-"""A Service's affinity and traffic policy over /proxy, where the apiserver would pick any pod."""
+"""Obeys a Service's `sessionAffinity` and `internalTrafficPolicy` over /proxy.
+
+The apiserver ignores both settings and picks any pod, so we pick the pod and proxy to that pod.
+"""
 
 from forward.kube.endpoint import Endpoint
 from forward.kube.mirrors import View
@@ -9,7 +12,7 @@ from forward.resolve.services import setting_that_picks_pods
 
 
 class AffinityForbidden(Forbidden):
-    """A right is missing without which /proxy cannot keep a client to its pod."""
+    """The user lacks an RBAC permission that is needed to send /proxy requests to a particular pod."""
 
     @classmethod
     def because(cls, setting: str, refusal: Forbidden) -> "AffinityForbidden":
@@ -21,17 +24,23 @@ class AffinityForbidden(Forbidden):
 
 
 class StickyProxyRule:
-    """Gives the pods of a Service that has a setting which picks among them, and else the Service.
+    """A rule that returns a Service's pods if a setting of the Service restricts the choice of pod.
 
-    A user who asks for /proxy needs only the right to proxy to the Service, and does without the setting
-    if another right is missing. Where `auto` chose /proxy, a known setting `is_required`.
+    Otherwise the rule returns the Service itself, and the apiserver picks the pod.
+
+    Looking up the pods and proxying to them takes more RBAC permissions than proxying to the Service. If the
+    user asked for /proxy and lacks those permissions, the setting is ignored. If `auto` chose /proxy,
+    `is_required` is set, and a setting that we can see but not obey raises `AffinityForbidden`.
     """
 
     def __init__(self, *, is_required: bool) -> None:
         self.is_required = is_required
         self.is_refused = False
         self.setting = ""
-        """The name of the setting for which it last gave pods."""
+        """The Service setting that last made this rule return pods, for use in messages.
+
+        The value is "sessionAffinity" or "internalTrafficPolicy", or empty if neither has applied yet.
+        """
 
     def __call__(self, target: Target, view: View) -> list[Endpoint]:
         setting = None
@@ -44,7 +53,8 @@ class StickyProxyRule:
                 raise AffinityForbidden.because(setting, error) from None
             self.is_refused = True
         except ForwardError as error:
-            # Any other error is left to the apiserver, which will say the same to the request.
+            # Errors that are not raised here are ignored. The request then goes to the Service, and the
+            # apiserver reports the same problem in its response.
             if isinstance(error, NoEndpoint) or (self.is_required and error.is_transient):
                 raise
         return proxy_endpoints(target, view)

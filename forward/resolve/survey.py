@@ -1,4 +1,8 @@
-"""What the cluster's DNS would answer for some namespaces: Services, their members, and aliases."""
+"""Lists the names that the cluster's DNS would resolve in some namespaces.
+
+These are Services, their *members* (pods with a hostname, such as `db-0.db`) and *aliases* (ExternalName
+Services).
+"""
 
 import logging
 from collections import defaultdict
@@ -20,7 +24,7 @@ log = logging.getLogger("forward")
 class Record(NamedTuple):
     name: ServiceName
     ports: dict[int, int]
-    """For each TCP port that a client may connect to, the Service's port."""
+    """Maps each TCP port that a client may connect to, to the Service's port that it stands for."""
 
 
 class _LeftOut(Exception):
@@ -28,11 +32,14 @@ class _LeftOut(Exception):
 
 
 async def survey(api: ApiClient, namespaces: Sequence[str | None], selector: str | None) -> list[Record]:
-    """The namespace None stands for all. What is left out is logged, and if all is, this raises."""
+    """Return a record for each Service and member in `namespaces`, where None means all namespaces.
+
+    A Service that cannot be forwarded is left out with a warning. Raises `NotFound` if no record remains.
+    """
     records: list[Record] = []
     problems = []
     for namespace in namespaces:
-        # A target checks the namespace and the selector, which go into a URL.
+        # Building a `Target` validates the namespace and the selector, which go into a URL.
         wanted = Target("service", None if selector else "any", selector=selector, namespace=namespace)
         services, _ = await list_all(api, Query(_path(namespace, "services"), labels=wanted.selector))
         if found := await _records(api, namespace, services):
@@ -69,12 +76,16 @@ async def _records(api: ApiClient, namespace: str | None, services: list[Object]
         at_pods = _target_ports(service) | ports
         records.append(Record(name, at_pods if service["spec"].get("clusterIP") == "None" else ports))
         records += [Record(name._replace(member=each), at_pods) for each in sorted(members.get(name, ()))]
-    # The names go into a file, so only valid ones may pass.
+    # The names are written to a hosts file, so invalid names are dropped.
     return [record for record in records if parse_service_name(str(record.name), None) == record.name]
 
 
 async def _alias_ports(api: ApiClient, service: Object, known: dict[ServiceName, Object]) -> dict[int, int]:
-    """An alias often declares no port. It then has those of the Service that it leads to."""
+    """Return the ports of an ExternalName Service.
+
+    Such a Service often declares no port, and then gets the ports of the Service that it leads to. Raises
+    `_LeftOut` if the aliases form a loop, or lead outside the cluster while no relay is configured.
+    """
     cluster, ports = api.credentials.spec, _ports(service)
     for _ in range(MAX_ALIASES):
         host = service["spec"].get("externalName", "")
