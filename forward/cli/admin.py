@@ -20,7 +20,8 @@ ANSWER_SECONDS = 5
 POLL_SECONDS = 0.05
 MAX_ANSWER = 64 * 1024 * 1024
 
-# Maps wildcard addresses to loopback, so that the config's `admin.listen` can be passed as it is.
+# Maps each wildcard address to loopback, so that a user can copy the config's `admin.listen`, such as
+# `0.0.0.0:9091`, into `--admin`. Not every system can connect to a wildcard address.
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 _COMMON = options.combine(

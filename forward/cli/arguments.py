@@ -1,4 +1,4 @@
-"""Reads an argument list as kubectl's flag parser would, and rewrites it into one that click takes."""
+"""Reads arguments as kubectl's flag parser would, and rewrites them into a form that click accepts."""
 
 import logging
 import re
@@ -17,7 +17,10 @@ _PORT_PAIR = re.compile(r"\+?[0-9]+|[\w-]*:[\w+-]+")
 
 
 class KubectlCommand(click.Command):
-    """Also takes what Go's flags allow: `-n=x`, `--flag=true`, `--a_flag`, `-v 6`, and `--` anywhere."""
+    """A click command that also accepts kubectl's ways of writing flags.
+
+    Examples are `-n=x`, `--flag=true`, `--a_flag`, `-v 6`, and a `--` before the positional arguments.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         needed = sum(isinstance(param, click.Argument) for param in self.params)
@@ -30,21 +33,30 @@ class KubectlCommand(click.Command):
         return super().parse_args(ctx, plain)
 
     def late_arguments(self, ctx: click.Context, words: list[str], missing: int) -> list[str]:
-        """Those of the words after the first `--` that are positional arguments."""
+        """Pick the positional arguments out of `words`, which are the words after the first `--`.
+
+        `missing` is how many positional arguments the command still lacks. If the command lacks none, any
+        word here is a usage error.
+        """
         if words and missing <= 0 and not ctx.resilient_parsing:
             ctx.fail(f"{self.name} runs no command; drop the -- and what follows it")
         return words
 
 
 class CommandRunner(KubectlCommand):
-    """Takes `-- COMMAND` after its arguments, and keeps that as `ctx.meta["command"]`."""
+    """A command that accepts `-- COMMAND` after its arguments.
+
+    The words of COMMAND are stored in `ctx.meta["command"]`, which is None if there is no COMMAND.
+    """
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
     def late_arguments(self, ctx: click.Context, words: list[str], missing: int) -> list[str]:
         late: list[str] = []
-        # kubectl takes its arguments after `--` too. The last one, the port, may be left out here.
+        # kubectl also accepts the target and the ports after `--`, so these words may be arguments and not a
+        # command. Our ports are optional. So if only they are missing, the words count as arguments only when
+        # the first word looks like a port.
         if missing > 1 or (missing == 1 and words and _PORT_PAIR.fullmatch(words[0])):
             while words and (words[0] != "--" or not late):
                 if (word := words.pop(0)) != "--":
@@ -70,7 +82,8 @@ def subcommand_first(args: list[str], shared: click.Command) -> list[str]:
     count = 0
     for item in items:
         if _is_positional(item) and not item[0].isdigit():  # a number is the level of `-v`
-            # The group has these flags itself, and not every subcommand takes them.
+            # Leave these flags in front. `forward` itself accepts them, and a subcommand would refuse a flag
+            # such as `--version`.
             if all(re.fullmatch(r"-v+|--verbose|-h|--help|--version", word) for word in args[:count]):
                 break
             return [args[count], *args[:count], *args[count + 1 :]]
@@ -79,7 +92,7 @@ def subcommand_first(args: list[str], shared: click.Command) -> list[str]:
 
 
 def _split(args: list[str], command: click.Command) -> tuple[list[Item], list[str]]:
-    """The items before the first `--`, and the words from there on."""
+    """Return the items before the first `--`, and the remaining words, which start with that `--`."""
     valued = {"--v"} | {name for each in _options(command) if _takes_value(each) for name in each.opts}
     items: list[Item] = []
     words = iter(args)
@@ -90,7 +103,7 @@ def _split(args: list[str], command: click.Command) -> tuple[list[Item], list[st
             name, equals, value = word.partition("=")
             word = name.replace("_", "-") + equals + value
             awaits_value = word in valued
-        else:  # in `-in`, a value is the next word; in `-nin`, the rest of this one
+        else:  # `-in shop` takes the next word as the value of `-n`, but `-nin` means `-n in`
             letters = [f"-{letter}" in valued for letter in word[1:] if word.startswith("-")]
             awaits_value = letters[-1:] == [True] and sum(letters) == 1
         items.append([word, *islice(words, awaits_value)])
@@ -98,9 +111,10 @@ def _split(args: list[str], command: click.Command) -> tuple[list[Item], list[st
 
 
 def _without_levels(items: list[Item], needed: int, *, has_more: bool) -> list[Item]:
-    """Drop each number that is kubectl's log level after `-v`.
+    """Drop each number that follows `-v` as kubectl's log level, as in `-v 6`.
 
-    Our `-v` needs no level, so such a number may also be a port, as in `svc/web -v 80`.
+    Our `-v` needs no level, so a number after `-v` may also be a port, as in `svc/web -v 80`. `needed` is how
+    many positional arguments the command takes. `has_more` says whether any words follow a `--`.
     """
     kept: list[Item] = []
     for index, item in enumerate(items):
@@ -108,7 +122,8 @@ def _without_levels(items: list[Item], needed: int, *, has_more: bool) -> list[I
             before = sum(map(_is_positional, kept))
             after = [each[0] for each in items[index + 1 :] if _is_positional(each)]
             precedes_target = not before and (not after[0].isdigit() if after else has_more)
-            # A word with a slash or a dot is no port, so the number before it is not a pod's name.
+            # A word with a slash or a dot, such as `svc/web`, cannot be a port and must be the target. The
+            # number before that word is then a log level, and not the name of a pod.
             target_is_next = precedes_target and (has_more or bool(re.search("[/.]", after[0])))
             is_spare = before + len(after) >= needed or target_is_next
             if len(item[0]) == 1 or (is_spare and (precedes_target or int(item[0]) == _HIGHEST_LEVEL)):

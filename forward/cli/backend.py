@@ -1,4 +1,4 @@
-"""The flags that say how to verify an HTTP backend, and what to show it."""
+"""The flags that say how to verify an HTTP backend, and which certificate or token to send to it."""
 
 from typing import Any
 
@@ -15,7 +15,9 @@ _TLS_FIELDS = {
     "backend_key": "key_file",
     "backend_secret": "secret",
 }
-_FILE = click.Path(readable=False)  # `Tls` checks the path, and never quotes it in case it is a key
+# The type of the flags that name a file. click must not check the path, because its error would print the
+# value, and a user may paste a private key there by mistake. `Tls` checks the path without printing it.
+_FILE = click.Path(readable=False)
 
 backend_options = options.combine(
     options.scheme_option,
@@ -34,7 +36,10 @@ backend_options = options.combine(
 
 
 def backend_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """A target's `scheme`, `tls` and `token_file`. A flag about TLS makes https the default."""
+    """Return the `scheme`, `tls` and `token_file` arguments for a `Target`.
+
+    If any TLS flag is given and `--scheme` is not, the scheme is https.
+    """
     given = {field: flags[flag] for flag, field in _TLS_FIELDS.items() if flags.get(flag) is not None}
     if flags.get("backend_insecure"):
         given["verify"] = False

@@ -1,4 +1,7 @@
-"""What the shell offers for a target or a namespace: names from the cluster, if it answers at once."""
+"""Shell completion for targets and namespaces.
+
+The names come from the cluster. If the cluster fails or is slow to answer, no names are offered.
+"""
 
 import re
 from contextlib import suppress
@@ -29,7 +32,8 @@ def targets(ctx: click.Context, typed: str) -> list[str]:
             return _starting_with(typed, _names(ctx, "pod"))
         if len(kinds) > 1:
             return [f"{each}/" for each in kinds]
-        # A shell puts a space after a lone candidate, so go straight on to the names.
+        # If `svc/` were the only candidate, the shell would add a space after it. So offer whole targets,
+        # such as `svc/web`, instead.
         kind = kinds[0]
     names = _starting_with(typed, [f"{kind}/{name}" for name in _names(ctx, kind)])
     return names if names or slash else [f"{kind}/"]
@@ -46,7 +50,7 @@ def _starting_with(typed: str, names: list[str]) -> list[str]:
 def _names(ctx: click.Context, kind: str | None) -> list[str]:
     flags = {field.name: value for field in fields(ClusterSpec) if (value := ctx.params.get(field.name))}
     with suppress(ForwardError):
-        # The shell puts these on a command line.
+        # The shell inserts these names into a command line, so leave out any name with special characters.
         return [
             name for name in trio.run(_list, ClusterSpec(**flags), kind) if re.fullmatch(r"[\w.-]+", name)
         ]

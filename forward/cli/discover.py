@@ -1,4 +1,4 @@
-"""`forward discover`: a config that gives this machine the Services of some namespaces, by their names."""
+"""`forward discover`: prints a config that makes Services reachable here under their cluster DNS names."""
 
 import json
 import logging
@@ -64,8 +64,11 @@ def discover(
 async def _survey(
     cluster: ClusterSpec, namespaces: Sequence[str | None], selector: str | None
 ) -> tuple[str | None, list["Record"]]:
-    """Return the context that was used, which is None in a pod, and the namespaces' DNS records."""
-    # Not at the top, since `forward --help` imports this module.
+    """Return the name of the kubeconfig context that was used, and the namespaces' DNS records.
+
+    The name is None when the credentials are those of a pod's service account.
+    """
+    # Import these only now. `forward --help` imports this module, and should not wait for them to load.
     from forward.dial.dialers import open_dialers
     from forward.resolve.survey import survey
 
@@ -89,13 +92,14 @@ def _settings(cluster: ClusterSpec, context: str | None) -> Iterator[str]:
 
 def _forwards(records: list["Record"], context: str | None, *, is_one_namespace: bool) -> Iterator[str]:
     addresses: set[str] = set()
-    implied = {str(record.name).removesuffix(".svc") for record in records}  # `a.b.svc` stands for `a.b` too
+    # A forward with the host name `a.b.svc` also answers to `a.b`, so no other forward may use `a.b`.
+    implied = {str(record.name).removesuffix(".svc") for record in records}
     for name, ports in records:
         hostnames, label = [str(name)], str(name).removesuffix(".svc")
         if is_one_namespace:
             label = label.rpartition(".")[0]
             if label not in implied:
-                with suppress(ConfigError):  # a Service may be called localhost
+                with suppress(ConfigError):  # skip a short name that is not allowed, such as `localhost`
                     hostnames.append(parse_hostname(label))
         address = own = address_for(hostnames[0])
         while address in addresses:

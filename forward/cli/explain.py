@@ -117,7 +117,7 @@ def _explain_file(cluster: ClusterSpec, flags: dict[str, Any]) -> int:
 def _render_findings(findings: list[Finding]) -> Iterator[str]:
     """Yield each report in full, and then a summary.
 
-    The summary comes last, so that it stays on the screen.
+    The summary comes last, so that long reports do not scroll it off the screen.
     """
     summary = [click.style("== Summary", bold=True)]
     for finding in findings:

@@ -71,7 +71,7 @@ def gateway(cluster: ClusterSpec, **flags: Any) -> None:
         options={
             "allowNamespaces": namespaces or None,
             "allowClusters": flags["allow_context"],
-            "allowDefaultCluster": True,  # the user chose that context too
+            "allowDefaultCluster": True,  # the user chose the default context, so clients may use it
             "allowNodes": flags["allow_nodes"],
             "tokenFile": flags["token_file"],
             "transport": flags["transport"],
@@ -94,8 +94,9 @@ def _listener_tls(cert: str | None, key: str | None, client_ca: str | None) -> L
 def _other_context(cluster: ClusterSpec, name: str) -> ClusterSpec:
     """Build the spec for another context of the same kubeconfig.
 
-    Impersonation and the cluster domain carry over. `--server` and `--token` do not: they are for one
-    cluster.
+    The impersonation flags and the cluster domain are copied from `cluster`. Flags such as `--server` and
+    `--token` are not copied, because they belong to one cluster. Raises `ConfigError` if there is no context
+    `name`.
     """
     if name not in (names := context_names(cluster)):
         raise ConfigError(printable(f"the kubeconfig has no context {name!r}; {suggestion(name, names)}"))

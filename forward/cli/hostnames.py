@@ -30,7 +30,7 @@ def hosts(file: str, write: str | None, remove: str | None, cluster_domain: str 
       sudo forward hosts -f forward.yaml --write /etc/hosts
       sudo forward hosts -f forward.yaml --remove /etc/hosts
     """
-    # Not at the top, since `forward --help` imports this module.
+    # Import these only now. `forward --help` imports this module, and should not wait for them to load.
     from forward.cli.hosts_file import write_block
     from forward.daemon.source import Source
 

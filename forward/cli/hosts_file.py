@@ -1,4 +1,7 @@
-"""One config's marked block in a hosts file. All other lines are kept byte for byte."""
+"""Edits one config's block in a hosts file, and keeps all other lines byte for byte.
+
+A block is the lines between a `# BEGIN forward` and an `# END forward` comment that name the config.
+"""
 
 import json
 import os
@@ -16,9 +19,10 @@ LOCK_SECONDS = 5
 
 
 def write_block(path: str, config: str, lines: Sequence[str]) -> bool:
-    """Make `lines` the block of the config file `config`; with none, remove the block.
+    """In the hosts file at `path`, replace the block of the config file `config` with `lines`.
 
-    Returns whether that changed the file.
+    If `lines` is empty, the block is removed. Returns whether the hosts file changed. Raises `ForwardError`
+    if the hosts file cannot be changed.
     """
     try:
         with FileIO(os.open(path, os.O_RDWR | (os.O_CREAT if lines else 0), 0o644), "r+") as file:
@@ -41,10 +45,14 @@ def write_block(path: str, config: str, lines: Sequence[str]) -> bool:
 
 
 def with_block(content: bytes, owner: str, lines: Sequence[str]) -> bytes:
-    """Return `content` with the block of `owner` replaced in place, or appended if it is new."""
+    """Return `content` with `lines` as the block of the config file `owner`.
+
+    An existing block is replaced where it stands, and a new block is appended. Empty `lines` remove the
+    block. Raises `ConfigError` if `content` is binary, or if the block's BEGIN and END lines do not pair up.
+    """
     if b"\0" in content:
         raise ConfigError("it is not a plain text file")
-    # As JSON, no file name can break out of the comment.
+    # The file name is written as JSON, so that a line break in the name cannot end the comment.
     begin, end = (f"# {word} forward {json.dumps(owner)}".encode() for word in ("BEGIN", "END"))
     old = content.splitlines(keepends=True)
     newline = b"\r\n" if old and old[0].endswith(b"\r\n") else b"\n"
@@ -62,7 +70,10 @@ def with_block(content: bytes, owner: str, lines: Sequence[str]) -> bytes:
 
 
 def _lock(file: FileIO) -> None:
-    """Wait for another `forward hosts`, so that neither undoes the other's change."""
+    """Lock the file, so that two runs of `forward hosts` cannot undo each other's change.
+
+    Raises `TimeoutError` if another program holds the lock for more than `LOCK_SECONDS`.
+    """
     deadline = time.monotonic() + LOCK_SECONDS
     while not try_lock(file):
         if time.monotonic() > deadline:
@@ -71,12 +82,13 @@ def _lock(file: FileIO) -> None:
 
 
 def _overwrite(file: FileIO, old_size: int, new: bytes) -> None:
-    """Change the file in place, such that it is a valid hosts file after each step.
+    """Change the file in place, so that it is a valid hosts file after each step.
 
-    A rename cannot replace a bind mount, as /etc/hosts is in a container. It would also part the file
-    from its links, and from the containers that mount it.
+    The usual way, renaming a new file over the old file, fails on a bind mount such as a container's
+    /etc/hosts. A rename would also leave hard links, and containers that mount the file, with the old
+    content.
     """
-    # Blank lines claim the space first, so that a full disk fails before anything is overwritten.
+    # First grow the file with blank lines, so that a full disk fails before anything is overwritten.
     try:
         _write_all(file, b"\n" * (len(new) - old_size))
     except OSError:

@@ -103,7 +103,7 @@ def inject(
     no_rbac: bool,
 ) -> None:
     """Print MANIFEST (- for stdin) with the sidecar added to its workloads."""
-    # Here, so that `--help` and completion do not wait for the YAML parser.
+    # Import these only now, so that `--help` and completion do not wait for the YAML parser to load.
     from forward.manifests.bundle import load_bundle
     from forward.manifests.documents import read_manifests
     from forward.manifests.inject import Injection, inject_sidecar

@@ -1,4 +1,7 @@
-"""Log lines on stderr, written by a thread so that a full pipe cannot stall the event loop."""
+"""Writes log lines to stderr from a thread, so that a full pipe cannot stall the event loop.
+
+While `MAX_QUEUED` lines are waiting to be written, further lines are dropped.
+"""
 
 import json
 import logging
@@ -13,8 +16,8 @@ from forward.model.errors import printable
 
 MAX_QUEUED = 10_000
 FLUSH_SECONDS = 1
-# How long the writer pauses to batch lines. Waking it and the log's reader for every line would be a tenth of
-# a short connection's cost.
+# How long the writer thread pauses to collect lines. Without the pause, every line would wake that thread and
+# the program that reads the log, which would be a tenth of the cost of a short connection.
 GATHER_SECONDS = 0.02
 
 _FIELDS = ("forward", "cluster", "reason", "method", "path", "status", "bytes", "seconds", "target")
@@ -61,7 +64,8 @@ class _Handler(logging.Handler):
                 written.wait(FLUSH_SECONDS)
 
     def _write(self) -> None:
-        # Unbuffered: Python cannot exit while a thread stuck on the pipe holds the lock of sys.stderr.
+        # Write to the descriptor directly, and not through `sys.stderr`. If this thread blocked on a full
+        # pipe while it held the lock of `sys.stderr`, Python could not exit.
         with open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stderr:
             while True:
                 line = self._lines.get()

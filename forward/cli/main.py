@@ -40,7 +40,7 @@ _COMMANDS = {
 class _LazyGroup(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if len(args) > 1 and args[0].startswith("-"):
-            tcp = self.get_command(ctx, "tcp")  # it has every flag of kubectl port-forward
+            tcp = self.get_command(ctx, "tcp")  # `tcp` has every flag of kubectl port-forward
             assert tcp is not None
             args = subcommand_first(args, tcp)
         return super().parse_args(ctx, args)
@@ -81,7 +81,8 @@ def main() -> None:
     heap.expect_large_blocks()
     stdout.guard()
     try:
-        group(windows_expand_args=False)  # or click would take the `*` in a flag for file names
+        # On Windows, click would otherwise expand a `*` in an argument into file names.
+        group(windows_expand_args=False)
     except ForwardError as error:
         logs.flush()
         if logging.getLogger("forward").isEnabledFor(logging.DEBUG):

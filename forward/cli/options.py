@@ -1,4 +1,4 @@
-"""The flags that several commands share, kubectl's among them, each declared once."""
+"""Declares the flags that several commands share, including kubectl's connection flags."""
 
 import functools
 import logging
@@ -48,7 +48,9 @@ def _be_verbose(ctx: click.Context, param: click.Parameter, value: int) -> None:
 
 
 def _use_kuberc(ctx: click.Context, param: click.Parameter, path: str | None) -> None:
-    """Pass `--kuberc` on as kubectl's own variable, since it applies to the whole process."""
+    """Store `--kuberc` in kubectl's variable `KUBERC`, since the flag applies to every cluster in the
+    process.
+    """
     if path:
         os.environ["KUBERC"] = os.path.abspath(os.path.expanduser(path))
         os.environ.pop("KUBECTL_KUBERC", None)
@@ -122,12 +124,12 @@ pod_options: Decorator = combine(
 
 
 def pod_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """What `pod_options` gave, as arguments of `Target`."""
+    """Return the values of the flags in `pod_options`, as keyword arguments for `Target`."""
     return {key: flags[key] for key in ("balance", "include_unready", "all_namespaces")}
 
 
 def target_namespace(cluster: ClusterSpec, flags: dict[str, Any]) -> str | None:
-    """As in kubectl, `-A` overrules `-n`."""
+    """Return the namespace from `-n`, or None if there is none. As in kubectl, `-A` overrules `-n`."""
     return None if flags["all_namespaces"] else cluster.namespace or None
 
 
@@ -147,7 +149,10 @@ cluster_domain_option: Decorator = click.option(
 
 
 def given_cluster_domain() -> str | None:
-    """The flag's value, which replaces a config's. None if the flag was left out."""
+    """Return the value of `--cluster-domain`, or None if the flag was left out.
+
+    The value replaces the `clusterDomain` of a config file.
+    """
     return cast(str | None, click.get_current_context().params["cluster_domain"])
 
 
@@ -162,13 +167,13 @@ def _read_patch(ctx: click.Context, param: click.Parameter, path: str | None) ->
 
 
 def _choose_relay(flags: dict[str, Any]) -> None:
-    """Refuse flags that contradict each other, and let `--temporary-relay` win over the variable."""
+    """Refuse contradictory relay flags, and let `--temporary-relay` override `$FORWARD_RELAY`."""
     ctx = click.get_current_context()
     if flags["temporary_relay"]:
         if ctx.get_parameter_source("relay") is ParameterSource.COMMANDLINE:
             raise click.UsageError("give --temporary-relay or --relay, not both")
         flags["relay"] = None
-    elif ctx.command.name != "expose":  # which always starts one
+    elif ctx.command.name != "expose":  # `expose` always starts a temporary relay
         for name in ("relay_image", "relay_pod"):
             if flags[name] is not None:
                 raise click.UsageError(
@@ -214,7 +219,7 @@ _CONNECTION_FLAGS = combine(
             *("certificate-authority", "client-certificate", "client-key"),
         )
     ),
-    # These mean nothing here, and are taken so that a kubectl command line works as it is.
+    # The remaining kubectl flags are accepted and ignored, so that a kubectl command line works unchanged.
     *(
         click.option(f"--{name}", hidden=True, expose_value=False)
         for name in (
@@ -231,7 +236,10 @@ _CONNECTION_FLAGS = combine(
 
 
 def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add kubectl's connection flags but `-n`, and pass them to `command` as one `cluster: ClusterSpec`."""
+    """Add kubectl's connection flags, except for `-n`, to `command`.
+
+    `command` receives their values together, as the argument `cluster: ClusterSpec`.
+    """
 
     @functools.wraps(command)
     def with_cluster(**params: Any) -> Any:

@@ -101,7 +101,11 @@ def http(access_log: bool, allow_origin: tuple[str, ...], forwarded_headers: boo
 
 
 def parse_port_pair(text: str) -> tuple[int | None, int | str]:
-    """Read `[LOCAL:]REMOTE`. The local port is None where it follows from a remote port's name."""
+    """Parse `[LOCAL:]REMOTE` into the local port and the remote port.
+
+    The local port is 0 for `:80`, which asks for any free port. It is None for a port name alone, such as
+    `http`, whose number the caller must look up. Raises `ConfigError` for an invalid port.
+    """
     local, colon, remote = text.rpartition(":")
     port = parse_port(remote.removeprefix("+"))
     if not colon or local == remote:
@@ -146,7 +150,10 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
 async def _start(
     template: ForwardSpec, pairs: Sequence[tuple[int | None, Target]], timeout: float, engine: Engine
 ) -> list[str]:
-    """Return kubectl's lines, once every port works."""
+    """Start a forward for each pair of a local port and a target, and wait until each target has an endpoint.
+
+    Returns the `Forwarding from ...` lines to print, in kubectl's format.
+    """
     dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
     await dialers.api.connect_ahead()
     await dialers.start()
@@ -157,8 +164,8 @@ async def _start(
         name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
         specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
     await engine.apply(specs)
-    # As in kubectl, the timeout is for a pod to come up. Even a tiny one must leave time to find a pod that
-    # is up.
+    # As in kubectl, the timeout limits the wait for a pod to become ready. A tiny timeout such as 1ms must
+    # not fail when a pod is ready already, so always allow enough time to look that pod up.
     timeout = timeout and max(timeout, SHORTEST_WAIT)
     lines = []
     for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
@@ -174,7 +181,7 @@ async def _start(
 
 
 def _say_if_spreading(engine: Engine) -> None:
-    """Say so if connections are spread over several pods, since users of kubectl expect just one."""
+    """Log a note if connections are spread over several pods, since users of kubectl expect a single pod."""
     for forward in engine.forwards.values():
         [(target, status)] = forward.targets().items()
         best = [each for each in status.endpoints if each.readiness == status.endpoints[0].readiness]

@@ -32,7 +32,10 @@ _PASSED_ON = (*STOP_SIGNALS, SIGQUIT, SIGUSR1, SIGUSR2)
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended a command before it had done its work. The exit status is 128 plus the number."""
+    """A signal ended a command before the command had done its work.
+
+    The process exits with 128 plus the signal's number.
+    """
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -40,7 +43,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def interrupt_on_stop_signals() -> None:
-    """Have SIGTERM and SIGHUP unwind the main thread, as SIGINT does."""
+    """Make SIGTERM and SIGHUP raise `Interrupted` in the main thread, so that cleanup runs as on Ctrl-C."""
 
     def interrupt(number: int, _frame: object) -> None:
         raise Interrupted(number)
@@ -69,7 +72,7 @@ memory_budget_option = click.option(
 
 
 async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -> T | None:
-    """Return what `work` does, or None if a signal comes first."""
+    """Return the result of `work`. If a signal comes first, cancel `work` and return None."""
 
     async def cancel_on_signal() -> None:
         await anext(signals)
@@ -82,7 +85,7 @@ async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -
 
 
 async def interruptibly(signals: Signals, work: Callable[[], Awaitable[T]]) -> T:
-    """Return what `work` does, or raise `Interrupted` if a signal comes first."""
+    """Return the result of `work`. If a signal comes first, cancel `work` and raise `Interrupted`."""
 
     async def raise_on_signal() -> None:
         raise Interrupted(await anext(signals))
@@ -93,7 +96,10 @@ async def interruptibly(signals: Signals, work: Callable[[], Awaitable[T]]) -> T
 
 
 async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Run a command, pass signals on to it, and return its status as a shell would."""
+    """Run a command, pass signals on to it, and return its exit status as a shell would.
+
+    If the command cannot start, print an error and return 127 (not found) or 126 (any other cause).
+    """
 
     async def pass_on(signals: Signals) -> None:
         async for number in signals:

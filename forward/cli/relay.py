@@ -51,7 +51,7 @@ def relay(
     It runs in a pod, and the chart forward-relay installs it. Example:
       forward relay --allow 10.20.30.0/24:5432 --allow '*.example.internal'
     """
-    # Not at the top, since `forward --help` imports this module.
+    # Import these only now. `forward --help` imports this module, and should not wait for them to load.
     from forward.relay.destination import is_own
     from forward.relay.policy import Policy, Rule
     from forward.relay.serve import serve

@@ -106,7 +106,10 @@ def _parse_header(text: str) -> tuple[str, str]:
 
 
 def _open_body(data: str | None, stack: ExitStack) -> tuple[sync.Content, dict[str, str]]:
-    """The body, and the headers that follow from it."""
+    """Return the request body that `-d` names, and the `Content-Type` and `Content-Length` that it implies.
+
+    A file is opened on `stack`. Raises `ConfigError` if the file cannot be opened.
+    """
     if data is None:
         return None, {}
     is_json = data.lower().endswith(".json") if data.startswith("@") else data.lstrip().startswith(("{", "["))
@@ -120,7 +123,8 @@ def _open_body(data: str | None, stack: ExitStack) -> tuple[sync.Content, dict[s
     except OSError as error:
         raise ConfigError(f"cannot read {data[1:]!r}: {describe(error)}") from None
     status = os.fstat(file.fileno())
-    if stat.S_ISREG(status.st_mode) and status.st_size:  # those under /proc claim to be empty
+    # Files under /proc report a size of 0 but have content.
+    if stat.S_ISREG(status.st_mode) and status.st_size:
         implied["Content-Length"] = str(status.st_size)
     return file, implied
 

@@ -46,7 +46,7 @@ def run(
       forward run -f forward.yaml --check
       forward run -f forward.yaml -- ./migrate
     """
-    # Not at the top, since `forward --help` imports this module.
+    # Import this only now. `forward --help` imports this module, and should not wait for the YAML parser.
     from forward.daemon.source import Source
 
     source = Source(file, options.given_cluster_domain())

@@ -1,4 +1,4 @@
-"""The life of `forward tcp`, `http` and `gateway`: start the forwards, say so, serve, and drain."""
+"""Runs `forward tcp`, `http` and `gateway`: starts the forwards, announces them, serves, and drains."""
 
 import signal
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,10 +20,10 @@ async def serve_forwards(
 ) -> int:
     """Serve until a signal comes, or until `command` ends, and return the exit status.
 
-    `start` adds the forwards, and returns the lines to print once they work.
+    `start` adds the forwards, waits until they work, and returns the lines to print.
     """
-    # A signal is the normal end of a plain forward. With a command it is a failure, as the command may not
-    # have run.
+    # Without a command, a signal is the normal way to stop, so the exit status is 0. With a command, a signal
+    # must give a failure status, or a script could believe that the command had run.
     wait_for = interruptibly if command else unless_signalled
     with receive_signals(*STOP_SIGNALS) as signals:
         async with open_engine(clusters) as engine:
@@ -42,6 +42,6 @@ async def serve_forwards(
 
 
 def port_variables(engine: Engine) -> dict[str, str]:
-    """Tells a command the local TCP ports."""
+    """Return the environment variables that tell a child command which local TCP ports the forwards have."""
     ports = [str(each.listener.port) for each in engine.forwards.values() if each.spec.listen.path is None]
     return {"FORWARD_LOCAL_PORT": "".join(ports[:1]), "FORWARD_LOCAL_PORTS": " ".join(ports)}

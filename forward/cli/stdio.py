@@ -1,4 +1,4 @@
-"""`forward stdio`: one connection on standard input and output, as ssh's `ProxyCommand` wants it."""
+"""`forward stdio`: carries one connection over standard input and output, as for ssh's `ProxyCommand`."""
 
 import os
 import signal
@@ -65,7 +65,10 @@ def _parse_target(cluster: ClusterSpec, flags: dict[str, Any]) -> Target:
 
 
 async def _run(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool | None:
-    """Return True after a clean end. A signal is not reported, since ssh ends its proxy with SIGHUP."""
+    """Return True after a clean end, False if the local side broke off, and None after a signal.
+
+    A signal prints no error, because ssh sends SIGHUP to its proxy command at the end of every session.
+    """
     with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         return await unless_signalled(signals, partial(_connect, cluster, target, timeouts))
 
@@ -80,26 +83,31 @@ async def _connect(cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> 
                 await pump(_StillListening(client), upstream)
             except ClientCut:
                 if client.failure is None or is_broken_pipe(client.failure):
-                    return False  # whoever closed the pipe knows, as with `| head`
+                    return False  # print no error: the reader closed the pipe on purpose, as `| head` does
                 raise Cut(f"standard input or output failed: {describe(client.failure)}") from None
     return True
 
 
 class _StillListening(ForeignStream):
-    """Treats the end of input as a half-close, so that an answer that never comes is reported as an error."""
+    """A client stream that still waits for an answer after its input has ended.
+
+    The end of input then counts as a half-close, and not as a client that has left. So an answer that never
+    comes is reported as an error.
+    """
 
     def peer_has_left(self) -> bool:
         return False
 
 
 class _Stdio(trio.abc.HalfCloseableStream):
-    """Standard input and output, be they pipes, files, a terminal or one socket."""
+    """Standard input and output as one stream. They may be pipes, files, a terminal or a single socket."""
 
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self._input = DescriptorStream(os.dup(STDIN))
         self._output = DescriptorStream(os.dup(STDOUT))
-        # The reader of a pipe sees its end only once no descriptor is left on it.
+        # Point descriptor 1 at the null device, so that `_output` is our only descriptor for the output. The
+        # reader of a pipe sees the end of file only when every descriptor that writes to the pipe is closed.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), STDOUT)
 
@@ -124,8 +132,8 @@ class _Stdio(trio.abc.HalfCloseableStream):
         await trio.lowlevel.checkpoint()
 
     def close(self) -> None:
-        # Close in the reverse order of opening. Each restores the blocking mode that it found, and on a
-        # terminal both share that mode.
+        # Close in the reverse order of opening. Each stream restores the blocking mode that it found, and on
+        # a terminal both streams share that mode. The other order would leave the terminal non-blocking.
         self._output.close()
         self._input.close()
 
@@ -135,7 +143,7 @@ class _Stdio(trio.abc.HalfCloseableStream):
             yield
         except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
             self.failure = self.failure or error.__cause__
-            self.close()  # as with a socket, the other direction must not go on waiting
+            self.close()  # close both directions, or a task could wait on the other forever
             raise trio.BrokenResourceError from error
 
 

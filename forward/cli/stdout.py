@@ -25,14 +25,16 @@ class _Stdout(io.FileIO):
     _has_failed = False
 
     def write(self, data: Any) -> int:
-        if self._has_failed:  # Python flushes once more at exit, and would print that error too
+        # Drop all writes after a failure. Python flushes again at exit, and would print a second error.
+        if self._has_failed:
             return len(data)
         try:
-            while (written := super().write(data)) is None:  # another process has made it non-blocking
+            # None means that the write would block: another process has made the descriptor non-blocking.
+            while (written := super().write(data)) is None:
                 select.select([], [self], [])
         except OSError as error:
             self._has_failed = True
-            if is_broken_pipe(error):  # click then ends quietly, as befits `| head`
+            if is_broken_pipe(error):  # click exits quietly on EPIPE, which suits `| head`
                 raise BrokenPipeError(errno.EPIPE, error.strerror) from None
             raise OutputError(f"cannot write to standard output: {str(error.strerror).lower()}") from None
         return written
@@ -50,7 +52,10 @@ def guard() -> None:
 
 
 def announce(lines: list[str], *, err: bool = False) -> None:
-    """Print where a command listens. As with kubectl, it keeps serving even if the output fails."""
+    """Print the addresses that a command listens on.
+
+    A failure to print raises nothing, so that the command keeps serving, as kubectl does.
+    """
     try:
         with suppress(OSError):
             click.echo("\n".join(lines), err=err)

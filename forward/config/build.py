@@ -96,10 +96,10 @@ class Builder:
         )
 
     def _domains(self, forward: model.Forward) -> dict[str | None, str]:
-        """Return the DNS domains of the default cluster and of the target's cluster.
+        """Return the DNS domains of the default cluster (key None) and of the target's cluster.
 
-        Other clusters are left out, so that a change to their domains does not restart this forward on a
-        reload.
+        Other clusters are left out, because a reload restarts every forward whose spec has changed. A change
+        to an unrelated cluster's domain should not restart this forward.
         """
         own = forward.target.cluster if forward.target else None
         return {None: self._file.cluster_domain} | {
@@ -184,10 +184,10 @@ class Builder:
         return self._path(text)
 
     def _credential_file(self, text: str | None, at: Place) -> Path | None:
-        """Check that the file is readable, and return its path.
+        """Check that a credential file is readable, and return its path, or None if `text` is None.
 
-        The file is read only when it is used. So a `Config` holds no secret, and a new key restarts no
-        forward.
+        The content is read only when a forward uses it. So a `Config` holds no secret, and replacing a key
+        file restarts no forward.
         """
         if text is None:
             return None
@@ -201,7 +201,9 @@ class Builder:
             listen = replace(listen, path=str(self._path(listen.path)))
             self._claim(("socket", os.path.normpath(str(listen.path))), at, str(listen))
         for host in _addresses(listen) if listen.port else ():
-            # A wildcard clashes with every address of its family, whichever of the two comes first.
+            # On one port, a wildcard such as 0.0.0.0 conflicts with every other address of its IP version.
+            # Check in both directions, since the wildcard may come before or after the other address in the
+            # file.
             wildcard = "::" if ":" in host else "0.0.0.0"
             first = self._claims.setdefault(("family", listen.port, wildcard), at)
             conflict = first if host == wildcard else self._claims.get(("address", listen.port, wildcard), at)

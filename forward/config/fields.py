@@ -1,4 +1,4 @@
-"""The kinds of value in a config file: how people may write each, and how the JSON Schema says so."""
+"""The types of value in a config file, each with its parser and its JSON Schema."""
 
 import re
 from collections.abc import Callable

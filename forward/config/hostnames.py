@@ -1,4 +1,4 @@
-"""What a forward's `hostnames` imply: its address, and the parts of its target that it leaves out."""
+"""Derives a forward's listening address, and any missing fields of its target, from its `hostnames`."""
 
 from ipaddress import ip_address
 from typing import Any
@@ -13,14 +13,17 @@ class Addresses:
     """Assigns each forward its listening address, and checks that no host name gets two addresses."""
 
     def __init__(self) -> None:
-        self._first_names: dict[str, tuple[str, Place]] = {}  # by the address that each was turned into
-        self._addresses: dict[str, tuple[str, Place]] = {}  # by name
+        # For each derived address, the host name that it was derived from, and that name's place in the file.
+        self._first_names: dict[str, tuple[str, Place]] = {}
+        self._addresses: dict[str, tuple[str, Place]] = {}  # each host name's address, and its place
 
     def assign(self, forward: model.Forward, domain: str, at: Place) -> spec.Listen:
         listen = forward.listen
         if not forward.hostnames:
             return listen
-        if str((at / "listen").node).strip().isdigit():  # a bare port; after parsing it equals localhost:PORT
+        # Look at the text as written. Only a bare port gets a derived address, and after parsing, `5432` can
+        # no longer be told from `localhost:5432`.
+        if str((at / "listen").node).strip().isdigit():
             address = self._own_address(short_name(forward.hostnames[0], domain), at / "hostnames" / 0)
             listen = spec.Listen(listen.port, (address,))
         elif listen.path is not None or not _is_address(reached_at(listen)):
@@ -50,7 +53,11 @@ class Addresses:
 
 
 def implied_by_hostnames(forward: model.Forward, target: model.Target, domain: str) -> dict[str, Any]:
-    """The fields of the target that the first cluster DNS name fills in."""
+    """Return the target's fields, filled in from the first host name that is a cluster DNS name.
+
+    For example, `db.data.svc` implies the name `db` and the namespace `data`. Fields that the file sets win.
+    The result is empty if there is no such host name, or if the target is a URL, a node or a host.
+    """
     named = next(filter(None, (target_for_host(name, None, domain) for name in forward.hostnames)), None)
     if named is None or target.url or target.kind in ("node", "host"):
         return {}

@@ -21,7 +21,10 @@ Check = Callable[[ForwardSpec], object]
 
 
 def read_ca(path: Path) -> str:
-    """The certificates in a PEM file, without the comments around them."""
+    """Return the certificates in a PEM file, without the comments around them.
+
+    Raises `ConfigError` if the file cannot be read, or holds no valid certificate.
+    """
     blocks = re.findall(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----", read_text(path))
     pem = "".join(f"{block}\n" for block in blocks)
     try:
@@ -32,7 +35,7 @@ def read_ca(path: Path) -> str:
 
 
 def check_file(path: Path) -> None:
-    """Check that the file is readable. It is not read, because that would consume a pipe's content."""
+    """Raise `ConfigError` unless the file is readable. Nothing is read, because that would empty a pipe."""
     if not os.access(path, os.R_OK) or path.is_dir():
         raise ConfigError(f"there is no readable file {path}")
 
@@ -50,8 +53,9 @@ def parse_config(
 ) -> Config:
     """Parse a config, and check the files that it names, relative to `folder`. This blocks.
 
-    `source` is the config's name in error messages. `needs_of` and `check` are called for each forward. If
-    they raise `ConfigError`, its `key` is looked up in that forward to find the line to report.
+    Raises `ConfigError` for any mistake, and calls the config `source` in the message. `needs_of` and `check`
+    are called for each forward. If either raises `ConfigError`, the error's `key` is looked up in that
+    forward's settings to find the line to report.
     """
     document = load_config_tree(text, source)
     if isinstance(document.value, dict):

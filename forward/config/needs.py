@@ -33,7 +33,11 @@ class Declaration(Protocol):
 def meet_needs(
     forward: ForwardSpec, needs: Declaration, config: Config, at: Place, check_file: Callable[[Path], None]
 ) -> ForwardSpec:
-    """Return the forward, adjusted to its forwarder's needs, or raise an error at the setting at fault."""
+    """Check that the config has what the forward's forwarder needs, and return the adjusted forward.
+
+    The result has no target if the forwarder takes none, and has the DNS domains of the clusters that the
+    forwarder uses. An unmet need raises a `ConfigError` that points at the setting concerned.
+    """
     if not needs.takes_target:
         if forward.routes:
             raise (at / "routes").error("routes need `protocol: http`")
@@ -65,9 +69,9 @@ def meet_needs(
 
 
 def check_cluster(name: str, listed: Collection[str], secrets: ClusterSecret | None) -> None:
-    """Raise `ConfigError` unless `name` is a listed cluster, or a valid name for a tenant.
+    """Raise `ConfigError` unless `name` is in `listed`, or could be loaded through `clusterSecrets`.
 
-    A tenant's Secret need not exist yet.
+    For `clusterSecrets`, only the form of the name is checked. The cluster's Secret need not exist yet.
     """
     if name in listed:
         return

@@ -25,9 +25,9 @@ class Place(NamedTuple):
     line: int = 1
 
     def __truediv__(self, step: Hashable) -> "Place":
-        """Return the place of a key or an index below this one.
+        """Return the place of a key or an index inside this value, as in `at / "forwards" / 0`.
 
-        If it is missing, it gets this place's line.
+        If the file lacks that key or index, the result has the value None and this place's line.
         """
         if isinstance(step, int) and not isinstance(self.node, dict):
             key = f"{self.key}[{step}]"
@@ -55,7 +55,7 @@ class Place(NamedTuple):
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Add this place to any `ConfigError` that the block raises, unless it already has one."""
+        """Add this place to a `ConfigError` from the block, unless the error already names a place."""
         try:
             yield
         except PlacedError:

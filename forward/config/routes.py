@@ -1,4 +1,4 @@
-"""From a route as it is written to the host and path that it matches."""
+"""Turns a route from the config file into the host and path that the route matches."""
 
 import re
 from urllib.parse import urlsplit

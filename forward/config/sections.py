@@ -1,4 +1,7 @@
-"""Reads a file's values as the model's annotations say. pydantic is too large and slow to load for that."""
+"""Reads and validates a config file's values, following the type annotations in `config/model.py`.
+
+pydantic could do this, but it is too large, and too slow to import.
+"""
 
 import re
 from collections.abc import Callable
@@ -22,10 +25,14 @@ class Key(NamedTuple):
 
 
 class Section:
-    """A map with fixed keys. Each is an annotated attribute that holds a `Key`. A file writes camelCase."""
+    """A map in the config file that has a fixed set of keys.
+
+    A subclass declares each key as an annotated attribute whose value is a `Key`. The attribute `token_file`
+    is written `tokenFile` in the file.
+    """
 
     keys: ClassVar[dict[str, tuple[str, Any, Key]]]
-    """The attribute, type and declaration of each key."""
+    """For each key as the file spells it: the attribute's name, its type, and its `Key`."""
 
     def __init_subclass__(cls) -> None:
         cls.keys = {
@@ -71,7 +78,7 @@ def _read(kind: Any, at: Place) -> Any:
         if not isinstance(at.node, dict):
             raise at.error("this takes a map")
         return dict(_read_entry(inner, str(key), at / key) for key in at.node)
-    if inner:  # X | None
+    if inner:  # the type is `X | None`, so read the value as an X
         return _read(inner[0], at)
     return at.value(spelled=False) if kind is Any else kind(at)
 

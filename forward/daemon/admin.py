@@ -1,4 +1,4 @@
-"""The admin server: probes and metrics for anyone, status and quit for this machine."""
+"""The admin server. Anyone may ask for probes and metrics, but only this machine for status and quit."""
 
 import importlib
 import json
@@ -43,7 +43,9 @@ class Admin(AdminServer):
         if request.method.decode() not in ROUTES[path]:
             allowed = ", ".join(ROUTES[path])
             return Answer(405, f"{path} takes {allowed}\n", headers=[("Allow", allowed)])
-        is_passed_on = header(request.headers, b"via") is not None  # a proxy's client may be anyone
+        # A request with `Via` came through a proxy, perhaps from another machine. So `/readyz` hides the
+        # causes, which can name users and hosts.
+        is_passed_on = header(request.headers, b"via") is not None
         match path:
             case "/startup" if state.loaded_at is None:
                 return Answer(503, "starting\n")
@@ -68,14 +70,14 @@ class Admin(AdminServer):
 
 
 def is_trusted(request: Head, sock: socket.socket) -> bool:
-    """Whether a request is from a program on this machine, and not from a web page that it shows."""
+    """Whether a request comes from a program on this machine, and not from a web page in a local browser."""
     if header(request.headers, b"origin") is not None:
         return False
     if is_unix(sock):
         return True
     try:
-        # Check both ends. Istio's proxy makes other pods' connections come from 127.0.0.6, but they are
-        # addressed to this pod's IP.
+        # Both ends of the connection must be on loopback. Istio's proxy makes other pods' connections come
+        # from 127.0.0.6, so only their destination, which is this pod's IP, shows that they are remote.
         ends = [end[0].removeprefix("::ffff:") for end in (sock.getpeername(), sock.getsockname())]
     except OSError:
         return False

@@ -1,8 +1,8 @@
 """Tracks whether one cluster answers and accepts our credentials.
 
-Any answer other than a 401 or a 5xx shows that it does, even a 403. So a cluster in use needs no extra
-requests, and is probed only when such answers stop. Only a failed probe marks it as down, since other
-requests can fail because of a single node or pod.
+Any answer other than a 401 or a 5xx, even a 403, shows that the cluster is up. So a busy cluster needs no
+extra requests, and is probed only when such answers stop. Only a probe that fails or stays unanswered marks
+the cluster as down, since other requests can fail because of a single node or pod.
 """
 
 import logging
@@ -18,14 +18,18 @@ from forward.model.errors import ForwardError, Timeout, as_forward_error
 
 log = logging.getLogger("forward")
 
-# With no answer for this long a cluster is down. Rounding to ticks adds up to 1.5 s.
+# A cluster counts as down when it has not answered for this long. The check runs only once a second, so
+# noticing can take up to 1.5 s more.
 SILENT_SECONDS = 13
-# How long it may be quiet before it is probed. With a watch, the cluster's heartbeat brings the answers.
+# How long a cluster may go without answering any request before we send it a probe.
 QUIET_SECONDS = 5
+# Replaces `QUIET_SECONDS` while a watch is open. `kube/heartbeat.py` then sends regular requests of its own,
+# so we wait a little longer than its interval, and send no second probe while its requests are answered.
 WATCHED_QUIET_SECONDS = heartbeat.PROBE_SECONDS + 0.5
+# The timeout of a probe's request.
 PROBE_SECONDS = 10
-# How long a cluster must be down before readiness fails. Open tunnels survive a restart of the control plane,
-# so a short outage should not take this pod out of its Service.
+# How long a cluster must be down before `/readyz` fails. Open port-forwards survive a restart of the control
+# plane, so a short outage should not take this pod out of its Service.
 GRACE_SECONDS = 15
 
 
@@ -34,11 +38,11 @@ class Outage(NamedTuple):
     since: float
     """When the outage began, by the wall clock."""
     grace_ends: float
-    """When its grace period ends, by trio's clock."""
+    """When the outage will have lasted `GRACE_SECONDS`, by trio's clock."""
 
 
 class Health:
-    """Its owner calls `tick` every second, and `close`."""
+    """The health of one cluster. Call `tick` every second, and `close` when the cluster is no longer used."""
 
     def __init__(self, name: str | None, api: ApiClient, nursery: trio.Nursery) -> None:
         self.api = api
@@ -57,7 +61,10 @@ class Health:
 
     @property
     def lasting_problem(self) -> ForwardError | None:
-        """Why it is down, once it has been for long enough to make its `required` forwards unready."""
+        """The error that keeps the cluster down, or None unless it has been down for `GRACE_SECONDS`.
+
+        This error makes `/readyz` fail for the `required` forwards that need the cluster.
+        """
         return self.outage.problem if self.outage and trio.current_time() >= self.outage.grace_ends else None
 
     def tick(self) -> None:
@@ -83,7 +90,8 @@ class Health:
     async def _run_probe(self, scope: trio.CancelScope) -> None:
         """Send one probe.
 
-        It goes on after the cluster is marked down, since the user may still be logging in.
+        The probe is not cancelled when `tick` marks the cluster as down, because the probe may be waiting for
+        the user to finish logging in.
         """
         with scope:
             try:

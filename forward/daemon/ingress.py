@@ -25,13 +25,13 @@ _WRITES = ("created", "updated", "deleted")
 class IngressKeeper:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._api: ApiClient  # the default cluster's, which `run` holds
+        self._api: ApiClient  # the client for the default cluster, which `run` keeps open
         self._retired: list[IngressSpec] = []  # Ingresses of earlier configs, still to be deleted
 
     async def run(self) -> None:
-        """Maintain the Ingress.
+        """Keep the Ingress as the config describes it, until cancelled.
 
-        It is not deleted on exit, since other replicas or the next process use it.
+        The Ingress is not deleted on exit, since other replicas or the next process still need it.
         """
         state, cluster = self._state, None
         while True:
@@ -57,7 +57,7 @@ class IngressKeeper:
     async def _keep(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> None:
         await self._settle(spec, forwards)
         while spec:
-            with suppress(ForwardError):  # `_settle` reports any error that lasts
+            with suppress(ForwardError):  # if the error lasts, `_settle` below meets it too and logs it
                 query = Query(await collection_of(self._api, spec), spec.name)
                 with closing(Watch(self._api, query)) as watch:
                     await watch.changes()
@@ -70,7 +70,7 @@ class IngressKeeper:
 
     async def _settle(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> None:
         # Pause after a successful write too. During a rollout, replicas with different configs undo each
-        # other's writes.
+        # other's writes, and without a pause they would flood the apiserver.
         pause = Backoff(0.25, 10)
         while True:
             if await self._is_settled(spec, forwards):
@@ -78,7 +78,10 @@ class IngressKeeper:
             await trio.sleep(pause.next())
 
     async def _is_settled(self, spec: IngressSpec | None, forwards: Sequence[ForwardSpec]) -> bool:
-        """Reconcile once, and return whether there was nothing to do."""
+        """Update the Ingress and delete those of earlier configs, once.
+
+        Returns True only if nothing had to be written and nothing failed. Errors are logged, and not raised.
+        """
         state, errors, wrote = self._state, [], False
         for each, published in [*((old, ()) for old in self._retired), *([(spec, forwards)] if spec else [])]:
             try:

@@ -1,4 +1,7 @@
-"""The state as Prometheus metrics. Every label's values are names from the config, or from a fixed set."""
+"""Renders the daemon's `State` as Prometheus metrics.
+
+Every label value is a name from the config or comes from a fixed set, so the number of series is bounded.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -35,7 +38,11 @@ class _Snapshot(Collector):
 
 
 async def render(state: State) -> str:
-    """Render the metrics. They are read in one step of the event loop, and formatted in a thread."""
+    """Return the metrics in Prometheus's text format.
+
+    The values are read with no `await` between them, so they agree with each other. They are formatted in a
+    thread, so that a large scrape does not stall connections.
+    """
     snapshot = _Snapshot([*_of_forwards(visible_forwards(state)), *_of_clusters(state), *_of_process(state)])
     return (await in_thread(lambda: generate_latest(snapshot))).decode()
 
@@ -78,7 +85,7 @@ def _of_forwards(forwards: Iterable[Forward]) -> list[Metric]:
 
 
 def _observe(family: HistogramMetricFamily, name: str, histogram: Histogram) -> None:
-    if any(histogram.counts):  # an idle forward would cost 34 series of zeros
+    if any(histogram.counts):  # skip empty histograms, or each idle forward adds 34 series of zeros
         family.add_metric(
             [name], list(zip(_BOUNDS, accumulate(histogram.counts), strict=True)), histogram.sum
         )

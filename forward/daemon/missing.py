@@ -37,7 +37,7 @@ async def report_missing_hostnames(state: State) -> None:
 
 
 def read_hosts(path: Path) -> set[tuple[str, str]]:
-    """Each pair of an address and a name in a hosts file."""
+    """Return every (address, name) pair in a hosts file, or an empty set if the file cannot be read."""
     try:
         text = path.read_text(errors="replace").lower()
     except OSError:
@@ -47,7 +47,10 @@ def read_hosts(path: Path) -> set[tuple[str, str]]:
 
 
 async def report_missing_targets(state: State) -> None:
-    """Log why a target has not had an endpoint yet. After the first one, its resolver logs any problems."""
+    """Log why a target has not had an endpoint yet.
+
+    Once a target has had an endpoint, the target's resolver logs any later problem.
+    """
     said: dict[Forward, dict[Target, str | None]] = {}  # the last message logged for each missing target
     while True:
         said = {

@@ -1,4 +1,4 @@
-"""Keeps a `Health` for each cluster in use. Unused ones are not probed, as they may lack credentials."""
+"""Keeps a `Health` for each cluster in use. Unused clusters are not probed, as they may lack credentials."""
 
 import trio
 
@@ -30,6 +30,8 @@ def _in_use(state: State) -> dict[str | None, ApiClient]:
     for forward in state.engine.forwards.values():
         names |= forward.context.needed_clusters | forward.context.picked_clusters
     clusters = state.engine.clusters.current()
-    if state.config.cluster_secrets:  # a tenant is open only while it is in use
+    # Tenants are the clusters that are loaded from `clusterSecrets`. A tenant is closed when unused, so every
+    # open tenant is in use. The default cluster is in use too, since it holds their Secrets.
+    if state.config.cluster_secrets:
         names |= {None, *clusters.keys() - state.config.clusters.keys()}
     return {name: dialers.api for name, dialers in clusters.items() if name in names}

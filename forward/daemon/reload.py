@@ -20,7 +20,8 @@ from forward.net.listen import resolve_hosts
 log = logging.getLogger("forward")
 
 POLL_SECONDS = 1
-# A file that is being written may be valid halfway, so it must stay the same for this long.
+# A changed file must stay the same for this long before it is loaded. A half-written file can be a valid
+# config, and loading it would remove the forwards in the missing half.
 SETTLE_SECONDS = 0.1
 
 
@@ -30,7 +31,8 @@ class Reloader:
         self._source, self._state, self._default = source, state, default
         self._admin = Admin(state, state.engine.nursery)
         self._asked = trio.Event()
-        self._blocked: Config | None = None  # valid, but one of its ports was busy: tried at each poll
+        # A valid config that was not applied because one of its ports was busy. It is retried at each poll.
+        self._blocked: Config | None = None
 
     def ask(self) -> None:
         """Reload now, whether or not the file has changed."""
@@ -47,7 +49,7 @@ class Reloader:
                 await self._reload(self._blocked)
 
     async def apply(self, config: Config) -> None:
-        """Put `config` in force, or raise and leave the running one."""
+        """Make `config` the running config. If that raises, the previous config keeps running."""
         state, engine = self._state, self._state.engine
         config = config.with_relay(self._default.relay, temporary=self._default.temporary_relay)
         before, admin = dict(engine.forwards), await self._admin_binding(config.admin)
@@ -84,7 +86,7 @@ class Reloader:
         try:
             config = config or await in_thread(self._source.load, abandon_on_cancel=True)
             await self.apply(config)
-        except Exception as error:  # not even a fault of ours in reading a file may end the forwards
+        except Exception as error:  # even a bug in loading the file must not stop the forwards
             message = str(error) if isinstance(error, ForwardError) else repr(error)
             self._blocked = config if isinstance(error, ListenError) else None
             if not blocked or message != state.reload_error:

@@ -1,4 +1,7 @@
-"""The JSON of `/status` as the cells of a table, for `forward status` and the live one. All are printable."""
+"""Turns the JSON of `/status` into table cells, for `forward status` and the live table of `forward run`.
+
+Every cell is safe to print on a terminal.
+"""
 
 from typing import Any
 
@@ -29,7 +32,7 @@ def cells(forward: dict[str, Any], received: str, sent: str) -> Row:
 
 
 def column_widths(rows: list[Row]) -> dict[str, int]:
-    """CLUSTER is left out while every forward uses the default one."""
+    """Return each column's width, by heading. CLUSTER is left out if all forwards use the default cluster."""
     widths = {heading: max(map(len, [heading, *(row[heading] for row in rows)])) for heading in HEADINGS}
     if all(row["CLUSTER"] == "-" for row in rows):
         del widths["CLUSTER"]
@@ -37,7 +40,7 @@ def column_widths(rows: list[Row]) -> dict[str, int]:
 
 
 def notes(status: dict[str, Any]) -> list[str]:
-    """What is wrong with the process as a whole."""
+    """Return the table's footer, which reports a failed reload, an Ingress error or a cluster's outage."""
     errors = {"not reloaded": status["config"]["error"], "ingress": (status["ingress"] or {}).get("error")}
     for cluster in status["clusters"]:
         errors[f"cluster {cluster['name'] or '(default)'} is down"] = cluster["problem"]

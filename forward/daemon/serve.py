@@ -29,8 +29,8 @@ log = logging.getLogger("forward")
 Display = Callable[[State], Awaitable[None]]
 
 READY_POLL_SECONDS = 0.05
-# The limit on trio's worker threads. Each DNS lookup holds one until it ends, so with the default of 40, one
-# cluster whose name server hangs could starve all the others.
+# The limit on trio's worker threads. Each DNS lookup occupies a thread until the lookup ends. With trio's
+# default of 40, one cluster whose name server hangs could block the lookups for all other clusters.
 MAX_THREADS = 1024
 _STDERR = 2
 
@@ -55,7 +55,11 @@ class Daemon:
         await engine.wait_drained()
 
     async def wait_ready(self, timeout: float) -> None:
-        """Return once `/readyz` would pass. A `timeout` of 0 is no limit."""
+        """Return once `/readyz` would answer 200.
+
+        Raises `Timeout` after `timeout` seconds, unless `timeout` is 0. Raises `ForwardError` if the daemon
+        is told to quit first.
+        """
         started = trio.current_time()
         while reasons := unready_reasons(self.state):
             if self.state.stopping.is_set():
@@ -67,8 +71,8 @@ class Daemon:
     async def handle_signals(self, signals: Signals, everything: trio.CancelScope) -> None:
         had_terminal = os.isatty(_STDERR)
         async for number in signals:
-            # SIGHUP asks for a reload, but a terminal that closes sends it too. That leaves nobody to stop
-            # the process, so it stops by itself.
+            # SIGHUP normally asks for a reload, but a terminal also sends SIGHUP when it closes. In that case
+            # the process stops, because nobody is left to press Ctrl-C.
             if number == SIGHUP and not (had_terminal and not os.isatty(_STDERR)):
                 self.reloader.ask()
             elif self._signal is None:
@@ -94,7 +98,10 @@ async def open_daemon(source: Source, default: ClusterSpec) -> AsyncIterator[Dae
 
 
 async def serve(source: Source, default: ClusterSpec, display: Display | None = None) -> int:
-    """Run the daemon until it is stopped. A bad config raises only at the start, not on a reload."""
+    """Run the daemon until it is stopped, and return the exit status: 1 if an upload was lost, or else 0.
+
+    A bad config raises `ConfigError` at the start. On a reload, the error is only logged.
+    """
     trio.to_thread.current_default_thread_limiter().total_tokens = MAX_THREADS
     with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
         async with open_daemon(source, default) as daemon, open_background() as nursery:

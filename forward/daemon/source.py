@@ -11,27 +11,30 @@ from forward.model.spec import Config
 from forward.text.files import read_text
 
 Contents = dict[Path, bytes | None]
-"""A hash of each file's text, or None for one that cannot be read."""
+"""A hash of each file's text, by path. The hash is None if the file cannot be read."""
 
 
 class Source:
     """Loads the config file, and detects changes to it. Every method blocks.
 
-    It compares content, since a modification time misses a symlink swap, or two writes in one clock tick.
+    Changes are found by comparing content. A modification time can miss a swapped symlink, or two writes
+    within one clock tick.
     """
 
     def __init__(self, path: str, cluster_domain: str | None = None) -> None:
         """`cluster_domain` replaces the file's top-level `clusterDomain`."""
         self.path, self._cluster_domain = path, cluster_domain
         self.loaded: Contents = {}
-        """What the last `load` read, whether or not it succeeded."""
-        # Not resolved: the folder behind a ConfigMap's symlinks changes with every update.
+        """The hashes of the files that the last `load` read, even if that `load` failed."""
+        # Do not resolve symlinks. Kubernetes updates a mounted ConfigMap by pointing a symlink at a new
+        # folder, so a resolved path would go stale.
         self._file = Path(path).absolute()
 
     def load(self) -> Config:
         if self.loaded and self._file.exists() and not self._file.is_file():
             raise ConfigError(f"{self.path} is not a regular file, so it is read only once")
-        # A file is hashed before it is parsed, so a write in between is found by the next look.
+        # Hash the file before parsing it. If the file is written between the two steps, the next `look` then
+        # sees a change, and the file is loaded again.
         self.loaded = {self._file: _digest(self._file)}
         return parse_config(
             read_text(self.path),
@@ -48,12 +51,13 @@ class Source:
         return {path: _digest(path) for path in self.loaded}
 
     def _read_ca(self, path: Path) -> str:
-        """Read a CA file.
+        """Read a CA file, or raise `ConfigError`.
 
-        Only a bad one is watched for changes here, since a forward rereads its own files.
+        A bad file is added to `loaded`, so that fixing the file triggers a reload. A good file needs no
+        reload when it changes, since a forward rereads its own files.
         """
         if path.is_fifo():
-            return ""  # reading it would leave nothing for the forward
+            return ""  # reading a pipe would leave nothing for the forward to read
         digest = _digest(path)
         try:
             return read_ca(path)
@@ -62,9 +66,10 @@ class Source:
             raise
 
     def _check_file(self, path: Path) -> None:
-        """Check a key or token file.
+        """Raise `ConfigError` unless a key or token file is readable.
 
-        Only a missing one is watched here, since a forward rereads its own files.
+        A missing file is added to `loaded`, so that creating the file triggers a reload. An existing file
+        needs no reload when it changes, since a forward rereads its own files.
         """
         try:
             check_file(path)

@@ -20,12 +20,12 @@ class State:
     loaded_at: float | None = None
     """When that config was applied. None until the first listeners are bound."""
     changed: trio.Event = field(default_factory=trio.Event)
-    """Set, and replaced, when another config comes into force."""
+    """Set when a new config is applied, and then replaced by a fresh event for the next change."""
     reloads: Counter[str] = field(default_factory=lambda: Counter(success=0, failure=0))
     reload_error: str | None = None
     """Why the last reload failed, or None if it succeeded."""
     health: dict[str | None, Health] = field(default_factory=dict)
-    """The health of each cluster in use, by name. None is the default cluster."""
+    """The health of each cluster in use, by name. The key None stands for the default cluster."""
     checked: set[Target] = field(default_factory=set)
     """The targets about which the relay has been asked, or need not be."""
     ingress_result: str | None = None

@@ -1,4 +1,4 @@
-"""The state as the JSON of `/status`, and the verdict of `/readyz`."""
+"""Builds the JSON of `/status`, and decides whether `/readyz` passes."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -15,9 +15,10 @@ Json = dict[str, Any]
 
 
 def unready_reasons(state: State, *, with_causes: bool = True) -> list[str]:
-    """Return why the process is not ready.
+    """Return the reasons why `/readyz` fails, or an empty list if it passes.
 
-    A full cause can name users and hosts, so without `with_causes` only its one-word reason is given.
+    An error's full message can name users and hosts. Without `with_causes`, only the error's one-word
+    `reason` is included.
     """
     if state.stopping.is_set():
         return ["draining"]
@@ -47,7 +48,10 @@ def unready_reasons(state: State, *, with_causes: bool = True) -> list[str]:
 
 
 def visible_forwards(state: State) -> list[Forward]:
-    """Return one forward for each name. A replacement shares its counters with the old one, and hides it."""
+    """Return the running and the draining forwards, but only the newest forward of each name.
+
+    A forward that replaces another on a reload shares its counters, so listing both would count twice.
+    """
     forwards = dict(state.engine.forwards)
     for forward in reversed(state.engine.draining):
         if not forward.ended.is_set():

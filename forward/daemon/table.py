@@ -1,6 +1,6 @@
 """The live table on a terminal, with the log scrolling by above it.
 
-A thread draws, so that a terminal that is slow, or stopped with Ctrl-S, holds up no connection.
+A thread does the drawing, so that a slow terminal, or a terminal stopped with Ctrl-S, delays no connection.
 """
 
 import io
@@ -23,7 +23,7 @@ from forward.system.stdio import OUTPUT_ENCODING
 REFRESH_SECONDS = 1
 MAX_LOG_LINES = 1000
 CLOSE_SECONDS = 1
-# The least width for an error beside its row. With less, the error gets a line of its own.
+# An error is shown beside its row only if this many columns are free. Otherwise it gets its own line.
 ERROR_WIDTH = 40
 # Wide enough for any rate, so that the layout does not change with the traffic.
 RATE_WIDTH = len("999kB/s")
@@ -61,7 +61,7 @@ class Table(logging.Handler):
         super().close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.format(record))  # drawn with the next frame, not once for each line
+        self._lines.append(self.format(record))  # printed at the next refresh, to save a redraw per line
 
     async def follow(self, state: State) -> None:
         totals: dict[str, dict[str, int]] = {}
@@ -81,7 +81,8 @@ class Table(logging.Handler):
             self._news.set()
 
     def _paint(self) -> None:
-        # Not sys.stderr: Python cannot exit while a thread stuck on the terminal holds its lock.
+        # Do not write through `sys.stderr`. If this thread blocked on the terminal while it held the lock of
+        # `sys.stderr`, Python could not exit.
         raw = open(self._descriptor, "wb", closefd=False)  # noqa: SIM115
         console = Console(
             file=io.TextIOWrapper(raw, OUTPUT_ENCODING, "replace"), markup=False, emoji=False, highlight=False
@@ -91,7 +92,7 @@ class Table(logging.Handler):
         )
         shown, closing = None, False
         with suppress(OSError), live:
-            console.show_cursor()  # or Ctrl-Z would leave the shell without one
+            console.show_cursor()  # `Live` hides the cursor, and after Ctrl-Z the shell would have none
             while not closing:
                 self._news.wait()
                 self._news.clear()
@@ -104,7 +105,10 @@ class Table(logging.Handler):
 
 
 def _layout(frame: _Frame, width: int, height: int) -> list[Text]:
-    """Lines that fit the screen. If not all can, the forwards in trouble come first."""
+    """Return the table's lines, cut to fit the screen.
+
+    If not all rows fit, forwards in trouble come first.
+    """
     widths = _fitted_widths(frame.rows, width)
     beside = _span(widths) + len(_GAP) + ERROR_WIDTH <= width
 
@@ -135,7 +139,10 @@ def _layout(frame: _Frame, width: int, height: int) -> list[Text]:
 
 
 def _fitted_widths(rows: list[Row], width: int) -> dict[str, int]:
-    """The columns before the error. On a narrow screen the least useful go, and then the widest shrink."""
+    """Return the width of each column except LAST ERROR.
+
+    On a narrow screen, the least useful columns are dropped first, and then the widest columns shrink.
+    """
     widths = column_widths(rows) | {"IN": RATE_WIDTH, "OUT": RATE_WIDTH}
     del widths[_ERROR]
     for spare in (("TRANSPORT",), ("IN", "OUT")):
@@ -151,7 +158,7 @@ def _span(widths: dict[str, int]) -> int:
 
 
 def _shortened(text: str, room: int) -> str:
-    """Shorten text by cutting out its middle, since the end of a name or an address is its port."""
+    """Shorten text by cutting out its middle, which keeps the port at the end of a name or an address."""
     if len(text) <= room:
         return text
     tail = min(room // 2, len(":65535"))

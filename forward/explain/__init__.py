@@ -1,7 +1,8 @@
 """Answers "why does this not work?" for one target.
 
-`path` follows the target to its pods, `rights` asks what is allowed, and `trials` really connects. A fault
-does not stop these steps. Each records what it finds in the `Report`, which `verdict` then sums up.
+`path` follows the target to its pods, `rights` checks the user's RBAC permissions, and `trials` really
+connects. A failure in one step does not stop the others. Each step records its findings in the `Report`, and
+`verdict` then sums them up.
 """
 
 from forward.explain.forwards import Finding, explain_forwards

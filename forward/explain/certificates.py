@@ -17,7 +17,10 @@ from forward.transports.interface import StreamTransport
 
 
 async def fetch_certificate(transport: StreamTransport, endpoint: Endpoint, name: str) -> Certificate | None:
-    """Fetch a backend's certificate with a separate, unverified handshake, so that we see a bad one too."""
+    """Fetch a backend's certificate, or return None if the connection or the handshake fails.
+
+    This makes a separate handshake that verifies nothing, so that an invalid certificate can be shown too.
+    """
     with suppress(ForwardError):
         plain = await transport.open(endpoint, Timeouts())
         with closing(await start_tls(plain, client_context(verify=False), name)) as stream:
@@ -28,7 +31,8 @@ async def fetch_certificate(transport: StreamTransport, endpoint: Endpoint, name
 
 def describe_certificate(owner: str, pem: str) -> Certificate | None:
     """Describe the first certificate in `pem`. Returns None if this Python cannot decode it."""
-    # The standard library has no public way to read a certificate that it has not verified.
+    # Use a private function of `_ssl`, since the standard library has no public way to decode a certificate
+    # that it has not verified.
     try:
         with pem_file(pem) as path:
             fields = import_module("_ssl")._test_decode_cert(path)

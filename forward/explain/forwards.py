@@ -19,19 +19,26 @@ from forward.model.spec import ClusterSpec, Config, ForwardSpec
 from forward.model.target import Target
 from forward.model.words import suggestion
 
-# How many targets are examined at once. Most of the time goes to waiting for a possible refusal, and a config
-# may have hundreds of targets.
+# How many targets are examined at once. A config may have hundreds of targets, and each spends most of its
+# time waiting to see whether the pod refuses the connection. One at a time would be slow.
 AT_ONCE = 4
 
 
 @dataclass
 class Finding:
-    """The fields are the keys of `forward explain -f FILE -o json`."""
+    """The result for one target or cluster of a forward.
+
+    The fields are the keys of `forward explain -f FILE -o json`.
+    """
 
     forward: str
     cluster: str | None = None
     works: bool | None = None
-    """None if there was nothing to try, or for a gateway's cluster that is away while another works."""
+    """Whether the target or cluster can be reached.
+
+    None means that there was nothing to try, or that this cluster of a gateway is unreachable while another
+    of its clusters works.
+    """
     why: str = ""
     report: Report | None = None
 
@@ -39,7 +46,11 @@ class Finding:
 async def explain_forwards(
     config: Config, default: ClusterSpec, name: str | None, timeout: float
 ) -> list[Finding]:
-    """Return the findings in the config's order. Raises only if no forward is called `name`."""
+    """Examine the forward called `name`, or all forwards if `name` is None.
+
+    Returns the findings in the config's order. Raises `ConfigError` if no forward is called `name`. Any other
+    failure becomes a finding.
+    """
     findings = []
     relay = None if default.temporary_relay else default.relay or config.relay
     default = replace(default, relay=relay, cluster_domain=config.cluster_domain)
@@ -51,7 +62,7 @@ async def explain_forwards(
                 cluster = await _cluster_of(target.cluster, config, default)
                 report = finding.report = await explain(cluster, target, protocol, timeout)
             finding.works, finding.why = bool(report.choice), report.why
-        except ForwardError as error:  # one cluster's kubeconfig must not hide the others
+        except ForwardError as error:  # one bad kubeconfig must not hide the other findings
             finding.works, finding.why = False, str(error)
 
     async def try_login(finding: Finding) -> None:
@@ -65,7 +76,11 @@ async def explain_forwards(
                 finding.works = False
 
     async def try_logins(clusters: list[Finding]) -> None:
-        """A gateway goes on serving while some of its clusters are away, so that alone is no failure."""
+        """Try to log in to each cluster that a forward's clients may choose.
+
+        A gateway keeps serving while some of its clusters are unreachable. So an unreachable cluster counts
+        as a failure only if no cluster works.
+        """
         async with trio.open_nursery() as nursery:
             for finding in clusters:
                 nursery.start_soon(try_login, finding)
@@ -92,9 +107,10 @@ async def explain_forwards(
 
 
 def _named_clusters(forward: ForwardSpec, config: Config) -> list[str]:
-    """Return the clusters that the forward's clients may choose. This blocks.
+    """Return the names of the clusters that the forward's clients may choose. This blocks.
 
-    Tenants that the config does not name are left out.
+    If clients may choose any cluster (`*`), the clusters that exist only in `clusterSecrets` are left out,
+    since the config does not list their names.
     """
     needs = needs_of(forward)
     names = {*filter(None, needs.clusters), *needs.optional_clusters}

@@ -54,7 +54,9 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
                 relay = await dialers.api.default_namespace()
                 ways = [TEMPORARY, *(name for name in transports if name != "relay")]
             report.rights = await review(dialers.api, target, protocol, ways, relay)
-    # The right to create Jobs is a large one, so the Role has it only where that is the way.
+    # A temporary relay needs the RBAC permission to create Jobs, which lets a user run any pod. So the
+    # suggested Role includes that permission only if the user asked for a temporary relay, or only a relay
+    # can work.
     is_by_relay = cluster.temporary_relay or _fails_by(report, NeedsRelay)
     way = ways[0] if is_by_relay else report.choice or transports[0]
     report.role, *others = smallest_roles(target, protocol, way, relay)
@@ -63,13 +65,16 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
 
 
 def _fails_by(report: Report, *kinds: type[ForwardError]) -> bool:
-    """Whether nothing works, and a trial has met one of these errors."""
+    """Whether no transport works, and at least one trial failed with an error of these `kinds`."""
     reasons = [kind.reason for kind in kinds]
     return not report.choice and any(trial.reason in reasons for trial in report.trials)
 
 
 async def log_in(cluster: ClusterSpec, timeout: float) -> Apiserver:
-    """Reach the apiserver and log in, or raise why not. This is for a cluster with no known target."""
+    """Log in to the apiserver, or raise the `ForwardError` that prevents it.
+
+    This is the only check possible for a cluster with no known target, such as a gateway's cluster.
+    """
     async with open_dialers(cluster) as dialers:
         await _ask_version(dialers.api, found := Apiserver(), timeout)
     return found
@@ -81,7 +86,7 @@ async def _ask_version(api: ApiClient, found: Apiserver, timeout: float) -> None
     found.url = f"{scheme}://{join_host_port(access.host, access.port)}{access.prefix}"
     found.context = access.context
     started = perf_counter()
-    with suppress(Forbidden, NotFound):  # any answer proves that the apiserver is reachable
+    with suppress(Forbidden, NotFound):  # even a 403 or 404 proves that the apiserver is reachable
         found.version = (await api.call("GET", "/version", timeout=timeout)).get("gitVersion")
     found.seconds = round(perf_counter() - started, 4)
 
@@ -124,8 +129,8 @@ async def _examine(
     report.certificates = [each for outcome in outcomes[transports[0]] for each in outcome.certificates]
     refused = all(type(outcome.error) is Refused for outcome in outcomes[transports[0]])
     if refused and target.transport == "auto" and "proxy" not in outcomes:
-        # /proxy connects to the pod IP, so it shows whether the port is closed or is bound only to that
-        # address.
+        # Port-forward connects to the pod's loopback, and /proxy to the pod's IP. So trying /proxy shows
+        # whether the port is closed, or the app listens only on the pod's IP.
         anonymous = replace(target, transport="proxy", tls=None, token_file=None)
         outcomes["proxy"] = await try_transport(dialers, anonymous, "http", timeout)
     choice, report.why = decide(target, report.protocol, report.path, outcomes)

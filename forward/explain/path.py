@@ -11,12 +11,16 @@ from forward.resolve.lookups import collection, pod_selector
 from forward.resolve.pods import owned_pods
 from forward.resolve.ports import find_port, number_of
 
-# The most objects to follow. A label can match thousands, and each needs a request to list its pods.
+# The most matching objects whose pods are listed. A selector can match thousands of objects, and each costs a
+# request.
 MAX_MATCHES = 10
 
 
 async def follow(api: ApiClient, target: Target, path: Path) -> None:
-    """Look the target up. `path` is filled step by step, so a timeout keeps what was already found."""
+    """Look the target up, and record the matching objects or the error in `path`.
+
+    `path` is filled step by step, so a caller that times out keeps what was already found.
+    """
     if target.kind == "host":
         return
     try:

@@ -1,4 +1,4 @@
-"""What was found. The fields are the keys of `forward explain -o json`."""
+"""The findings of `forward explain`. The fields are the keys of `forward explain -o json`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ class Pod:
     state: str
     address: str | None
     port: int | None
-    """The port on the pod that a connection would go to."""
+    """The port on the pod that a connection would go to, or None if no such port was found."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Match:
     pods: list[Pod] = field(default_factory=list)
     error: str | None = None
     namespace: str | None = None
-    """Only for a target in all namespaces."""
+    """The object's namespace. Set only when the target is looked for in all namespaces."""
 
 
 @dataclass
@@ -49,20 +49,23 @@ class Permission:
     resource: str
     name: str | None
     transports: list[str]
-    """The transports that need this right."""
+    """The transports that need this RBAC permission."""
     held: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     """The verbs for which the apiserver did not answer the access review."""
     namespace: str | None = None
-    """The right's namespace, if it differs from the target's."""
+    """The namespace in which the permission is needed.
+
+    None for the target's namespace or the whole cluster.
+    """
 
 
 @dataclass
 class Trial:
     transport: str
     endpoint: str | None
-    """None if the lookup failed."""
+    """The endpoint that was tried, or None if the trial failed before it found an endpoint."""
     works: bool
     seconds: float
     detail: str
@@ -73,13 +76,13 @@ class Trial:
 @dataclass
 class Certificate:
     owner: str
-    """`client`, or an endpoint."""
+    """`client` for our own certificate, or else the endpoint that presented the certificate."""
     subject: str
     names: list[str]
     issuer: str
     expires: str
     valid: bool
-    """Whether the current time is within its validity period. The trials show whether it is trusted."""
+    """Whether the certificate's validity period includes now. Only the trials show whether it is trusted."""
 
 
 @dataclass
@@ -98,4 +101,7 @@ class Report:
     why: str = ""
     role: dict[str, Any] = field(default_factory=dict)
     second_role: dict[str, Any] | None = None
-    """A Role for another namespace, if one is needed: the relay's, or that of a node target's TLS Secret."""
+    """A Role for a second namespace, or None if `role` is enough.
+
+    The second namespace is that of the relay, or that of a node target's TLS Secret.
+    """

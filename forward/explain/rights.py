@@ -1,4 +1,4 @@
-"""Which rights each transport uses, whether the user holds them, and a Role that grants them."""
+"""Checks the RBAC permissions ("rights") that each transport needs, and builds a Role that grants them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,16 +13,17 @@ from forward.manifests.rbac import role_rules, target_rights
 from forward.model.target import Target, with_transport
 from forward.transports.relay.temporary.pods import RIGHTS
 
-# The temporary relay is listed beside the transports, because it needs other rights than an installed relay.
+# The name under which a temporary relay is listed among the transports. A temporary relay has its own entry
+# because it needs different RBAC permissions from an installed relay, such as creating Jobs.
 TEMPORARY = "--temporary-relay"
 
 
 async def review(
     api: ApiClient, target: Target, protocol: str, ways: Sequence[str], relay: str | None
 ) -> list[Permission]:
-    """Ask the apiserver which of the rights that `ways` need the user holds.
+    """Find the RBAC permissions that `ways` need, and ask the apiserver whether the user has each.
 
-    Each way is a transport's name, or `TEMPORARY`. `relay` is the relay's namespace.
+    Each item of `ways` is a transport's name, or `TEMPORARY`. `relay` is the relay's namespace.
     """
     permissions: dict[Right, Permission] = {}
     for way in ways:
@@ -37,9 +38,10 @@ async def review(
 
 
 def smallest_roles(target: Target, protocol: str, way: str, relay: str | None) -> list[Object]:
-    """Build a Role for each namespace that needs rights, and a ClusterRole for any cluster-wide ones.
+    """Build a Role for each namespace in which permissions are needed, and a ClusterRole for the rest.
 
-    A single ClusterRole for all of them would grant access to a Secret's name in every namespace.
+    A single ClusterRole would grant too much. For example, access to one Secret would become access to the
+    Secret of that name in every namespace.
     """
     rights = _rights(target, protocol, way, relay)
     name = f"forward-{target.name or target.kind}"[:253].rstrip("-.")

@@ -26,8 +26,8 @@ from forward.resolve.rules import rule_for
 from forward.transports.interface import RequestTransport, StreamTransport, Transport
 
 MAX_ENDPOINTS = 4
-# How long to wait for a refusal, since port-forward never reports a success. The time that the tunnel took to
-# open, which is several round trips, is added to this.
+# How long to wait for the pod to refuse a connection. Port-forward never reports a success, so silence for
+# this long counts as success. To allow for a slow link, the time that the port-forward took to open is added.
 REFUSAL_SECONDS = 0.5
 
 
@@ -45,7 +45,10 @@ class _Success(NamedTuple):
 
 
 async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout: float) -> list[Outcome]:
-    """Try `target.transport`, which must not be `auto`. Returns at least one outcome."""
+    """Try `target.transport`, which must not be `auto`, and return an outcome for each endpoint tried.
+
+    If no endpoint is found, the list holds the outcome of the lookup instead, so it is never empty.
+    """
     endpoints: list[Endpoint] = []
     outcomes: dict[Endpoint, Outcome] = {}
 
@@ -116,7 +119,10 @@ async def _reach(
 
 
 async def _listen(stream: Stream, timeout: float) -> _Success:
-    """Wait for the app to speak, hang up or refuse. Nothing is sent, since its protocol is unknown."""
+    """Wait for the app to send data, close or refuse.
+
+    We send nothing, since the app's protocol is unknown.
+    """
     with trio.move_on_after(timeout):
         return _Success("connected, and the app " + ("spoke first" if await stream.receive() else "hung up"))
     return _Success("connected", timeout)

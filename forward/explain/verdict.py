@@ -17,10 +17,10 @@ _ON_POD_IP = "the app listens on its pod IP only, and port-forward connects to t
 
 
 def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tuple[str | None, str]:
-    """Return the transport to use, or None, and the reason.
+    """Return the transport to use and the reason, or None and the fault to fix.
 
-    `outcomes` is in order of preference. For `tcp` it may include /proxy, which then only helps the
-    diagnosis.
+    `outcomes` is keyed by transport, in order of preference. For `tcp` it may include /proxy, which cannot
+    carry TCP and is there only to help find the fault.
     """
     first = next(iter(outcomes))
     if first == "relay" and "portforward" in outcomes:
@@ -38,7 +38,8 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
         if isinstance(error, NeedsRelay):
             return None, str(relayed[0].error)
     proxied = outcomes.get("proxy", []) if first != "proxy" else []
-    # A server that is not HTTP takes the apiserver's connection and then breaks it.
+    # A `Cut` also shows that the app listens: an app that does not speak HTTP accepts the connection from
+    # /proxy, and then breaks it.
     listens = _works(proxied) or any(isinstance(each.error, Cut) for each in proxied)
     cause = str(error)
     if type(error) is Refused and listens:
@@ -65,11 +66,12 @@ def decide(target: Target, protocol: str, path: Path, outcomes: Outcomes) -> tup
     if isinstance(error, NoEndpoint):
         cause += _why_no_pod(path)
     elif isinstance(error, Forbidden):
-        # The relay's chart already has a Role, so keep the error's own advice, which points to it.
+        # For the relay, keep the error's own advice, which points to the Role that the relay's chart
+        # installs. For other transports, the Role in the report replaces that advice.
         cause = f"{cause if first == 'relay' else error.fact}; the Role below would do"
     elif (
         isinstance(error, Cut | Timeout)
-        and not isinstance(error.__cause__, ssl.SSLError)  # a TLS alert shows that the scheme is right
+        and not isinstance(error.__cause__, ssl.SSLError)  # a TLS alert shows that the port does speak TLS
         and protocol == "http"
         and outcomes[first][0].trial.endpoint
     ):

@@ -1,4 +1,4 @@
-"""A config file as a pod will see it: what goes into its ConfigMap, and what else it needs there."""
+"""Prepares a config for a sidecar: the files for its ConfigMap, and the paths that volumes must provide."""
 
 import os
 from dataclasses import dataclass
@@ -24,16 +24,19 @@ class Bundle:
     config: Config
     admin_port: int
     ports: dict[int, str]
-    """The fixed TCP ports that the sidecar listens on, each with the advice to give if the app uses it too.
-    """
+    """Maps each fixed TCP port of the sidecar to the advice to give if the app uses the same port."""
     files: dict[str, str]
-    """The config and the CA files beside it, by their paths below its folder."""
+    """The text of the config and of its CA files, keyed by their paths relative to the config's folder."""
     outside_paths: tuple[Path, ...]
-    """The files and sockets that other volumes must hold."""
+    """The files and Unix sockets that are not in the ConfigMap, so that other volumes must provide them."""
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:
-    """Read a config file for use in a pod. Absolute paths in it are the pod's, and are not read. Blocks."""
+    """Read a config file for use in a pod. This blocks.
+
+    An absolute path in the config refers to a file in the pod, so that file is not read here. Raises
+    `ConfigError` if the config is invalid or cannot work in a pod.
+    """
     source, text = os.fspath(path), read_text(path)
     files: dict[str, str] = {}
     outside: list[Path] = []
@@ -108,7 +111,10 @@ def _ports(config: Config, admin_port: int) -> dict[int, str]:
 
 
 def _with_admin(text: str, document: Node, source: str, config: Config) -> str:
-    """Add the admin address that probes need, and leave the rest of the text as it is."""
+    """Return `text` with an `admin.listen` added for the kubelet's probes, and otherwise unchanged.
+
+    Raises `ConfigError` if a forward already uses the admin server's default port.
+    """
     for forward in config.forwards:
         if forward.listen.port == ADMIN_PORT:
             raise ConfigError(

@@ -17,8 +17,8 @@ Identity = tuple[str, str, str]
 _RBAC = "rbac.authorization.k8s.io"
 _HELM_WEIGHT = "helm.sh/hook-weight"
 _HOOKS = ("helm.sh/hook", "argocd.argoproj.io/hook", "argocd.argoproj.io/sync-wave")
-# The annotations for a hook's delete policy, each with the value that deletes the previous run's object
-# before the hook is created again.
+# The annotations by which Helm and Argo CD decide when to delete a hook's objects. Each maps to the policy
+# that deletes the previous run's object just before the hook runs again.
 _DELETE_POLICIES = {
     "helm.sh/hook-delete-policy": "before-hook-creation",
     "argocd.argoproj.io/hook-delete-policy": "BeforeHookCreation",
@@ -36,10 +36,11 @@ def service_account(name: str, namespace: str | None) -> dict[str, Any]:
 def grants(
     name: str, namespace: str | None, account: str, rights: Iterable[Right], home: str | None
 ) -> list[dict[str, Any]]:
-    """Build a Role and a RoleBinding for each namespace that the rights are in.
+    """Build the Roles and RoleBindings that grant the RBAC permissions `rights` to the service `account`.
 
-    `namespace` is the one written in the workload's manifest, if any. `home` is the namespace in which the
-    workload will run, and is needed only if some rights are in other namespaces.
+    Each namespace gets one pair, and cluster-wide permissions get a ClusterRole and its binding. `namespace`
+    is the namespace written in the workload's manifest, if any. `home` is the namespace in which the workload
+    will run, and is needed only if some permissions are outside that namespace.
     """
     by_namespace: dict[str, list[Right]] = {}
     for right in rights:
@@ -49,7 +50,8 @@ def grants(
     objects = []
     for where, some in sorted(by_namespace.items()):
         kind = "ClusterRole" if where == EVERYWHERE else "Role"
-        # The suffix prevents a clash between workloads that have the same name in different namespaces.
+        # Outside the workload's namespace, a Role's name ends in `.{home}`. Otherwise two workloads with the
+        # same name in different namespaces would overwrite each other's Role.
         title, subject_namespace = (f"{name}.{home}", home) if where else (name, namespace)
         place = None if where == EVERYWHERE else where or namespace
         subject = {"kind": "ServiceAccount", "name": account} | _in(subject_namespace)
@@ -62,15 +64,20 @@ def grants(
 
 
 def follow_hooks(objects: Iterable[dict[str, Any]], workload: Workload) -> None:
-    """Have Helm and Argo CD make the objects in the workload's phase, and before the workload."""
+    """Copy the workload's Helm and Argo CD hook annotations to `objects`, so that they are created in time.
+
+    Otherwise a pre-install Job, for example, would start before its sidecar's ConfigMap exists.
+    """
     given = {key: dig(workload.annotations, key) for key in (*_HOOKS, *_DELETE_POLICIES, _HELM_WEIGHT)}
     annotations = {key: str(value) for key, value in given.items() if value is not None}
     for key, policy in _DELETE_POLICIES.items():
-        if key in annotations and policy not in annotations[key]:  # a failed run leaves our objects behind
+        # A failed run leaves our objects behind. Without this policy, the next run could not create them.
+        if key in annotations and policy not in annotations[key]:
             annotations[key] += f",{policy}"
     if "helm.sh/hook" in annotations:
-        # Helm creates hooks of equal weight in the order of their names, and waits for a Job to finish. Our
-        # objects need a lower weight to exist before that. Helm reads a weight that is not a number as 0.
+        # Helm creates hooks of equal weight in the order of their names, and waits for each Job to finish. So
+        # our objects need a lower weight, or Helm could wait for a Job that lacks its ConfigMap. Helm reads a
+        # weight that is not a number as 0.
         weight = annotations.get(_HELM_WEIGHT, "")
         annotations[_HELM_WEIGHT] = str(int(weight) - 1 if re.fullmatch(r"[-+]?[0-9]{1,18}", weight) else -1)
     for each in objects if annotations else ():
@@ -78,14 +85,15 @@ def follow_hooks(objects: Iterable[dict[str, Any]], workload: Workload) -> None:
 
 
 def identity(item: Any) -> Identity:
-    """Its kind, name and namespace."""
+    """Return an object's kind, name and namespace. A missing part is returned as the string `None`."""
     return str(dig(item, "kind")), str(dig(item, "metadata", "name")), str(dig(item, "metadata", "namespace"))
 
 
 def outdated(present: Mapping[Identity, Any], made: Iterable[dict[str, Any]]) -> Callable[[Any], bool]:
     """Return a predicate that matches the objects that an earlier injection made for the same workloads.
 
-    `made` holds the objects of this injection. Raises `ConfigError` if a user's object has the name of one.
+    `present` holds the objects in the input, and `made` holds the new objects of this injection. Raises
+    `ConfigError` if one of the user's own objects has the same kind, name and namespace as a new object.
     """
     identities = [identity(each) for each in made]
     for each in identities:

@@ -1,4 +1,4 @@
-"""The sidecar container and its volumes. The chart's `_container.tpl` renders the same."""
+"""Builds the sidecar container and its volumes. The chart's `_container.tpl` must render the same result."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -12,19 +12,22 @@ CONFIG = Path("/etc/forward/forward.yaml")
 CONFIG_VOLUME = "forward-config"
 ADMIN_PORT = 9091
 USER = 65532
-"""The ID of the image's user. Pods do not set it, since OpenShift admits only the IDs that it assigns."""
+"""The user and group ID that the image runs as.
+
+The sidecar normally leaves `runAsUser` unset, since OpenShift admits only the user IDs that it assigns.
+"""
 FIRST_OPEN_PORT = 1024
 
 REQUESTS = {"cpu": "50m", "memory": "64Mi"}
 
 _TOKEN_FOLDER = "/var/run/secrets/kubernetes.io/serviceaccount"
 # The lifetime to request for the service account's token. The kubelet stops renewing a token once its pod is
-# terminating. The apiserver makes up for that by extending the token, but only if the requested lifetime is
-# exactly that of an automounted token.
+# terminating, so the token could expire during a long shutdown. The apiserver prevents that by extending the
+# token's validity, but only if the requested lifetime is exactly that of an automounted token: 3607 s.
 _TOKEN_SECONDS = 3607
 
-# The script of the exec probes. It runs every ten seconds under the sidecar's CPU limit, so it imports
-# neither forward nor http.client.
+# The script of the exec probes. The script runs every ten seconds and counts against the sidecar's CPU limit,
+# so it avoids the slow imports of `forward` and `http.client`.
 _PROBE = (
     "import socket, sys; sys.tracebacklimit = 0; _, port, path = sys.argv; "
     'admin = socket.socket(); admin.connect(("127.0.0.1", int(port))); '
@@ -36,8 +39,8 @@ _PROBE = (
 def default_limits(config: Config) -> dict[str, str]:
     """Return the sidecar's default resource limits.
 
-    The memory covers the process, its memory budget and the largest `maxConnections`. The storage is for
-    logs.
+    The memory limit covers the process itself, the config's `memoryBudget`, and as many connections as the
+    largest `maxConnections` allows. The ephemeral storage is for the container's logs.
     """
     connections = max((forward.max_connections for forward in config.forwards), default=0)
     memory = (48 << 20) + config.memory_budget + connections * (128 << 10)
@@ -51,19 +54,24 @@ def sidecar_container(
     mounts: Iterable[Mapping[str, Any]],
     resources: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """A native sidecar: the app starts once its listeners are bound, and it stops after the app."""
+    """Build the sidecar as a native sidecar, which is an init container with `restartPolicy: Always`.
+
+    Kubernetes then starts the app only after the sidecar has bound its ports, and stops the sidecar after the
+    app.
+    """
 
     def probe(action: Mapping[str, Any], period: int, failures: int) -> dict[str, Any]:
         return {**action, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
     def from_inside(path: str) -> dict[str, Any]:
-        """Build an exec probe.
+        """Build an exec probe that requests `path` from the admin server.
 
-        Istio redirects other kinds of probe to its agent, which may not start until all init containers have.
+        An HTTP or TCP probe could block the pod's start. Istio redirects such probes to its agent, and the
+        agent may not start until all init containers, including the sidecar, have started.
         """
         return {"exec": {"command": ["python3", "-ISc", _PROBE, str(admin_port), path]}}
 
-    # The kubelet would expand $(NAME) in a value.
+    # Double each `$`, or the kubelet would expand `$(NAME)` in a value such as a proxy's password.
     variables = [{"name": each["name"], "value": each["value"].replace("$", "$$")} for each in env]
     return {
         "name": NAME,
@@ -95,9 +103,10 @@ def sidecar_volumes(
     kubeconfigs: Collection[Path],
     with_token: bool,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The pod's volumes and the container's mounts.
+    """Return the volumes to add to the pod, and the sidecar's mounts for them.
 
-    `files` maps the ConfigMap's keys to paths below the config's folder; `secrets` pairs names and folders.
+    `files` maps the ConfigMap's keys to paths relative to the config's folder. Each item of `secrets` is a
+    Secret's name and the folder to mount that Secret at.
     """
     source: dict[str, Any] = {"name": config_map}
     if any(key != path for key, path in files.items()):
@@ -122,7 +131,8 @@ def sidecar_volumes(
 def _token_sources() -> list[dict[str, Any]]:
     """Return the sources of a volume with the same files as an automounted service account token.
 
-    Only the sidecar mounts it, so a pod can turn automounting off for its app.
+    Only the sidecar mounts this volume. So a pod can turn automounting off to keep the token from its app,
+    and the sidecar still works.
     """
     namespace = {"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}
     return [

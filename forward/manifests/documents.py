@@ -13,7 +13,7 @@ from forward.model.errors import ConfigError
 from forward.text.files import decode_text
 from forward.text.mistakes import Unreadable
 
-# An empty document costs time and memory too, but has no value that another limit would count.
+# The most documents in one file. `MAX_VALUES` does not count empty documents, which cost time and memory too.
 MAX_DOCUMENTS = 100_000
 
 _MARKER = re.compile(r"^---[ \t]*(?:#.*)?\n\ufeff?", re.MULTILINE)
@@ -21,7 +21,11 @@ _SPACE = re.compile(r"[ \t\n]*")
 
 
 class Document:
-    """One document of a manifest file. Edit `value` in place, and then call `text`, only once."""
+    """One document of a manifest file.
+
+    Edit `value` in place, and then call `text` to get the result. Call `text` only once, because it frees the
+    parsed tree.
+    """
 
     def __init__(self, marker: str, body: str, reader: Reader) -> None:
         self.marker, self.is_json = marker, reader.is_json
@@ -42,7 +46,10 @@ class Document:
 
 
 def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
-    """The text, with every line ending in `\\n`, and the line ending to write it back with."""
+    """Return the file's text with `\\n` line endings, and the line ending to use for the output.
+
+    Raises `ConfigError` if the file is too large, or is not text.
+    """
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError(
@@ -54,7 +61,9 @@ def read_manifests(file: BinaryIO, source: str) -> tuple[str, str]:
 
 
 def split_documents(text: str, source: str) -> list[Document]:
-    text = text.removesuffix("\n") + "\n"  # kubectl does this too, which affects a final block scalar
+    # End the text with a newline, as kubectl does. Otherwise a block scalar on the last line would have a
+    # different value for us than for kubectl.
+    text = text.removesuffix("\n") + "\n"
     objects = _json_objects(text)
     pieces = [("", each) for each in objects] or list(islice(_yaml_documents(text), MAX_DOCUMENTS + 1))
     if len(pieces) > MAX_DOCUMENTS:
@@ -93,7 +102,10 @@ def _written_anew(value: Any, is_json: bool) -> str:
 
 
 def _json_objects(text: str) -> list[str]:
-    """Each object with the space after it, if `text` is nothing but JSON objects."""
+    """Split `text` into JSON objects, each with the whitespace after it.
+
+    Returns an empty list if `text` contains anything other than JSON objects.
+    """
     objects, start = [], 0
     while start < len(text):
         first = _skip_space(text, start)

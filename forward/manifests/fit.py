@@ -12,7 +12,7 @@ from forward.model.spec import parse_quantity
 
 
 def obstacle(workload: Workload, bundle: Bundle) -> str | None:
-    """Why the sidecar cannot run in this pod, if so."""
+    """Return the reason why the sidecar cannot run in this pod, or None if it can."""
     pod = workload.pod
     if "windows" in (dig(pod, "os", "name"), dig(pod, "nodeSelector", "kubernetes.io/os")):
         return "it runs on Windows, and the sidecar on Linux"
@@ -22,7 +22,10 @@ def obstacle(workload: Workload, bundle: Bundle) -> str | None:
 
 
 def check_ports(workload: Workload, bundle: Bundle) -> None:
-    """Refuse a port that the app declares: the app could not bind it on all addresses after the sidecar."""
+    """Raise `ConfigError` if the app declares a TCP port that the sidecar also listens on.
+
+    The sidecar starts first, so the app would fail to bind that port on all addresses.
+    """
     for each in workload.own_containers:
         for declared in workload.listed(each, "ports"):
             port = declared.get("containerPort")
@@ -53,11 +56,11 @@ def side_effects(workload: Workload, bundle: Bundle) -> Iterator[str]:
 
 
 def resources(workload: Workload, bundle: Bundle, chosen: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
-    """Return the sidecar's resources.
+    """Return the sidecar's resource requests and limits.
 
-    The user's choices come first, then the resources of a previously injected sidecar, then the defaults. A
-    quota admits a pod only if every container has the limits that it counts, so the sidecar gets a limit for
-    each resource that the app limits.
+    The user's `chosen` amounts override those of a previously injected sidecar, which override the defaults.
+    The sidecar gets a limit for each resource that the app limits, because a ResourceQuota on limits rejects
+    a pod unless every container has one. Raises `ConfigError` if a chosen request is above its limit.
     """
     result = dict(_resources(workload.earlier_sidecar) or {"requests": container.REQUESTS})
     requests, limits = (_amounts(result, key) | dict(chosen.get(key, {})) for key in ("requests", "limits"))

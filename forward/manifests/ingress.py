@@ -1,4 +1,7 @@
-"""Builds and keeps the Ingress that publishes the routes. The chart's `ingress.yaml` renders the same."""
+"""Builds the Ingress that publishes the routes, and writes it to the cluster.
+
+The chart's `ingress.yaml` must render the same Ingress.
+"""
 
 import json
 from collections.abc import Iterable
@@ -9,20 +12,26 @@ from forward.model.errors import ConfigError, Conflict, NotFound
 from forward.model.spec import ForwardSpec, IngressSpec
 
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "forward"
-# Our annotations record which Service the Ingress is for, and which optional fields we set. Controllers and
-# admission webhooks add fields too, so we remove a field only if we had set it.
+# The annotation that names the Service that the Ingress is for. We leave another Service's Ingress alone.
 OWNER = "kube-forward/service"
+# The annotation that lists the annotations that we set from the config. Controllers and admission webhooks
+# add annotations too, so we remove only those in this list.
 ANNOTATIONS_SET = "kube-forward/annotations"
+# The annotation that records that we set `ingressClassName`. Without this annotation, the class is taken to
+# be the cluster's default, and we keep it unless the config names a class.
 CLASS_SET = "kube-forward/class"
 
-# How often to try a write. Replicas race to make the same change, and the losers must read the Ingress again.
+# How many times to try a write. Replicas race to make the same change, and a replica that loses the race must
+# read the Ingress again.
 ATTEMPTS = 4
 
 
 def build_ingress(spec: IngressSpec, forwards: Iterable[ForwardSpec]) -> Object | None:
-    """One rule for each host, or None if no route has an external URL.
+    """Build an Ingress with one rule for each host, or return None if no route has an external URL.
 
-    The Service that `spec` names must offer each forward on the port that the forward listens on.
+    The rules use each forward's listening port as the Service's port, so the Service that `spec` names must
+    have those ports. Raises `ConfigError` if a published forward has no fixed port, or two publish the same
+    URL.
     """
     ports: dict[str, dict[str, int]] = {}  # by host, then path
     secured = set()
@@ -117,7 +126,7 @@ async def _write(api: ApiClient, collection: str, path: str, live: Object | None
 
 
 def _merged(live: Object, wanted: Object, spec: IngressSpec) -> Object:
-    """Return `wanted`, keeping what others added to `live`: labels, annotations, status and default class."""
+    """Return `wanted`, plus what others added to `live`: labels, annotations, status and a default class."""
     metadata = live.get("metadata", {})
     before = metadata.get("annotations") or {}
     ours = {ANNOTATIONS_SET, CLASS_SET, *before.get(ANNOTATIONS_SET, "").split(",")}

@@ -1,4 +1,4 @@
-"""Add the sidecar, its ConfigMap and its rights to every workload in a file of manifests."""
+"""Adds the sidecar, its ConfigMap and its RBAC objects to every workload in a file of manifests."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +38,11 @@ class Injection:
     bundle: Bundle
     image: str
     default_namespace: Callable[[], str]
-    """Returns the namespace for workloads that name none. Called only if a right names its own namespace."""
+    """Returns the namespace in which a workload will run if its manifest names none.
+
+    This is called only when an RBAC permission is for a named namespace or the whole cluster, since the
+    binding must then name the service account's namespace.
+    """
     namespace: str | None = None
     """A namespace to write into every namespaced object that has none."""
     only: Sequence[str] = ()
@@ -47,14 +51,14 @@ class Injection:
     secrets: Sequence[tuple[str, str]] = ()
     """Secrets to mount, each with its folder."""
     resources: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """Those of the sidecar's `requests` and `limits` that the user has chosen."""
+    """The resource amounts that the user chose for the sidecar, under the keys `requests` and `limits`."""
     rbac: bool = True
     allow_nodes: bool = False
     warn: Callable[[str], object] = lambda _: None
 
 
 class _Warnings:
-    """Gathers warnings, so that one which holds for many workloads is printed once."""
+    """Gathers warnings, so that a warning that applies to many workloads is printed only once."""
 
     def __init__(self) -> None:
         self._titles: dict[str, list[str]] = {}
@@ -124,7 +128,7 @@ def _chosen(objects: list[Object], source: str, only: Sequence[str]) -> list[Obj
 
 
 def _is_named(item: Object, name: str) -> bool:
-    """`name` may start with the kind, in any of kubectl's spellings."""
+    """Whether `name` refers to this workload. `name` may be `web`, `deployment/web` or `deploy/web`."""
     kind, _, own = title(item).lower().partition("/")
     short = WORKLOADS[item["kind"]].short_name if is_workload(item) else kind
     return name.lower() in (own, *(f"{each}/{own}" for each in (kind, f"{kind}s", short)))
@@ -144,7 +148,7 @@ def _inject_into(
     by_identity: Mapping[companions.Identity, Object],
     warnings: _Warnings,
 ) -> list[Object]:
-    """Change the workload, and return the objects that go with it."""
+    """Add the sidecar to the workload, and return the ConfigMap and RBAC objects that the sidecar needs."""
     bundle, name, namespace = injection.bundle, workload.companion_name, workload.namespace
     fit.check_ports(workload, bundle)
     warnings.add(workload.title, *fit.side_effects(workload, bundle))
@@ -173,8 +177,8 @@ def _inject_into(
         objects += companions.grants(name, namespace, workload.account, rights, home)
     companions.follow_hooks(objects, workload)
 
-    # A plug-in with no target may choose targets itself, using rights that the user grants to the pod's
-    # account.
+    # A plug-in with no target may choose targets at run time, using RBAC permissions that the user grants by
+    # hand. The sidecar then needs the service account's token, although `rights` is empty.
     may_pick_targets = any(
         not is_built_in(each.protocol) and not each.targets for each in bundle.config.forwards
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from forward.manifests.tree import Bare
 
-# kubectl reads YAML 1.1, where these words are not strings.
+# Matches a string that needs no quotes. Words such as `yes` and `off` are excluded, because kubectl reads
+# YAML 1.1, where they are booleans or null.
 _SAFE_WORD = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z/][-\w./]*", re.ASCII)
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
@@ -55,7 +56,7 @@ def flow(value: Any, margin: str = "") -> str:
 
 
 def flow_entries(value: dict[Any, Any] | list[Any], margin: str) -> str:
-    """What stands between a collection's brackets."""
+    """Write a map's or a list's entries in flow style, without the brackets around them."""
     if isinstance(value, dict):
         entries = [f"{flow(key)}: {flow(item, margin)}" for key, item in value.items()]
     else:

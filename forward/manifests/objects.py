@@ -1,4 +1,4 @@
-"""Kubernetes objects as plain values: what a document holds, and which objects live in a namespace."""
+"""Works on Kubernetes objects as plain dicts: finds the objects in a document, and sets namespaces."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _CLUSTER_SCOPED = {
 
 
 def dig(value: Any, *keys: str) -> Any:
-    """The value below these keys, or None."""
+    """Follow `keys` through nested dicts. Returns None if a key is missing or a step is not a dict."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
@@ -38,10 +38,13 @@ def is_list(value: Any) -> bool:
 
 
 def objects_in(value: Any) -> list[dict[str, Any]]:
-    """A List's items, or the document itself."""
+    """Return the objects in a document: the items of a List, or else the document itself.
+
+    Items that do not name their kind are changed in place, to have the kind that the List implies.
+    """
     objects = [each for each in (value["items"] if is_list(value) else [value]) if isinstance(each, dict)]
     if is_list(value) and (kind := value["kind"].removesuffix("List")):
-        for each in objects:  # as the apiserver sends them, a PodList's items do not say what they are
+        for each in objects:  # the apiserver leaves `kind` out of the items of, say, a PodList
             if "kind" not in each and "apiVersion" not in each:
                 each |= {"apiVersion": value.get("apiVersion"), "kind": kind}
     return objects
@@ -50,8 +53,8 @@ def objects_in(value: Any) -> list[dict[str, Any]]:
 def set_namespace(objects: Sequence[dict[str, Any]], namespace: str) -> None:
     """Set `namespace` on each namespaced object that has none.
 
-    A custom kind whose definition is not among the objects counts as namespaced. That is the safe guess,
-    since kubectl drops the namespace of a cluster-scoped object.
+    A custom kind counts as namespaced unless a CustomResourceDefinition in `objects` says otherwise. A wrong
+    guess does no harm, since kubectl ignores the namespace of a cluster-scoped object.
     """
     scoped = {(group, kind) for group, kinds in _CLUSTER_SCOPED.items() for kind in kinds.split()}
     for each in objects:

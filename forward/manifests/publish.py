@@ -22,10 +22,11 @@ async def reconcile_ingress(
     secret_name: str | None = None,
     annotations: Mapping[str, str] | None = None,
 ) -> str:
-    """Make the Ingress `name` send each of `urls` to its port of `service`. With no URL, delete it.
+    """Make the Ingress `name` route each URL in `urls` to the port of `service` that the URL maps to.
 
-    Returns `created`, `updated`, `unchanged`, `deleted` or `absent`. Raises `Conflict` if an Ingress of that
-    name was not made this way, or was made for another Service.
+    If `urls` is empty, the Ingress is deleted. Returns `created`, `updated`, `unchanged`, `deleted` or
+    `absent`. Raises `Conflict` rather than overwrite an Ingress that `forward` did not make, or made for
+    another Service.
     """
     check_text(
         name=name, service=service, namespace=namespace, class_name=class_name, secret_name=secret_name

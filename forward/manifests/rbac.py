@@ -1,4 +1,7 @@
-"""The smallest rights that forwards need. The chart's `_rbac.tpl` follows the same rules."""
+"""Works out the fewest RBAC permissions ("rights") that forwards need.
+
+The chart's `_rbac.tpl` must follow the same rules.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,7 +34,10 @@ def target_rights(target: Target, protocol: str, relay: str | None = None) -> li
 
 
 def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right]:
-    """What a forward needs in the default cluster. Other clusters come with credentials of their own."""
+    """Return the rights that a forward needs in the default cluster.
+
+    Other clusters are left out, because they are reached with their own kubeconfigs' credentials.
+    """
     needs = needs_of(forward)
     rights = list(needs.rights)
     if forward.tls and forward.tls.secret:
@@ -40,7 +46,8 @@ def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right
         if target.cluster is None:
             rights += target_rights(target, forward.protocol, relay)
     for target in needs.targets:
-        # A forwarder may open streams as well as send requests, and the rights for requests cover both.
+        # We cannot tell whether the forwarder opens streams or sends HTTP requests to this target. So ask for
+        # the rights for HTTP, which include the rights for streams.
         for right in target_rights(target, "http", relay) if target.cluster is None else ():
             if right.namespace is None and needs.namespaces:
                 rights += [replace(right, namespace=each) for each in needs.namespaces]
@@ -50,7 +57,10 @@ def forward_rights(forward: ForwardSpec, relay: str | None = None) -> list[Right
 
 
 def tenants_of(config: Config) -> list[str]:
-    """Return the clusters that the config's forwards load through `clusterSecrets`. `*` means any."""
+    """Return the tenants that the forwards use: the clusters that are loaded through `clusterSecrets`.
+
+    The name `*` in the result means that clients may choose any tenant.
+    """
     names: set[str | None] = set()
     for forward in config.forwards if config.cluster_secrets else ():
         needs = needs_of(forward)
@@ -59,9 +69,10 @@ def tenants_of(config: Config) -> list[str]:
 
 
 def tenant_rights(config: Config) -> list[Right]:
-    """Return the rights needed to read the tenants' kubeconfig Secrets.
+    """Return the rights needed to read the Secrets that hold the tenants' kubeconfigs.
 
-    If the Secrets' namespace contains `{cluster}`, return none, since they would cover the whole cluster.
+    Returns an empty list if the Secrets' namespace contains `{cluster}`. The namespace then differs for each
+    tenant, and a single grant would have to cover the Secrets of every namespace.
     """
     if not ((secret := config.cluster_secrets) and secret.has_fixed_namespace):
         return []
@@ -70,7 +81,10 @@ def tenant_rights(config: Config) -> list[Right]:
 
 
 def ingress_rights(ingress: IngressSpec) -> list[Right]:
-    """Return the rights needed to maintain the Ingress. RBAC cannot restrict `create` to one name."""
+    """Return the rights needed to maintain the Ingress.
+
+    `create` is granted for any Ingress in the namespace, because RBAC cannot restrict that verb to one name.
+    """
     kept = ("get", "list", "watch", "update", "delete")
     return [
         Right("networking.k8s.io", "ingresses", ("create",), None, ingress.namespace),
@@ -79,7 +93,7 @@ def ingress_rights(ingress: IngressSpec) -> list[Right]:
 
 
 def role_rules(rights: Iterable[Right]) -> list[dict[str, Any]]:
-    """The `rules` of one Role that grants these rights, whatever their namespace."""
+    """Return the `rules` of a Role that grants these rights. The rights' namespaces are ignored."""
     names: dict[tuple[str, str, tuple[str, ...]], set[str | None]] = {}
     for right in rights:
         names.setdefault((right.group, right.resource, tuple(right.verbs)), set()).add(right.name)

@@ -1,8 +1,8 @@
 """Writes a document's edited values (its draft) back into its text, changing only what differs.
 
-The text and the draft are walked together, once. Editing a value under an anchor would change its aliases
-too, so an alias is kept only if its anchor still has the value that the alias should have. Otherwise the
-alias is replaced by its value.
+The text and the draft are walked together, once. In YAML, editing an anchored value also changes every alias
+of that anchor. So an alias is kept only if the anchor's new value equals the value that the draft has in the
+alias's place. Otherwise the draft's value is written out in full.
 """
 
 import re
@@ -17,7 +17,7 @@ _GONE = object()
 
 
 def splice(text: str, root: Node) -> str:
-    """`root` was read from `text`, and its draft has been edited in place."""
+    """Return `text`, changed to match `root.draft`. `root` must have been parsed from `text`."""
     return _Splicer(text, root).result()
 
 
@@ -49,7 +49,10 @@ class _Splicer:
         return "".join([*self._pieces, self._text[self._cursor :]])
 
     def _update(self, node: Node, wanted: Any) -> bool:
-        """Make `node` read as `wanted`. False, with nothing written, if it has to be replaced whole."""
+        """Edit the text of `node`, so that the text parses to `wanted`.
+
+        Returns False, and writes nothing, if the caller has to replace the whole node instead.
+        """
         if node.alias_of:
             return bool(self._anchored.get(node.alias_of, _GONE) == wanted)
         if node.children and (node.is_linked or node.value != wanted):
@@ -76,9 +79,9 @@ class _Splicer:
     def _update_flow(self, leading: Any, entries: list[_Entry]) -> None:
         first = entries[0].start
         spaces = self._text[self._skip_spaces_before(first) - 1 : first]
-        margin = spaces if spaces.startswith("\n") else ""  # if entries are one per line, new ones are too
+        margin = spaces if spaces.startswith("\n") else ""  # keep a layout of one entry per line
         comma = f",{margin or ' '}"
-        end = None  # where the previous entry ends; None until one has been kept
+        end = None  # where the last entry ends; None until an entry has been kept
         for entry in entries:
             if entry.wanted is _GONE:
                 if end is not None:
@@ -135,7 +138,9 @@ class _Splicer:
         return "-" in self._text[start : start + indent]
 
     def _above_comments(self, start: int) -> int:
-        """Move `start` up past any comment lines, so that an insertion does not part them from their item."""
+        """Move `start` up past any comment lines, so that an insertion does not separate a comment from its
+        item.
+        """
         while start and self._text[(above := self._line_start(start - 1)) : start].lstrip()[:1] in "#":
             start = above
         return start
@@ -159,8 +164,9 @@ class _Splicer:
 def _match_keys(node: Node, wanted: dict[Any, Any]) -> tuple[Any, list[_Entry]]:
     """Pair a map's entries with their wanted values.
 
-    Of duplicate keys, only the one in effect is edited. A value that comes from a `<<` merge is changed by
-    adding the key after the merge.
+    If a key appears twice, only the last occurrence is edited, since that is the occurrence that kubectl
+    uses. A value that comes from a `<<` merge is overridden by adding its key after the merge. As with
+    `_match_items`, the result starts with the new entries that go first, but a map never has any.
     """
     entries: list[_Entry] = []
     given: dict[Any, Any] = {}  # the values that the existing entries will have

@@ -10,8 +10,10 @@ from forward.text.events import json_events, yaml_events
 from forward.text.mistakes import Unreadable
 from forward.text.tree import Builder, Dialect, Node
 
-# With these limits and `MAX_WORKLOADS`, `inject` needs less than 2 GB of memory.
+# The largest manifest file. With this limit, `MAX_VALUES` and `MAX_WORKLOADS`, `inject` needs less than 2 GB
+# of memory.
 MAX_BYTES = 32 * 1024 * 1024
+# The most keys and values in a manifest file, with its aliases expanded.
 MAX_VALUES = 2_000_000
 
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
@@ -37,7 +39,7 @@ def _scalar(text: str, tag: str | None) -> Any:
     return Bare(text) if _NUMBER_OR_WORD.fullmatch(text) else text
 
 
-# kubectl has the same limit on aliases.
+# The rules for the user's manifests. `max_expansion` matches kubectl's own limit on aliases.
 _INPUT = Dialect(
     scalar=_scalar, max_depth=150, max_characters=2 * MAX_BYTES, max_values=MAX_VALUES, max_expansion=100
 )
@@ -45,14 +47,14 @@ _OUTPUT = Dialect(scalar=_scalar, max_depth=2 * _INPUT.max_depth, max_characters
 
 
 class Reader:
-    """Reads the documents of one file, which share the limit on values."""
+    """Reads the documents of one file. `MAX_VALUES` applies to all of the documents together."""
 
     def __init__(self, *, is_json: bool = False) -> None:
         self.is_json = is_json
         self._values = 0
 
     def tree(self, text: str) -> Node | None:
-        """The one document in `text`, or None if it is empty."""
+        """Parse the single document in `text`, or return None if there is none. Raises `Unreadable`."""
         builder = Builder(text, self._events(text), _INPUT, keep_children=True, values=self._values)
         if root := _only_document(text, builder):
             _add_drafts(root)
@@ -82,7 +84,11 @@ def _only_document(text: str, builder: Builder) -> Node | None:
 
 
 def _add_drafts(node: Node) -> Any:
-    """Give each node a copy of its value that shares no map or list with another place, and return it."""
+    """Set `draft` on `node` and its children to a copy of their values, and return `node.draft`.
+
+    No map or list is shared between two places in the copy, so editing an anchor's draft leaves its aliases
+    alone.
+    """
     if not node.children:
         node.draft = _copy(node.value)
     elif isinstance(node.value, list):

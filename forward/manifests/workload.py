@@ -1,4 +1,4 @@
-"""One workload's pod template, and putting the sidecar into it."""
+"""Finds a workload's pod template, and puts the sidecar into that template."""
 
 import re
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ def is_workload(item: Any) -> bool:
 
 
 def holds_pods(item: Any) -> bool:
-    """Whether it is a workload, or another kind with a pod template somewhere."""
+    """Whether `item` is a known workload, or another kind with a list of `containers` anywhere in it."""
     return is_workload(item) or _lists_containers(item)
 
 
@@ -61,7 +61,7 @@ def has_opted_out(item: Any) -> bool:
 
 
 def title(item: Any) -> str:
-    """`KIND/NAME`."""
+    """Return the object's `KIND/NAME`, such as `Deployment/web`."""
     name = dig(item, "metadata", "name") or dig(item, "metadata", "generateName") or ""
     return f"{item.get('kind')}/{str(name).rstrip('-.')}"
 
@@ -113,9 +113,10 @@ class Workload:
         return None
 
     def mount_holding(self, path: Path, cluster: str | None) -> dict[str, Any]:
-        """The mount through which one of the pod's own containers sees `path`.
+        """Return a copy of the volume mount through which one of the app's containers sees `path`.
 
-        `cluster` names the config's cluster if `path` is its kubeconfig.
+        Raises `ConfigError` if no mount contains `path`. If `path` is a cluster's kubeconfig, `cluster` is
+        that cluster's name, which the error's advice uses.
         """
         mounts = [mount for each in self.own_containers for mount in self.listed(each, "volumeMounts")]
         if holding := [mount for mount in mounts if path.is_relative_to(str(mount.get("mountPath")))]:
@@ -126,14 +127,19 @@ class Workload:
         raise self.error(f"no volume holds {path}; {cure}")
 
     def add(self, sidecar: dict[str, Any], volumes: list[dict[str, Any]]) -> None:
-        """Put the sidecar first, so that other init containers can use it, or update it in place."""
+        """Add the sidecar and its volumes to the pod, or update an earlier sidecar in place.
+
+        A new sidecar becomes the first init container, so that the other init containers can use the
+        forwards. Raises `ConfigError` if the pod's own containers or volumes use our names.
+        """
         if any(each.get("name") == container.NAME for each in self.own_containers):
             raise self.error(f"it has a container of its own named {container.NAME}; rename that")
         present = self.listed(self.pod, "volumes")
         old = [each for each in present if _OUR_VOLUME.fullmatch(str(each.get("name")))]
         if old and not self.earlier_sidecar:
             raise self.error(f"it has a volume of its own named {old[0]['name']}; rename that")
-        # The sidecar would inherit root, and fail runAsNonRoot.
+        # If the pod runs as root, the sidecar would inherit that user, and its `runAsNonRoot` would stop it
+        # from starting. So give the sidecar its own user.
         if dig(self.pod, "securityContext", "runAsUser") == 0:
             sidecar["securityContext"]["runAsUser"] = container.USER
         if self.earlier_sidecar:
@@ -152,7 +158,8 @@ class Workload:
             for name in map(str, own):
                 if addresses.get(name.lower(), address) != address:
                     raise self.error(f"its hostAliases give {name} another address; remove it there")
-            # The address is the list's key, and a server-side apply refuses a second entry for it.
+            # Add our names to the pod's own entry for this address. `hostAliases` is keyed by address, so a
+            # server-side apply would refuse a second entry with the same address.
             if new := [name for name in missing.pop(address, ()) if name not in own]:
                 alias["hostnames"] = [*own, *new]
         wanted = [{"ip": address, "hostnames": names} for address, names in missing.items()]
@@ -162,7 +169,10 @@ class Workload:
             del self.pod["hostAliases"]
 
     def allow_ports_from(self, port: int) -> None:
-        """Let the sidecar, which is not root, bind `port`."""
+        """Set the sysctl that lets the sidecar, which is not root, bind `port` if that is below 1024.
+
+        Raises `ConfigError` if the pod already sets the sysctl to a value that forbids the port.
+        """
         if port >= container.FIRST_OPEN_PORT:
             return
         security = self.pod["securityContext"] = self.pod.get("securityContext") or {}
@@ -186,7 +196,10 @@ def _hostnames(alias: dict[str, Any]) -> list[Any]:
 
 
 def _is_our_alias(alias: dict[str, Any]) -> bool:
-    """Whether we added this host alias. We did if its address is the one derived from one of its names."""
+    """Whether an earlier injection added this host alias.
+
+    We recognise our aliases by their address, which `address_for` derives from one of their host names.
+    """
     return any(address_for(str(name)) == alias.get("ip") for name in _hostnames(alias))
 
 
@@ -195,7 +208,8 @@ def _renewed(
 ) -> list[dict[str, Any]]:
     """Return `present` with its `old` items replaced by `wanted`.
 
-    An item whose `key` stays keeps its place.
+    If an old item and a wanted item have the same value for `key`, the old item is updated where it stands.
+    The other wanted items are appended.
     """
     missing = {each[key]: each for each in wanted}
     kept = []

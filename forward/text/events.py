@@ -11,22 +11,23 @@ import yaml
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:"]+')
 _ESCAPE = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\.")
-# Replaces a tab at the start of a block scalar, which libyaml refuses. Unicode reserves this character for a
-# program's internal use.
+# Stands in for a tab at the start of a block scalar, because libyaml refuses such a tab. Unicode reserves
+# U+FDD0 for a program's internal use, so ordinary text does not contain it.
 _FIRST_TAB = "\ufdd0"
 # Matches the name of an anchor or alias. libyaml allows only letters, digits, `-` and `_`, so it refuses
 # `&db.x`.
 _ANCHOR_NAME = r"""([&*])(?<![^\s\[{,].)([^][{},\s"'\\]+)"""
-# What YAML 1.2 allows and libyaml refuses, each with a stand-in of the same length.
+# Each pattern matches something that YAML 1.2 allows and libyaml refuses. Its value is a stand-in that
+# libyaml accepts. A stand-in has the same length as the match, so that positions in the text stay correct.
 _STAND_INS: dict[str, Any] = {
     r"([:-][ \t]++[|>][-+]?\n+ +)\t": rf"\1{_FIRST_TAB}",
     r"\t": " ",  # a tab between tokens, as after `-`
     _ANCHOR_NAME: lambda found: found[1] + re.sub(r"[^-\w:]|:(?!$)", "_", found[2], flags=re.ASCII),
     r"([\[,]\s*+):(?=\S)": r"\1_",  # an item that starts with a colon, as in `[::1]`
-    r":(?<![\"'\s]:)(?=[],}])": "_",  # or that ends in one, as in `[fe80::]`
+    r":(?<![\"'\s]:)(?=[],}])": "_",  # an item that ends in a colon, as in `[fe80::]`
     r"(?m)^%(?!YAML|TAG)(?=.*\n(?:[%#].*\n|\n){0,9}---)": "#",  # an unknown directive
-    r"\\u[dD]": r"\\u0",  # JSON writes a character beyond the first 65,536 as two escapes
-    r"[\x85\u2028\u2029](?<=\w.)(?=\w)": "_",  # YAML 1.1 ends a line at these
+    r"\\u[dD]": r"\\u0",  # half of a surrogate pair, which JSON uses for a character such as an emoji
+    r"[\x85\u2028\u2029](?<=\w.)(?=\w)": "_",  # characters that end a line in YAML 1.1, but not in 1.2
 }
 _BRACKETS = {
     yaml.FlowSequenceStartToken: 1,
@@ -34,13 +35,13 @@ _BRACKETS = {
     yaml.FlowSequenceEndToken: -1,
     yaml.FlowMappingEndToken: -1,
 }
-# The scan stops at this depth of brackets, because each open one slows libyaml. No `Dialect` allows that
-# much.
+# `_tokens` stops at this depth of nested brackets, because each open bracket slows libyaml down. Nothing is
+# lost, since a config or kubeconfig that is nested so deeply is refused anyway.
 _MAX_BRACKETS = 200
 
 
 def yaml_events(text: str) -> Iterator[Any]:
-    """Accept what kubectl accepts."""
+    """Return libyaml's events for `text`. This accepts the same YAML syntax as kubectl."""
     parser = yaml.CBaseLoader(text)
     return iter(parser.get_event, None)
 
@@ -65,10 +66,11 @@ def json_events(text: str) -> Iterator[Any]:
 
 
 def yaml_1_2_events(text: str) -> Iterator[Any]:
-    """Also accept what YAML 1.2 allows, although libyaml reads YAML 1.1.
+    """Return the events for `text`, accepting YAML 1.2 although libyaml reads only YAML 1.1.
 
-    Everything that libyaml might refuse is replaced by a stand-in. A scan then shows which replacements
-    fell inside scalars and names, and those are undone. Positions stay as they are in `text`.
+    Everything that libyaml might refuse is first replaced by a stand-in from `_STAND_INS`. A scan then shows
+    which replacements fell inside scalars or anchor names, and those replacements are undone. The events'
+    positions refer to `text`.
     """
     masked = text
     for pattern, stand_in in _STAND_INS.items():
@@ -78,7 +80,7 @@ def yaml_1_2_events(text: str) -> Iterator[Any]:
 
 def _unmasked_events(text: str, masked: str) -> Iterator[Any]:
     pieces, done = [], 0
-    names: deque[str] = deque()  # of anchors and aliases, in order
+    names: deque[str] = deque()  # the original names of anchors and aliases, in order
     plain: dict[int, str] = {}  # the values of unquoted scalars, by where they end
     for token in _tokens(masked):
         start, end = token.start_mark.index, token.end_mark.index
@@ -117,7 +119,11 @@ def _folded(scalar: str) -> str:
 
 
 def _first_line_unfolded(event: Any, text: str) -> str:
-    """A line that starts with a tab keeps its line break, but libyaml has folded the one with a stand-in."""
+    """Return a folded (`>`) scalar's value, with the line break after its first line put back.
+
+    YAML keeps the line break after a line that starts with a tab. libyaml saw `_FIRST_TAB` in place of the
+    tab, and so it folded that line break away.
+    """
     value: str = event.value
     line = text[event.start_mark.index : event.end_mark.index].partition("\n")[2].lstrip("\n ")
     end = value.index(_FIRST_TAB) + len(line.partition("\n")[0])
@@ -125,7 +131,11 @@ def _first_line_unfolded(event: Any, text: str) -> str:
 
 
 def _restored(scalar: str, masked: str) -> str:
-    """A quoted or block scalar as it was written, except for what libyaml would refuse inside it."""
+    """Return a quoted or block scalar's original text, in a form that libyaml accepts.
+
+    A block scalar keeps the stand-in for its first tab. In double quotes, each pair of surrogate escapes
+    becomes one character, and spaces after the closing quote keep the length the same.
+    """
     if not scalar.startswith('"'):
         before, first_tab, _ = masked.partition(_FIRST_TAB)
         return scalar[: len(before)] + first_tab + scalar[len(before) + 1 :]

@@ -10,7 +10,10 @@ MAX_KUBECONFIG_BYTES = 64 * MAX_BYTES
 
 
 def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, *, lossy: bool = False) -> str:
-    """Read and decode a file of at most `limit` bytes. Blocks."""
+    """Read and decode a file of at most `limit` bytes. This blocks.
+
+    Raises `ConfigError` if the file cannot be read, is too large, or is not text.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(limit + 1)
@@ -24,7 +27,8 @@ def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES, *, lossy: bo
 def decode_text(data: bytes, source: str, limit: int = MAX_BYTES, *, lossy: bool = False) -> str:
     """Decode UTF-8, -16 or -32, with or without a byte order mark, and end every line with `\\n`.
 
-    `lossy` lets through bytes that are not text. It is for PEM, where they can only be in comments.
+    Raises `ConfigError` if `data` is longer than `limit`, or is not text. With `lossy`, invalid bytes are
+    replaced instead. That suits PEM files, where such bytes can only be in comments.
     """
     if len(data) > limit:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""What to tell someone whose YAML does not parse. No message quotes the file, which may hold secrets."""
+"""Error messages for YAML that does not parse. No message quotes the file, which may hold secrets."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,14 +18,18 @@ _PASTED = {
 
 
 class Unreadable(Exception):
-    """`line` is where the problem shows, and `since` an earlier line that may cause it. Both count from 0."""
+    """A problem in YAML text. `in_file` turns it into an error that names the file.
+
+    `line` is where the parser met the problem. `since` is an earlier line that may be the cause, such as a
+    line with an unclosed quote. Both count from 0.
+    """
 
     def __init__(self, line: int, problem: str, since: int | None = None) -> None:
         super().__init__(problem)
         self._line, self._since = line, since
 
     def in_file(self, source: str, first_line: int = 1) -> ConfigError:
-        """`first_line` is the line of the file at which the parsed text starts."""
+        """Return a `ConfigError` for the file `source`, where the parsed text starts at `first_line`."""
         since = "" if self._since is None else f" from line {first_line + self._since} on"
         return ConfigError(f"{source}:{first_line + self._line}: {self}{since}")
 
@@ -55,9 +59,10 @@ def syntax_error(error: Any, text: str) -> Unreadable:
 
 @contextmanager
 def no_break_space_hint(texts: Mapping[str, str]) -> Iterator[None]:
-    """Add a hint to a `ConfigError`, if one of the files has a no-break space where a space has a meaning.
+    """Add a hint to a `ConfigError`, if a file has a no-break space in its indentation or after a key.
 
-    Such a file often parses, but to other keys than it seems to have. `texts` is keyed by the files' names.
+    YAML reads a no-break space as part of a word. So such a file often parses, but its keys are not the keys
+    that the user sees. `texts` maps each file's name to its text.
     """
     try:
         yield

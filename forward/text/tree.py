@@ -1,7 +1,8 @@
-"""Builds values from the parser's events, with each value's place in the text.
+"""Builds values from the parser's events, and records where each value is in the text.
 
-A YAML library's own builder keeps no places, and does not write a date or an octal number back as it was.
-It also expands aliases without limit, and quotes values, which may be secrets, in its errors.
+We do not use a YAML library's own builder. Such a builder records no positions, and loses the spelling of a
+date or an octal number. It also expands aliases without limit, and its errors quote values, which may be
+secrets.
 """
 
 import math
@@ -17,19 +18,25 @@ from forward.text.mistakes import Unreadable, syntax_error
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """How one kind of file is read. The limits count an alias as all that it stands for."""
+    """The rules for reading one kind of file, such as a config or a manifest.
+
+    For the limits, an alias counts as a full copy of its anchor's value.
+    """
 
     scalar: Callable[[str, str | None], Any]
-    """Gives a scalar's value from its text and its tag. A quoted scalar has the tag `!` by default."""
+    """Computes a scalar's value from its text and its tag. A quoted scalar with no tag gets the tag `!`."""
     tags: frozenset[str] | None = None
     """The YAML tags that are allowed. None allows all."""
     is_strict: bool = False
-    """If so, a duplicate key is an error and a map's own keys win over `<<`. For kubectl, the last wins."""
+    """If true, a duplicate key is an error, and a map's own keys override the keys that `<<` merges in.
+
+    If false, whichever key comes last wins, as in kubectl.
+    """
     max_depth: int
     max_characters: int
     max_values: float = math.inf
     max_expansion: float = math.inf
-    """How many times larger its aliases may make a document."""
+    """The largest factor by which aliases may multiply the number of values in a document."""
 
 
 @dataclass(eq=False, slots=True)
@@ -39,16 +46,16 @@ class Node:
     value: Any = None
     """The parsed value. An alias shares the object with its anchor."""
     spelling: str | None = None
-    """A scalar's text, if the dialect is strict."""
+    """A scalar's text as written, such as `1.10` for the number 1.1. Set only if the dialect is strict."""
     children: Sequence["Node"] = ()
-    """A list's items, or a map's keys and values in turn."""
+    """A list's items, or a map's keys and values alternating: key, value, key, value."""
     entries: "dict[Any, Entry] | None" = None
     """The children by key or index, with merges resolved. Set only if the dialect is strict."""
     indent: int | None = None
     """The column of a block collection's keys or dashes."""
     alias_of: "Node | None" = None
     is_linked: bool = False
-    """Whether it is, or holds, an anchor or an alias."""
+    """Whether this node, or any node below it, has an anchor or is an alias."""
     is_merge_key: bool = False
     draft: Any = None
     """A copy of the value that may be edited. `manifests.tree` sets it."""
@@ -85,19 +92,22 @@ class Builder:
         self.values = values
         self._text, self._events, self._dialect = text, events, dialect
         self._keep_children = keep_children
-        self._scalar = lru_cache(1024)(dialect.scalar)  # keys repeat, and can then share one string
+        self._scalar = lru_cache(1024)(dialect.scalar)  # the cache saves memory: equal keys share one string
         self._anchors: dict[str, _Anchor] = {}
         self._earlier_values = values
         self._characters = self._aliased_values = self._deepest = 0
 
     def document(self) -> Node | None:
-        """The next document, or None after the last. Raises `Unreadable`."""
+        """Return the next document, or None after the last.
+
+        Raises `Unreadable` for bad YAML or a passed limit.
+        """
         try:
             first = next((event for event in self._events if isinstance(event, yaml.NodeEvent)), None)
             return first and self._node(first, 0)
         except yaml.YAMLError as error:
             raise syntax_error(error, self._text) from None
-        except UnicodeDecodeError:  # PyYAML decodes the %-escapes in a tag
+        except UnicodeDecodeError:  # PyYAML raises this for a tag whose %-escapes are not UTF-8
             raise Unreadable(0, "not valid YAML; quote a value that starts with !") from None
 
     def _node(self, event: Any, depth: int) -> Node:
@@ -152,7 +162,7 @@ class Builder:
     def _fill_collection(self, node: Node, opening: Any, depth: int) -> None:
         if not opening.flow_style:
             # If a list's dashes are not indented below their key, libyaml's start event includes the first
-            # dash.
+            # dash. The event then ends one column to the right of the list's indentation.
             is_past_dash = self._text[node.end - 1] == "-" and node.end > node.start
             node.indent = opening.end_mark.column - is_past_dash
         children, lines = [], []

@@ -32,7 +32,7 @@ def _scalar(text: str, tag: str | None) -> Any:
 
 
 def _scalar_as_written(text: str, tag: str | None) -> Any:
-    """Leave as text a number that would not be written back the same, such as the name `007`."""
+    """Parse a scalar, but keep it as text if a number would lose its spelling, as the name `007` would."""
     value = _scalar(text, tag)
     return text if type(value) in (int, float) and str(value) != text else value
 
@@ -49,12 +49,15 @@ _KUBECONFIG = replace(
     scalar=_scalar_as_written,
     is_strict=False,
     max_characters=MAX_KUBECONFIG_BYTES,
-    max_values=3_000_000,  # a context with its own cluster and user has about 30
+    max_values=3_000_000,  # a context with its own cluster and user has about 30 values
 )
 
 
 def load_config_tree(text: str, source: str) -> Node:
-    """Return a config's one document. Its nodes have `entries`."""
+    """Return the root node of a config file, with `entries` set on every map and list.
+
+    For an empty file the node's value is None. Raises `ConfigError` for bad YAML, or for a second document.
+    """
     documents = _documents(text, source, _CONFIG)
     first = next(documents, Node(0, 0))
     if next(documents, None):
@@ -63,7 +66,10 @@ def load_config_tree(text: str, source: str) -> Node:
 
 
 def load_like_kubectl(text: str, source: str) -> Any:
-    """Return the first document's value, or None. The last of duplicate keys wins."""
+    """Return the value of the first document that is not empty, or None if there is no such document.
+
+    As in kubectl, the last of duplicate keys wins. Raises `ConfigError` for bad YAML.
+    """
     return next(_documents(text, source, _KUBECONFIG), Node(0, 0)).value
 
 
@@ -81,6 +87,9 @@ def _documents(text: str, source: str, dialect: Dialect) -> Iterator[Node]:
 
 
 def _refuse_tab_indent(text: str) -> None:
-    """A tab has no agreed width, so any reading of such a line would be a guess."""
+    """Raise `Unreadable` if a line is indented with a tab.
+
+    A tab has no agreed width, so we could only guess how deeply the line is nested.
+    """
     if tab := re.search(r"^\t[ \t]*+[^\s#]", text, re.MULTILINE):
         raise Unreadable(text.count("\n", 0, tab.start()), "indent with spaces, not tabs")
