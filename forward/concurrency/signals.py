@@ -1,4 +1,4 @@
-"""Signals, for the commands. A signal that the process was started to ignore stays ignored."""
+"""Signal handling for the commands. A signal that was ignored when the process started stays ignored."""
 
 import signal
 from collections.abc import AsyncIterator, Iterator
@@ -21,13 +21,20 @@ class _BreakAsSigterm(Signals):
 
 
 def is_ignored(number: int) -> bool:
-    """`nohup` and a script's `&` ignore signals. A handler would undo that, for child processes too."""
+    """Whether the process ignores this signal, as it may under `nohup` or after a script's `&`.
+
+    Installing a handler would undo that setting, for child processes too.
+    """
     return signal.getsignal(number) is signal.SIG_IGN
 
 
 @contextmanager
 def receive_signals(*numbers: int | None) -> Iterator[Signals]:
-    """As `trio.open_signal_receiver`, for those of the signals that exist here and are not ignored."""
+    """Like `trio.open_signal_receiver`, but skips the signals that are ignored.
+
+    A number that is None stands for a signal that this platform lacks, and is skipped too. On Windows,
+    Ctrl-Break is reported as SIGTERM.
+    """
     if signal.SIGTERM in numbers:
         numbers += (SIGBREAK,)
     if wanted := [number for number in numbers if number and not is_ignored(number)]:

@@ -1,4 +1,7 @@
-"""Streams and requests to one target, by the transports of its plan."""
+"""Opens streams and sends requests to one target.
+
+The target's *plan* (see `model/plan.py`) lists the transports to try, in order.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -32,7 +35,8 @@ from forward.model.target import Target
 from forward.net.stream import Stream, confirmed
 from forward.transports.interface import Transport
 
-# How long the relay waits for a pod that port-forward can reach instead. It allows for one lost SYN.
+# How long the relay waits for a pod to accept a connection, when port-forward can be tried instead. TCP
+# resends a lost SYN after one second, so this allows for one lost SYN.
 ANSWER_SECONDS = 1.5
 # How long `check_rules` waits for the relay.
 RULES_SECONDS = 5
@@ -45,11 +49,14 @@ class TargetStatus:
     """Why there are no endpoints. This is None while they are still being looked up."""
     transport: str
     why: str
-    """The reason for that transport."""
+    """Why `transport` was chosen."""
 
 
 class Dialer:
-    """Looks its target up on first use. Its owner calls `tick` every second, and `close`."""
+    """Reaches one target, whose endpoints are looked up on first use.
+
+    The owner calls `tick` every second, and `close` at the end.
+    """
 
     def __init__(
         self,
@@ -61,7 +68,7 @@ class Dialer:
     ):
         self.target = target
         self.holders = 0
-        """How many listeners hold this dialer. While any does, it stays open and keeps spare tunnels."""
+        """How many listeners hold this dialer. A held dialer stays open and keeps spare tunnels."""
         self.idle_ticks = 0
         cluster = mirrors.api.credentials.spec
         self._stream_plan = cluster.plan(target, http=False)
@@ -113,7 +120,8 @@ class Dialer:
         try:
             if self._backend.credentials:
                 request = await self._backend.authenticate(request, timeouts.connect)
-            # A fallback that has worked is used until the preferred transport is due another try.
+            # A fallback transport that has worked stays in use until it is time to retry the preferred
+            # transport.
             if (via := self._fallback.shortcut()) and not via.why_unfit(request):
                 try:
                     return await via.send(request, nursery, timeouts)
@@ -135,7 +143,8 @@ class Dialer:
         try:
             return await preferred.wait_ready(timeout)
         except ForwardError as error:
-            # Only an address that is no pod gets this answer here, and no other transport reaches one.
+            # Here the relay answers `NotAllowed` only for an address that is not a pod's. No other transport
+            # reaches such an address, so a fallback cannot help.
             if isinstance(error, NotAllowed) or not (fallback := _first_called_for(fallbacks, error)):
                 raise
             self._fallback.remember(fallback, error)
@@ -153,7 +162,12 @@ class Dialer:
         return True
 
     def hold(self, *, http: bool = False) -> None:
-        """Keep the target ready for a listener's clients, and its `status` current, until `release`."""
+        """Prepare for a listener's clients, and stay prepared until `release` is called.
+
+        A held dialer watches the target's endpoints and keeps spare tunnels open, so that a new client waits
+        for neither and `status` stays current. With `http`, the backend's credentials are loaded in advance
+        too.
+        """
         self.holders += 1
         self._is_held_for_http |= http
         self._preferred.keep_warm(True)
@@ -164,7 +178,10 @@ class Dialer:
         self._preferred.keep_warm(self.holders > 0)
 
     def status(self, *, http: bool) -> TargetStatus:
-        """What is known now. It looks nothing up, so it is current only for a dialer that is held."""
+        """Return what is known about the target now.
+
+        This starts no lookup, so the result is sure to be current only while the dialer is held (see `hold`).
+        """
         via, reason = self._serving(http=http)
         why = f"{self._preferred.title} failed: {reason.fact}" if reason else self._request_plan.why
         if http and (credentials := self._backend.credentials) and not credentials.is_usable:
@@ -194,7 +211,10 @@ class Dialer:
                 self._backend.credentials.prepare()
 
     def _serving(self, *, http: bool) -> tuple[TransportDialer, ForwardError | None]:
-        """The dialer of the transport that would serve a client now. For a fallback, also the reason."""
+        """Return the dialer of the transport that would serve a client now, and a reason.
+
+        The reason is the preferred transport's failure if a fallback would serve, and otherwise None.
+        """
         reason = self._fallback.reason or self._preferred.resolver.problem
         fallbacks = self._planned(http=http)[1:] if http or self._stream_plan.transports else []
         if not (reason and (first := _first_called_for(fallbacks, reason))):
@@ -219,7 +239,7 @@ class Dialer:
     async def _leave_fallback(
         self, preferred: TransportDialer, fallback: TransportDialer, timeouts: Timeouts, failure: ForwardError
     ) -> Stream:
-        """The fallback in use has failed, so the preferred transport gets its next try now."""
+        """Try the preferred transport at once, because the fallback transport in use has failed."""
 
         async def give_up(error: ForwardError) -> Stream:
             self._fallback.note_failure(error)
@@ -234,7 +254,8 @@ class Dialer:
         if not calls_for_fallback(failure, fallback.name):
             raise failure
         try:
-            # A restarting container refuses both, and then nothing is remembered.
+            # Wait until the connection is confirmed before remembering the fallback. A restarting container
+            # refuses both transports, and that is no reason to switch.
             stream = await confirmed(await fallback.open_stream(timeouts))
         except ForwardError as error:
             raise blame(failure, fallback, error) from None

@@ -1,1 +1,4 @@
-"""The ways to reach one endpoint. Each implements `interface`, and has a row in `model/plan.py`."""
+"""The ways to reach one endpoint.
+
+Each transport implements a class in `interface.py`, and has a row in the table in `model/plan.py`.
+"""

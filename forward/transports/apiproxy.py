@@ -18,18 +18,21 @@ from forward.transports.html_links import restore_links
 from forward.transports.interface import RequestTransport
 
 _METHODS = (b"GET", b"HEAD", b"POST", b"PUT", b"PATCH", b"DELETE", b"OPTIONS")
-# The apiserver would apply these headers to its own handling of the request, with our rights.
+# The apiserver would act on these headers itself. A client could then use our RBAC permissions to, for
+# example, impersonate another user.
 _STEERING = (b"impersonate-", b"x-remote-", b"authorization")
 _BEARER_PROTOCOL = b"base64url.bearer.authorization.k8s.io"
-# The apiserver decodes a path, cleans it and encodes it again. That merges slashes, resolves dots, turns an
-# escaped separator or plus into a real one, and escapes a stray `%` or `#`. Other escapes are harmless.
+# Matches the paths that the apiserver would change. The apiserver decodes a path, cleans it and encodes it
+# again. That merges slashes, resolves dot segments, unescapes `%2F`, `%3B` and `%2B`, and escapes a stray `%`
+# or `#`. Other escapes are harmless.
 _REWRITTEN_PATH = re.compile(
     rb"^\*|//|/(?:\.|%2e){1,2}(?:/|$)|%(?:2f|3b|2b)|%(?![0-9a-f]{2})|#", re.IGNORECASE
 )
 _UNREACHED = re.compile(r"(error trying to reach service|error dialing backend): (.*)", re.DOTALL)
-# The second wording is Konnectivity's.
+# Matches a failure to connect. The second alternative is the wording of Konnectivity, a proxy that some
+# clusters put between the apiserver and the nodes.
 _NOT_DIALLED = re.compile(r"dial tcp|proxy error from \S+ while dialing ")
-# The apiserver's filters refuse in plain text, when it is overloaded, starting or shutting down.
+# When the apiserver is overloaded, starting or shutting down, it refuses in plain text, not with a `Status`.
 _BUSY_TEXT = re.compile(rb"(Too many requests|The apiserver [a-z' ]+), please try again later\.\n")
 # The apiserver's messages when it cannot read the pod or the Service, or will not pass the request on.
 _OWN_MESSAGE = re.compile(
@@ -41,7 +44,11 @@ _OWN_MESSAGE = re.compile(
 class ApiProxy(RequestTransport):
     @staticmethod
     def rights(target: Target, relay: str | None) -> list[Right]:
-        """RBAC takes the verb from the HTTP method, and the whole `scheme:name:port` as the name."""
+        """The RBAC permissions for /proxy.
+
+        RBAC derives the verb from the HTTP method, and takes the whole `scheme:name:port` as the resource's
+        name.
+        """
         kind = target.kind if target.kind in ("service", "node") and not picks_pods(target) else "pod"
         name = _address(target.scheme, str(target.name), target.port) if is_fully_named(target) else None
         namespace = EVERYWHERE if kind == "node" else target.namespace
@@ -114,7 +121,12 @@ def _address(scheme: str, name: str, port: int | str | None) -> str:
 
 
 def confine(target: bytes) -> bytes:
-    """Resolve dot segments, encoded ones too, before a proxy resolves them against the API's path."""
+    """Resolve the dot segments in a request's path, including percent-encoded ones.
+
+    The result is appended to the /proxy prefix. If `..` were left in, a proxy in front of the apiserver could
+    resolve it against that prefix, and a client could reach the rest of the Kubernetes API with our
+    credentials.
+    """
     path, mark, query = target.partition(b"?")
     segments: list[bytes] = []
     # The apiserver decodes and cleans the path anyway, so doing it first changes nothing for the app.
@@ -132,8 +144,9 @@ def confine(target: bytes) -> bytes:
 async def _refusal(
     api: ApiClient, endpoint: Endpoint, prefix: bytes, response: ClientResponse
 ) -> ForwardError | None:
-    """The error that a response stands for, if it is the apiserver's own and not the app's."""
-    # Each apiserver on the way adds an Audit-Id. With two, the app is an apiserver too, and has answered.
+    """The error that the response reports if the apiserver wrote it, or None if the app wrote it."""
+    # Each apiserver on the way adds an Audit-Id header. Two of them mean that the app is itself an apiserver,
+    # and that this response is the app's.
     if sum(name.lower() == b"audit-id" for name, _ in response.headers) > 1:
         return None
     code, wait = response.status, retry_after(response)
@@ -153,13 +166,17 @@ async def _refusal(
 
 def _turned_away(code: int, message: str, wait: float | None) -> ForwardError:
     error = api_error(code, f"the apiserver answered {code}: {message}", wait)
-    # An app could use the same words, so a request is sent again only where the answer invites that.
+    # An app could send the same words after acting on the request. So a 5xx counts as not having reached the
+    # app only if it has a `Retry-After`.
     error.may_have_arrived = code >= 500 and wait is None
     return error
 
 
 def _status_error(api: ApiClient, endpoint: Endpoint, code: int, status: Object) -> ForwardError | None:
-    """Recognise the apiserver's own errors by their messages, since an app can send a `Status` too."""
+    """Return the error for a `Status` that the apiserver wrote, or None if the app wrote it.
+
+    An app can send a `Status` too, so the apiserver's errors are recognised by their messages.
+    """
     message, details = str(status.get("message")), status.get("details")
     if match := _UNREACHED.match(message):
         kind = Refused if _NOT_DIALLED.match(match[2]) else Cut
@@ -174,8 +191,9 @@ def _status_error(api: ApiClient, endpoint: Endpoint, code: int, status: Object)
         return api.allow_for_warm_up(api_error(code, message))
     if code == 404 and details == {"name": endpoint.name, "kind": f"{endpoint.kind}s"}:
         return api_error(code, message)
-    # Its failures have too many wordings to list. An app that writes a whole `Status` is nearly always an
-    # apiserver too, which its Audit-Id has ruled out.
+    # The apiserver's 5xx messages are too many to list, so any complete `Status` counts as the apiserver's.
+    # An app that writes one is nearly always an apiserver too, and `_refusal` has ruled that out by counting
+    # Audit-Id headers.
     if code >= 500 and (status.get("status"), status.get("code")) == ("Failure", code):
         return _turned_away(code, message, None)
     return None

@@ -1,4 +1,4 @@
-"""Straight to an address, with no apiserver on the way."""
+"""The transport that connects straight to an address, with no apiserver on the way."""
 
 from forward.http.pool import DirectPool
 from forward.kube.endpoint import Endpoint

@@ -1,4 +1,4 @@
-"""Undoes what the apiserver's /proxy does to the links in a page: it puts its own path in front of them."""
+"""Removes the /proxy path prefix that the apiserver adds to the links in an HTML page."""
 
 import zlib
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from forward.net.stream import SLICE
 _COMPRESSED = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": -zlib.MAX_WBITS}
 
 Read = Callable[[], bytes | None]
-"""Returns a part of a body that has arrived, `b""` at its end, or None."""
+"""Returns the next part of a body, `b""` at the body's end, or None if nothing more has arrived yet."""
 
 
 def restore_links(response: ClientResponse, prefix: bytes) -> None:
@@ -59,7 +59,7 @@ class Replacer:
     def read(self) -> bytes | None:
         while part := self._source():
             *pieces, last = (self._held + part).split(self._old)
-            # The end of this part may be the start of a match, so it waits for the next part.
+            # The end of this part may be the start of a match, so those bytes are held until the next part.
             split = max(0, len(last) - len(self._old) + 1)
             self._held = last[split:]
             if data := self._new.join([*pieces, last[:split]]):

@@ -25,9 +25,10 @@ class Transport:
 
     @staticmethod
     def rights(target: Target, relay: str | None) -> list[Right]:
-        """The RBAC rights needed to reach the target's endpoints, apart from those to look them up.
+        """The RBAC permissions needed to reach the target's endpoints.
 
-        `relay` is the namespace in which the relay runs.
+        The permissions to look the endpoints up are not included. `relay` is the namespace in which the relay
+        runs, or None if no relay is named.
         """
         return []
 
@@ -35,13 +36,13 @@ class Transport:
         """Check the way to `endpoint` without connecting to its port, and raise any error found."""
 
     def keep_warm(self, owner: object, endpoints: Sequence[Endpoint]) -> None:
-        """Say which endpoints `owner` expects to use, so that the way to them can be prepared.
+        """Say which endpoints `owner` expects to use, so that the transport can prepare for them.
 
-        Each call replaces that owner's earlier list.
+        Port-forward, for example, opens spare tunnels. Each call replaces that owner's earlier list.
         """
 
     def forget(self, endpoint: Endpoint) -> None:
-        """Drop what is kept for an endpoint that is going away. Its open connections go on."""
+        """Drop any idle resources for an endpoint that is going away. Open connections to it continue."""
 
     def tick(self) -> None:
         """Called once a second."""
@@ -56,11 +57,11 @@ class StreamTransport(Transport, ABC):
     refuses_late = False
     """Whether `open` returns before the endpoint has accepted the connection.
 
-    If so, a refusal is raised later by the stream. It comes at the latest from the `drain` that follows
-    `REPLAY_LIMIT` bytes, or from `deliver`.
+    If so, the stream raises any refusal later. At the latest, the refusal is raised by the first `drain`
+    after more than `REPLAY_LIMIT` bytes have been written, or by `deliver`.
     """
     http_pool: type[ConnectionPool] = ConnectionPool
-    """Decides which idle connection is safe for a request."""
+    """The class of pool that decides which idle HTTP connection is safe to reuse for a request."""
 
     @abstractmethod
     async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
@@ -68,7 +69,7 @@ class StreamTransport(Transport, ABC):
 
 
 class RequestTransport(Transport, ABC):
-    """Carries whole HTTP requests, and may change them."""
+    """A transport that carries whole HTTP requests rather than bytes, and may alter the requests."""
 
     @abstractmethod
     async def send(
@@ -83,8 +84,8 @@ class RequestTransport(Transport, ABC):
     def alterations(self, request: Request) -> Iterator[str]:
         """Describe each way in which this transport would change the request's meaning.
 
-        If there is any, `auto` fails the request rather than send it this way. The descriptions come from a
-        fixed set and quote nothing of the request, so they are safe to log.
+        If there is any such change, `auto` does not send the request by this transport. The descriptions come
+        from a fixed set and quote nothing from the request, so they are safe to log.
         """
 
 

@@ -1,4 +1,8 @@
-"""One TCP connection to a pod, on a borrowed tunnel: the I/O around `state` and `receipts`."""
+"""One TCP connection to a pod, on a borrowed tunnel.
+
+This module does the I/O, and `state` and `receipts` make the decisions. The package's docstring defines
+*tunnel*, *receipt* and *verdict*.
+"""
 
 from typing import Protocol
 
@@ -15,24 +19,27 @@ from forward.transports.portforward.state import ChannelEvent, ClientState, PodS
 from forward.transports.portforward.tunnel import INBOX_LIMIT, UNREAD_LIMIT, Tunnel
 from forward.wire import spdy
 
-# While `deliver` waits for an upload: how long it may make no progress, and how many bytes from the pod we
-# discard before we give up.
+# `deliver` gives up if the pod reads none of the upload for this many seconds.
 DELIVERY_SECONDS = 60
+# While `deliver` waits, it discards what the pod sends. It gives up after discarding this many bytes, since a
+# pod that only sends may never read the upload.
 MAX_DISCARDED = 64 * 1024 * 1024
 # How many seconds we wait, after the data has ended, for the runtime to say whether it ended cleanly.
 VERDICT_TICKS = 5
 # Every runtime that we know takes half a second or more to report a pod's close. An end that comes sooner
 # than this many seconds after the open is therefore a failure to connect.
 QUICKEST_CLOSE = 0.4
-# cri-dockerd accepts data while it starts socat, and Teleport while it asks the kubelet. With them, a refusal
-# can arrive up to this many seconds after the receipt.
+# cri-dockerd accepts data while it is still starting socat, and Teleport accepts data while it is still
+# contacting the kubelet. With either of them, a refusal can arrive up to this many seconds after the receipt.
 REFUSAL_LAG = 0.1
 
-# A download comes in frames of 32 KiB, and waking up for each one costs more than copying it. Once the pod
-# has sent GATHER_AFTER bytes with no write from us, each medium-sized read is followed by a short pause, so
-# that the next read gets several frames.
+# A download comes in frames of 32 KiB, and waking up for each frame costs more than copying it. So during a
+# download we pause between reads, and each read gathers several frames.
+# The pauses begin once the pod has sent this many bytes with no write from us.
 GATHER_AFTER = 1024 * 1024
+# Only a read of one of these sizes is followed by a pause.
 GATHER_SIZES = range(16 * 1024, LARGEST_READ // 2)
+# The length of each pause.
 GATHER_SECONDS = 0.001
 
 
@@ -87,7 +94,9 @@ class Channel(Stream):
     def write(self, data: Data) -> None:
         self._check_open()
         if not (self._ending.pod_listens and data):
-            return  # a frame sent after the pod's end would block a runtime worker; `drain` raises the error
+            # The data is dropped, because a frame sent after the pod has closed would block one of the
+            # runtime's workers. The next `drain` raises the error.
+            return
         last: Data = b""
         if self._upload.size + len(data) > REPLAY_LIMIT and not (self.pair.received or self._is_confirmed):
             data, last = memoryview(data)[:-1], data[-1:]  # for the reason in `_confirm`
@@ -134,11 +143,15 @@ class Channel(Stream):
             self._lender.note_lingering(self)
 
     def peer_has_left(self) -> bool:
-        # This is called only after the pod's end, and the runtime has then closed both directions.
+        # This is called only after the pod has ended its data, and by then the runtime has closed both
+        # directions.
         return True
 
     def evict(self) -> None:
-        """Give up on a client that has probably left, unless the pod has said more since its FIN."""
+        """Give up on a client that has sent FIN and has probably left.
+
+        Nothing happens if data from the pod is waiting to be passed to that client.
+        """
         if not self.pair.inbox:
             self._poll(is_ahead=True)
         if not self.pair.inbox:
@@ -165,7 +178,11 @@ class Channel(Stream):
         self._send()
 
     async def deliver(self) -> None:
-        """Wait until the runtime has taken the whole upload, since closing the tunnel loses the rest."""
+        """Wait until the runtime has taken the whole upload, since closing the tunnel would lose the rest.
+
+        Data that the pod sends meanwhile is discarded. Raises if the pod refused the connection or the tunnel
+        broke with part of the upload unconfirmed, unless an earlier call has reported that.
+        """
         tunnel, pair, ending = self.tunnel, self.pair, self._ending
         if self.closed or not self._upload.frames:
             return
@@ -212,10 +229,10 @@ class Channel(Stream):
         self._send(spdy.data_header(pair.data_id, len(data)), data, pings)
 
     async def _confirm(self) -> None:
-        """Wait until the pod is known to have accepted the connection, or the runtime has ended it.
+        """Wait until the pod is known to have accepted the connection, or the connection has ended.
 
-        This takes two receipts. containerd 2 frees its worker just before it reports that a pod is gone, so
-        the first receipt can arrive before that report, but the second cannot.
+        This takes two receipts. containerd 2 frees its worker, and so answers PINGs, just before it reports
+        that a pod is gone. The first receipt can therefore arrive before that report, but the second cannot.
 
         cri-dockerd accepts up to 64 KiB into a pipe before it has connected. So `write` sends the last byte
         as a separate frame, which the runtime can take only once it is connected.
@@ -258,7 +275,7 @@ class Channel(Stream):
 
     async def _discard(self) -> None:
         self._has_discarded |= bool(self.pair.inbox)
-        self.pair.inbox.clear()  # `inbox_size` stays, and tells the tunnel how much went unread
+        self.pair.inbox.clear()  # `inbox_size` is not reset, so the tunnel knows how much went unread
         await self._wait_and_poll()
 
     async def _wait_and_poll(self) -> None:
@@ -276,7 +293,10 @@ class Channel(Stream):
             raise trio.ClosedResourceError("the stream is closed")
 
     def _send(self, *frames: Data) -> None:
-        """Write the frames, after the stream's opening frames and our FIN if either is still due."""
+        """Write `frames`.
+
+        If the opening frames or our FIN are due and still unsent, they are written first.
+        """
         lead, self._opening = self._opening, b""
         if self._ending.owes_fin:
             self._ending.note_fin_sent()

@@ -1,4 +1,4 @@
-"""Turns a runtime's error text into our error.
+"""Converts the container runtime's error text to a `ForwardError`.
 
 A connection may be retried only if the text proves that no byte reached the pod.
 """

@@ -1,8 +1,9 @@
 """Decides when to give up on remote clients that have sent FIN.
 
-From another machine, a close and a half-close look the same. So the channel stays open, or *lingers*, in case
-the client is still reading. Far more often the client has left, and the channel wastes a tunnel and a
-connection in the pod. An evicted client is reset, so one that was reading sees an error.
+When the client is on another machine, its close and its half-close look the same. So the channel stays open,
+or *lingers*, in case the client is still reading. Far more often the client has left, and the channel wastes
+a tunnel and a connection in the pod. To *evict* a channel is to give up on it. Its client is then reset, so a
+client that was still reading sees an error.
 """
 
 from collections.abc import Iterable
@@ -11,12 +12,13 @@ import trio
 
 from forward.transports.portforward.channel import Channel
 
-# How many channels may linger in one cluster. A FIN that follows the pod's answer is nearly always a close,
-# so fewer of those are kept.
+# How many channels may linger in one cluster if the pod had answered before the client's FIN. Such a FIN is
+# nearly always a full close, so this is the lower of the two limits.
 MAX_ANSWERED = 64
+# How many channels may linger in one cluster if the pod had not answered before the client's FIN.
 MAX_UNANSWERED = 128
-# An app that serves one connection at a time is blocked by a lingering channel. We suspect that when a newer
-# connection to it has had no answer for this long.
+# An app that serves one connection at a time is blocked by a lingering channel. We suspect this when a newer
+# connection to the same app has had no answer for this long.
 HELD_UP_SECONDS = 0.5
 
 

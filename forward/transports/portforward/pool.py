@@ -18,23 +18,26 @@ from forward.transports.portforward.lingering import Lingering
 from forward.transports.portforward.tunnel import Tunnel
 from forward.transports.portforward.upgrade import Upgrader
 
-# For each pod. An idle tunnel costs the control plane about 300 KB and five descriptors.
+# The most idle tunnels that are kept to each pod. An idle tunnel costs the control plane about 300 KB and
+# five file descriptors.
 MAX_IDLE = 64
-# How many tunnels are opened at once. Opening one takes as long as ten short connections, so it is usually
-# quicker to wait for a tunnel to be returned. The number grows while none is returned, and drops back when
-# one is.
+# The initial limit on how many tunnels are being opened at once. Opening a tunnel takes as long as ten short
+# connections, so it is usually quicker to wait for a busy tunnel to be returned.
 MIN_OPENING = 4
+# While connections wait and no tunnel is returned, the limit grows up to this. The limit drops back to
+# `MIN_OPENING` when a usable tunnel is returned.
 MAX_OPENING = 32
 # Connections that open within this many seconds of each other count as a burst.
 DEMAND_SECONDS = 0.01
 
-# All in seconds. IDLE_TICKS is how long an extra tunnel is kept, and RECEIPT_TICKS how long a returned tunnel
-# has to answer its last PINGs. REFUSAL_TICKS is how long no spare is opened after a permanent error, such as
-# a 403.
+# How many seconds an idle tunnel is kept, unless it is one of the pool's spares.
 IDLE_TICKS = 30
+# How many seconds a returned tunnel has to answer its last PINGs, before it is closed as stuck.
 RECEIPT_TICKS = 3
+# After a permanent error, such as a 403, no spare tunnel is opened for this many seconds.
 REFUSAL_TICKS = 30
-# How long an otherwise unused pool is kept, to remember that its tunnels fail to open.
+# An unused pool whose tunnels fail to open is kept for this long after its next try is due. Dropping the pool
+# would drop its circuit breaker, and every new connection would try the apiserver again.
 OUTAGE_SECONDS = 5
 
 
@@ -45,7 +48,7 @@ class _Borrower:
 
 
 class TunnelPool:
-    """A waiting connection gets the first tunnel that is ready, whether it is new or returned."""
+    """The tunnels to one pod. A waiting connection gets the first usable tunnel, whether new or returned."""
 
     def __init__(
         self, pod: Endpoint, upgrader: Upgrader, lingering: Lingering, nursery: trio.Nursery
@@ -69,7 +72,11 @@ class TunnelPool:
         return not (self.idle or self.channels or self.spares or self._borrowers or self._opening)
 
     async def borrow(self) -> Tunnel:
-        """Take a tunnel, and wait for one if necessary. This does not yield if one is idle."""
+        """Take a tunnel, and wait for one if necessary.
+
+        If an idle tunnel can be used, this is not a trio checkpoint. Raises the error of a failed attempt to
+        open a tunnel, which during an outage may be an earlier attempt.
+        """
         if tunnel := self._take():
             self.top_up()
             return tunnel
@@ -107,7 +114,7 @@ class TunnelPool:
     def take_back(self, channel: Channel) -> None:
         self._lingering.discard(channel)
         self.channels.discard(channel)
-        # After a lost tunnel, open one at a time until one works.
+        # A lost tunnel may mean an outage, so open tunnels one at a time until an open succeeds.
         self._breaker.is_open |= channel.tunnel.is_lost
         if channel.tunnel.is_ready:
             self._pace = MIN_OPENING

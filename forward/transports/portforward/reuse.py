@@ -19,16 +19,16 @@ class DelayedClosePool(ConnectionPool):
     _app_keeps_alive = False
 
     def take(self, request: Request) -> HttpConnection | None:
-        # Trying a closed connection wastes a second. Once that has happened, idle connections are reused only
-        # after the app has shown that it keeps them alive.
+        # Trying a connection that the app has closed wastes a second. Once that has happened, idle
+        # connections are reused only after the app has shown that it keeps connections alive.
         if request.stays_repeatable and (self._app_keeps_alive or not self.has_met_closed):
             return super().take(request)
         # A request that cannot be repeated may use only a connection that answered a moment ago, and only if
         # the app keeps connections alive.
         if self._app_keeps_alive and (connection := self.take_recent(JUST_USED_SECONDS)):
             return connection
-        # Close an idle connection, so that the new one can have its tunnel. Until we know whether the app
-        # keeps connections alive, the oldest is left open to find that out.
+        # Close an idle connection, so that the new connection can have its tunnel. Until we know whether the
+        # app keeps connections alive, the oldest connection is left open to find that out.
         if len(self.idle) > (0 if self._app_keeps_alive else 1):
             self.idle.pop().stream.close()
         return None

@@ -1,31 +1,37 @@
-"""How a port-forwarded connection ends. No I/O and no clock: the channel feeds events, and acts on the state.
+"""The state machine for how a port-forwarded connection ends.
 
-A connection is two SPDY streams, *data* and *error*. Three facts about the runtime shape its end.
+This module does no I/O and reads no clock. The channel feeds in events, and acts on the resulting state.
 
-1. It sends FIN on data whether the pod closed, reset or refused. Only then does it say which, by ending
-   the error stream empty or with a text. So the data's end means nothing until that *verdict* is in.
-2. It does not pass our FIN on to the pod. It closes the whole connection a second later, and calls that
-   clean even if it cut an answer. So the FIN of a client that may still listen is held back until the pod
-   has been quiet for a while. The end that follows that FIN is ours and not the pod's, so it is a cut.
-3. Teleport gives its verdict only once we have ended the data too. So our FIN also answers the runtime's.
+A connection is two SPDY streams, *data* and *error*. Three facts about the container runtime shape its end.
 
-Each side has a state, and an event that its table does not list leaves that side as it is. Our FIN is due
-once either side is in `_FIN_IS_DUE`. The *outcome* is the state in which the pod's side comes to rest,
-unless we have given up waiting for the pod, or have evicted the client.
+1. The runtime sends FIN on the data stream whether the pod closed, reset or refused. Only afterwards does it
+   say which, by ending the error stream either empty or with an error text. We call that the *verdict*. So
+   the end of the data means nothing until the verdict has arrived.
+2. The runtime does not pass our FIN on to the pod. It closes the whole connection a second later, and reports
+   a clean end even if that cut off an answer. So if a client may still be reading, its FIN is held back until
+   the pod has been quiet for a while. The end that follows was caused by us and not by the pod, so it is
+   reported as a cut.
+3. Teleport gives its verdict only once we have ended the data stream too. So we answer the runtime's FIN with
+   our own.
+
+The client's side and the pod's side each have a state, and a table of transitions. An event that the table
+does not list leaves the state unchanged. Our FIN is due once either state is in `_FIN_IS_DUE`. The *outcome*
+is the final state of the pod's side. If we have given up waiting for the pod, or have evicted the client, the
+outcome is the client's state instead.
 """
 
 from enum import Enum, auto
 
 
 class _Name(Enum):
-    __hash__ = object.__hash__  # Enum's own __hash__ is slow Python code, and every event looks up a table
+    __hash__ = object.__hash__  # Enum's own __hash__ is slow Python code, and every event is hashed
 
 
 class ChannelEvent(_Name):
-    HALF_CLOSE = auto()  # the client has no more to say, and still listens
-    CLOSE_OR_HALF_CLOSE = auto()  # a remote client's FIN, which may be either
+    HALF_CLOSE = auto()  # the client has finished sending, and is still reading
+    CLOSE_OR_HALF_CLOSE = auto()  # a remote client's FIN, which may be a close or a half-close
     TIMEOUT = auto()  # the pod has been silent for the half-close timeout
-    EVICT = auto()  # by a rule in `lingering`
+    EVICT = auto()  # `lingering.py` has given up on a client that has probably left
     CLOSE = auto()
     DATA = auto()  # from the pod
     DATA_FIN = auto()
@@ -48,7 +54,7 @@ class PodState(_Name):
     OPEN = auto()
     NO_VERDICT = auto()  # the error stream has ended first, and empty
     AWAITING_VERDICT = auto()
-    FAILING = auto()  # the text has begun
+    FAILING = auto()  # error text has begun to arrive
     ENDED = auto()
     ENDED_WITHOUT_VERDICT = auto()
     FAILED = auto()

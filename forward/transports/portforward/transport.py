@@ -16,15 +16,16 @@ from forward.transports.portforward.pool import TunnelPool
 from forward.transports.portforward.reuse import DelayedClosePool
 from forward.transports.portforward.upgrade import Upgrader
 
-# Spare tunnels are opened ahead of need: SPARES to each pod, for up to WARM_PODS pods of one target, and for
-# up to MAX_WARM_PODS pods in all.
+# How many spare tunnels are kept open to a pod, so that a new connection need not wait for one to open.
 SPARES = 2
+# The most pods of one target that get spare tunnels.
 WARM_PODS = 4
+# The most pods of one cluster that get spare tunnels.
 MAX_WARM_PODS = 16
 
 
 class PortForward(StreamTransport):
-    refuses_late = True  # the runtime never announces a connect
+    refuses_late = True  # the runtime never reports that it has connected to the pod
     http_pool = DelayedClosePool
 
     def __init__(self, api: ApiClient, nursery: trio.Nursery) -> None:
@@ -69,9 +70,9 @@ class PortForward(StreamTransport):
                 pool.top_up()
 
     def forget(self, endpoint: Endpoint) -> None:
-        """Close the pod's idle tunnels.
+        """Close the pod's idle tunnels, unless a target still wants spare tunnels to that pod.
 
-        They would never fail, since the runtime answers PINGs for a dead pod.
+        The tunnels would never fail by themselves, since the runtime answers PINGs even for a dead pod.
         """
         if (pool := self._pools.get(endpoint.uid)) and not pool.spares:
             pool.close_idle()

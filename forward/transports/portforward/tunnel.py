@@ -1,8 +1,9 @@
 """One SPDY session with a pod's container runtime, carrying one connection at a time.
 
-A tunnel has no reader task. It is read by whichever task needs something from it: the receiving task for
-data, the sending task for answers to its PINGs, and the pool while it is idle. That saves handing each
-payload from one task to another.
+A tunnel has no reader task. Whichever task needs something from the tunnel reads it. The receiving task reads
+for data, the sending task reads for the answers to its PINGs, and the pool reads an idle tunnel. That saves
+handing each payload from one task to another. The *link* is the stream to the apiserver that carries the
+session.
 """
 
 from dataclasses import dataclass, field
@@ -17,15 +18,17 @@ from forward.transports.portforward.receipts import MAX_RECEIPTS, Receipts, Reus
 from forward.transports.portforward.state import ChannelEvent, ClientState, Ending
 from forward.wire import spdy
 
-# The answers to a sender's PINGs may lie behind the pod's data. To reach them, the sender buffers up to this
-# much data for the receiver.
+# The answers to the sending task's PINGs may be queued behind the pod's data. To reach those answers, the
+# sending task buffers up to this many bytes for the receiving task.
 INBOX_LIMIT = 256 * 1024
-# With this much of the pod's data unread, a PING's answer is stuck behind it, so silence proves nothing.
+# With this many bytes from the pod unread, a PING's answer may be stuck behind them. A missing answer then
+# does not mean that the tunnel is dead.
 UNREAD_LIMIT = 16 * 1024
 MAX_ERROR_TEXT = 4096
 
-# In seconds: how often a quiet tunnel is pinged, and after how much silence it counts as dead.
+# How many seconds pass between PINGs on a quiet tunnel.
 PING_TICKS = 3
+# After this many seconds of silence, a tunnel counts as dead.
 DEAD_TICKS = 11
 
 _OPEN = ClientState.OPEN
@@ -44,7 +47,7 @@ class Pair:
     error: bytes = b""
     ending: Ending = field(default_factory=Ending)
     ended_at: float = 0
-    """When the data's FIN came."""
+    """When the FIN on the data stream arrived."""
 
 
 class Tunnel:
@@ -53,7 +56,7 @@ class Tunnel:
         self.receipts = Receipts()
         self.failure: str | None = None
         self.is_lost = False
-        """Whether it broke, rather than being closed."""
+        """Whether the tunnel broke, rather than being closed by us."""
         self.is_awaited = False
         """Whether a task is waiting on the link, and so will read whatever arrives."""
         self.idle_ticks = 0
@@ -74,7 +77,10 @@ class Tunnel:
 
     @property
     def is_ready(self) -> bool:
-        """Whether it can take a connection now. A tunnel with an overdue PING may be dead, so it cannot."""
+        """Whether the tunnel can take a connection now.
+
+        A tunnel with an overdue PING may be dead, so it is not offered.
+        """
         return self.receipts.allows_reuse and not (self.failure or self._quiet_ticks > PING_TICKS)
 
     def begin(self, port: int) -> tuple[Pair, bytes]:
@@ -96,7 +102,7 @@ class Tunnel:
         return self.pair, opening + self._encoder.syn_stream(error_id + 2, headers)
 
     def end(self, reuse: Reuse) -> None:
-        """End the present connection. Whatever else arrives for it is dropped."""
+        """End the current connection. Any frames that arrive for that connection later are dropped."""
         if pair := self.pair:
             is_stalled = pair.received >= UNREAD_LIMIT and self.unread() >= UNREAD_LIMIT
             self.receipts.note_end(reuse, pair.error_id, unread=pair.inbox_size, is_stalled=is_stalled)
@@ -116,8 +122,8 @@ class Tunnel:
     def write_soon(self, frames: bytes) -> None:
         """Write frames that are not urgent.
 
-        During a burst they are held for the next connection's first write, or the next tick. That saves a
-        packet each way on every hop.
+        During a burst of connections, the frames are held until the next connection's first write or the next
+        tick. That saves a packet in each direction on every hop.
         """
         if self.is_in_demand:
             self._deferred += frames
@@ -141,7 +147,7 @@ class Tunnel:
             try:
                 await self._link.readable()
             except trio.ClosedResourceError:
-                pass  # by `wake` or `close`
+                pass  # `wake` or `close` has interrupted the wait
             finally:
                 self._stop_waiting()
 
@@ -167,7 +173,7 @@ class Tunnel:
             self._socket.wake()
 
     def unread(self) -> int:
-        """About how much has arrived for the connection that its receiver has yet to take."""
+        """Roughly how many bytes have arrived for the current connection and have not been read yet."""
         return self.pair.inbox_size + self._socket.waiting() if self.pair else 0
 
     def is_drained(self) -> bool:
@@ -176,9 +182,9 @@ class Tunnel:
     def poll(self, *, is_ahead: bool = False) -> None:
         """Decode the frames that have arrived.
 
-        This does nothing while another task waits on the socket, since taking its data would leave it asleep.
-        `is_ahead` is set by callers other than the receiver. They read in small pieces, because the data
-        stays buffered until the receiver asks for it.
+        This does nothing while another task waits on the socket, because that task would never wake if we
+        took the data. Callers other than the receiving task set `is_ahead`. The socket is then read in small
+        pieces, because the data stays in memory until the receiving task asks for it.
         """
         if self.is_awaited or self.failure:
             return
@@ -199,7 +205,7 @@ class Tunnel:
             self.fail(str(error))
 
     def tick(self) -> None:
-        """Once a second: keep the link alive, and find out if it is not."""
+        """Called once a second, to send keep-alives and to fail the tunnel if the link has gone silent."""
         if self._deferred:
             self.write(b"")
         # A download that nobody reads is left in the kernel, where it costs us no memory.

@@ -1,4 +1,8 @@
-"""Opens a tunnel's link: plain SPDY, which is faster, or SPDY in WebSocket where only that gets through."""
+"""Opens the connection to the apiserver that carries a tunnel.
+
+Plain SPDY is preferred because it is faster. SPDY inside WebSocket is used if a proxy lets only WebSocket
+through.
+"""
 
 import math
 from contextlib import ExitStack, closing, suppress
@@ -20,12 +24,12 @@ SWALLOWED_SECONDS = 300
 
 _PROTOCOL = b"portforward.k8s.io"
 _WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + _PROTOCOL
-# These statuses mean trouble that the other kind of upgrade would meet too.
+# These statuses do not depend on the kind of upgrade, so trying the other kind would not help.
 _NOT_THE_UPGRADE = (401, 404, 429, 500, 503, 504)
 
 
 class Upgrader:
-    """Remembers which kind of upgrade the way to one apiserver lets through."""
+    """Opens upgraded connections to one apiserver, and remembers whether SPDY or WebSocket gets through."""
 
     def __init__(self, api: ApiClient) -> None:
         self.uses_websocket = False
@@ -61,7 +65,7 @@ class Upgrader:
         return (await self._upgrade(b"POST", path, headers)).detach()
 
     async def _websocket(self, path: bytes) -> Stream:
-        # Most clusters never need this library.
+        # Imported here because most clusters never need `websockets`.
         from websockets.utils import accept_key, generate_key
 
         from forward.net.websocket import WebSocketStream
@@ -90,11 +94,15 @@ class Upgrader:
         return response
 
     async def _send_unproven(self, request: Request) -> ClientResponse | None:
-        """Return the apiserver's answer, or None if it is worth asking again. Raise if a proxy is in the way.
+        """Send an upgrade of a kind that has not yet been seen to reach the apiserver.
 
-        A proxy that swallows an upgrade is silent, or says 404 or 5xx, and so is a kubelet in trouble. But
-        the apiserver refuses a malformed port without asking the kubelet. If that refusal comes back for a
-        plain request and not for an upgrade, then upgrades of this kind do not reach the apiserver.
+        Returns the apiserver's response, or None if the caller should send the request again. Raises
+        `ApiError` if a proxy blocks this kind of upgrade.
+
+        A blocking proxy stays silent or answers 404 or 5xx, and a failing kubelet looks the same. To tell the
+        two apart we ask for a malformed port, which the apiserver refuses without calling the kubelet. If
+        that refusal comes back for a plain request but not for an upgrade, then upgrades of this kind do not
+        reach the apiserver.
         """
         method, probe = request.method, request.target + b"?ports=none"
         if trio.current_time() >= self._swallowed_until.get(method, -math.inf):
@@ -118,7 +126,8 @@ class Upgrader:
         """Return the response if it comes quickly and is clearly from the apiserver, or else None."""
         with trio.move_on_after(SUSPECT_SECONDS), suppress(Cut), ExitStack() as unless_returned:
             response = unless_returned.enter_context(closing(await self._api.send(request)))
-            if response.status == 429:  # often in plain text, and no sign that upgrades are swallowed
+            # A 429 often lacks a `Status`, but does not mean that a proxy blocks upgrades.
+            if response.status == 429:
                 raise await self._api.error_of(response)
             if response.status == 101 or await peek_status(response):
                 unless_returned.pop_all()

@@ -1,5 +1,5 @@
-"""The relay transport: many connections share one port-forward to a relay pod, and survive its loss.
+"""The relay transport, in which many connections share one port-forward to a relay pod.
 
-`carrier` and `stream` do the I/O of a session, and the relay's server uses them too. The terms *session* and
-*link* are defined in `forward.wire.relay`.
+The connections survive if that port-forward breaks. `carrier` and `stream` do the I/O of a session, and the
+relay's server uses both modules too. The terms *session* and *link* are defined in `forward.wire.relay`.
 """

@@ -1,4 +1,7 @@
-"""The accepting end of one connection: dials its destination, copies bytes, and finishes its upload."""
+"""Joins a connection that the peer has opened to the connection's destination.
+
+A bridge dials the destination, copies bytes both ways, and sees that the upload is delivered.
+"""
 
 from collections.abc import Awaitable, Callable
 
@@ -15,7 +18,7 @@ RESET_SECONDS = 0.25
 
 
 class Bridge:
-    """Its owner runs `run`, and calls `tick` every second."""
+    """One connection and its destination. The owner runs `run`, and calls `tick` every second."""
 
     def __init__(self, carrier: Carrier, client: RelayStream, nursery: trio.Nursery) -> None:
         self.carrier, self.client = carrier, client
@@ -60,9 +63,10 @@ class Bridge:
                 self.cut(Cut(f"the destination has read nothing for {DELIVERY_SECONDS} s"))
 
     def _on_ending(self) -> None:
-        """Handle the client's reset, or its request for a receipt.
+        """Handle the client's reset, or the client's request for a receipt.
 
-        The pump would not notice either while it is blocked on a destination that does not read.
+        A *receipt* tells the client how many bytes the destination has acknowledged. The pump would notice
+        neither event while it is blocked on a destination that does not read.
         """
         connection = self.client.connection
         if reset := connection.reset:

@@ -1,4 +1,8 @@
-"""Runs one end of a session over one link after another."""
+"""Does the I/O for one end of a relay session.
+
+A *session* is a set of connections between a client and the relay. A *link* is the stream that carries the
+session for now. When a link breaks, the session continues on a new link.
+"""
 
 import math
 from collections.abc import Callable, Collection
@@ -18,11 +22,12 @@ from forward.wire.relay.windows import WindowBudget
 # The client drops a link after this many seconds of silence. The peer sends a heartbeat every two seconds,
 # and replacing a link loses no data.
 SILENT_TICKS = 8
-# The relay's own limit is longer. The container runtime forwards an upload only in whole frames, so a slow
-# link can look silent. Waiting costs nothing, since a new link replaces the old one.
+# The relay drops a link after this many seconds of silence. The limit is longer than the client's because the
+# container runtime forwards an upload only in whole frames, so a slow link can look silent. Waiting costs
+# nothing, since the client's new link replaces the old link anyway.
 RELAY_SILENT_TICKS = 60
-# After this long a silence, OPEN frames on the link are no longer trusted. They may have been stuck on the
-# way, so the client may have timed out since, or another pod may now have the address.
+# After this many seconds of silence, OPEN frames on the link are no longer trusted. Such a frame may have
+# been stuck on the way, so the client may have timed out since, or another pod may now have the address.
 STALE_SECONDS = SILENT_TICKS - HEARTBEAT_TICKS
 # How many control frames are handled before other tasks get a turn. One read can hold thousands of OPENs,
 # and each costs the relay a task and a socket.
@@ -32,7 +37,10 @@ OnOpen = Callable[["Carrier", RelayStream], None]
 
 
 def window_budget() -> int:
-    """By how much all windows may grow. It follows the memory budget, so that a process has one setting."""
+    """How many bytes the flow-control windows of all connections may grow by, in total.
+
+    The figure is derived from the memory budget, so that users have only one memory setting.
+    """
     return 2 * budget.limit
 
 
@@ -70,7 +78,8 @@ class Carrier:
         self.links = 0
         """How many links the session has had so far."""
         self._silent_ticks = self._last_talker = 0
-        # Ticks since the session last made progress: in total, and while it had no link.
+        # Ticks since the session last made progress. `_stuck_ticks` counts them all, and `_unlinked_ticks`
+        # counts only the ticks without a link.
         self._stuck_ticks = self._unlinked_ticks = 0
         self._moved = 0
         self._has_heard = False
@@ -135,7 +144,7 @@ class Carrier:
             self._link, self._link_scope, self._why_dropped = None, None, why
 
     def say_goodbye(self) -> None:
-        """End the session at the peer too. `carry` returns once that has been written."""
+        """Tell the peer that the session is over. `carry` returns once the goodbye has been written."""
         self._is_leaving = True
         self.session.say_goodbye()
         self.flush()
@@ -176,11 +185,11 @@ class Carrier:
             self.drop_link(f"it has been silent for {self._silence_limit} s")
 
     def has_waited(self, seconds: float) -> bool:
-        """Whether it has had no working link for longer than that."""
+        """Whether the session has had no working link for longer than `seconds`."""
         return self.seconds_without_link > seconds
 
     def end(self, why: str) -> None:
-        """Reset the connections."""
+        """End the session: drop the link, and reset every connection with the reason `why`."""
         if not self.has_ended:
             self.has_ended = True
             self.drop_link(why)
@@ -188,7 +197,11 @@ class Carrier:
             self._announce_changes()
 
     def _note_progress(self) -> None:
-        """Progress is bytes that have arrived at either end, or a heartbeat while none are on their way."""
+        """Reset the counts of stuck ticks if the session has made progress.
+
+        Progress means that bytes have arrived at either end, or that a heartbeat came while none of our bytes
+        were unacknowledged.
+        """
         session = self.session
         moved = session.received + session.acknowledged
         if moved != self._moved or (self._has_heard and session.acknowledged == session.written):
@@ -198,10 +211,12 @@ class Carrier:
     async def _read(self, link: Stream, scope: trio.CancelScope) -> None:
         """Feed the link's bytes to the session.
 
-        It never waits for a slow connection, as credit limits each.
+        This never waits for a connection's slow reader, since flow control limits how much each connection
+        can be sent.
         """
         session = self.session
-        heard_at = math.inf  # the first read is never stale, or a very slow link could open nothing
+        # The first read never counts as stale, or no OPEN could get through on a very slow link.
+        heard_at = math.inf
         while not session.peer_said_goodbye:
             if session.has_held_frames:
                 data = b""
@@ -209,7 +224,9 @@ class Carrier:
             else:
                 data = await link.receive()
             if scope.cancel_called:
-                return  # the next link's greeting has not counted these bytes
+                # Drop these bytes: the next link's greeting has not counted them, so the peer sends them
+                # again.
+                return
             if not (data or session.has_held_frames):
                 raise Cut("it was closed")
             self._silent_ticks, self._has_heard, was_draining = 0, True, session.peer_is_draining

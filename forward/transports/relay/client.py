@@ -1,4 +1,7 @@
-"""The client's end of one session: gets it a link, and another whenever that is lost."""
+"""The client's end of one relay session.
+
+It opens a link to the relay, and a new link whenever the link is lost.
+"""
 
 import logging
 import time
@@ -32,7 +35,8 @@ log = logging.getLogger("forward")
 
 GREETING_SECONDS = 8
 GOODBYE_SECONDS = 1
-# A link that has lasted this long is replaced with no pause.
+# A lost link that lasted this long is replaced at once. After a shorter one we back off, to avoid a tight
+# loop.
 STEADY_SECONDS = 1
 
 OnChange = Callable[[ForwardError | None], None]
@@ -59,11 +63,16 @@ class SessionClient:
         exposed: Collection[int] = (),
         on_open: OnOpen | None = None,
     ) -> None:
-        """`name` names the relay in messages. `on_change` is called when a link opens or fails to open.
+        """`name` names the relay in messages.
 
-        Before resuming on a new link, `recheck` is given the streams that the relay has not heard of, and
-        fails those whose destination is out of date. `secret` proves to a temporary relay that we started it.
-        `on_open` gets the connections that such a relay opens for the `exposed` ports.
+        `on_change` is called with the error when a link fails to open, and with None when a link opens or the
+        relay starts to drain.
+
+        Before the session resumes on a new link, `recheck` is given the streams that the relay has not heard
+        of. `recheck` must fail each stream whose destination is out of date.
+
+        `secret` proves to a temporary relay that we started it. `on_open` gets the connections that such a
+        relay opens for the `exposed` ports.
         """
         self.carrier = Carrier(
             budget, name, exposed=exposed, on_open=on_open, on_draining=lambda: on_change(None)
@@ -113,7 +122,11 @@ class SessionClient:
             self.carrier.end("this end has left the relay")
 
     def leave(self) -> None:
-        """Have the relay close the session's connections now, so that a database frees their locks."""
+        """Tell the relay to close the session's connections now.
+
+        Otherwise the relay would keep them open for us to resume, and a database would go on holding their
+        locks.
+        """
         if not self._is_leaving:
             self._is_leaving = True
             self.carrier.say_goodbye()
@@ -148,7 +161,8 @@ class SessionClient:
                 # that case.
                 is_gone = isinstance(failure, Refused) and not isinstance(failure, PodGone)
                 if isinstance(failure, ProtocolError) and self.has_begun:
-                    log.error("%s", error)  # the next session may work, and then no caller would hear of this
+                    # Logged here, since no caller sees this error if the next session works.
+                    log.error("%s", error)
                 if is_gone or not (self.has_begun and isinstance(failure, ForwardError)):
                     self.end(str(error))
                 self._on_change(error)
@@ -206,7 +220,8 @@ class SessionClient:
             cure = "; upgrade the older of the two" if isinstance(failure, VersionError) else ""
             return Unsupported(f"cannot use {self._name}: {failure}{cure}")
         error = as_forward_error(failure)
-        # An apiserver that has just restarted may answer 403 until it has read the Roles.
+        # Once the session has begun, every failure counts as temporary. Even a 403 may be, since an apiserver
+        # that has just restarted can answer 403 until it has read the Roles.
         if self.has_begun or isinstance(error, Refused | Cut):
             return Unavailable(f"cannot reach {self._name}: {error}")
         return copy_error(error)

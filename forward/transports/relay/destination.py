@@ -1,4 +1,4 @@
-"""The socket to which a connection of a session is joined."""
+"""The socket to a relayed connection's destination, such as a database's pod."""
 
 import errno
 import socket
@@ -19,7 +19,10 @@ MAX_UNREAD_AT_CLOSE = 1024
 
 
 class DestinationStream(SocketStream):
-    """Reads no more than its connection can send, so that a stalled download waits in the kernel."""
+    """A socket that reads only about as much as the relayed connection has room to send on.
+
+    A stalled download then waits in the kernel, rather than in our memory.
+    """
 
     def __init__(self, sock: socket.socket, connection: RelayConnection) -> None:
         super().__init__(sock)
@@ -32,13 +35,17 @@ class DestinationStream(SocketStream):
         return super()._read()
 
     def _charge(self, size: int) -> None:
-        """Do not charge the memory budget, because a queued upload already counts against its window.
+        """Do not charge the memory budget.
 
-        Otherwise one stalled upload would shrink the reads of every client.
+        A queued upload already counts against its flow-control window. If it were charged too, one stalled
+        upload would shrink the reads of every client.
         """
 
     def peer_has_left(self) -> bool | None:
-        """Another pod's close looks like a half-close, until it refuses a write or a keep-alive probe."""
+        """True if the socket has failed, or else None, which means that we cannot tell.
+
+        A remote peer's close looks like a half-close, until the peer refuses a write or a keep-alive probe.
+        """
         return self.has_failed() or None
 
     def delivered(self) -> int:
@@ -49,7 +56,11 @@ class DestinationStream(SocketStream):
         return self._delivered
 
     def has_stopped_reading(self) -> bool:
-        """Whether the destination has gone, with no real loss. Raises `Cut` if it left an upload unread."""
+        """Whether the destination has closed the connection.
+
+        Raises `Cut` if the destination left part of the upload unread. After a clean close, up to
+        `MAX_UNREAD_AT_CLOSE` unread bytes are tolerated.
+        """
         if not self.has_failed():
             return False
         sent = max(self._connection.arrived, self._connection.awaited)
@@ -72,23 +83,26 @@ class DestinationStream(SocketStream):
                 return
             with trio.move_on_after(pause):
                 with suppress(Cut):
-                    while await self.receive():  # drain its answer, or it may stop reading
+                    # Discard the answer, or the destination may block and stop reading.
+                    while await self.receive():
                         pass
                 await trio.sleep_forever()
 
     def _release(self) -> None:
-        self.delivered()  # a closed socket can no longer tell
+        self.delivered()  # save the count now, since a closed socket cannot be asked
         super()._release()
 
     async def connect(self, address: IPv4Address | IPv6Address, port: int) -> None:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(self.socket, idle=30, interval=10)
-        reset_on_close(self.socket)  # so that the relay's death never looks like an end
+        reset_on_close(self.socket)  # if the relay dies, the destination must see a reset and not a clean end
         if (code := self.socket.connect_ex((str(address), port))) == CONNECTING:
             self._is_known_to_trio = True
             await trio.lowlevel.wait_writable(self.socket)
             code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code in (errno.ECONNRESET, errno.EPIPE):  # it did connect, and what it sent first can be read
+        # The connection was made and then reset. Whatever the destination sent before the reset can still be
+        # read.
+        if code in (errno.ECONNRESET, errno.EPIPE):
             self._translate(OSError(code, ""))
         elif code:
             raise OSError(code, "")

@@ -19,17 +19,22 @@ class RelayPods(ABC):
 
     is_temporary = False
     is_awaited = False
-    """Set while a caller waits for the start, and will report a `problem` itself."""
+    """Set while a caller waits for the relay to start.
+
+    That caller reports any `problem`, so it is not logged.
+    """
     secret = ""
     """The secret that a client must present to these pods, if any."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.ready: list[Endpoint] = []
         self.running: set[str] = set()
-        """The UIDs of the running pods, even if they are draining or a restarted kubelet marks them unready.
+        """The UIDs of the running pods.
+
+        This includes pods that are draining, or that a restarted kubelet has marked unready.
         """
         self.problem: ForwardError | None = None
-        """Why no pod is ready. None if one is, or if that is not known yet."""
+        """Why no pod is ready. None if a pod is ready, or if the first lookup has not finished."""
         self._on_change = on_change
 
     @abstractmethod
@@ -88,7 +93,10 @@ class InstalledPods(RelayPods):
 
 
 async def still_exists(api: ApiClient, pod: Endpoint) -> bool:
-    """Whether that very pod still has its address. It asks the apiserver, since a watch may be behind."""
+    """Whether the pod with this UID still exists and has not finished, and so still owns its IP address.
+
+    This asks the apiserver, since a watch may be behind.
+    """
     try:
         with closing(Watch(api, Query(f"/api/v1/namespaces/{pod.namespace}/pods", pod.name))) as watch:
             found = [event.object for event in await watch.changes()]

@@ -54,11 +54,11 @@ class RelayStream(Stream):
         """`name` names the other end in error messages."""
         self.connection = connection
         self.on_ending: Callable[[], None] | None = None
-        """Called once the peer has closed or reset it, or awaits a receipt, even while nobody reads."""
+        """Called when the peer closes, resets or asks for a receipt, even if nobody is reading."""
         self.endpoint: Endpoint | None = None
-        """The endpoint that it connects to. Set only at the end that opened it."""
+        """The endpoint that the stream connects to. None at the end that did not open the stream."""
         self.connect_deadline = math.inf
-        """The time at which it fails, unless the peer has confirmed the connection by then."""
+        """The time at which the stream fails, unless the peer has confirmed the connection by then."""
         self.timeout_error: type[ForwardError] = Timeout
         """What is raised if the peer reports that the destination has not answered."""
         self._carrier, self._name = carrier, name
@@ -66,7 +66,9 @@ class RelayStream(Stream):
         self._registered: tuple[Registration, Step] | None = None
         self._failure: ForwardError | None = None
         self._has_raised = self._is_abandoned = False
-        self._is_left_behind = False  # its sender has finished and may be gone, so it cannot be told to retry
+        # True once the sender has finished and may have gone. Such a sender cannot be told to retry, so the
+        # connect deadline is not enforced unless the stream is abandoned.
+        self._is_left_behind = False
 
     @property
     def is_expiring(self) -> bool:
@@ -110,7 +112,10 @@ class RelayStream(Stream):
         return not (connection.outbox or connection.reset or connection.peer_closed)
 
     def register(self, registration: Registration, step: Step) -> None:
-        """The link's reader runs the step, as the poller would for a socket."""
+        """Have `step` called whenever data arrives.
+
+        The task that reads the link makes the calls, as the poller does for a socket.
+        """
         self._settle()
         if self._unread or self._has_news():
             registration.end()
@@ -175,7 +180,7 @@ class RelayStream(Stream):
             self._release()
 
     def refuse(self, error: ForwardError) -> None:
-        """Reset it, so that the peer raises `error`."""
+        """Reset the connection, so that the peer's stream raises `error`."""
         if not self.closed:
             self.connection.abort(Reset(_CAUSES.get(type(error), Cause.BROKEN), str(error)))
             self._release()
@@ -185,7 +190,10 @@ class RelayStream(Stream):
         self._carrier.flush()
 
     def fail(self, error: ForwardError) -> None:
-        """Reset it from this end, so that its own user gets `error`."""
+        """Reset the connection, so that this stream's own reads and drains raise `error`.
+
+        Nothing happens if the peer has already closed or reset the connection.
+        """
         if not self.peer_has_left():
             self._failure = error
             self.connection.abort(Reset(Cause.BROKEN))
@@ -200,7 +208,11 @@ class RelayStream(Stream):
             self.fail(Timeout(fact, may_have_arrived=bool(self.connection.written)))
 
     def before_greeting(self) -> None:
-        """Fail it now if it must not be sent again on the link that is being opened."""
+        """Fail the stream now if its frames must not be resent on the link that is being opened.
+
+        That is so if its connect deadline has passed, or if its client broke off with frames still in
+        transit.
+        """
         connection = self.connection
         self.check_deadline()
         is_arriving = connection.outbox or not connection.is_open or self._awaits_ack()
@@ -210,8 +222,8 @@ class RelayStream(Stream):
     def on_change(self) -> None:
         if self._registered and self._has_news():
             registration, step = self._registered
-            # If the end arrived together with data, nothing would trigger another step. So wake the task to
-            # read it.
+            # If the end of the stream arrived together with data, nothing would trigger another step. So end
+            # the registration, which wakes the task to read that end.
             if registration.has_ended or not step() or self._has_news():
                 self._registered = None
                 registration.end()
@@ -225,9 +237,10 @@ class RelayStream(Stream):
             trio.lowlevel.reschedule(self._sleepers.pop())
 
     async def _sleep(self) -> None:
-        """Sleep until `wake`.
+        """Sleep until `wake` is called.
 
-        Every connection needs this, so it uses a list, not a far larger `ParkingLot`.
+        The sleepers are kept in a list, because a `ParkingLot` for every connection would take far more
+        memory.
         """
         task = trio.lowlevel.current_task()
 
@@ -259,8 +272,9 @@ class RelayStream(Stream):
             self.fail(Cut(f"{self._name} has read nothing for {DELIVERY_SECONDS} s"))
 
     def _progress(self) -> tuple[int, ...]:
-        """Return a value that changes as delivery advances, or with a new link, so an outage restarts the
-        wait.
+        """Return a value that changes whenever delivery advances.
+
+        The value also changes with each new link, so that an outage restarts the wait.
         """
         connection = self.connection
         return connection.delivered, sum(map(len, connection.outbox)), self._carrier.links

@@ -31,30 +31,32 @@ from forward.wire.relay.frames import Destination
 from forward.wire.relay.greeting import CHECKS
 from forward.wire.relay.windows import WindowBudget
 
-# How long the relay may take over one address, unless the connection's own timeout is shorter.
+# How long the relay may take to connect to one address, unless the connection's own timeout is shorter.
 CONNECT_SECONDS = 10
 # After a failure that will not pass by itself, wait this long before opening a session in the background.
 RETRY_SECONDS = 30
-# How long a session that is resuming waits to hear whether a pod still exists, and how many answers are kept.
+# How long we wait for the apiserver to say whether a destination's pod still exists.
 RECHECK_SECONDS = 3
+# How many pods are remembered as gone, so that no connection is opened to their old addresses.
 MAX_GONE = 256
 
-# One budget for the windows of all sessions in the process, across clusters and threads.
+# One budget for the flow-control windows of all sessions in the process, across clusters and threads.
 _budget = WindowBudget(0)
 
 
 @dataclass(frozen=True)
 class RelayStatus:
     pod: str | None
-    """The relay pod that new connections go to, if there is a link to one."""
+    """The relay pod that new connections go to, or None if no pod takes connections now."""
     problem: ForwardError | None
     connections: int
     resumptions: int
 
 
 class DrainAwarePool(ConnectionPool):
-    """An HTTP pool that drops connections through a draining relay, which reuse would keep until they are
-    cut.
+    """An HTTP pool that closes its idle connections through a relay that is shutting down.
+
+    If they were reused, they would stay open until the relay cut them, perhaps in the middle of a request.
     """
 
     def take(self, request: Request) -> HttpConnection | None:
@@ -74,7 +76,7 @@ class Relay(StreamTransport):
     http_pool = DrainAwarePool
 
     def __init__(self, api: ApiClient, nursery: trio.Nursery, extras: Extras | None = None) -> None:
-        """With `extras`, it always starts its own temporary relay, even if the cluster has another."""
+        """With `extras`, a temporary relay is always started, even if the cluster has another relay."""
         super().__init__(api, nursery)
         self._tunnels = PortForward(api, nursery)
         self._extras = extras or Extras()
@@ -99,7 +101,7 @@ class Relay(StreamTransport):
         return [Right("", resource, verbs, None, relay) for resource, verbs in needed.items()]
 
     async def start(self) -> None:
-        """Return once there is a link, or raise the first failure to get one."""
+        """Wait until there is a link to a relay pod. Raises the first failure to open a link."""
         self._pods.is_awaited = True
         try:
             await self._carrier()
@@ -128,7 +130,8 @@ class Relay(StreamTransport):
 
     async def check(self, endpoint: Endpoint) -> None:
         carrier = await self._carrier()
-        # A pod that a temporary relay may not connect to is left to port-forward.
+        # A temporary relay's allow-list is not checked for pods, since port-forward takes over if the relay
+        # refuses a pod.
         has_rules = not (self._pods.is_temporary and endpoint.kind == "pod")
         if has_rules and endpoint.address and CHECKS in carrier.session.features:
             assert isinstance(endpoint.port, int)
@@ -139,7 +142,7 @@ class Relay(StreamTransport):
                 except NotAllowed:
                     raise
                 except ForwardError:
-                    pass  # the rules allow it, or its name cannot be looked up for now
+                    pass  # the allow-list permits the destination, or its name cannot be looked up for now
 
     def keep_warm(self, owner: object, endpoints: Sequence[Endpoint]) -> None:
         if endpoints:
@@ -163,7 +166,7 @@ class Relay(StreamTransport):
 
     def tick(self) -> None:
         self._tunnels.tick()
-        _budget.size = window_budget()  # a reload may have changed it
+        _budget.size = window_budget()  # a config reload may have changed the memory budget
         current = self._current()
         for client in self._clients.values():
             client.tick()
@@ -177,7 +180,7 @@ class Relay(StreamTransport):
     def close(self) -> None:
         for client in self._clients.values():
             for stream in list(client.carrier.streams.values()):
-                stream.close()  # which gives its window back to the budget
+                stream.close()  # this gives the stream's window back to the budget
         self._tunnels.close()
 
     def _current(self) -> SessionClient | None:
@@ -187,9 +190,10 @@ class Relay(StreamTransport):
         return None
 
     async def _carrier(self) -> Carrier:
-        """Wait for a session with a link.
+        """Wait for a session that has a link, and return its carrier.
 
-        Each failure is raised, so that a caller's timeout can name a cause.
+        A failure to open a link is raised rather than waited out. The caller retries, and can name that
+        failure as the cause if it times out.
         """
         while not (client := self._current()):
             self._begin_session()
@@ -204,15 +208,16 @@ class Relay(StreamTransport):
     def _warm_up(self) -> None:
         pause = 1 if self._problem is None or self._problem.is_transient else RETRY_SECONDS
         has_paused = all(trio.current_time() > at + pause for at in self._failed_at.values())
-        # A temporary relay exits when it has no session.
+        # A temporary relay exits when it has no session, so a session is wanted even while no target needs
+        # it.
         is_wanted = self._warm or (self._pods.is_temporary and self._is_watching)
         if is_wanted and has_paused and not self._current():
             self._begin_session()
 
     def _begin_session(self) -> None:
-        """Begin a session with a pod that has none, unless one is already starting.
+        """Begin a session with a relay pod that has no session, unless another session is already starting.
 
-        Failed pods are tried last.
+        Pods that have failed before are tried last.
         """
         if not self._is_watching:
             self._is_watching = True
@@ -263,9 +268,10 @@ class Relay(StreamTransport):
                 nursery.start_soon(check, endpoint)
 
     async def _is_current(self, endpoint: Endpoint) -> bool:
-        """Whether the endpoint still exists.
+        """Whether the endpoint is known to still exist.
 
-        False for a pod that is gone, or if the apiserver does not answer.
+        This is False for a pod that is gone, and also if the apiserver does not answer. An endpoint that is
+        not a pod always counts as existing.
         """
         if endpoint.kind != "pod":
             return True

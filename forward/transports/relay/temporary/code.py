@@ -1,4 +1,4 @@
-"""The source files that a temporary relay runs: this package, and the pure Python ones that it imports."""
+"""The source files that a temporary relay runs: `forward`, and the pure Python packages that it imports."""
 
 import json
 import zlib
@@ -22,7 +22,11 @@ class Code(NamedTuple):
 
 @cache
 def pack_code() -> Code:
-    """Pack the sources. This blocks. They are found as `import` finds them, however they were installed."""
+    """Pack the source files. This blocks, so call it in a thread.
+
+    The files are found as `import` finds them, so any kind of installation works. Raises `Unsupported` if a
+    package has no .py files.
+    """
     sources: dict[str, str] = {}
     for package in PACKAGES:
         sources.update(_sources(files(package), package))

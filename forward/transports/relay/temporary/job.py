@@ -27,13 +27,16 @@ LOADER_PAUSE = 0.05
 
 
 class Job:
-    """Its owner runs `follow`, and calls `delete` once it has called `create`."""
+    """A Kubernetes Job.
+
+    The owner runs `follow`, and must call `delete` after `create`, even if `create` failed.
+    """
 
     def __init__(self, api: ApiClient, namespace: str, name: str) -> None:
         self.namespace, self.name = namespace, name
         self.uid = ""
         self.pod: Object | None = None
-        """None before it has been created, and after it has gone."""
+        """The Job's pod. None before the pod has been created, and after it has gone."""
         self._api = api
         self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
         self._may_exist = False
@@ -53,7 +56,7 @@ class Job:
         query = Query(f"/api/v1/namespaces/{self.namespace}/pods", labels=f"{INSTANCE_LABEL}={self.name}")
         with closing(Watch(self._api, query)) as watch:
             while True:
-                with suppress(ForwardError):  # the last answer stands while the apiserver is away
+                with suppress(ForwardError):  # while the apiserver is unreachable, `pod` keeps its last value
                     if await watch.changes():
                         self.pod = next(iter(watch.objects.values()), None)
                         self.wake()
@@ -70,7 +73,8 @@ class Job:
     async def create(self, manifest: Object) -> None:
         await trio.lowlevel.checkpoint()
         self._may_exist = True
-        # If it were cancelled, the request could take effect after the deletion that is meant to undo it.
+        # The request is shielded. If it were cancelled, the apiserver could still create the Job after
+        # `delete` had run, and the Job would be left behind.
         with trio.CancelScope(shield=True):
             try:
                 created = await self._api.call(
@@ -87,7 +91,10 @@ class Job:
             self.uid = created["metadata"]["uid"]
 
     async def start(self, tunnels: PortForward, secret: str, code: bytes) -> Endpoint:
-        """Wait for the pod, and send it the code. Returns the relay's port, once that listens."""
+        """Wait for the pod to run, and send it the code.
+
+        Returns the relay's endpoint once the relay listens.
+        """
         async with open_background() as nursery:
             nursery.start_soon(self._report_progress)
             nursery.start_soon(self._read_events)
@@ -107,7 +114,10 @@ class Job:
         return loader._replace(port=RELAY_PORT)
 
     async def delete(self) -> None:
-        """Delete the Job, its pod and whatever else it owns. This works in a cancelled scope too."""
+        """Delete the Job, its pod and any other objects that the Job owns.
+
+        This works in a cancelled scope too. A failure is logged rather than raised.
+        """
         if not self._may_exist:
             return
         self._may_exist = False
@@ -124,7 +134,7 @@ class Job:
         log.warning("job/%s was not deleted, and will remove itself in a few minutes: %s", self.name, failure)
 
     async def _upload(self, tunnels: PortForward, loader: Endpoint, secret: str, code: bytes) -> bool:
-        """Send the secret and the code to the loader. Returns False if it does not listen yet."""
+        """Send the secret and the code to the loader. Returns False if the loader is not listening yet."""
         try:
             with closing(await tunnels.open(loader, Timeouts())) as stream:
                 # Send the secret in a frame of its own. The container runtime forwards only whole frames, and
@@ -139,7 +149,8 @@ class Job:
         except ForwardError as error:
             failure = error
         if failure.is_transient:
-            await trio.sleep(3)  # if the pod has failed, `_report_progress` has a better cause by then
+            # If the pod has failed, this gives `_report_progress` time to raise a clearer error.
+            await trio.sleep(3)
         raise failure
 
     async def _report_progress(self) -> None:
@@ -156,7 +167,10 @@ class Job:
                 await self._changed.wait()
 
     async def _read_events(self) -> None:
-        """Poll the events, which alone show a refusal by a quota, or that the image is being pulled."""
+        """Poll the Kubernetes events.
+
+        Only they show that a quota refused the pod, or that the image is being pulled.
+        """
         while True:
             await trio.sleep(EVENTS_SECONDS)
             uid = self.pod["metadata"]["uid"] if self.pod else self.uid

@@ -1,7 +1,8 @@
-"""The first program of a temporary relay's pod: receives the relay's code from its owner, and runs it.
+"""The first program in a temporary relay's pod. It receives the relay's code, and runs that code.
 
-This file's text is the container's command, so it imports only the standard library. Its syntax is old
-enough for any Python 3 to get as far as the check of the version.
+The code comes from the *owner*, which is the client that created the pod. This file's text is the container's
+command, so it imports only the standard library. Its syntax is old enough for any Python 3 to reach the
+version check in `main`.
 """
 
 import hashlib
@@ -23,7 +24,11 @@ FOLDER = "/dev/shm/forward"
 def receive_code(
     port: int, size: int, digest: str, secret_digest: str, seconds: float
 ) -> "tuple[socket.socket, bytes]":
-    """Return the owner's connection and the code. Whoever lacks the secret or sends other code is dropped."""
+    """Return the owner's connection and the code that the owner has sent.
+
+    A client that lacks the secret, or sends code with another digest, is disconnected. The process exits if
+    the code has not come within `seconds`.
+    """
     deadline = time.monotonic() + seconds
     with socket.create_server(("127.0.0.1", port)) as listener:
         while True:
@@ -56,7 +61,7 @@ def unpack(code: bytes, folder: str) -> None:
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("the relay needs Python 3.11 or later, and this image has " + sys.version.split()[0])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a container's first process ignores it otherwise
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # PID 1 ignores SIGTERM without a handler
     settings = json.loads(sys.argv[1])
     owner, code = receive_code(**settings["loader"])
     unpack(code, FOLDER)

@@ -10,7 +10,8 @@ from forward.model.patch import merge_patch
 from forward.transports.relay.temporary.code import Code
 
 MANAGED_BY = {"app.kubernetes.io/managed-by": "forward-temporary"}
-# Its value is the Job's name. The chart's relay has another label, so no other client picks this pod.
+# This label's value is the Job's name. The chart's relay is found by a different label, so no other client
+# picks this pod.
 INSTANCE_LABEL = "app.kubernetes.io/instance"
 CONTAINER = "relay"
 LOADER_PORT, RELAY_PORT = 9098, 9099
@@ -18,7 +19,7 @@ LOADER_PORT, RELAY_PORT = 9098, 9099
 # How long a start may take, a pull of the image included. Until the relay runs, this is also the Job's
 # deadline, which removes a Job whose pod never starts and whose client was killed.
 START_SECONDS = 300
-# How long the pod waits for its code, and the relay for a link.
+# How long the pod waits for its code. The running relay waits just as long for its client to reconnect.
 WAIT_SECONDS = 120
 DRAIN_SECONDS = 25
 # A finished Job stays this long, so that a client which polls can still read why its pod failed.
@@ -33,7 +34,10 @@ _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/c
 
 
 def relay_pod(image: str, code: Code, secret: str, settings: Mapping[str, Any]) -> Object:
-    """Build the relay's pod, which meets the `restricted` standard. `settings` go to the relay's `main`."""
+    """Build the relay's pod, which meets the `restricted` Pod Security Standard.
+
+    `settings` are passed to the relay's `main`.
+    """
     secret_digest = sha256(secret.encode()).hexdigest()
     arguments = {
         "loader": {
@@ -54,7 +58,7 @@ def relay_pod(image: str, code: Code, secret: str, settings: Mapping[str, Any]) 
     container = {
         "name": CONTAINER,
         "image": image,
-        # -I and -S keep the image's own packages and variables out.
+        # -I and -S make Python ignore the image's own site packages and PYTHON* variables.
         "command": ["python3", "-I", "-S", "-B", "-c", code.loader, json.dumps(arguments)],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "resources": {

@@ -1,4 +1,4 @@
-"""Keeps one temporary relay running: starts a Job, and another whenever that is gone."""
+"""Keeps one temporary relay running, by starting a new Job whenever the previous Job is gone."""
 
 import logging
 import secrets
@@ -41,14 +41,14 @@ RIGHTS = (
     Right("", "pods/portforward", ("create",)),
     Right("", "events", ("list",)),
 )
-"""The rights needed in the relay's namespace. The built-in role `edit` has them all."""
+"""The RBAC permissions needed in the relay's namespace. The built-in role `edit` has them all."""
 
 _NO_FIXED_USER = {"spec": {"securityContext": {"runAsUser": None}}}
 
 
 @dataclass(frozen=True)
 class Extras:
-    """What a temporary relay is given if it does more than connect to destinations."""
+    """Extra settings for a temporary relay that does more than connect to destinations, as for `expose`."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of `forward.relay.temporary.main`, as JSON."""
@@ -58,7 +58,7 @@ class Extras:
     on_job: Callable[[Job], Awaitable[None]] | None = None
     """Creates the objects that a new Job owns, before its pod runs. An error fails that start."""
     exposed: Collection[int] = ()
-    """The ports for which it may open connections to this end, which go to `on_open`."""
+    """The ports for which the relay may open connections to this client. `on_open` gets those connections."""
     on_open: OnOpen | None = None
 
 
@@ -79,7 +79,10 @@ class TemporaryPods(RelayPods):
         nursery.start_soon(self._keep_running, nursery)
 
     def on_session_end(self, pod: Endpoint) -> None:
-        """Treat the pod as gone, since the relay exits with its session. A watch can lag by minutes."""
+        """Treat the pod as gone at once, since a temporary relay exits when its session ends.
+
+        The pod watch could take minutes to report the same thing.
+        """
         if self._job and pod in self.ready:
             self.ready = []
             self._job.wake()
@@ -138,7 +141,7 @@ class TemporaryPods(RelayPods):
             await job.create(relay_job(job.name, pod, patches))
         except Invalid as error:
             raise copy_error(error, cure="check --relay-pod and --relay-image") from None
-        except Forbidden as error:  # the rights are there, so this is a quota or a policy
+        except Forbidden as error:  # the RBAC permissions were checked, so a quota or a policy refused
             raise RelayFailed(f"its Job was refused: {error.fact}", cure=POD_CURE) from None
         log.info("starting a temporary relay, job/%s in namespace %s", job.name, job.namespace)
         nursery.start_soon(job.follow)
@@ -147,8 +150,9 @@ class TemporaryPods(RelayPods):
         return await job.start(self._tunnels, self.secret, code.archive)
 
     async def _check_rights(self, namespace: str) -> None:
-        """Check the rights up front, since a user who may create a Job but not delete it would leave one
-        behind.
+        """Raise `Forbidden` if the user lacks any of the RBAC permissions that are needed.
+
+        This is checked first, since a user who may create a Job but not delete it would leave the Job behind.
         """
         missing = []
 
@@ -159,7 +163,7 @@ class TemporaryPods(RelayPods):
         async with trio.open_nursery() as nursery:
             for right in (*RIGHTS, *self._extras.rights):
                 for verb in right.verbs:
-                    if verb != "watch":  # without it, the pods are polled
+                    if verb != "watch":  # `watch` is optional, since the pods can be polled instead
                         nursery.start_soon(check, right, verb)
         if missing:
             error = Forbidden(f"you may not {', '.join(sorted(missing))} in namespace {namespace}", 403)

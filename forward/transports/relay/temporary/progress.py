@@ -1,4 +1,4 @@
-"""What a starting relay waits for, or why it will never run, as its pod and events tell. No I/O."""
+"""Works out from a relay's pod and events what its start is waiting for, or why it has failed. No I/O."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ from forward.kube.client import Object
 from forward.model.errors import RelayFailed, printable
 from forward.transports.relay.temporary.manifest import CONTAINER
 
-# How long a pod may fit no node before that is a failure. An autoscaler takes this long to notice it.
+# How long a pod may be unschedulable before the start fails. An autoscaler may need this long to notice the
+# pod and announce a new node.
 UNSCHEDULABLE_SECONDS = 15
 
 _IMAGE_CURE = "name an image that the cluster can pull with --relay-image, or a pull secret with --relay-pod"
