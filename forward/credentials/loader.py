@@ -22,8 +22,8 @@ from forward.model.spec import ClusterSpec
 
 log = logging.getLogger(__name__)
 
-# Renew a token this many seconds before it expires. The margin is longer than an `Access` is cached, so an
-# expired token is never sent.
+# Renew a token this many seconds before it expires. `cache.py` reuses a loaded token for one second without
+# checking, so with less margin it could send an expired one.
 _EXPIRY_MARGIN = 2
 # A token that is already expired when issued probably means that our clock is wrong. A new token would look
 # expired too, so we use the token for this many seconds before asking again.

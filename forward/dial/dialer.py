@@ -224,7 +224,7 @@ class Dialer:
     def _planned(self, *, http: bool) -> list[TransportDialer]:
         planned = self._request_plan if http else self._stream_plan
         if not planned.transports:
-            raise Unsupported(f"{planned.why}", cure="use forward http")
+            raise Unsupported(planned.why, cure="use forward http")
         return [self._by_transport[spec.name] for spec in planned.transports]
 
     async def _open_preferred(

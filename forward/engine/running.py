@@ -304,7 +304,7 @@ class Forward:
             self._report(error)
             if connection.has_upload and client.bytes_received and not isinstance(error, ClientCut):
                 self.has_lost_upload = True
-        except trio.Cancelled:  # for example, by a second signal during the drain
+        except trio.Cancelled:  # for example, Ctrl-C while we wait for open connections after SIGTERM
             self.has_lost_upload |= connection.has_upload or client.is_delivering
             raise
         finally:

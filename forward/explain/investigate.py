@@ -37,7 +37,7 @@ async def explain(cluster: ClusterSpec, target: Target, protocol: str, timeout: 
     """
     planned = cluster.plan(target, http=protocol == "http")
     if not (transports := [spec.name for spec in planned.transports]):
-        raise ConfigError(f"{planned.why}", cure="add --protocol http")
+        raise ConfigError(planned.why, cure="add --protocol http")
     report = Report(str(target), target.namespace, target.port, protocol)
     relay, ways = cluster.relay, transports
     async with open_dialers(cluster) as dialers:

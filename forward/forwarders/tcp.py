@@ -18,7 +18,7 @@ class TcpForwarder:
         if spec.target is None:
             raise ConfigError("a tcp forward needs a target")
         if not (planned := plan(spec.target, http=False)).transports:
-            raise ConfigError(f"{planned.why}", cure="use the protocol http")
+            raise ConfigError(planned.why, cure="use the protocol http")
 
     async def handle(self, client: trio.abc.HalfCloseableStream, context: Context) -> None:
         await pump(client, await context.open_stream())

@@ -1,6 +1,7 @@
-"""Applies a strategic merge patch to a pod's manifest.
+"""Applies the strategic merge patch of `--relay-pod` to the temporary relay's pod.
 
-We cannot leave this to the apiserver, because a Job's pod template cannot be changed once the Job exists.
+That pod belongs to a Job, whose pod template cannot be changed once it exists. So we cannot create the Job
+and then ask the apiserver to patch it.
 """
 
 import json

@@ -137,7 +137,10 @@ class Timeouts:
     half_close: float = 15
     """How long the pod may be silent once its client has half-closed. The client is then reset."""
     answer: float = 0
-    """How long a temporary relay waits for a pod to answer before we try port-forward. The dialer sets it."""
+    """How long a temporary relay tries to connect to the target's pod, before port-forward is used instead.
+
+    A NetworkPolicy may silently drop the relay's packets. Users do not set this. 0 means no such limit.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -196,7 +196,7 @@ def _bind_unix(path: str) -> socket.socket:
 
 
 def _remove_if_stale(path: str) -> None:
-    """Delete a socket file on which nothing listens, as a killed process leaves behind."""
+    """Delete a socket file on which nothing listens, such as one left by a killed process."""
     with suppress(FileNotFoundError), unix_socket(path) as probe:
         probe.setblocking(False)
         if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:

@@ -31,7 +31,9 @@ async def dial(connection: RelayConnection, policy: Policy, look_up: LookUp) -> 
     addresses = await _addresses(connection.destination, policy, look_up, deadline)
     failure: Exception = Timeout(f"no answer within {seconds:g} s")
     if not seconds:
-        raise failure  # a timeout of 0 only asks whether the rules allow the destination, so we do not dial
+        # A timeout of 0 only asks whether the rules allow the destination. The client reads this Timeout as a
+        # yes, since a refusal would have been raised above.
+        raise failure
     for tried, address in enumerate(addresses):
         with trio.move_on_after(max(deadline - trio.current_time(), 0) / (len(addresses) - tried)):
             try:

@@ -1,4 +1,8 @@
-"""Finds where an ExternalName Service (an *alias*) leads. This module makes no DNS lookups."""
+"""Finds where an ExternalName Service (an *alias*) leads.
+
+A name like `db.data.svc.cluster.local` is parsed as another Service. Any other is left for the relay to look
+up, so this module makes no DNS queries.
+"""
 
 from dataclasses import replace
 

@@ -22,7 +22,7 @@ def restore_links(response: ClientResponse, prefix: bytes) -> None:
     if media_type != b"text/html" or (encoding and encoding not in _COMPRESSED) or not response.has_body:
         return
     read = Inflater(response.read_raw, _COMPRESSED[encoding]).read if encoding else response.read_raw
-    # The apiserver writes every attribute in double quotes, whatever the app wrote.
+    # The apiserver rewrites every attribute with double quotes, so each prefixed link starts with `="`.
     response.body_filter = Replacer(read, b'="' + prefix + b"/", b'="/').read
     response.headers = without(response.headers, b"content-length", b"content-encoding")
     response.is_sized = False

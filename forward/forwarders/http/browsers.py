@@ -70,8 +70,8 @@ class BrowserGuard:
         with suppress(OSError):
             if not is_loopback(sock.getsockname()[0].removeprefix("::ffff:")):
                 return False
-        # A service mesh may deliver requests for names like `web` or `web.default.svc` on loopback. Those
-        # names are safe, because no website can register them.
+        # A service mesh may deliver requests for names like `web` or `web.default.svc` on loopback. No
+        # website can register such a name, so it cannot be a DNS rebinding attack.
         return "." in host and not parse_service_name(host, self._domain)
 
 

@@ -39,7 +39,7 @@ REFUSAL_LAG = 0.1
 GATHER_AFTER = 1024 * 1024
 # Only a read of one of these sizes is followed by a pause.
 GATHER_SIZES = range(16 * 1024, LARGEST_READ // 2)
-# The length of each pause.
+# How long we pause before the next read, so that several frames of a download can arrive.
 GATHER_SECONDS = 0.001
 
 

@@ -63,10 +63,10 @@ class Bridge:
                 self.cut(Cut(f"the destination has read nothing for {DELIVERY_SECONDS} s"))
 
     def _on_ending(self) -> None:
-        """Handle the client's reset, or the client's request for a receipt.
+        """Handle the two ways in which a client ends its upload: a reset, or a request for a receipt.
 
-        A *receipt* tells the client how many bytes the destination has acknowledged. The pump would notice
-        neither event while it is blocked on a destination that does not read.
+        A *receipt* tells the client how many bytes the destination has acknowledged. The task that copies the
+        bytes may be blocked on a destination that does not read, so both events are handled here instead.
         """
         connection = self.client.connection
         if reset := connection.reset:
