@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
+import trio
+
 from forward.kube.client import ApiClient, Object
 from forward.kube.rights import Right
 from forward.model.errors import ConfigError, Conflict, Invalid, NotFound, copy_error
@@ -19,6 +21,10 @@ RIGHTS = (Right("", "services", ("create", "get", "delete")), Right("batch", "jo
 # reach this port even where they close the others, as GKE's does, because kubelets use it too.
 FIRST_POD_PORT = 10250
 READY_PORT = 9097
+# The apiserver releases a Service's cluster IP a moment after it has deleted the Service. So a replacement
+# keeps asking for the old address for this long.
+RELEASE_SECONDS = 3
+RELEASE_POLL_SECONDS = 0.2
 
 _READINESS_PROBE = {
     "httpGet": {"port": READY_PORT},
@@ -71,13 +77,18 @@ class Service:
     async def create(self, job: Job) -> None:
         path = f"/api/v1/namespaces/{job.namespace}/services"
         await self.free_name(job.namespace)
-        try:
-            created = await self._api.call("POST", path, body=self._manifest(job))
-        except Invalid:
-            if not self.address:
-                raise
-            self.address = ""  # another Service has taken our old cluster IP
-            created = await self._api.call("POST", path, body=self._manifest(job))
+        give_up_address_at = trio.current_time() + RELEASE_SECONDS
+        while True:
+            try:
+                created = await self._api.call("POST", path, body=self._manifest(job))
+                break
+            except Invalid:
+                if not self.address:
+                    raise
+            if trio.current_time() < give_up_address_at:
+                await trio.sleep(RELEASE_POLL_SECONDS)
+            else:
+                self.address = ""  # another Service has taken our old cluster IP
         self.address, self._uid = created["spec"]["clusterIP"], created["metadata"]["uid"]
 
     def _manifest(self, job: Job) -> bytes:
