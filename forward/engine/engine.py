@@ -16,8 +16,10 @@ from forward.forwarders.registry import make_forwarder, needs_of
 from forward.forwarders.stats import Stats
 from forward.model.errors import ConfigError
 from forward.model.spec import ForwardSpec, Shutdown
+from forward.net.forks import close_in_forks
 from forward.net.listen import resolve_hosts
 from forward.net.poller import Poller
+from forward.system.peer import reserve_lookup_socket
 from forward.system.sockets import HAS_EPOLL
 
 log = logging.getLogger("forward")
@@ -180,10 +182,13 @@ class Engine:
 @asynccontextmanager
 async def open_engine(clusters: ClusterSpecs) -> AsyncIterator[Engine]:
     """Leaving the block closes every listener, resets every connection, and then closes the clusters."""
-    async with open_background() as cluster_tasks, open_background() as nursery:
-        engine = Engine(Clusters(clusters, cluster_tasks), nursery)
-        nursery.start_soon(engine._tick_forever)
-        yield engine
+    with reserve_lookup_socket() as lookup_socket:
+        if lookup_socket:
+            close_in_forks(lookup_socket)
+        async with open_background() as cluster_tasks, open_background() as nursery:
+            engine = Engine(Clusters(clusters, cluster_tasks), nursery)
+            nursery.start_soon(engine._tick_forever)
+            yield engine
 
 
 def _bindings(forwards: dict[str, Forward], admin: Binding | None) -> list[Binding]:
