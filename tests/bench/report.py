@@ -15,7 +15,7 @@ ROWS = {
     "requests 1": ("Requests a second, 1 connection", True),
     "requests 32": ("Requests a second, 32 connections", True),
     "connections": ("New connections a second, 8 at a time", True),
-    "far connections": ("The same from far clients", True),
+    "far connections": ("The same from remote clients", True),
     "far download": ("Download 50 ms from the apiserver, MB/s", True),
     "first byte": ("First byte 50 ms from the apiserver, ms", False),
     "p99 alone": ("p99 of small requests, ms", False),
