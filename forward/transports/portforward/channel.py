@@ -172,7 +172,7 @@ class Channel(Stream):
             is_moving = pair.received != self._received_at_tick or is_unread or self._receipts.due
             self._received_at_tick = pair.received
             self._quiet_ticks = 0 if is_moving else self._quiet_ticks + 1
-            if self._quiet_ticks >= self._half_close_timeout:
+            if self._quiet_ticks >= self._half_close_timeout and not tunnel.is_recovering:
                 ending.handle(ChannelEvent.TIMEOUT)
                 tunnel.wake()
         self._send()

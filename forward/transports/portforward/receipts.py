@@ -61,7 +61,8 @@ class Receipts:
         self.due = 0
         """How many receipts were asked for and have not come."""
         self.connections = 0
-        self._next_ping = 1
+        self.next_ping, self.newest_answer = 1, 0
+        """The id that the next PING will have, and the highest id that has been answered."""
         self._unanswered: set[int] = set()
         self._last_pings: deque[int] = deque()  # the id of the last PING of each receipt that is due
         self._stale = 0  # bytes that came for a connection which had ended
@@ -72,7 +73,7 @@ class Receipts:
     @property
     def oldest_ping(self) -> int:
         """The id of the oldest unanswered PING. It rises as the runtime takes frames."""
-        return min(self._unanswered, default=self._next_ping)
+        return min(self._unanswered, default=self.next_ping)
 
     @property
     def has_room(self) -> bool:
@@ -85,7 +86,7 @@ class Receipts:
 
         A single stuck worker cannot cause this, since it gets only every fifth PING.
         """
-        return {self._next_ping - 2, self._next_ping - 4} <= self._unanswered
+        return {self.next_ping - 2, self.next_ping - 4} <= self._unanswered
 
     @property
     def is_spent(self) -> bool:
@@ -98,18 +99,19 @@ class Receipts:
         return not (self.due or self._awaited_verdict or self.is_spent)
 
     def ping(self) -> bytes:
-        self._unanswered.add(self._next_ping)
-        self._next_ping += 2
-        return spdy.ping(self._next_ping - 2)
+        self._unanswered.add(self.next_ping)
+        self.next_ping += 2
+        return spdy.ping(self.next_ping - 2)
 
     def ask(self) -> bytes:
         pings = b"".join([self.ping() for _ in range(WORKERS)])
-        self._last_pings.append(self._next_ping - 2)
+        self._last_pings.append(self.next_ping - 2)
         self.due += 1
         return pings
 
     def note_answer(self, ping_id: int) -> None:
         self._unanswered.discard(ping_id)
+        self.newest_answer = max(self.newest_answer, ping_id)
         while self.due and self._last_pings[0] < self.oldest_ping:
             self._last_pings.popleft()
             self.due -= 1

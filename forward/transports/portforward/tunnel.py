@@ -30,6 +30,10 @@ MAX_ERROR_TEXT = 4096
 PING_TICKS = 3
 # After this many seconds of silence, a tunnel counts as dead.
 DEAD_TICKS = 11
+# Replaces `DEAD_TICKS` after a stalled download. During a stall, the full sockets along the way drop packets,
+# and TCP doubles its pause before each resend, up to two minutes. So when the client reads again, a live
+# tunnel can stay silent while one hop after another waits for its next resend.
+RECOVERY_TICKS = 300
 
 _OPEN = ClientState.OPEN
 
@@ -68,8 +72,9 @@ class Tunnel:
         self._link, self._socket = link, socket_under(link)
         self._encoder, self._decoder = spdy.Encoder(), spdy.Decoder()
         self._followers = trio.lowlevel.ParkingLot()
-        self._quiet_ticks = 0
+        self._quiet_ticks = self._received_at_tick = 0
         self._unsent = self._acknowledged = 0
+        self._ping_after_stall = 0  # the id of the first PING that follows the latest stall
 
     @property
     def is_spent(self) -> bool:
@@ -82,6 +87,11 @@ class Tunnel:
         A tunnel with an overdue PING may be dead, so it is not offered.
         """
         return self.receipts.allows_reuse and not (self.failure or self._quiet_ticks > PING_TICKS)
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether a download has stalled, and no PING has made the round trip since."""
+        return self.receipts.newest_answer < self._ping_after_stall
 
     def begin(self, port: int) -> tuple[Pair, bytes]:
         """Start a connection. Return its state, and the frames that open it, to be sent with its first bytes.
@@ -213,6 +223,7 @@ class Tunnel:
             self.poll(is_ahead=True)
         # More than MAX_RECEIPTS are due only if a download lies unread, and the runtime may then be blocked.
         is_stalled = is_unread or self.receipts.due > MAX_RECEIPTS
+        self._follow_stall(is_stalled)
         self._quiet_ticks += 1
         if self._is_backlog_moving():
             self._quiet_ticks = 0
@@ -223,8 +234,8 @@ class Tunnel:
                 self._quiet_ticks = 0
                 if not self._unsent:
                     self.write(spdy.data_header(self.pair.error_id, 0))
-        elif self._quiet_ticks >= DEAD_TICKS:
-            self.fail(f"it has been silent for {DEAD_TICKS} s")
+        elif self._quiet_ticks >= (RECOVERY_TICKS if self.is_recovering else DEAD_TICKS):
+            self.fail(f"it has been silent for {self._quiet_ticks} s")
         elif self._quiet_ticks % PING_TICKS == 0 and self.receipts.has_room:
             self.write(self.receipts.ping())
 
@@ -240,6 +251,14 @@ class Tunnel:
             self._link.close()
             if self.pair:
                 self.pair.ending.handle(ChannelEvent.TUNNEL_LOST)
+
+    def _follow_stall(self, is_stalled: bool) -> None:
+        """Note a download that stands still. When it moves again, send the PING that ends the recovery."""
+        before, self._received_at_tick = self._received_at_tick, self._socket.bytes_received
+        if is_stalled and before == self._received_at_tick:
+            self._ping_after_stall = self.receipts.next_ping
+        elif self._ping_after_stall == self.receipts.next_ping and self.receipts.has_room:
+            self.write(self.receipts.ping())
 
     def _is_backlog_moving(self) -> bool:
         """Whether the peer is acknowledging our queued upload.

@@ -316,6 +316,45 @@ async def test_a_stalled_download_is_not_death_and_buffers_little(runtime):
     assert len(channel.read()) <= 2 * tunnels.INBOX_LIMIT
 
 
+def download(runtime, channel, ticks):
+    """The pod sends, and the client reads it all that many seconds later."""
+    runtime.say(bytes(64 << 10))
+    for _ in range(ticks):
+        channel.tick()
+    while channel.read():
+        pass
+
+
+@pytest.mark.parametrize("is_half_closed", [False, True])
+async def test_a_tunnel_may_be_silent_for_minutes_after_a_stall_but_not_for_ever(runtime, is_half_closed):
+    channel = runtime.connect()
+    await channel.send_all(b"GET")
+    if is_half_closed:
+        await channel.send_eof()
+    download(runtime, channel, ticks=15)
+    for _ in range(250):
+        channel.tick()
+    assert channel.read() is None
+    for _ in range(60):
+        channel.tick()
+    with pytest.raises(TunnelLost):
+        channel.read()
+
+
+@pytest.mark.parametrize("has_stalled", [False, True])
+async def test_a_download_that_is_moving_again_is_found_dead_within_15_ticks(runtime, has_stalled):
+    channel = runtime.connect()
+    download(runtime, channel, ticks=15 * has_stalled)
+    for _ in range(5):
+        download(runtime, channel, ticks=1)
+        runtime.heard()
+        runtime.answer_pings()
+        channel.read()
+    for _ in range(15):
+        channel.tick()
+    assert "silent" in runtime.tunnel.failure
+
+
 async def test_an_upload_that_outran_its_window_beside_an_unread_download_is_not_death(runtime):
     channel = runtime.connect()
     for _ in range(100 * WINDOW_FRAMES):
