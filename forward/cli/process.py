@@ -75,13 +75,17 @@ async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -
     """Return the result of `work`. If a signal comes first, cancel `work` and return None."""
 
     async def cancel_on_signal() -> None:
+        nonlocal is_signalled
         await anext(signals)
+        is_signalled = True
         nursery.cancel_scope.cancel()
 
+    is_signalled = False
     async with open_background() as nursery:
         nursery.start_soon(cancel_on_signal)
-        return await work()
-    return None
+        result = await work()
+    # The signal may have come too late to cancel `work`. It has been taken anyway, and must not be lost.
+    return None if is_signalled else result
 
 
 async def interruptibly(signals: Signals, work: Callable[[], Awaitable[T]]) -> T:

@@ -28,14 +28,14 @@ async def serve_forwards(
     with receive_signals(*STOP_SIGNALS) as signals:
         async with open_engine(clusters) as engine:
             lines = await wait_for(signals, partial(start, engine))
-            if lines is None:
-                return 0
-            announce(lines, err=command is not None)
             status, graceful = 0, False
-            if command:
-                status = await run_child(command, port_variables(engine))
-            else:
-                graceful = await anext(signals) == signal.SIGTERM
+            # A signal during the start also leads to the stop below, since the ports may have clients.
+            if lines is not None:
+                announce(lines, err=command is not None)
+                if command:
+                    status = await run_child(command, port_variables(engine))
+                else:
+                    graceful = await anext(signals) == signal.SIGTERM
             engine.stop(drain, graceful=graceful)
             await wait_for(signals, engine.wait_drained)
     return status or int(engine.has_lost_upload)

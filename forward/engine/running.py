@@ -13,7 +13,7 @@ from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
 from forward.engine.binding import Binding
 from forward.forwarders.context import Context, Forwarder
-from forward.model.errors import ClientCut, Cut, ForwardError, Overloaded, Timeout
+from forward.model.errors import ClientCut, Cut, ForwardError, Overloaded, Timeout, copy_error
 from forward.model.spec import Listen
 from forward.model.target import Target
 from forward.net.listen import Listener
@@ -63,6 +63,11 @@ class _ClientConnection:
     """Whether the forward has stopped, and was last seen waiting for this client's upload."""
     unread: int = 0
     """How many bytes of the upload were unread in the client's socket at the last check."""
+
+    @property
+    def loss(self) -> str:
+        """The end of an error message, which says how much of the upload is lost."""
+        return f"; at least {self.unread} bytes are lost" if self.unread else "; its last bytes are lost"
 
     def wait_for_upload(self, client: SocketStream) -> None:
         self.outlasts_drain, self.unread = True, client.waiting()
@@ -298,12 +303,17 @@ class Forward:
                     await connection.secured.deliver()
                 client.close()
             if scope.cancelled_caught and connection.has_upload:
-                lost = f"{connection.unread} bytes or more" if connection.unread else "its last bytes"
-                raise Cut(f"an upload is given up at the stop; {lost} are lost")
+                raise Cut("an upload is given up at the stop")
         except Exception as error:
-            self._report(error)
-            if connection.has_upload and client.bytes_received and not isinstance(error, ClientCut):
-                self.has_lost_upload = True
+            has_bytes = connection.has_upload and bool(client.bytes_received or connection.unread)
+            is_lost = has_bytes and not isinstance(error, ClientCut)
+            self.has_lost_upload |= is_lost
+            # A transport names the loss itself if it fails while it delivers the end of the upload.
+            is_named = client.is_delivering and not connection.scope.cancelled_caught
+            if is_lost and isinstance(error, ForwardError) and not is_named:
+                self._report(copy_error(error, connection.loss))
+            else:
+                self._report(error)
         except trio.Cancelled:  # for example, Ctrl-C while we wait for open connections after SIGTERM
             self.has_lost_upload |= connection.has_upload or client.is_delivering
             raise

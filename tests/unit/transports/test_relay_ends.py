@@ -344,7 +344,7 @@ async def test_an_exit_waits_for_a_pod_that_pauses_for_longer_than_the_drain(moc
         assert await sink.result() == (110_000, True)
 
 
-@pytest.mark.parametrize("how", ["run -- COMMAND", "run", "tcp", "tcp, signalled twice"])
+@pytest.mark.parametrize("how", ["run -- COMMAND", "run", "tcp", "tcp, signalled twice", "tcp, half read"])
 async def test_a_process_that_loses_an_upload_does_not_exit_0(how, tmp_path):
     async with open_relay_scene() as scene:
         arrived = trio.Event()
@@ -374,7 +374,8 @@ async def test_a_process_that_loses_an_upload_does_not_exit_0(how, tmp_path):
             process = await nursery.start(partial(trio.run_process, [FORWARD, *argv], check=False, **pipes))
             while not scene.links and process.returncode is None:  # noqa: ASYNC110
                 await trio.sleep(0.05)
-            await upload(await dial(local), 500_000)
+            with trio.move_on_after(1 if "half read" in how else math.inf):  # until every buffer is full
+                await upload(await dial(local), 100 * MB if "half read" in how else 500_000)
             await arrived.wait()
             if "COMMAND" in how:
                 await process.stdin.aclose()
@@ -388,4 +389,21 @@ async def test_a_process_that_loses_an_upload_does_not_exit_0(how, tmp_path):
                 process.terminate()
             else:
                 scene.relays[0].stop()
+            async for data in process.stderr:
+                log += data
             assert await process.wait() == 1, log
+            assert "twice" in how or log.count(b"bytes are lost") == 1, log
+
+
+async def test_a_signal_during_the_start_does_not_hide_an_upload_that_waits_for_a_pod(tmp_path):
+    async with open_relay_scene() as scene, open_background() as nursery:
+        scene.api.add_service("web", {"app": "web"}, {80: 8080})
+        scene.api.write_kubeconfig(kubeconfig := tmp_path / "kubeconfig")
+        local = forward.LocalPort("127.0.0.1", free_port())
+        argv = ["tcp", "svc/web", f"{local.port}:80", "--connect-timeout=3s", "--kubeconfig", kubeconfig]
+        run = partial(trio.run_process, [FORWARD, *argv], check=False, stderr=subprocess.PIPE)
+        process = await nursery.start(run)
+        assert b"waiting up to" in await process.stderr.receive_some()
+        await upload(await dial(local), 1000)
+        process.terminate()
+        assert await process.wait() == 1
