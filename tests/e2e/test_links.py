@@ -17,6 +17,8 @@ from tests.support.waiting import wait_until
 MIB = 1 << 20
 FOUND_WITHIN = 15
 IDLE_LIMIT = 20
+# A full socket may drop packets during a stall, and each hop then waits for TCP's next resend.
+RESUMED_WITHIN = 200
 
 
 @pytest.fixture
@@ -97,7 +99,6 @@ def test_quiet_and_stalled_connections_outlast_an_idle_limit_and_a_forward_outla
     login = ("--kubeconfig", balancer.kubeconfig(tmp_path, account(KUBECTL_RIGHTS)))
     echo, script = forward("tcp", "svc/app", ":7000", ":7002", *login).ports
     http = forward("http", "svc/app", ":80", *login).port
-    unlimited = forward("tcp", "svc/app", ":7000").port
     roaming = forward("tcp", "svc/app", ":7001", "--kubeconfig", vpn.kubeconfig(tmp_path)).port
     pause, block = IDLE_LIMIT + 3, os.urandom(MIB)
 
@@ -113,27 +114,17 @@ def test_quiet_and_stalled_connections_outlast_an_idle_limit_and_a_forward_outla
             assert client.fetch(f"/slow/{pause}", "POST").status == 200
 
     def client_reads_nothing():
-        with connect(script, b"send %d\n" % (64 * MIB)) as connection:
+        with connect(script, b"send %d\n" % (64 * MIB), timeout=RESUMED_WITHIN) as connection:
             time.sleep(pause)
             body = read_exactly(connection, 64 * MIB)
             assert read_to_end(connection) == hashlib.sha256(body).digest()
 
     def pod_reads_nothing():
-        with connect(script, b"late %d\n" % pause, timeout=60) as connection:
+        with connect(script, b"late %d\n" % pause, timeout=RESUMED_WITHIN) as connection:
             started = time.monotonic()
             connection.sendall(block * 64)
             assert time.monotonic() - started > IDLE_LIMIT, "nothing held the upload back"
             assert read_until(connection) == b"late\n"
-
-    def neither_reads():
-        # With every buffer full no byte can move, so this one is spared the idle limit.
-        with connect(unlimited, timeout=FOUND_WITHIN) as connection:
-            sent = 0
-            with pytest.raises(TimeoutError):
-                while sent < 1024 * MIB:
-                    sent += connection.send(memoryview(block)[sent % MIB :])
-            for start in range(0, sent, MIB):
-                assert read_exactly(connection, min(sent - start, MIB)) == block[: sent - start]
 
     def vpn_goes_and_returns():
         with connect(roaming) as held:
@@ -149,6 +140,20 @@ def test_quiet_and_stalled_connections_outlast_an_idle_limit_and_a_forward_outla
         assert time.monotonic() - restored < 5
         assert greeting(roaming) in kubectl.pods("app=app")
 
-    checks = [idle, long_poll, client_reads_nothing, pod_reads_nothing, neither_reads, vpn_goes_and_returns]
+    checks = [idle, long_poll, client_reads_nothing, pod_reads_nothing, vpn_goes_and_returns]
     side_by_side(*[(check,) for check in checks])
     assert balancer.timed_out == 0
+
+
+# This runs alone. If the sockets fill on a busy machine, the kernel can drop packets in both directions of
+# the pod's own connection, which then never resumes.
+@pytest.mark.disruptive
+def test_a_connection_on_which_neither_side_reads_is_not_taken_for_dead(forward):
+    block, sent = os.urandom(MIB), 0
+    with connect(forward("tcp", "svc/app", ":7000").port, timeout=FOUND_WITHIN) as connection:
+        with pytest.raises(TimeoutError):
+            while sent < 1024 * MIB:
+                sent += connection.send(memoryview(block)[sent % MIB :])
+        connection.settimeout(RESUMED_WITHIN)
+        for start in range(0, sent, MIB):
+            assert read_exactly(connection, min(sent - start, MIB)) == block[: sent - start]
