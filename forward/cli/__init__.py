@@ -1,5 +1,12 @@
 """The command line. Each command's module is imported only when that command is called."""
 
-from forward.cli.main import main
+import gc
 
-__all__ = ["main"]
+
+def main() -> None:
+    # Imports make about 100,000 objects and free almost none, so collecting among them would only slow the
+    # start. `run_server` sets the threshold for the rest of a server's life.
+    gc.set_threshold(200_000)
+    from forward.cli.root import run
+
+    run()

@@ -7,7 +7,7 @@ import shlex
 import click
 import pytest
 
-from forward.cli.main import group
+from forward.cli.root import group
 from tests.support import cluster
 from tests.support.clients import free_port, greeting
 from tests.support.credentials import Plugin

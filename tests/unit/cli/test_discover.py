@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from forward.cli.main import group
+from forward.cli.root import group
 from forward.config.load import parse_config
 from forward.model.errors import ConfigError, NotFound
 from forward.model.names import host_aliases

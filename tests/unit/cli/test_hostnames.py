@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.cli.main import group
+from forward.cli.root import group
 from forward.config.load import parse_config
 from forward.daemon import missing
 from forward.daemon.serve import open_daemon

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from forward.cli import hosts_file
 from forward.cli.hosts_file import with_block
-from forward.cli.main import group
+from forward.cli.root import group
 from forward.model.errors import ConfigError, ForwardError
 from tests.support.running import save
 

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from forward.cli import completion
-from forward.cli.main import group
+from forward.cli.root import group
 from tests.support.apiserver import Apiserver
 
 DOCS = Path(__file__).parents[3] / "docs"

@@ -9,7 +9,7 @@ import trio
 from click.testing import CliRunner
 
 import forward
-from forward.cli.main import group
+from forward.cli.root import group
 from forward.concurrency.nurseries import open_background
 from forward.expose import local
 from forward.expose.local import LocalAddress, LocalPorts

@@ -76,7 +76,7 @@ def group() -> None:
     """
 
 
-def main() -> None:
+def run() -> None:
     logs.start()
     heap.expect_large_blocks()
     stdout.guard()
