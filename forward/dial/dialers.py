@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import trio
 
 from forward.concurrency.nurseries import open_background
+from forward.concurrency.ticks import next_tick
 from forward.credentials.cache import Credentials
 from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
@@ -111,8 +112,7 @@ class Dialers:
 
     async def _tick_forever(self) -> None:
         while True:
-            # Rounded to a quarter of a second, so that many clusters share a few wake-ups of the event loop.
-            await trio.sleep_until(round(4 * (trio.current_time() + 1)) / 4)
+            await next_tick()
             self._ticks += 1
             for dialer in list(self._dialers.values()):
                 dialer.tick()

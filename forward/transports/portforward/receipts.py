@@ -98,6 +98,11 @@ class Receipts:
         """Whether the tunnel may take another connection now."""
         return not (self.due or self._awaited_verdict or self.is_spent)
 
+    @property
+    def expects_nothing(self) -> bool:
+        """Whether every PING is answered, and no report on a past connection is awaited."""
+        return not (self._unanswered or self._awaited_verdict)
+
     def ping(self) -> bytes:
         self._unanswered.add(self.next_ping)
         self.next_ping += 2

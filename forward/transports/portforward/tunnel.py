@@ -93,6 +93,11 @@ class Tunnel:
         """Whether a download has stalled, and no PING has made the round trip since."""
         return self.receipts.newest_answer < self._ping_after_stall
 
+    @property
+    def _is_resting(self) -> bool:
+        """Whether the tunnel is idle and expects no frame, so that a tick can skip its system calls."""
+        return self.pair is None and self.receipts.expects_nothing
+
     def begin(self, port: int) -> tuple[Pair, bytes]:
         """Start a connection. Return its state, and the frames that open it, to be sent with its first bytes.
 
@@ -219,13 +224,14 @@ class Tunnel:
         if self._deferred:
             self.write(b"")
         # A download that nobody reads is left in the kernel, where it costs us no memory.
-        if not (is_unread := self.unread() >= UNREAD_LIMIT):
+        is_unread = self.unread() >= UNREAD_LIMIT
+        if not (is_unread or self._is_resting):
             self.poll(is_ahead=True)
         # More than MAX_RECEIPTS are due only if a download lies unread, and the runtime may then be blocked.
         is_stalled = is_unread or self.receipts.due > MAX_RECEIPTS
         self._follow_stall(is_stalled)
         self._quiet_ticks += 1
-        if self._is_backlog_moving():
+        if not self._is_resting and self._is_backlog_moving():
             self._quiet_ticks = 0
         elif is_stalled or not (self.receipts.has_room or self.receipts.is_overdue):
             # Under backpressure a PING would get no answer. Send an empty frame instead, so that load
