@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from forward.library.local_port import LocalPort as LocalPort
     from forward.library.resource import Resource as Resource
     from forward.manifests.publish import reconcile_ingress as reconcile_ingress
+    from forward.model.cuts import Cut as Cut
     from forward.model.errors import ApiError as ApiError
     from forward.model.errors import ConfigError as ConfigError
     from forward.model.errors import Conflict as Conflict
     from forward.model.errors import CredentialsError as CredentialsError
-    from forward.model.errors import Cut as Cut
     from forward.model.errors import Forbidden as Forbidden
     from forward.model.errors import ForwardError as ForwardError
     from forward.model.errors import Invalid as Invalid
@@ -57,8 +57,9 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "cluster": "Cluster connect",
+        "model.cuts": "Cut",
         "model.errors": (
-            "ApiError ConfigError Conflict CredentialsError Cut Forbidden ForwardError Invalid ListenError"
+            "ApiError ConfigError Conflict CredentialsError Forbidden ForwardError Invalid ListenError"
             " NoEndpoint NotAllowed NotFound Overloaded Refused Timeout TlsError Unauthorized Unavailable"
             " Unsupported"
         ),

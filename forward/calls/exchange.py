@@ -13,7 +13,8 @@ from forward.calls.response import Headers, Response, ResponseError, ResponseHea
 from forward.http.client import ClientResponse
 from forward.http.messages import MAX_SIZE, Body, Request, header
 from forward.model.arguments import check_type
-from forward.model.errors import ConfigError, Cut, ForwardError, Timeout
+from forward.model.cuts import Cut
+from forward.model.errors import ConfigError, ForwardError, Timeout
 from forward.model.spec import Timeouts
 
 Phase = Literal["connect", "write", "read", "body"]

@@ -15,8 +15,9 @@ from click.core import ParameterSource
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
+from forward.cli.interrupts import STOP_SIGNALS
 from forward.cli.ports import parse_port_pair
-from forward.cli.process import STOP_SIGNALS, interruptibly
+from forward.cli.process import interruptibly
 from forward.concurrency.signals import receive_signals
 from forward.explain import Finding, Report, explain, explain_forwards
 from forward.model.errors import printable

@@ -9,7 +9,8 @@ import click
 
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import STOP_SIGNALS, interruptibly, memory_budget_option, run_child, unless_signalled
+from forward.cli.interrupts import STOP_SIGNALS
+from forward.cli.process import interruptibly, run_child, unless_signalled
 from forward.cli.stdout import announce
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import receive_signals
@@ -28,7 +29,7 @@ from forward.model.spec import ClusterSpec, Shutdown
 @options.duration_option(
     "--drain-timeout", Shutdown.drain, "The time that open connections get after SIGTERM."
 )
-@memory_budget_option
+@options.memory_budget_option
 @options.cluster_options
 def expose(name: str, ports: tuple[str, ...], to: str, drain_timeout: float, cluster: ClusterSpec) -> None:
     """Create a Service whose connections arrive at local ports. Any pod can then reach those.

@@ -8,7 +8,6 @@ import click
 
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import memory_budget_option
 from forward.cli.serve import serve_forwards
 from forward.concurrency.tuning import run_server
 from forward.credentials.cache import context_names
@@ -46,7 +45,7 @@ from forward.model.words import suggestion
 @options.transport_option(gateway_transports())
 @click.option("--access-log", is_flag=True, help="Log a line for each request.")
 @options.duration_option("--connect-timeout", Timeouts.connect, "Each request's wait for a ready pod.")
-@memory_budget_option
+@options.memory_budget_option
 @options.cluster_options
 def gateway(cluster: ClusterSpec, **flags: Any) -> None:
     """Reach any Service through one port: HTTP proxy, SOCKS5, kubectl proxy's paths, or a browser.

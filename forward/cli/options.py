@@ -13,8 +13,9 @@ from click.core import ParameterSource
 from forward.model.dns import CLUSTER_DOMAIN, parse_domain
 from forward.model.errors import ConfigError, ForwardError
 from forward.model.plan import TRANSPORTS
-from forward.model.spec import RELAY_IMAGE, ClusterSpec, Timeouts, parse_duration
+from forward.model.spec import MEMORY_BUDGET, RELAY_IMAGE, ClusterSpec, Timeouts, parse_duration, parse_size
 from forward.model.target import Balance
+from forward.net.budget import budget
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -145,6 +146,24 @@ cluster_domain_option: Decorator = click.option(
     type=parse_domain,
     metavar="DOMAIN",
     help=f"What follows .svc in the cluster's DNS names. Default: {CLUSTER_DOMAIN}.",
+)
+
+
+def _set_budget(ctx: click.Context, param: click.Parameter, size: str) -> None:
+    try:
+        budget.limit = parse_size(size)
+    except ConfigError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+memory_budget_option = click.option(
+    "--memory-budget",
+    metavar="SIZE",
+    default=f"{MEMORY_BUDGET >> 20}Mi",
+    show_default=True,
+    expose_value=False,
+    callback=_set_budget,
+    help="For bytes that wait for slow readers.",
 )
 
 

@@ -1,32 +1,22 @@
 """`forward tcp` and `forward http`: local ports for one target."""
 
-import logging
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import click
-import trio
 
 from forward.cli import options
 from forward.cli.arguments import CommandRunner
 from forward.cli.backend import backend_options, backend_settings
-from forward.cli.process import memory_budget_option
-from forward.cli.serve import serve_forwards
-from forward.concurrency.tuning import run_server
-from forward.engine import Engine
-from forward.model.errors import ConfigError, Timeout
+from forward.cli.interrupts import interrupt_on_stop_signals
+from forward.kube.head_start import HeadStart
+from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
 from forward.model.target import Target, like_kubectl, parse_port
-from forward.resolve.declared import declared_port
-
-log = logging.getLogger("forward")
-
-SHORTEST_WAIT = 1
 
 _COMMON = options.combine(
     options.target_argument,
@@ -54,7 +44,7 @@ _COMMON = options.combine(
         show_default=True,
         help="For each port; more are refused.",
     ),
-    memory_budget_option,
+    options.memory_budget_option,
     options.cluster_options,
 )
 
@@ -143,49 +133,12 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         pair = (local, replace(target, port=remote))
         if local == 0 or pair not in pairs:
             pairs.append(pair)
-    start = partial(_start, template, pairs, flags["pod_running_timeout"])
-    sys.exit(run_server(partial(serve_forwards, {None: cluster}, start, command, flags["drain_timeout"])))
+    with closing(HeadStart(cluster)) as head_start:
+        # These imports are slow, so they are made while the login and the handshakes are under way.
+        with interrupt_on_stop_signals():
+            from forward.cli.port_forwards import start_forwards
+            from forward.cli.serve import serve_forwards
+            from forward.concurrency.tuning import run_server
 
-
-async def _start(
-    template: ForwardSpec, pairs: Sequence[tuple[int | None, Target]], timeout: float, engine: Engine
-) -> list[str]:
-    """Start a forward for each pair of a local port and a target, and wait until each target has an endpoint.
-
-    Returns the `Forwarding from ...` lines to print, in kubectl's format.
-    """
-    dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
-    await dialers.api.connect_ahead()
-    await dialers.start()
-    specs: list[ForwardSpec] = []
-    for local, target in pairs:
-        port = await declared_port(dialers.api, target, timeout) if local is None else local
-        name = f"{target}:{target.port or port}"
-        name += f" #{len(specs) + 1}" * any(spec.name == name for spec in specs)
-        specs.append(replace(template, name=name, target=target, listen=replace(template.listen, port=port)))
-    await engine.apply(specs)
-    # As in kubectl, the timeout limits the wait for a pod to become ready. A tiny timeout such as 1ms must
-    # not fail when a pod is ready already, so always allow enough time to look that pod up.
-    timeout = timeout and max(timeout, SHORTEST_WAIT)
-    lines = []
-    for forward, (_, target) in zip(engine.forwards.values(), pairs, strict=True):
-        wait_ready = partial(dialers.get(target).wait_ready, timeout, http=template.protocol == "http")
-        with trio.move_on_after(2), suppress(Timeout):
-            await wait_ready()
-        if problem := forward.targets()[target].problem:
-            log.info("waiting up to %g s: %s", timeout, problem)
-        endpoint = await wait_ready()
-        lines += [f"Forwarding from {address} -> {endpoint.port}" for address in forward.listener.addresses]
-    _say_if_spreading(engine)
-    return lines
-
-
-def _say_if_spreading(engine: Engine) -> None:
-    """Log a note if connections are spread over several pods, since users of kubectl expect a single pod."""
-    for forward in engine.forwards.values():
-        [(target, status)] = forward.targets().items()
-        best = [each for each in status.endpoints if each.readiness == status.endpoints[0].readiness]
-        pods = {each.name for each in best if each.kind == "pod" and not each.affinity}
-        if target.balance == "auto" and len(pods) > 1:
-            log.info("spreading over the %d pods of %s; --balance one keeps to one", len(pods), target)
-            return
+        start = partial(start_forwards, head_start, template, pairs, flags["pod_running_timeout"])
+        sys.exit(run_server(partial(serve_forwards, {None: cluster}, start, command, flags["drain_timeout"])))

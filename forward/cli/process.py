@@ -1,21 +1,17 @@
-"""Process-level parts of the long-running commands: the memory budget, signals and the child command."""
+"""Process-level parts of the long-running commands: signals and the child command."""
 
 import os
-import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 import click
 import trio
 
+from forward.cli.interrupts import STOP_SIGNALS, Interrupted
 from forward.concurrency.nurseries import open_background
-from forward.concurrency.signals import Signals, is_ignored, receive_signals
-from forward.model.errors import ConfigError
-from forward.model.spec import MEMORY_BUDGET, parse_size
-from forward.net.budget import budget
+from forward.concurrency.signals import Signals, receive_signals
 from forward.net.sockets import describe
 from forward.system.processes import (
-    SIGHUP,
     SIGQUIT,
     SIGUSR1,
     SIGUSR2,
@@ -26,53 +22,12 @@ from forward.system.processes import (
 
 T = TypeVar("T")
 
-# A terminal that closes sends SIGHUP. Dying of it would leave a temporary relay behind.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, SIGHUP)
 _PASSED_ON = (*STOP_SIGNALS, SIGQUIT, SIGUSR1, SIGUSR2)
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal ended a command before the command had done its work.
-
-    The process exits with 128 plus the signal's number.
-    """
-
-    def __init__(self, number: int) -> None:
-        super().__init__()
-        self.number = number
-
-
-def interrupt_on_stop_signals() -> None:
-    """Make SIGTERM and SIGHUP raise `Interrupted` in the main thread, so that cleanup runs as on Ctrl-C."""
-
-    def interrupt(number: int, _frame: object) -> None:
-        raise Interrupted(number)
-
-    for number in (signal.SIGTERM, SIGHUP):
-        if number and not is_ignored(number):
-            signal.signal(number, interrupt)
-
-
-def _set_budget(ctx: click.Context, param: click.Parameter, size: str) -> None:
-    try:
-        budget.limit = parse_size(size)
-    except ConfigError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-memory_budget_option = click.option(
-    "--memory-budget",
-    metavar="SIZE",
-    default=f"{MEMORY_BUDGET >> 20}Mi",
-    show_default=True,
-    expose_value=False,
-    callback=_set_budget,
-    help="For bytes that wait for slow readers.",
-)
 
 
 async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -> T | None:
     """Return the result of `work`. If a signal comes first, cancel `work` and return None."""
+    is_signalled = False
 
     async def cancel_on_signal() -> None:
         nonlocal is_signalled
@@ -80,7 +35,6 @@ async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -
         is_signalled = True
         nursery.cancel_scope.cancel()
 
-    is_signalled = False
     async with open_background() as nursery:
         nursery.start_soon(cancel_on_signal)
         result = await work()

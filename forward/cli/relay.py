@@ -6,7 +6,6 @@ import click
 
 from forward.cli import logs, options
 from forward.cli.arguments import KubectlCommand
-from forward.cli.process import memory_budget_option
 from forward.concurrency.tuning import run_server
 from forward.model.spec import Listen
 
@@ -29,7 +28,7 @@ _COUNT = click.IntRange(min=1)
 @options.duration_option("--drain-timeout", 120, "How long they may go on after SIGTERM.")
 @click.option("--max-sessions", type=_COUNT, default=256, help="Clients at a time.")
 @click.option("--max-connections", type=_COUNT, default=32768, help="In all. One client may have half.")
-@memory_budget_option
+@options.memory_budget_option
 @click.option("--access-log/--no-access-log", default=True, help="Log each connection as it ends.")
 @click.option("--log-format", type=options.one_of("text", "json"), default="text")
 @options.verbose_option

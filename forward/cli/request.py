@@ -17,7 +17,7 @@ from forward.calls.lifetime import DEFAULT_TIMEOUT
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.backend import backend_options, backend_settings
-from forward.cli.process import interrupt_on_stop_signals
+from forward.cli.interrupts import interrupt_on_stop_signals
 from forward.model.errors import ConfigError, printable
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target
@@ -62,8 +62,7 @@ def request(cluster: ClusterSpec, path: str | None, data: str | None, **flags: A
         if not (flags["remote"] or "").startswith("/"):
             raise click.UsageError("Missing argument 'PATH', which starts with /.")
         flags["remote"], path = None, flags["remote"]
-    interrupt_on_stop_signals()
-    with ExitStack() as stack:
+    with interrupt_on_stop_signals(), ExitStack() as stack:
         headers = [_parse_header(text) for text in flags["headers"]]
         content, implied = _open_body(data, stack)
         given = {name.lower() for name, _ in headers}

@@ -12,8 +12,8 @@ import click
 from forward import __version__
 from forward.cli import logs, stdout
 from forward.cli.arguments import subcommand_first
+from forward.cli.interrupts import Interrupted
 from forward.cli.options import verbose_option
-from forward.cli.process import Interrupted
 from forward.model.errors import ConfigError, ForwardError, printable
 from forward.system import heap
 

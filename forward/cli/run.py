@@ -12,7 +12,8 @@ import click
 
 from forward.cli import logs, options
 from forward.cli.arguments import CommandRunner
-from forward.cli.process import STOP_SIGNALS, interruptibly, run_child
+from forward.cli.interrupts import STOP_SIGNALS
+from forward.cli.process import interruptibly, run_child
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import receive_signals
 from forward.concurrency.tuning import run_server

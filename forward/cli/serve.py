@@ -4,7 +4,8 @@ import signal
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from forward.cli.process import STOP_SIGNALS, interruptibly, run_child, unless_signalled
+from forward.cli.interrupts import STOP_SIGNALS
+from forward.cli.process import interruptibly, run_child, unless_signalled
 from forward.cli.stdout import announce
 from forward.concurrency.signals import receive_signals
 from forward.dial.clusters import ClusterSpecs

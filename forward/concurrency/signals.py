@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
-from forward.system.processes import SIGBREAK
+from forward.system.processes import SIGBREAK, is_ignored
 
 Signals = AsyncIterator[int]
 
@@ -18,14 +18,6 @@ class _BreakAsSigterm(Signals):
     async def __anext__(self) -> int:
         number = await anext(self._signals)
         return signal.SIGTERM if number == SIGBREAK else number
-
-
-def is_ignored(number: int) -> bool:
-    """Whether the process ignores this signal, as it may under `nohup` or after a script's `&`.
-
-    Installing a handler would undo that setting, for child processes too.
-    """
-    return signal.getsignal(number) is signal.SIG_IGN
 
 
 @contextmanager

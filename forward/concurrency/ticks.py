@@ -16,8 +16,8 @@ async def next_tick() -> None:
     the timer, and the others wait for that task.
     """
     due = round(PHASES * (trio.current_time() + 1)) / PHASES
-    if (lots := _followers.get(None)) is None:
-        _followers.set(lots := {})
+    lots = _followers.get({})
+    _followers.set(lots)
     while trio.current_time() < due:
         if due in lots:
             await lots[due].park()

@@ -14,6 +14,8 @@ from forward.concurrency.nurseries import open_background
 from forward.system import heap
 from forward.system.processes import raise_descriptor_limit
 
+TRIM_SECONDS = 2
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -23,7 +25,7 @@ def run_server(main: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
 
     async def run() -> T:
         async with open_background() as nursery:
-            nursery.start_soon(heap.return_freed_memory)
+            nursery.start_soon(_return_freed_memory)
             return await main(*args)
 
     # A connection takes two descriptors, and the usual soft limit is 1,024 or less.
@@ -31,3 +33,8 @@ def run_server(main: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
     gc.freeze()  # imported modules are never freed, so the collector can skip them
     gc.set_threshold(10_000)  # with the default, a few dozen busy connections trigger collections constantly
     return trio.run(run)
+
+
+async def _return_freed_memory() -> None:
+    for _ in heap.trims():
+        await trio.sleep(TRIM_SECONDS)

@@ -14,7 +14,7 @@ from forward.model.errors import ConfigError, ForwardError, copy_error
 from forward.model.plan import is_verified
 from forward.model.target import Target
 from forward.model.tls import SECRET_KEYS, Tls
-from forward.net.tls import client_context
+from forward.net.tls_context import client_context
 
 log = logging.getLogger("forward")
 

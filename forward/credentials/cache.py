@@ -2,10 +2,12 @@
 
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 
 import trio
 
-from forward.concurrency.threads import SharedJob, in_thread
+from forward.concurrency.threads import SharedJob
 from forward.credentials.access import Access
 from forward.credentials.command import Commands
 from forward.credentials.kubeconfig import Kubeconfig
@@ -78,17 +80,13 @@ class Credentials:
             raise copy_error(self._result)
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
 
-    async def before_login(self) -> Access:
-        """Return the server's address and TLS settings, without running a login plugin.
+    def take_over(self, loader: Loader, commands: Commands, result: Callable[[], Access]) -> None:
+        """Use a first load that has begun in another thread. `result` blocks until that load has ended.
 
-        Call this only before the first `current`, because both use a loader that is not thread-safe.
+        Call this only before the first `current`.
         """
-        try:
-            return await in_thread(self._loader.load_without_login, abandon_on_cancel=True)
-        except ForwardError:
-            raise
-        except Exception:
-            return await self.current()  # `current` reports the failure as a `CredentialsError`
+        self._loader = loader
+        self._renewal.start(result, partial(self._finish, commands, False), on_abandoned=commands.stop)
 
     def is_on_trial(self, access: Access) -> bool:
         """Whether the apiserver has yet to accept `access`, and earlier credentials exist to fall back on.
@@ -131,11 +129,11 @@ class Credentials:
         forced = self._rejected and trio.current_time() >= self._next_forced
         self._renewal.start(
             lambda: self._loader.load(commands, forced),
-            lambda result: self._finish(result, commands, forced),
+            partial(self._finish, commands, forced),
             on_abandoned=commands.stop,
         )
 
-    def _finish(self, result: Access | BaseException, commands: Commands, forced: bool) -> None:
+    def _finish(self, commands: Commands, forced: bool, result: Access | BaseException) -> None:
         if commands.stopped and not isinstance(result, Access):
             return  # it failed because we stopped its plugin
         self._renewals += 1

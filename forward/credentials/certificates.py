@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from forward.model.errors import ConfigError, TlsError
 from forward.net import pem
-from forward.net.tls import UNFIT_CLIENT, client_context
+from forward.net.tls_context import UNFIT_CLIENT, client_context
 from forward.system.files import key_file, pem_file
 
 _NOT_PEM = "the {} certificate or its key is not valid PEM"

@@ -9,7 +9,8 @@ from forward.http.messages import Request, header, without
 from forward.http.origin import DirectConnection, authority, forwarding_proxy
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
-from forward.model.errors import Cut, Refused, TlsError, Unavailable
+from forward.model.cuts import Cut
+from forward.model.errors import Refused, TlsError, Unavailable
 from forward.model.spec import Timeouts
 from forward.model.target import Target, join_host_port
 from forward.model.tls import Tls

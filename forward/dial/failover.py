@@ -6,15 +6,8 @@ from typing import NamedTuple
 import trio
 
 from forward.dial.attempts import Attempts
-from forward.model.errors import (
-    ForwardError,
-    NotAllowed,
-    Overloaded,
-    Refused,
-    TunnelLost,
-    copy_error,
-    may_retry,
-)
+from forward.model.cuts import TunnelLost
+from forward.model.errors import ForwardError, NotAllowed, Overloaded, Refused, copy_error, may_retry
 from forward.net.poller import Registration, Step
 from forward.net.stream import REPLAY_LIMIT, Data, Layer, Stream
 from forward.transports.interface import StreamTransport

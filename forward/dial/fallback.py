@@ -6,8 +6,8 @@ import trio
 
 from forward.concurrency.backoff import Backoff
 from forward.dial.transport_dialer import TransportDialer
+from forward.model.cuts import Cut
 from forward.model.errors import (
-    Cut,
     Forbidden,
     ForwardError,
     NeedsRelay,

@@ -10,7 +10,8 @@ from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Request
 from forward.http.pool import ConnectionPool
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import ForwardError, TunnelLost, may_retry
+from forward.model.cuts import TunnelLost
+from forward.model.errors import ForwardError, may_retry
 from forward.transports.interface import RequestTransport, StreamTransport
 
 # An app that serves one connection at a time is blocked by our idle connections. So when a new connection has

@@ -8,7 +8,8 @@ import trio
 from forward.credentials.listener import ListenerLoader
 from forward.dial.credentials import FollowedCredentials
 from forward.forwarders.context import Context
-from forward.model.errors import ClientCut, Cut, ForwardError, Overloaded, Timeout, as_forward_error
+from forward.model.cuts import ClientCut, Cut
+from forward.model.errors import ForwardError, Overloaded, Timeout, as_forward_error
 from forward.model.tls import ListenerTls
 from forward.net.sockets import SocketStream
 from forward.net.tls_server import ServerTlsStream

@@ -13,7 +13,8 @@ from forward.dial.affinity import client_socket
 from forward.dial.dialer import TargetStatus
 from forward.engine.binding import Binding
 from forward.forwarders.context import Context, Forwarder
-from forward.model.errors import ClientCut, Cut, ForwardError, Overloaded, Timeout, copy_error
+from forward.model.cuts import ClientCut, Cut
+from forward.model.errors import ForwardError, Overloaded, Timeout, copy_error
 from forward.model.spec import Listen
 from forward.model.target import Target
 from forward.net.listen import Listener

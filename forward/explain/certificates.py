@@ -11,7 +11,8 @@ from forward.explain.report import Certificate
 from forward.kube.endpoint import Endpoint
 from forward.model.errors import ForwardError
 from forward.model.spec import Timeouts
-from forward.net.tls import client_context, start_tls
+from forward.net.tls import start_tls
+from forward.net.tls_context import client_context
 from forward.system.files import pem_file
 from forward.transports.interface import StreamTransport
 

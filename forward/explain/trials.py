@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import trio
 
+from forward.concurrency.nurseries import ungrouped
 from forward.dial.backend import Backend
 from forward.dial.dialers import Dialers
 from forward.explain.certificates import describe_certificate, fetch_certificate
@@ -16,7 +17,8 @@ from forward.explain.report import Certificate, Trial
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import Cut, ForwardError, Timeout, TlsError, printable, ungrouped
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError, Timeout, TlsError, printable
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import Timeouts
 from forward.model.target import Target

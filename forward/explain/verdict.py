@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from forward.dial.fallback import calls_for_fallback
 from forward.explain.report import Path
 from forward.explain.trials import Outcome
-from forward.model.errors import Cut, Forbidden, NeedsRelay, NoEndpoint, Refused, Timeout
+from forward.model.cuts import Cut
+from forward.model.errors import Forbidden, NeedsRelay, NoEndpoint, Refused, Timeout
 from forward.model.plan import plan
 from forward.model.target import Target
 

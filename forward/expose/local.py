@@ -10,15 +10,8 @@ from typing import NamedTuple
 
 import trio
 
-from forward.model.errors import (
-    ConfigError,
-    Cut,
-    ForwardError,
-    Overloaded,
-    Refused,
-    Timeout,
-    as_forward_error,
-)
+from forward.model.cuts import Cut
+from forward.model.errors import ConfigError, ForwardError, Overloaded, Refused, Timeout, as_forward_error
 from forward.model.spec import Shutdown
 from forward.model.target import join_host_port
 from forward.net.poller import Poller

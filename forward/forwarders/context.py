@@ -17,7 +17,8 @@ from forward.dial.dialers import Dialers
 from forward.forwarders.needs import Needs
 from forward.forwarders.stats import Stats
 from forward.http.messages import MAX_SIZE
-from forward.model.errors import ClientCut, ConfigError, ForwardError, Overloaded, printable
+from forward.model.cuts import ClientCut
+from forward.model.errors import ConfigError, ForwardError, Overloaded, printable
 from forward.model.filter import DefaultPort, Filter, Objection, with_filter
 from forward.model.secrets import ANY_CLUSTER
 from forward.model.spec import ForwardSpec

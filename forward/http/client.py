@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Protocol
 import trio
 
 from forward.http.messages import Body, Headers, Request, header, without
-from forward.model.errors import ConfigError, Cut, ForwardError
+from forward.model.cuts import Cut
+from forward.model.errors import ConfigError, ForwardError
 from forward.net.stream import REPLAY_LIMIT, SLICE, Stream
 from forward.net.tls import TlsStream
 from forward.wire.http1 import BodyWriter, Head, Malformed, NotHttp, Reader, Truncated, request_head

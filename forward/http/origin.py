@@ -2,9 +2,10 @@
 
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 import trio
@@ -13,11 +14,13 @@ from forward.concurrency.breaker import CircuitBreaker
 from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool, DirectPool
-from forward.model.errors import Cut, ForwardError, Refused, Unavailable, copy_error, may_retry
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError, Refused, Unavailable, copy_error, may_retry
 from forward.model.target import join_host_port
 from forward.net import egress
+from forward.net.hello import Hello
 from forward.net.proxy_env import Proxy, ascii_host
-from forward.net.sockets import limit_ack_wait, socket_under
+from forward.net.sockets import limit_ack_wait, outgoing_stream, socket_under
 from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
 
@@ -120,11 +123,14 @@ class Origin:
         if tls or not egress.plain_http_proxy(host, port, proxy_url):
             self.reserved.put(await self._connect(None, may_take_ahead=False))
 
-    def connect_ahead(self, count: int, nursery: trio.Nursery) -> None:
-        """Start the handshakes for the next `count` requests that need a new connection."""
-        for _ in range(count if self.address.tls else 0):
+    def connect_ahead(self, count: int, hellos: Sequence[Hello], nursery: trio.Nursery) -> None:
+        """Make the handshakes for the next `count` requests that need a new connection.
+
+        `hellos` are those of the handshakes that have begun already.
+        """
+        for _, hello in zip_longest(range(count if self.address.tls else 0), hellos):
             self._ahead.append(ahead := _Ahead())
-            nursery.start_soon(self._hold_ahead, ahead)
+            nursery.start_soon(self._hold_ahead, ahead, hello)
 
     def drop_idle(self) -> None:
         """Close the idle connections.
@@ -157,11 +163,16 @@ class Origin:
             self._session, self._next_session = stream.session, now + self._session_pause
             self._session_pause = min(self._session_pause * 2, 3600)
 
-    async def _hold_ahead(self, ahead: _Ahead) -> None:
+    async def _hold_ahead(self, ahead: _Ahead, hello: Hello | None) -> None:
         # A failure is ignored here. The request then opens its own connection, meets the same error, and
         # reports it.
         with suppress(ForwardError), trio.move_on_after(CONNECT_SECONDS):
-            ahead.stream = await self._open_stream(None)
+            host, _, context, server_name, _ = self.address
+            if context and hello and (begun := hello.take()):
+                sock, tls = begun
+                ahead.stream = await start_tls(outgoing_stream(sock), context, server_name or host, begun=tls)
+            else:
+                ahead.stream = await self._open_stream(None)
         ahead.settled.set()
         try:
             await trio.sleep(AHEAD_SECONDS)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import trio
 
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.sockets import SocketStream
 from forward.net.stream import Stream
 from forward.wire.http1 import Head, Malformed, Reader, Truncated, response_head

@@ -20,6 +20,7 @@ from forward.credentials.cache import Credentials
 from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
+from forward.kube.head_start import FIRST_CONNECTIONS, HeadStart
 from forward.kube.heartbeat import Heartbeat
 from forward.kube.quota import Charge, Quota
 from forward.kube.status import MAX_STATUS, parse_status, read_error
@@ -36,9 +37,6 @@ MAX_ANSWER = 256 * 1024 * 1024
 WARM_UP_SECONDS = 10
 # The most times that a call is retried after a `Retry-After`, as in client-go.
 BUSY_RETRIES = 10
-# How many connections `connect_ahead` opens. A forward to a Service begins with three list requests and one
-# port-forward.
-FIRST_CONNECTIONS = 4
 # The path that the heartbeat requests. Audit policies usually skip it, so probes do not fill the audit log.
 # It needs no permission, but invalid credentials still get a 401.
 PROBE_PATH = "/version"
@@ -69,14 +67,13 @@ class ApiClient:
         self._origin: Origin | None = None
         self._sockets: WeakSet[socket.socket] = WeakSet()  # includes the sockets of replaced `Origin`s
 
-    async def connect_ahead(self) -> None:
-        """Open connections in advance, for a command that is about to use the cluster.
-
-        Call this before any request. The TCP and TLS handshakes of the first requests then overlap with each
-        other and with the login.
-        """
-        origin = self._origin_for(await self.credentials.before_login())
-        origin.connect_ahead(FIRST_CONNECTIONS, self._nursery)
+    def take_over(self, head_start: HeadStart) -> None:
+        """Go on with a login and handshakes that have begun already. Call this before any request."""
+        self.credentials.take_over(head_start.loader, head_start.commands, head_start.login.result)
+        if head_start.server:
+            self._origin_for(head_start.server).connect_ahead(
+                FIRST_CONNECTIONS, head_start.hellos, self._nursery
+            )
 
     async def default_namespace(self) -> str:
         return (await self.credentials.current()).namespace

@@ -15,7 +15,8 @@ from forward.http.client import ClientResponse
 from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, Object, parse_object
 from forward.kube.quota import TENANT_PAGE_SIZE, Charge, OverQuota
 from forward.kube.status import api_error
-from forward.model.errors import ApiError, Cut, Forbidden, NotFound, Timeout, as_forward_error
+from forward.model.cuts import Cut
+from forward.model.errors import ApiError, Forbidden, NotFound, Timeout, as_forward_error
 
 # Small enough that parsing a page does not hold up connections noticeably.
 PAGE_SIZE = 250

@@ -11,7 +11,8 @@ from typing import TypeVar
 from forward.calls.call import Call
 from forward.library.kept import Kept
 from forward.library.portal import BlockJob, BodyFeed, CallJob, Portal
-from forward.model.errors import ConfigError, Cut
+from forward.model.cuts import Cut
+from forward.model.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from forward.calls.lifetime import Lifetime
 from forward.concurrency.threads import is_exiting
 from forward.engine import Engine
-from forward.model.errors import Cut, ForwardError
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError
 from forward.model.spec import ForwardSpec, Shutdown
 from forward.model.target import join_host_port
 

@@ -2,10 +2,7 @@
 
 import copy
 import logging
-from contextlib import AbstractContextManager
 from typing import ClassVar, TypeVar
-
-import trio
 
 
 class ForwardError(Exception):
@@ -149,21 +146,6 @@ class Overloaded(ForwardError):
     reason = "overloaded"
 
 
-class Cut(ForwardError, trio.BrokenResourceError):
-    """A stream or message broke off. How much of it arrived is unknown."""
-
-    reason = "cut"
-    may_have_arrived = is_transient = True
-
-
-class TunnelLost(Cut):
-    """A stream broke on the way to its pod, not at the pod."""
-
-
-class ClientCut(Cut):
-    """The client broke off its connection. This is not counted as a failure of the forward."""
-
-
 class ApiError(ForwardError):
     """The apiserver refused a request."""
 
@@ -258,23 +240,3 @@ def printable(text: str | bytes, limit: int = 1000) -> str:
     text = " ".join(text.split())
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])
     return text if len(text) <= limit else text[:limit] + "..."
-
-
-class ungrouped(AbstractContextManager[None]):
-    """Unwraps a nursery's exception group: raises its first error, with any others attached as notes."""
-
-    def __exit__(self, _kind: object, group: BaseException | None, _traceback: object) -> None:
-        if not isinstance(group, BaseExceptionGroup) or not (failures := group.split(trio.Cancelled)[1]):
-            return
-        # Unwrap only one level. A group that the caller's own code raised must reach the caller as a group.
-        first, *others = failures.exceptions
-        for other in others:
-            first.add_note(f"at the same time: {other!r}")
-        context = first.__context__
-        try:
-            raise first
-        finally:
-            first.__context__ = context  # undo `raise`, which made the group this error's context
-            # The error's traceback refers to this frame, and these variables refer back to the error. That
-            # cycle would keep the buffers of every frame in the traceback until the garbage collector ran.
-            del first, failures, group, _traceback

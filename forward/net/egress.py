@@ -8,12 +8,14 @@ from functools import lru_cache
 import h11
 
 from forward.concurrency.threads import in_thread
-from forward.model.errors import ConfigError, Cut, Refused, TlsError, Unavailable
+from forward.model.cuts import Cut
+from forward.model.errors import ConfigError, Refused, TlsError, Unavailable
 from forward.model.target import join_host_port
 from forward.net.proxy_env import Proxy, ascii_host, choose_proxy
 from forward.net.sockets import connect_tcp
 from forward.net.stream import Stream
-from forward.net.tls import client_context, start_tls
+from forward.net.tls import start_tls
+from forward.net.tls_context import client_context
 from forward.wire.socks import Reply, SocksAuthError, SocksClient, SocksError
 
 __all__ = ["Proxy", "open_connection", "open_proxy", "plain_http_proxy"]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.stream import SLICE, Data, Stream
 from forward.system.sockets import reset_on_close
 

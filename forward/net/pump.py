@@ -7,7 +7,9 @@ permanently to *bulk* mode, which has one task for each direction.
 
 import trio
 
-from forward.model.errors import ClientCut, ForwardError, ungrouped
+from forward.concurrency.nurseries import ungrouped
+from forward.model.cuts import ClientCut
+from forward.model.errors import ForwardError
 from forward.net.foreign import ForeignStream
 from forward.net.poller import Registration
 from forward.net.sockets import SocketStream

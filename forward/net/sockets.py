@@ -9,7 +9,8 @@ from functools import cached_property
 import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
 
-from forward.model.errors import ClientCut, Cut, Refused, Unavailable
+from forward.model.cuts import ClientCut, Cut
+from forward.model.errors import Refused, Unavailable
 from forward.model.target import join_host_port
 from forward.net.budget import budget
 from forward.net.forks import close_in_forks
@@ -275,7 +276,12 @@ async def connect_tcp(host: str, port: int) -> SocketStream:
             cause = cause.exceptions[0]
         kind = Refused if isinstance(cause, ConnectionRefusedError) else Unavailable
         raise kind(f"cannot connect to {join_host_port(host, port)}: {describe(cause)}") from error
-    sock = socket.socket(fileno=connected.socket.detach())
+    return outgoing_stream(socket.socket(fileno=connected.socket.detach()))
+
+
+def outgoing_stream(sock: socket.socket) -> SocketStream:
+    """Set the options for a TCP connection that this machine has opened, and return it as a stream."""
+    set_tcp_option(sock, "TCP_NODELAY", 1)
     with suppress(OSError):  # if the socket is already reset, its first read or write reports that
         keep_alive(sock, idle=5, interval=2)  # often enough to keep a NAT's entry fresh, too
     # With trio's TCP_NOTSENT_LOWAT, an upload would wake its task every 16 KiB.

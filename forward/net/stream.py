@@ -41,7 +41,7 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.poller import Poller, Registration, Step
 
 Data = bytes | bytearray | memoryview

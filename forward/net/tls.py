@@ -6,11 +6,12 @@ from contextlib import suppress
 
 import trio
 
-from forward.model.errors import Cut, TlsError
+from forward.model.cuts import Cut
+from forward.model.errors import TlsError
 from forward.net import pem
 from forward.net.poller import Registration, Step
 from forward.net.stream import Data, Layer, Stream
-from forward.system.files import HAS_KEYCHAIN
+from forward.net.tls_context import UNFIT_CLIENT, MemoryTls
 
 _RECORD = 16 * 1024
 # The most bytes passed to OpenSSL at a time. Its input buffer never shrinks, so one large read would hold
@@ -27,12 +28,6 @@ _UNFIT = {
     _CA_KEY_TOO_SMALL: "an authority above the server's certificate has a key that is too weak",
     68: "the server's certificate, or an authority above it, is signed with MD5 or SHA-1",
 }
-# OpenSSL's reasons for refusing to present a certificate.
-UNFIT_CLIENT = {
-    "EE_KEY_TOO_SMALL": "the client certificate has a key that is too weak",
-    "CA_KEY_TOO_SMALL": "an authority above the client certificate has a key that is too weak",
-    "CA_MD_TOO_WEAK": "the client certificate, or an authority above it, is signed with MD5 or SHA-1",
-}
 
 
 class TlsStream(Layer):
@@ -41,15 +36,9 @@ class TlsStream(Layer):
     Each read decrypts all buffered records, where `trio.SSLStream` needs a call for each.
     """
 
-    def __init__(
-        self, inner: Stream, context: ssl.SSLContext, server_name: str | None, session: ssl.SSLSession | None
-    ) -> None:
-        """With no `server_name`, this is the server's side."""
+    def __init__(self, inner: Stream, tls: MemoryTls) -> None:
         super().__init__(inner)
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(
-            self._incoming, self._outgoing, server_name is None, server_name, session
-        )
+        self._incoming, self._outgoing, self._tls = tls.incoming, tls.outgoing, tls.state
         self._is_mid_record = False
         self.has_ended = False
         """Whether the peer has sent close_notify, which alone proves that nothing was cut off."""
@@ -146,14 +135,20 @@ class TlsStream(Layer):
 
 
 async def start_tls(
-    stream: Stream, context: ssl.SSLContext, server_name: str, session: ssl.SSLSession | None = None
+    stream: Stream,
+    context: ssl.SSLContext,
+    server_name: str,
+    session: ssl.SSLSession | None = None,
+    begun: MemoryTls | None = None,
 ) -> TlsStream:
-    """Run the client's handshake, and abort `stream` if it fails. The caller must apply a timeout."""
+    """Run the client's handshake, and abort `stream` if it fails. The caller must apply a timeout.
+
+    `begun` is a handshake whose first message has been sent on `stream` already.
+    """
     if type(context).__module__.startswith("truststore"):
         session = None  # truststore checks the chain, which a resumed handshake may lack
     try:
-        # A final dot is for DNS alone. Certificates and SNI do not have it.
-        secured = TlsStream(stream, context, server_name.removesuffix("."), session)
+        secured = TlsStream(stream, begun or MemoryTls(context, server_name, session))
         await secured._handshake()
     except BaseException as error:
         stream.abort()
@@ -161,32 +156,6 @@ async def start_tls(
             raise _handshake_error(error, context, server_name) from error
         raise
     return secured
-
-
-def client_context(ca: str | None = None, *, verify: bool = True) -> ssl.SSLContext:
-    """Return a context that trusts `ca`, which is PEM, or the system's authorities if `ca` is None.
-
-    Loading the system's authorities blocks, so call this in a thread.
-    """
-    kind: type[ssl.SSLContext] = ssl.SSLContext
-    if verify and ca is None and HAS_KEYCHAIN:
-        import truststore
-
-        kind = truststore.SSLContext
-    context = kind(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols(["http/1.1"])
-    if not verify:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    elif ca is None:
-        context.load_default_certs()
-    else:
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, an intermediate can be the anchor
-        if not pem.trust(context, ca):
-            raise TlsError("the certificate authority holds no PEM certificate")
-        if pem.is_cut_off(ca):
-            raise TlsError("the certificate authority's last certificate is cut off")
-    return context
 
 
 def _handshake_error(error: Exception, context: ssl.SSLContext, server_name: str) -> TlsError:

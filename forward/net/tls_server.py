@@ -9,11 +9,13 @@ from contextlib import suppress
 
 import trio
 
-from forward.model.errors import ClientCut, Cut, TlsError
+from forward.model.cuts import ClientCut, Cut
+from forward.model.errors import TlsError
 from forward.net import pem
 from forward.net.sockets import SocketStream
 from forward.net.stream import SLOWEST_POLL_SECONDS, Data
 from forward.net.tls import TlsStream
+from forward.net.tls_context import MemoryTls
 
 # How long we wait for a refused client to read the TLS alert that says why. If we reset the socket at once,
 # the client might lose the alert.
@@ -34,7 +36,7 @@ class ServerTlsStream(TlsStream):
     inner: SocketStream
 
     def __init__(self, client: SocketStream, context: ssl.SSLContext) -> None:
-        super().__init__(client, context, None, None)
+        super().__init__(client, MemoryTls(context, None))
         self.context = context
         self.is_outdated = False
         """Set by the engine once the listener's certificates have changed, so the client should reconnect."""

@@ -4,7 +4,7 @@ from websockets.exceptions import InvalidState
 from websockets.frames import Frame, Opcode
 from websockets.protocol import Protocol, Side, State
 
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.stream import Data, Layer, Stream
 
 MAX_MESSAGE = 32 * 1024 * 1024

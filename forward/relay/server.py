@@ -14,7 +14,8 @@ from hashlib import sha256
 
 import trio
 
-from forward.model.errors import Cut, ForwardError, NotAllowed, Overloaded, printable
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError, NotAllowed, Overloaded, printable
 from forward.model.target import join_host_port
 from forward.net.poller import Poller
 from forward.net.sockets import SocketStream

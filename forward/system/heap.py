@@ -6,11 +6,9 @@ The library runs in a user's process, and must not call these functions.
 import ctypes
 import mmap
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 
-import trio
-
-TRIM_SECONDS = 2
 TRIM_ABOVE = 4 * 1024 * 1024
 
 
@@ -22,15 +20,15 @@ def expect_large_blocks() -> None:
     bytes(4 * 1024 * 1024)
 
 
-async def return_freed_memory() -> None:
-    """Periodically make glibc return freed memory to the system, while we use more than at the start."""
+def trims() -> Iterator[None]:
+    """At each step, make glibc return freed memory to the system, if we use more than at the first step."""
     if sys.platform != "linux":
         return
-    with suppress(OSError, AttributeError), open("/proc/self/statm", "rb", 0) as statm:  # noqa: ASYNC230
+    with suppress(OSError, AttributeError), open("/proc/self/statm", "rb", 0) as statm:
         trim, start = ctypes.CDLL(None).malloc_trim, None  # only glibc has or needs `malloc_trim`
         while True:
             statm.seek(0)
             resident = int(statm.read(100).split()[1]) * mmap.PAGESIZE
             if resident > (start := start or resident) + TRIM_ABOVE:
                 trim(0)
-            await trio.sleep(TRIM_SECONDS)
+            yield

@@ -157,3 +157,11 @@ def readable_pipes(descriptors: Collection[int], timeout: float) -> list[int]:
         for descriptor in descriptors:
             selector.register(descriptor, selectors.EVENT_READ)
         return [key.fd for key, _ in selector.select(timeout)]
+
+
+def is_ignored(number: int) -> bool:
+    """Whether the process ignores this signal, as it may under `nohup` or after a script's `&`.
+
+    Installing a handler would undo that setting, for child processes too.
+    """
+    return signal.getsignal(number) is signal.SIG_IGN

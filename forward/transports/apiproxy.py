@@ -12,7 +12,8 @@ from forward.kube.client import ApiClient, Object, peek_status
 from forward.kube.endpoint import Endpoint
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.kube.status import MAX_STATUS, api_error, retry_after
-from forward.model.errors import Cut, ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError, NoEndpoint, NotFound, Refused, Unsupported, printable
 from forward.model.target import Target
 from forward.transports.html_links import restore_links
 from forward.transports.interface import RequestTransport

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from forward.http.client import ClientResponse
 from forward.http.messages import header, without
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.stream import SLICE
 
 # The apiserver rewrites a page only in these encodings. The values are zlib's `wbits` for each.

@@ -9,7 +9,8 @@ from forward.forwarders.gateway.token import Token
 from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.handler import access_log
 from forward.http.server import lingering_close
-from forward.model.errors import ClientCut, Cut, ForwardError, printable
+from forward.model.cuts import ClientCut, Cut
+from forward.model.errors import ForwardError, printable
 from forward.model.target import Target, join_host_port
 from forward.net.pump import pump
 from forward.net.stream import Stream

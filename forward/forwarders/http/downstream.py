@@ -6,7 +6,8 @@ from forward.forwarders.http.failures import Rejection
 from forward.forwarders.http.outbox import Outbox
 from forward.http.client import ClientResponse
 from forward.http.messages import Body, Header, Headers, Request, end_to_end, without
-from forward.model.errors import ClientCut, ForwardError
+from forward.model.cuts import ClientCut
+from forward.model.errors import ForwardError
 from forward.net.stream import Stream
 from forward.wire.http1 import Malformed, Reader, Truncated, chunk, last_chunk, response_head
 

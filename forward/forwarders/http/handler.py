@@ -7,12 +7,14 @@ from time import perf_counter
 
 import trio
 
+from forward.concurrency.nurseries import ungrouped
 from forward.forwarders.context import Context
 from forward.forwarders.http.downstream import HTTP2_PREFACE, Downstream
 from forward.forwarders.http.failures import Rejection, failure_response
 from forward.http.messages import Headers, Request, end_to_end
 from forward.http.server import lingering_close
-from forward.model.errors import ClientCut, Cut, ForwardError, Unsupported, copy_error, printable, ungrouped
+from forward.model.cuts import ClientCut, Cut
+from forward.model.errors import ForwardError, Unsupported, copy_error, printable
 from forward.model.plan import plan
 from forward.model.target import Target
 from forward.net.pump import pump

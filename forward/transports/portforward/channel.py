@@ -9,7 +9,8 @@ from typing import Protocol
 import trio
 
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import ClientCut, Cut, ForwardError, Refused, TunnelLost, copy_error
+from forward.model.cuts import ClientCut, Cut, TunnelLost
+from forward.model.errors import ForwardError, Refused, copy_error
 from forward.net.poller import Registration, Step
 from forward.net.sockets import LARGEST_READ
 from forward.net.stream import REPLAY_LIMIT, Data, Stream

@@ -6,7 +6,8 @@ A connection may be retried only if the text proves that no byte reached the pod
 import re
 
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import Cut, ForwardError, PodGone, Refused, printable
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError, PodGone, Refused, printable
 
 _PREAMBLE = re.compile(
     r"^error forwarding port \d+ to pod [^:]*: "

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.poller import Registration, Step
 from forward.net.sockets import socket_under
 from forward.net.stream import Data, Stream

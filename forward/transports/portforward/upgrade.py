@@ -13,7 +13,8 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
 from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import ApiError, Cut, Forbidden, ForwardError, PodUnknown, Unavailable, Unsupported
+from forward.model.cuts import Cut
+from forward.model.errors import ApiError, Forbidden, ForwardError, PodUnknown, Unavailable, Unsupported
 from forward.net.stream import Stream
 
 UPGRADE_SECONDS = 10

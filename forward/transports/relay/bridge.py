@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from forward.model.errors import Cut, ForwardError, printable
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError, printable
 from forward.net.pump import pump
 from forward.transports.relay.carrier import Carrier
 from forward.transports.relay.destination import DestinationStream, polling_pauses

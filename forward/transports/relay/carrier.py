@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection
 import trio
 
 from forward.concurrency.nurseries import open_background
-from forward.model.errors import Cut, ForwardError
+from forward.model.cuts import Cut
+from forward.model.errors import ForwardError
 from forward.net.budget import budget
 from forward.net.stream import SLICE, Stream
 from forward.transports.relay.stream import RelayStream

@@ -12,8 +12,8 @@ from dataclasses import replace
 import trio
 
 from forward.concurrency.backoff import Backoff
+from forward.model.cuts import Cut
 from forward.model.errors import (
-    Cut,
     ForwardError,
     PodGone,
     Refused,

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address, IPv6Address
 
 import trio
 
-from forward.model.errors import Cut
+from forward.model.cuts import Cut
 from forward.net.sockets import SMALLEST_READ, SocketStream
 from forward.system.sockets import CONNECTING, keep_alive, reset_on_close
 from forward.wire.relay.session import RelayConnection

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING
 import trio
 
 from forward.kube.endpoint import Endpoint
+from forward.model.cuts import ClientCut, Cut, TunnelLost
 from forward.model.errors import (
-    ClientCut,
-    Cut,
     ForwardError,
     NotAllowed,
     NotFound,
     Overloaded,
     Refused,
     Timeout,
-    TunnelLost,
     copy_error,
     printable,
 )

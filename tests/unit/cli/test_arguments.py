@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from forward.cli import options
 from forward.cli.arguments import CommandRunner, subcommand_first
-from forward.cli.root import group
 from forward.cli.ports import parse_port_pair
+from forward.cli.root import group
 
 
 @click.command(cls=CommandRunner)

@@ -6,7 +6,8 @@ import pytest
 import trio
 import trio.testing
 
-from forward.cli.process import Interrupted, interruptibly, unless_signalled
+from forward.cli.interrupts import Interrupted
+from forward.cli.process import interruptibly, unless_signalled
 
 
 @pytest.mark.parametrize("wait_for", [unless_signalled, interruptibly])

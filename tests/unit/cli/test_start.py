@@ -1,6 +1,8 @@
 """What the start of `forward tcp` does not wait for. The benchmark has the times."""
 
 import json
+import select
+import signal
 import socket
 import sys
 
@@ -33,20 +35,60 @@ def served(process):
     return greeting(process.port)
 
 
+def with_login(api, gate):
+    """A kubeconfig whose login program connects to `gate`, and goes on when that connection is closed."""
+    issued = json.dumps({"apiVersion": VERSION, "status": {"token": api.token}})
+    script = f"import socket; socket.create_connection({gate.getsockname()}).recv(1); print({issued!r})"
+    kubeconfig = api.kubeconfig()
+    login = {"apiVersion": VERSION, "command": sys.executable, "args": ["-c", script]}
+    kubeconfig["users"][0]["user"] = {"exec": login}
+    return kubeconfig
+
+
+def with_slow_import(folder, gate):
+    """The environment for a Python whose import of trio connects to `gate`, and waits in the same way."""
+    (folder / "sitecustomize.py").write_text(
+        "import socket, sys\n"
+        "def wait(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'trio':\n"
+        f"        socket.create_connection({gate.getsockname()}).recv(1)\n"
+        "sys.addaudithook(wait)\n"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
+@pytest.fixture
+def gates():
+    with socket.create_server(("127.0.0.1", 0)) as login, socket.create_server(("127.0.0.1", 0)) as imports:
+        login.settimeout(30)
+        imports.settimeout(30)
+        yield login, imports
+
+
 @pytest.mark.parametrize("are_cut", [False, True])
-def test_the_handshakes_are_made_while_the_login_program_runs(api, tmp_path, are_cut):
-    with socket.create_server(("127.0.0.1", 0)) as gate:
-        issued = json.dumps({"apiVersion": VERSION, "status": {"token": api.token}})
-        script = f"import socket; socket.create_connection({gate.getsockname()}).recv(1); print({issued!r})"
-        kubeconfig = api.kubeconfig()
-        login = {"apiVersion": VERSION, "command": sys.executable, "args": ["-c", script]}
-        kubeconfig["users"][0]["user"] = {"exec": login}
-        with forward(kubeconfig, tmp_path) as process:
-            wait_until(lambda: len(api._connections) == 4)
-            if are_cut:
-                api.call(api.cut_connections)
-            gate.accept()[0].close()
-            assert served(process) == "a"
+def test_the_handshakes_and_the_login_begin_before_trio_is_imported(api, tmp_path, gates, are_cut):
+    with forward(with_login(api, gates[0]), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+        login, imports = (gate.accept()[0] for gate in gates)
+        wait_until(lambda: len(api._connections) == 4)
+        early = set(api._connections)
+        if are_cut:
+            api.call(api.cut_connections)
+        imports.close()
+        login.close()
+        assert served(process) == "a"
+        assert are_cut or early <= set(api._connections)
+        assert not select.select([gates[0]], [], [], 0)[0], "the login program ran twice"
+
+
+@pytest.mark.parametrize("command", [("tcp", "svc/web", ":80"), ("stdio", "svc/web", "80")])
+def test_a_signal_during_the_imports_ends_the_login_program(api, tmp_path, gates, command):
+    (tmp_path / "config").write_text(json.dumps(with_login(api, gates[0])))
+    env = {"KUBECONFIG": str(tmp_path / "config"), **with_slow_import(tmp_path, gates[1])}
+    with Process(FORWARD, *command, env=env) as process, gates[0].accept()[0] as login, gates[1].accept()[0]:
+        process.signal(signal.SIGTERM)
+        assert process.wait() == 128 + signal.SIGTERM
+        login.settimeout(30)
+        assert login.recv(1) == b""
 
 
 def test_a_service_with_one_pod_does_not_wait_for_the_list_of_pods(api, tmp_path):

@@ -19,7 +19,8 @@ from forward.credentials.cache import Credentials
 from forward.credentials.certificates import Certificates
 from forward.model.errors import ConfigError, ForwardError
 from forward.model.spec import ClusterSpec
-from forward.net.tls import client_context, start_tls
+from forward.net.tls import start_tls
+from forward.net.tls_context import client_context
 from tests.support.credentials import document, inline
 from tests.support.streams import tcp_pair
 
@@ -154,7 +155,7 @@ async def test_a_session_is_resumed_unless_the_keychain_needs_the_chain(tmp_path
             raise ssl.SSLError("One or more parameters passed to a function were not valid.")
 
     monkeypatch.setattr(import_module("truststore._api"), "_verify_peercerts_impl", verify_as_macos_does)
-    monkeypatch.setattr("forward.net.tls.HAS_KEYCHAIN", has_keychain)
+    monkeypatch.setattr("forward.net.tls_context.HAS_KEYCHAIN", has_keychain)
     (tmp_path / "ca").write_bytes(ROOT.pem)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
     ours, theirs, session = client_context(), server_context(tmp_path, [SERVER]), None

@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 
 from forward import ConfigError, Target
 from forward.engine import handshakes, open_engine
-from forward.model.errors import ClientCut
+from forward.model.cuts import ClientCut
 from forward.model.spec import ClusterSpec, ForwardSpec
 from forward.model.tls import ListenerTls
 from forward.net.sockets import connect_tcp
-from forward.net.tls import client_context, start_tls
+from forward.net.tls import start_tls
+from forward.net.tls_context import client_context
 from forward.net.tls_server import ServerTlsStream
 from tests.support.apiserver import Apiserver
 from tests.support.backends import Issuer, secret

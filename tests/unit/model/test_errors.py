@@ -5,17 +5,8 @@ import pickle
 import pytest
 
 from forward.kube.status import api_error
-from forward.model.errors import (
-    Cut,
-    NeedsRelay,
-    NoEndpoint,
-    Refused,
-    TlsError,
-    TunnelLost,
-    Unavailable,
-    copy_error,
-    may_retry,
-)
+from forward.model.cuts import Cut, TunnelLost
+from forward.model.errors import NeedsRelay, NoEndpoint, Refused, TlsError, Unavailable, copy_error, may_retry
 
 
 def test_a_copy_can_add_to_the_fact_and_replace_the_cure():

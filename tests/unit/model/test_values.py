@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from forward import ConfigError, Target
 from forward.cli.ports import parse_port_pair
-from forward.model.errors import printable, ungrouped
+from forward.concurrency.nurseries import ungrouped
+from forward.model.errors import printable
 from forward.model.spec import Listen, parse_duration
 from forward.model.target import KINDS, parse_selector
 

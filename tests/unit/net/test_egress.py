@@ -10,7 +10,7 @@ import trustme
 
 from forward.model.errors import ConfigError, Refused, TlsError, Unavailable
 from forward.net.egress import open_connection, plain_http_proxy
-from forward.net.tls import client_context
+from forward.net.tls_context import client_context
 from forward.wire.socks import Reply, encode_reply
 from tests.support.clients import free_port
 from tests.support.environment import set_environment

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forward import Cut, pump
-from forward.concurrency.nurseries import open_background
-from forward.model.errors import ungrouped
+from forward.concurrency.nurseries import open_background, ungrouped
 from forward.net.poller import Poller
 from forward.net.pump import SMALL
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair

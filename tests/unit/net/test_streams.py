@@ -19,7 +19,8 @@ from forward import Cut, TlsError
 from forward.http.client import HttpConnection
 from forward.http.messages import Body, Request
 from forward.http.pool import ConnectionPool
-from forward.net.tls import client_context, start_tls
+from forward.net.tls import start_tls
+from forward.net.tls_context import client_context
 from forward.net.websocket import WebSocketStream
 from tests.support.streams import read_all, read_exactly, tcp_pair, unix_pair
 
@@ -181,7 +182,7 @@ async def test_a_text_message_cuts_a_websocket_stream():
 
 
 async def test_on_macos_the_systems_authorities_come_from_truststore(nursery, monkeypatch, tmp_path):
-    monkeypatch.setattr("forward.net.tls.HAS_KEYCHAIN", True)
+    monkeypatch.setattr("forward.net.tls_context.HAS_KEYCHAIN", True)
     with pytest.raises(TlsError, match="not trusted"):
         await tls_pair(nursery, None)
     CA.cert_pem.write_to_path(tmp_path / "ca.pem")

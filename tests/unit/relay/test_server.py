@@ -14,16 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forward.concurrency.nurseries import open_background
-from forward.model.errors import (
-    Cut,
-    NotAllowed,
-    Overloaded,
-    Refused,
-    Timeout,
-    TunnelLost,
-    Unavailable,
-    Unsupported,
-)
+from forward.model.cuts import Cut, TunnelLost
+from forward.model.errors import NotAllowed, Overloaded, Refused, Timeout, Unavailable, Unsupported
 from forward.model.spec import Listen
 from forward.net.budget import budget
 from forward.net.listen import Listener

@@ -7,7 +7,8 @@ import trio
 import trio.testing
 
 from forward.kube.endpoint import Endpoint
-from forward.model.errors import ClientCut, Cut, PodGone, Refused, TunnelLost
+from forward.model.cuts import ClientCut, Cut, TunnelLost
+from forward.model.errors import PodGone, Refused
 from forward.transports.portforward import tunnel as tunnels
 from forward.transports.portforward.channel import REFUSAL_LAG, Channel
 from forward.transports.portforward.receipts import STALE_LIMIT, WINDOW_FRAMES

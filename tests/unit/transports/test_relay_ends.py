@@ -14,7 +14,8 @@ import trio
 
 import forward
 from forward.concurrency.nurseries import open_background
-from forward.model.errors import Cut, Timeout
+from forward.model.cuts import Cut
+from forward.model.errors import Timeout
 from forward.transports.relay import client
 from tests.support.clients import free_port
 from tests.support.exchange import echo, web

@@ -9,21 +9,13 @@ from typing import Any
 import trio
 
 from forward.concurrency.backoff import Backoff
-from forward.concurrency.nurseries import open_background
+from forward.concurrency.nurseries import open_background, ungrouped
 from forward.concurrency.threads import in_thread
 from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
 from forward.kube.review import is_allowed
 from forward.kube.rights import Right
-from forward.model.errors import (
-    Forbidden,
-    ForwardError,
-    Invalid,
-    RelayFailed,
-    as_forward_error,
-    copy_error,
-    ungrouped,
-)
+from forward.model.errors import Forbidden, ForwardError, Invalid, RelayFailed, as_forward_error, copy_error
 from forward.transports.portforward import PortForward
 from forward.transports.relay.carrier import OnOpen
 from forward.transports.relay.pods import RelayPods
