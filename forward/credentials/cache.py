@@ -22,6 +22,8 @@ RECHECK = 1.0
 
 Renewals that are caused by a 401 are also kept at least this far apart.
 """
+IDLE_RECHECK = 60.0
+"""Replaces `RECHECK` for the probes of an idle cluster. Reading the files costs more than a probe does."""
 RETRY = 2.0
 """Seconds for which a failure is cached, so that a broken plugin is not run for every connection."""
 RETRY_REFUSED = 10.0
@@ -79,6 +81,11 @@ class Credentials:
         if isinstance(self._result, ForwardError):
             raise copy_error(self._result)
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
+
+    def recent(self) -> Access | None:
+        """Return credentials that the apiserver has accepted, if they are current enough for a probe."""
+        is_recent = trio.current_time() < self._good_until + IDLE_RECHECK and not self._loader.is_login_due
+        return self._last_good if is_recent and self._last_good is self._result else None
 
     def take_over(self, loader: Loader, commands: Commands, result: Callable[[], Access]) -> None:
         """Use a first load that has begun in another thread. `result` blocks until that load has ended.

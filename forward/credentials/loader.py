@@ -43,6 +43,10 @@ class Loader:
         self._renew_at = -math.inf
         self._contexts: dict[Certificates, ssl.SSLContext] = {}
 
+    @property
+    def is_login_due(self) -> bool:
+        return bool(self._profile and self._profile.issuer) and time.time() >= self._renew_at
+
     def load(self, commands: Commands, rejected: bool) -> Access:
         if rejected:
             self._renew_at = -math.inf

@@ -61,7 +61,7 @@ class Heartbeat:
         api, connection = self._api, self._api.reserved
         with suppress(Exception):
             # Outside the timeout, so a slow login does not fail the probe.
-            access = await api.settled_access()
+            access = api.credentials.recent() or await api.settled_access()
             with trio.move_on_after(ANSWER_SECONDS):
                 with closing(await api.send_probe(access)) as response:
                     await response.receive_all(MAX_STATUS)

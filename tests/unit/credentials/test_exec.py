@@ -288,3 +288,14 @@ async def test_a_kubeconfig_cut_off_among_the_plugins_arguments_keeps_the_last_g
     credentials.rejected(good)
     with pytest.raises(CredentialsError):
         await credentials.current()
+
+
+async def test_a_probe_is_not_given_a_token_that_has_expired(plugin, credentials, mock_clock, monkeypatch):
+    plugin.answers(token="one", lasts=30)
+    access, start = await credentials.current(), time.time()
+    assert credentials.recent() is None, "the apiserver has yet to accept it"
+    credentials.accepted(access)
+    for seconds, expected in [(20, access), (30, None)]:
+        mock_clock.jump(seconds)
+        monkeypatch.setattr(time, "time", lambda seconds=seconds: start + seconds)
+        assert credentials.recent() is expected

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import trio
 
+from forward.credentials.cache import IDLE_RECHECK
 from forward.dial.dialers import open_dialers
 from forward.model.errors import Refused
 from forward.model.spec import ClusterSpec, Timeouts
@@ -111,6 +112,8 @@ async def test_a_revoked_token_ends_the_watches_within_15_s(tmp_path, mock_clock
 async def test_a_public_path_does_not_vouch_for_new_credentials(tmp_path, mock_clock):
     """A kubeconfig that is cut off before its token is anonymous, and anyone may read /version."""
     async with idle(tmp_path) as (api, _, _):
+        await trio.sleep(IDLE_RECHECK)  # the next probe reads the kubeconfig again
+        api.requests.clear()
         api.token = "rotated"
         api.write_kubeconfig(tmp_path / "config")
         await trio.sleep(25)
