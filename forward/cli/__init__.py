@@ -5,7 +5,7 @@ import gc
 
 def main() -> None:
     # Imports make about 100,000 objects and free almost none, so collecting among them would only slow the
-    # start. `run_server` sets the threshold for the rest of a server's life.
+    # start. A short command keeps this threshold, and `run_server` lowers it for a server.
     gc.set_threshold(200_000)
     from forward.cli.root import run
 

@@ -77,7 +77,7 @@ async def _serve(
             if command:
                 ports = [str(address.port) for address in addresses.values()]
                 variables = {"FORWARD_LOCAL_PORT": ports[0], "FORWARD_LOCAL_PORTS": " ".join(ports)}
-                status = await run_child(command, variables)
+                status = await run_child(command, variables, signals)
             elif await anext(signals) == signal.SIGTERM:
                 drain_seconds = drain
             is_delivered = await wait_for(signals, partial(exposure.ports.stop, drain_seconds))

@@ -7,7 +7,7 @@ from typing import TypeVar
 import click
 import trio
 
-from forward.cli.interrupts import STOP_SIGNALS, Interrupted
+from forward.cli.interrupts import Interrupted
 from forward.concurrency.nurseries import open_background
 from forward.concurrency.signals import Signals, receive_signals
 from forward.net.sockets import describe
@@ -21,8 +21,6 @@ from forward.system.processes import (
 )
 
 T = TypeVar("T")
-
-_PASSED_ON = (*STOP_SIGNALS, SIGQUIT, SIGUSR1, SIGUSR2)
 
 
 async def unless_signalled(signals: Signals, work: Callable[[], Awaitable[T]]) -> T | None:
@@ -53,8 +51,10 @@ async def interruptibly(signals: Signals, work: Callable[[], Awaitable[T]]) -> T
         return await work()
 
 
-async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
+async def run_child(command: Sequence[str], environment: Mapping[str, str], stop_signals: Signals) -> int:
     """Run a command, pass signals on to it, and return its exit status as a shell would.
+
+    `stop_signals` is the caller's receiver, which may hold a signal already.
 
     If the command cannot start, print an error and return 127 (not found) or 126 (any other cause).
     """
@@ -64,7 +64,7 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
             if not reaches_children(number):
                 child.send_signal(number)
 
-    with receive_signals(*_PASSED_ON) as signals:
+    with receive_signals(SIGQUIT, SIGUSR1, SIGUSR2) as other_signals:
         try:
             child = await trio.lowlevel.open_process(
                 as_shell_would_run(command), env={**os.environ, **environment}
@@ -73,6 +73,7 @@ async def run_child(command: Sequence[str], environment: Mapping[str, str]) -> i
             click.echo(f"error: cannot run {command[0]!r}: {describe(error)}", err=True)
             return 127 if isinstance(error, FileNotFoundError) else 126
         async with open_background() as nursery:
-            nursery.start_soon(pass_on, signals)
+            nursery.start_soon(pass_on, stop_signals)
+            nursery.start_soon(pass_on, other_signals)
             status = await child.wait()
     return shell_status(status)

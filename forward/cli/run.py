@@ -82,7 +82,7 @@ async def _serve_command(source: "Source", cluster: ClusterSpec, command: list[s
                 for dialers in engine.clusters.current().values():
                     if dialers.api.credentials.spec.temporary_relay:
                         await interruptibly(signals, dialers.start)
-                status = await run_child(command, port_variables(engine))
+                status = await run_child(command, port_variables(engine), signals)
             daemon.state.stopping.set()
             engine.stop(daemon.state.config.shutdown.drain, graceful=False)
             await interruptibly(signals, engine.wait_drained)

@@ -34,7 +34,7 @@ async def serve_forwards(
             if lines is not None:
                 announce(lines, err=command is not None)
                 if command:
-                    status = await run_child(command, port_variables(engine))
+                    status = await run_child(command, port_variables(engine), signals)
                 else:
                     graceful = await anext(signals) == signal.SIGTERM
             engine.stop(drain, graceful=graceful)

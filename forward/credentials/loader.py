@@ -1,6 +1,6 @@
 """Turns a `ClusterSpec` into an `Access`, redoing only what has changed.
 
-It blocks, and is not thread-safe.
+Loading blocks, and only one thread at a time may load.
 """
 
 import logging

@@ -280,6 +280,10 @@ class Forward:
             before = client.bytes_received
             await trio.sleep(1)
             moved, connection.unread = client.bytes_received - before, client.waiting()
+            if not (client.bytes_received or connection.unread):  # a probe, for example, sends nothing
+                connection.has_upload = False
+                scope.cancel()
+                return
             # If input is waiting unread, even only a FIN, the pump is still busy passing earlier bytes on.
             is_held_up = not (client.closed or client.has_ended) and client.has_input()
             connection.has_upload = client.is_delivering or is_held_up

@@ -4,6 +4,7 @@ Those imports take longer than a few round trips, and leave the network and the 
 this module nor any that it imports may import trio.
 """
 
+import ssl
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
@@ -32,11 +33,10 @@ class HeadStart:
         with suppress(Exception):
             self.server = self.loader.load_without_login()
         threading.Thread(target=self._log_in, name="forward credentials", daemon=True).start()
-        if (server := self.server) and server.tls and _is_direct(server):
-            name = server.server_name or server.host
-            self.hellos = [
-                Hello(server.host, server.port, server.tls, name) for _ in range(FIRST_CONNECTIONS)
-            ]
+        with suppress(
+            ConfigError, ssl.SSLError, ValueError
+        ):  # the first request meets these too, and says so
+            self._connect()
 
     def close(self) -> None:
         """Kill the login program if it still runs, and close the connections that nobody has taken."""
@@ -50,9 +50,11 @@ class HeadStart:
         except BaseException as error:
             self.login.set_exception(error)
 
-
-def _is_direct(server: Access) -> bool:
-    try:
-        return not choose_proxy(server.host, server.port, secure=True, proxy_url=server.proxy_url)
-    except ConfigError:
-        return False
+    def _connect(self) -> None:
+        if (server := self.server) is None or server.tls is None:
+            return
+        if not choose_proxy(server.host, server.port, secure=True, proxy_url=server.proxy_url):
+            for _ in range(FIRST_CONNECTIONS):
+                self.hellos.append(
+                    Hello(server.host, server.port, server.tls, server.server_name or server.host)
+                )

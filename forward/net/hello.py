@@ -21,8 +21,10 @@ class Hello:
         self._lock = threading.Lock()
         self._begun: tuple[socket.socket, MemoryTls] | None = None
         self._is_wanted = True
-        arguments = (host, port, context, server_name)
-        threading.Thread(target=self._begin, args=arguments, name="forward hello", daemon=True).start()
+        tls = MemoryTls(context, server_name)
+        threading.Thread(
+            target=self._begin, args=(host, port, tls), name="forward hello", daemon=True
+        ).start()
 
     def take(self) -> tuple[socket.socket, MemoryTls] | None:
         """Return the connection if it is open by now. If not, give it up, and return None."""
@@ -34,9 +36,8 @@ class Hello:
         if begun := self.take():
             begun[0].close()
 
-    def _begin(self, host: str, port: int, context: ssl.SSLContext, server_name: str) -> None:
+    def _begin(self, host: str, port: int, tls: MemoryTls) -> None:
         with suppress(OSError, ValueError), socket.create_connection((host, port), CONNECT_SECONDS) as sock:
-            tls = MemoryTls(context, server_name)
             with suppress(ssl.SSLWantReadError):
                 tls.state.do_handshake()
             sock.sendall(tls.outgoing.read())

@@ -34,6 +34,8 @@ DEAD_TICKS = 11
 # and TCP doubles its pause before each resend, up to two minutes. So when the client reads again, a live
 # tunnel can stay silent while one hop after another waits for its next resend.
 RECOVERY_TICKS = 300
+# If more bytes than this are unacknowledged, they are an upload and not just PINGs.
+MAX_PING_BYTES = 1024
 
 _OPEN = ClientState.OPEN
 
@@ -234,16 +236,16 @@ class Tunnel:
         if not self._is_resting and self._is_backlog_moving():
             self._quiet_ticks = 0
         elif is_stalled or not (self.receipts.has_room or self.receipts.is_overdue):
-            # Under backpressure a PING would get no answer. Send an empty frame instead, so that load
-            # balancers do not close the link as idle.
+            # Under backpressure a PING would get no answer.
             if self.pair and self._quiet_ticks >= PING_TICKS:
                 self._quiet_ticks = 0
-                if not self._unsent:
-                    self.write(spdy.data_header(self.pair.error_id, 0))
-        elif self._quiet_ticks >= (RECOVERY_TICKS if self.is_recovering else DEAD_TICKS):
+                self._write_empty_frame()
+        elif self._quiet_ticks >= self._longest_silence():
             self.fail(f"it has been silent for {self._quiet_ticks} s")
         elif self._quiet_ticks % PING_TICKS == 0 and self.receipts.has_room:
             self.write(self.receipts.ping())
+        elif self._quiet_ticks % PING_TICKS == 0:
+            self._write_empty_frame()
 
     def fail(self, why: str) -> None:
         if not self.failure:
@@ -257,6 +259,16 @@ class Tunnel:
             self._link.close()
             if self.pair:
                 self.pair.ending.handle(ChannelEvent.TUNNEL_LOST)
+
+    def _write_empty_frame(self) -> None:
+        """Keep load balancers from closing the link as idle, when no PING can be sent."""
+        if self.pair and not self._unsent:
+            self.write(spdy.data_header(self.pair.error_id, 0))
+
+    def _longest_silence(self) -> int:
+        # If the next hop does not even acknowledge our few PINGs, then no stall is to blame.
+        is_out_of_reach = 0 < self._unsent <= MAX_PING_BYTES
+        return RECOVERY_TICKS if self.is_recovering and not is_out_of_reach else DEAD_TICKS
 
     def _follow_stall(self, is_stalled: bool) -> None:
         """Note a download that stands still. When it moves again, send the PING that ends the recovery."""
@@ -275,7 +287,7 @@ class Tunnel:
         unsent, acknowledged = self._unsent, self._acknowledged
         self._unsent = self._socket.unsent()
         self._acknowledged = self._socket.bytes_sent - self._unsent
-        return min(unsent, self._acknowledged - acknowledged) > 1024
+        return min(unsent, self._acknowledged - acknowledged) > MAX_PING_BYTES
 
     def _stop_waiting(self) -> None:
         self.is_awaited = False

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support.apiserver import Apiserver
-from tests.support.clients import greeting
+from tests.support.clients import free_port, greeting, is_listening
 from tests.support.exchange import greet
 from tests.support.process import FORWARD, Process
 from tests.support.waiting import wait_until
@@ -103,3 +103,14 @@ def test_no_package_metadata_is_read(api, tmp_path):
         assert served(process) == "a"
         assert "forward.engine" in process.stderr
         assert "importlib.metadata" not in process.stderr
+
+
+def test_a_client_that_sent_nothing_does_not_delay_a_stop_during_the_start(api, tmp_path):
+    api.call(api.delete, "pods", "a")
+    (tmp_path / "config").write_text(json.dumps(api.kubeconfig()))
+    argv = ["tcp", "svc/web", f"{(port := free_port())}:80", "--connect-timeout=1h", "--drain-timeout=1h"]
+    with Process(FORWARD, *argv, env={"KUBECONFIG": str(tmp_path / "config")}) as process:
+        wait_until(lambda: is_listening(port))
+        process.signal(signal.SIGTERM)
+        assert process.wait() == 0
+        assert "has sent" not in process.stderr

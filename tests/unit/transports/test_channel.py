@@ -333,13 +333,26 @@ async def test_a_tunnel_may_be_silent_for_minutes_after_a_stall_but_not_for_ever
     if is_half_closed:
         await channel.send_eof()
     download(runtime, channel, ticks=15)
+    kept_alive = []
     for _ in range(250):
         channel.tick()
+        kept_alive.append(bool(runtime.heard()))
     assert channel.read() is None
+    assert any(kept_alive[-5:])
     for _ in range(60):
         channel.tick()
+        runtime.heard()
     with pytest.raises(TunnelLost):
         channel.read()
+
+
+async def test_a_stall_does_not_excuse_a_next_hop_that_acknowledges_nothing(runtime, monkeypatch):
+    channel = runtime.connect()
+    download(runtime, channel, ticks=15)
+    monkeypatch.setattr(runtime.tunnel._socket, "unsent", lambda: 34)
+    for _ in range(15):
+        channel.tick()
+    assert "silent" in runtime.tunnel.failure
 
 
 @pytest.mark.parametrize("has_stalled", [False, True])
