@@ -95,7 +95,7 @@ def test_a_service_with_one_pod_does_not_wait_for_the_list_of_pods(api, tmp_path
     api.call(api.hang, "list", "pods", times=100)
     with forward(api.kubeconfig(), tmp_path) as process:
         assert served(process) == "a"
-        assert len(api.seen("list", "pods")) == 1
+        assert len(wait_until(lambda: api.seen("list", "pods"))) == 1
 
 
 def test_no_package_metadata_is_read(api, tmp_path):
