@@ -14,7 +14,7 @@ def main(arguments):
         print("There is no cluster, so only the unit tests run.", flush=True)
         return subprocess.call([*pytest, "-o", "testpaths=tests/unit", *arguments])
     statuses = [
-        subprocess.call([*pytest, "--phase=ordinary", "-n3", "--dist=worksteal", *arguments]),
+        subprocess.call([*pytest, "--phase=ordinary", "-n4", "--dist=worksteal", *arguments]),
         subprocess.call([*pytest, "--phase=disruptive", *arguments, "-n0"]),
     ]
     ran = [status for status in statuses if status != ExitCode.NO_TESTS_COLLECTED]
