@@ -84,7 +84,7 @@ def new_connections_from_far_clients(name, stage):
 
 def download_from_afar(name, stage):
     with start(name, stage, kubeconfig=stage.far_kubeconfig) as peer, _connect(peer) as sock:
-        sock.sendall(_request(peer, "/files/1g"))
+        sock.sendall(_request(peer, "/files/1g") * 3)  # a fast contender is through one file within the time
         _read_for(sock, 2)  # for every window on the way to open
         return {"far download": _read_for(sock, WRK_SECONDS) / 1e6}
 
