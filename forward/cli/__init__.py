@@ -4,7 +4,7 @@ import gc
 
 
 def main() -> None:
-    # Imports make about 100,000 objects and free almost none, so collecting among them would only slow the
+    # Imports make tens of thousands of objects that stay, so collecting among them would only slow the
     # start. A short command keeps this threshold, and `run_server` lowers it for a server.
     gc.set_threshold(200_000)
     from forward.cli.root import run

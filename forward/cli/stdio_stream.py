@@ -1,7 +1,6 @@
 """Pumps between standard input and output and one connection, for `forward stdio`."""
 
 import os
-import signal
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +8,7 @@ from functools import partial
 
 import trio
 
+from forward.cli.interrupts import STOP_SIGNALS
 from forward.cli.process import unless_signalled
 from forward.concurrency.signals import receive_signals
 from forward.dial.dialers import open_dialers
@@ -20,7 +20,6 @@ from forward.net.foreign import ForeignStream
 from forward.net.pump import pump
 from forward.net.sockets import describe
 from forward.system.descriptors import DescriptorStream
-from forward.system.processes import SIGHUP
 from forward.system.stdio import is_broken_pipe
 
 STDIN, STDOUT = 0, 1
@@ -33,7 +32,7 @@ async def carry(
 
     A signal prints no error, because ssh sends SIGHUP to its proxy command at the end of every session.
     """
-    with receive_signals(signal.SIGTERM, signal.SIGINT, SIGHUP) as signals:
+    with receive_signals(*STOP_SIGNALS) as signals:
         return await unless_signalled(signals, partial(_connect, head_start, cluster, target, timeouts))
 
 

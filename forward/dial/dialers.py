@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, cast
 import trio
 
 from forward.concurrency.nurseries import open_background
-from forward.concurrency.ticks import next_tick
 from forward.credentials.cache import Credentials
 from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
+from forward.dial.ticks import next_tick
 from forward.kube.client import ApiClient
 from forward.kube.mirrors import Mirrors
 from forward.kube.secrets import Secrets

@@ -70,6 +70,10 @@ class _ClientConnection:
         """The end of an error message, which says how much of the upload is lost."""
         return f"; at least {self.unread} bytes are lost" if self.unread else "; its last bytes are lost"
 
+    def has_sent(self, client: SocketStream) -> bool:
+        """Whether the client has sent any bytes, read or not. A TCP probe, for example, sends none."""
+        return bool(client.bytes_received or self.unread)
+
     def wait_for_upload(self, client: SocketStream) -> None:
         self.outlasts_drain, self.unread = True, client.waiting()
         self.has_upload = bool(self.unread or client.is_delivering)
@@ -280,7 +284,7 @@ class Forward:
             before = client.bytes_received
             await trio.sleep(1)
             moved, connection.unread = client.bytes_received - before, client.waiting()
-            if not (client.bytes_received or connection.unread):  # a probe, for example, sends nothing
+            if not connection.has_sent(client):
                 connection.has_upload = False
                 scope.cancel()
                 return
@@ -310,8 +314,9 @@ class Forward:
             if scope.cancelled_caught and connection.has_upload:
                 raise Cut("an upload is given up at the stop")
         except Exception as error:
-            has_bytes = connection.has_upload and bool(client.bytes_received or connection.unread)
-            is_lost = has_bytes and not isinstance(error, ClientCut)
+            is_lost = (
+                connection.has_upload and connection.has_sent(client) and not isinstance(error, ClientCut)
+            )
             self.has_lost_upload |= is_lost
             # A transport names the loss itself if it fails while it delivers the end of the upload.
             is_named = client.is_delivering and not connection.scope.cancelled_caught

@@ -33,9 +33,8 @@ class HeadStart:
         with suppress(Exception):
             self.server = self.loader.load_without_login()
         threading.Thread(target=self._log_in, name="forward credentials", daemon=True).start()
-        with suppress(
-            ConfigError, ssl.SSLError, ValueError
-        ):  # the first request meets these too, and says so
+        # The first request meets these errors too, and reports them.
+        with suppress(ConfigError, ssl.SSLError, ValueError):
             self._connect()
 
     def close(self) -> None:

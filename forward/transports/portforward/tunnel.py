@@ -242,10 +242,11 @@ class Tunnel:
                 self._write_empty_frame()
         elif self._quiet_ticks >= self._longest_silence():
             self.fail(f"it has been silent for {self._quiet_ticks} s")
-        elif self._quiet_ticks % PING_TICKS == 0 and self.receipts.has_room:
-            self.write(self.receipts.ping())
         elif self._quiet_ticks % PING_TICKS == 0:
-            self._write_empty_frame()
+            if self.receipts.has_room:
+                self.write(self.receipts.ping())
+            else:
+                self._write_empty_frame()
 
     def fail(self, why: str) -> None:
         if not self.failure:

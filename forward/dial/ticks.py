@@ -1,4 +1,4 @@
-"""Lets many tasks that each wake once a second share a few timers."""
+"""Lets the clusters, which each tick once a second, share a few timers."""
 
 import trio
 from trio.lowlevel import ParkingLot, RunVar
@@ -12,8 +12,8 @@ _followers: RunVar[dict[float, ParkingLot]] = RunVar("forward ticks")
 async def next_tick() -> None:
     """Sleep for about a second.
 
-    A timer costs more than an idle cluster's whole tick. So the first task that waits for a given moment sets
-    the timer, and the others wait for that task.
+    A timer of its own is a large part of what an idle cluster costs. So the first task that waits for a given
+    moment sets the timer, and the others wait for that task.
     """
     due = round(PHASES * (trio.current_time() + 1)) / PHASES
     lots = _followers.get({})
