@@ -51,6 +51,8 @@ def _template(pattern: str) -> Syntax:
 
 
 def _one_of(*words: str) -> Syntax:
+    """The syntax of a choice. The loader ignores case, but the JSON Schema has only lower case."""
+
     def parse(value: object) -> str:
         if (word := _text(value).lower()) not in words:
             raise ConfigError(f"write {', '.join(map(repr, words[:-1]))} or {words[-1]!r}")

@@ -77,6 +77,7 @@ def _of_forwards(forwards: Iterable[Forward]) -> list[Metric]:
             errors.add_metric([name, reason], count)
         for (method, code), count in stats.requests.items():
             requests.add_metric([name, method, str(code)], count)
+        # An HTTP request that reuses a connection, or that uses /proxy, has no connect time.
         _observe(connect, name, stats.connect_seconds)
         _observe(latency, name, stats.request_seconds)
         if targets := forward.targets().values():

@@ -75,6 +75,7 @@ async def _shake_hands(client: Stream, handshake: SocksServer) -> None:
 
 
 def _log(context: Context, handshake: SocksServer, reply: Reply, target: Target | None) -> None:
+    """Write a line to the access log, with the SOCKS reply code in place of an HTTP status."""
     fields = {
         "forward": context.spec.name,
         "method": "SOCKS",
