@@ -118,7 +118,8 @@ class Cluster:
 
         As with kubectl, all connections to a target that is given by name go to the same pod. With
         `process=True`, a child process serves the port. Use that if a client library holds the GIL while it
-        waits on the port, since no thread of this process could then answer.
+        waits on the port, since no thread of this process could then answer. This process still logs in, and
+        passes the credentials to the child. The child's log lines arrive at this process's logger.
         """
         return self._forward("tcp", target, Listen(port, (host,)), seconds(timeout), process)
 
@@ -211,6 +212,8 @@ def connect(
     `relay_pod` is a strategic merge patch for its pod.
 
     `cluster_domain` is what follows `.svc` in the cluster's DNS names.
+
+    A DNS lookup cannot be interrupted, so its thread may outlive the block.
     """
     _refuse_asyncio()
     source = os.fspath(kubeconfig) if isinstance(kubeconfig, os.PathLike) else kubeconfig

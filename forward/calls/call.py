@@ -137,7 +137,10 @@ def _encode_header(name: object, value: object) -> tuple[bytes, bytes]:
 
 
 def _encode_path(path: str, params: Any) -> bytes:
-    """Percent-encode the path and add the query. Existing escapes are kept."""
+    """Percent-encode the path and add the query. Existing escapes are kept.
+
+    In `params`, a list repeats its name for each value, and a value of None is left out.
+    """
     if not isinstance(path, str) or re.match(r"https?://", path):
         raise ConfigError("the path is text such as /healthz", cure="a whole URL goes in forward.Target.url")
     escaped = _encode(_LONE_PERCENT.sub("%25", "/" + path.removeprefix("/")), "the path")

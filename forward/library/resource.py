@@ -162,6 +162,10 @@ class Resource:
 
         The iterator first yields an `ADDED` event for each object that exists on entering the block, and then
         an event for every change. It raises `Timeout` if no event comes within `timeout` seconds.
+
+        The watch resumes after an outage. If the apiserver no longer has the missed events (a 410), the
+        objects are listed again, and each difference from our copy becomes one event. If RBAC allows `list`
+        but not `watch`, the objects are polled.
         """
         return open_events(self, label_selector, field_selector, timeout)
 
