@@ -47,7 +47,7 @@ def test_a_page_that_compresses_well_comes_in_bounded_parts():
     assert max(map(len, body)) <= SLICE
 
 
-@pytest.mark.parametrize("sent", [gzip.compress(b"page")[:-3], b"not gzip"])
+@pytest.mark.parametrize("sent", [gzip.compress(b"page", mtime=0)[:-3], b"not gzip"])
 def test_bad_compressed_data_is_a_cut(sent):
     with pytest.raises(Cut, match="compressed data"):
         restored([sent], b"gzip")
