@@ -69,8 +69,9 @@ class Attempts:
         while True:
             endpoint = await self.choose()
             try:
-                with self.in_time():
-                    stream = await transport.open(endpoint, self.timeouts)
+                if (stream := transport.open_nowait(endpoint, self.timeouts)) is None:
+                    with self.in_time():
+                        stream = await transport.open(endpoint, self.timeouts)
                 if not transport.refuses_late:
                     self.accepted()
                 return stream

@@ -238,5 +238,6 @@ def printable(text: str | bytes, limit: int = 1000) -> str:
     if isinstance(text, bytes):
         text = text.decode(errors="replace")
     text = " ".join(text.split())
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])
     return text if len(text) <= limit else text[:limit] + "..."

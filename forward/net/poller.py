@@ -4,6 +4,7 @@ Re-arming trio's one-shot poll and resuming a task through every layer costs as 
 a task registers callbacks, called steps, and sleeps until one of them meets something that it cannot handle.
 """
 
+import math
 import select
 from collections.abc import Callable
 
@@ -18,24 +19,42 @@ It returns True to stay registered, or False to end its registration and wake th
 # The poller lets other tasks run after this many steps. Under load some socket is always readable, so without
 # a limit those tasks would starve.
 STEPS_PER_TURN = 64
+# How long a registration lasts after `end_soon`.
+SOON_SECONDS = 0.05
 
 
 class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._steps: dict[int, tuple[Step, Registration]] = {}
+        # The registrations that end soon. They share one timer, because a cancel scope for each
+        # would be a large part of a short connection's cost.
+        self._deadlines: dict[Registration, float] = {}
+        self._timer = trio.CancelScope()
 
     async def run(self) -> None:
         with self._epoll:
             while True:
-                await trio.lowlevel.wait_readable(self._epoll.fileno())
-                taken = 0
-                while taken < STEPS_PER_TURN and (events := self._epoll.poll(0)):
-                    taken += len(events)
-                    for descriptor, _ in events:
-                        if (entry := self._steps.get(descriptor)) and not entry[0]():
-                            entry[1].end()
-                entry = None  # otherwise this variable would keep the last connection's buffers alive
+                with self._timer:
+                    await self._run_steps()
+                self._end_overdue()
+
+    def _end_overdue(self) -> None:
+        now = trio.current_time()
+        for registration in [each for each, deadline in self._deadlines.items() if deadline <= now]:
+            registration.end()
+        self._timer = trio.move_on_at(min(self._deadlines.values(), default=math.inf))
+
+    async def _run_steps(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._epoll.fileno())
+            taken = 0
+            while taken < STEPS_PER_TURN and (events := self._epoll.poll(0)):
+                taken += len(events)
+                for descriptor, _ in events:
+                    if (entry := self._steps.get(descriptor)) and not entry[0]():
+                        entry[1].end()
+            entry = None  # otherwise this variable would keep the last connection's buffers alive
 
 
 class Registration:
@@ -63,14 +82,29 @@ class Registration:
             self._poller._steps[descriptor] = step, self
             self._descriptors.append(descriptor)
 
+    def remove(self, descriptor: int) -> None:
+        """Stop calling one socket's step. The other steps stay registered."""
+        if descriptor in self._descriptors:
+            self._descriptors.remove(descriptor)
+            del self._poller._steps[descriptor]
+            if not self._poller._epoll.closed:
+                self._poller._epoll.unregister(descriptor)
+
+    def end_soon(self) -> None:
+        """End the registration after `SOON_SECONDS`, unless it has ended by then."""
+        poller = self._poller
+        if not self.has_ended:
+            deadline = poller._deadlines.setdefault(self, trio.current_time() + SOON_SECONDS)
+            if deadline < poller._timer.deadline:
+                poller._timer.deadline = deadline
+
     def end(self) -> None:
         if self.has_ended:
             return
         self.has_ended = True
-        for descriptor in self._descriptors:
-            del self._poller._steps[descriptor]
-            if not self._poller._epoll.closed:
-                self._poller._epoll.unregister(descriptor)
+        self._poller._deadlines.pop(self, None)
+        while self._descriptors:
+            self.remove(self._descriptors[0])
         while self.on_end:
             self.on_end.pop()()
         if sleeper := self._sleeper:

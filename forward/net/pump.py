@@ -48,9 +48,6 @@ class _Direction:
         self.read_error: Exception | None = None
         """An error that `step` caught, for the task to raise later."""
 
-    def can_step(self) -> bool:
-        return not (self.must_drain or self.read_error)
-
     def step(self) -> bool:
         """Copy a small message without waiting.
 
@@ -90,7 +87,7 @@ class _Pump:
         up, down = _Direction(self._client, self._upstream), _Direction(self._upstream, self._client)
         try:
             await self._dialogue(up, down)
-            if not (up.is_all_over() or await self._both_end(up, down)):
+            if not ((up.has_ended and down.has_ended) or up.is_all_over()):
                 await self._bulk(up, down)
             if up.has_ended and (self._failure or self._abandons_answer(down)):
                 await _wait_acknowledged(self._client)
@@ -108,6 +105,11 @@ class _Pump:
             # and the buffers would stay in memory until the next garbage collection.
             self._failure = up.read_error = down.read_error = None
         self._client.is_delivering = True
+        if up.has_ended and down.has_ended:
+            # Nobody waits for this close, and closing a socket is slow. So new connections go first: their
+            # tasks start in the event loop's next pass, and the relay's link is written in the pass after.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            await trio.lowlevel.cancel_shielded_checkpoint()
         for stream in (self._upstream, self._client):
             if isinstance(stream, ForeignStream):
                 await stream.aclose()
@@ -118,31 +120,32 @@ class _Pump:
     async def _dialogue(self, up: _Direction, down: _Direction) -> None:
         # Copy the client's first bytes now, so that they are sent together with the frames that open the
         # upstream.
-        if self._client.poller and up.step():
-            registration = Registration(self._client.poller)
-            for direction in (up, down):
-                direction.source.register(registration, direction.step)
-            await registration.wait()
+        if not (self._client.poller and up.step()):
+            return
+        registration = Registration(self._client.poller)
 
-    async def _both_end(self, up: _Direction, down: _Direction) -> bool:
-        """Try to finish the connection without switching to bulk mode. Returns whether both directions ended.
+        def step_down() -> bool:
+            if down.step():
+                return True
+            if not (down.has_ended and self._pass_end_down(down)):
+                return False
+            # Most short connections end with the server's FIN and then the client's. So the task sleeps on
+            # for a moment, and wakes only once for both.
+            self._upstream.unregister(registration)
+            registration.end_soon()
+            return True
 
-        On a transport with half-close, most short connections end with the server's FIN and then the
-        client's. A second task would add a sixth to their cost, so this task waits briefly for the client's
-        FIN itself.
-        """
-        if not (self._client.poller and up.can_step() and down.can_step()):
+        self._client.register(registration, up.step)
+        self._upstream.register(registration, step_down)
+        await registration.wait()
+
+    def _pass_end_down(self, down: _Direction) -> bool:
+        """Half-close the client if the connection goes on and that needs no wait. Returns whether it did."""
+        try:
+            return not down.is_all_over() and self._client.write_eof()
+        except ForwardError as error:
+            self._fail(self._client, error)
             return False
-        down.step()
-        if down.has_ended and not (up.has_ended or down.is_all_over()):
-            try:
-                await self._client.send_eof()
-            except ForwardError as error:
-                self._fail(self._client, error)
-            with trio.move_on_after(FIRST_POLL_SECONDS):
-                await self._client.readable()
-                up.step()
-        return up.has_ended and down.has_ended
 
     async def _bulk(self, up: _Direction, down: _Direction) -> None:
         with ungrouped():

@@ -113,6 +113,9 @@ class SocketStream(Stream):
             self._registration = registration
             registration.add(self._fd, step)
 
+    def unregister(self, registration: Registration) -> None:
+        registration.remove(self._fd)
+
     def is_drained(self) -> bool:
         return not (self._queue or self._has_dropped)
 
@@ -148,6 +151,8 @@ class SocketStream(Stream):
             raise self._translate(error) from error
 
     def close(self) -> None:
+        if self.closed:
+            return
         # Reset the connection if a clean end would mislead the peer: either queued bytes will never be sent,
         # or a peer that we presumed gone may still be waiting for the rest of its answer.
         if self._queue or (self._is_presumed_gone and not self._sent_eof):

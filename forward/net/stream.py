@@ -23,7 +23,7 @@ A broken stream first gives the bytes that had arrived, and then raises `Cut`.
 Writing: `write` takes all that it is given, and may keep the buffer. Before the next `write`, await `drain`,
 unless `is_drained` is true. Either may raise `Cut`.
 
-Half-closing: `send_eof` follows the last write. The stream is still open, and can be read.
+Half-closing: `send_eof`, or `write_eof` in a callback, follows the last write. The stream can still be read.
 
 Ending: there are two ways. Both wake a waiting task with `ClosedResourceError`, and may be repeated.
 
@@ -129,6 +129,18 @@ class Stream(trio.abc.HalfCloseableStream):
         A stream that cannot do that ends the registration, so that the task reads in the usual way.
         """
         registration.end()
+
+    def unregister(self, registration: Registration) -> None:
+        """Stop calling this stream's step. A stream that cannot do that ends the whole registration."""
+        registration.end()
+
+    def write_eof(self) -> bool:
+        """Half-close, if that needs no wait. Returns False if the caller must await `send_eof` instead."""
+        if not self.is_drained():
+            return False
+        self._sent_eof = True
+        self._write_eof()
+        return True
 
     def is_drained(self) -> bool:
         """True only if `drain` has nothing to wait for and nothing to raise."""
@@ -255,6 +267,9 @@ class Layer(Stream):
             registration.end()
         else:
             self.inner.register(registration, step)
+
+    def unregister(self, registration: Registration) -> None:
+        self.inner.unregister(registration)
 
     def is_drained(self) -> bool:
         return self.inner.is_drained()

@@ -85,6 +85,9 @@ class ServerTlsStream(TlsStream):
             self._tls.unwrap()
         self.inner.write(self._outgoing.read())
 
+    def write_eof(self) -> bool:
+        return super().write_eof() and self.inner.write_eof()
+
     async def send_eof(self, *, maybe_closed: bool = False) -> None:
         await super().send_eof()
         await self.inner.send_eof()  # this drains first, so the FIN follows the close_notify

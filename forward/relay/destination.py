@@ -35,12 +35,14 @@ async def dial(connection: RelayConnection, policy: Policy, look_up: LookUp) -> 
         # yes, since a refusal would have been raised above.
         raise failure
     for tried, address in enumerate(addresses):
-        with trio.move_on_after(max(deadline - trio.current_time(), 0) / (len(addresses) - tried)):
-            try:
-                return await _connect(connection, address, port)
-            except OSError as error:
-                is_ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-                failure = (Overloaded if is_ours else Refused)(describe(error))
+        share = max(deadline - trio.current_time(), 0) / (len(addresses) - tried)
+        try:
+            return await _connect(connection, address, port, share)
+        except trio.TooSlowError:
+            continue
+        except OSError as error:
+            is_ours = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+            failure = (Overloaded if is_ours else Refused)(describe(error))
     raise failure
 
 
@@ -70,10 +72,12 @@ async def _addresses(
     raise Timeout("the relay's lookup of that name timed out")
 
 
-async def _connect(connection: RelayConnection, address: Address, port: int) -> DestinationStream:
+async def _connect(
+    connection: RelayConnection, address: Address, port: int, seconds: float
+) -> DestinationStream:
     stream = DestinationStream(socket.socket(_family(address)), connection)
     try:
-        await stream.connect(address, port)
+        await stream.connect(address, port, seconds)
     except BaseException:
         stream.close()
         raise

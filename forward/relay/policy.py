@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 from forward.model.errors import ConfigError, NotAllowed
@@ -85,6 +86,8 @@ class Policy:
     def __init__(self, rules: Iterable[Rule], is_own: Callable[[Address], bool]) -> None:
         """`is_own` says whether an address is the relay's own."""
         self._rules, self._is_own = tuple(rules), is_own
+        # The rules never change, and most connections go to the same few addresses.
+        self._cached_verdict = lru_cache(1024)(self._verdict)
 
     def check_name(self, name: str, port: int) -> None:
         """Raise `NotAllowed` if no rule could allow `name`, whatever it resolves to.
@@ -103,18 +106,23 @@ class Policy:
 
         `name` is the host name that resolved to them. It is empty if the client asked for an address.
         """
-        rules, refusal = self._rules_for(port), _no_rule()
-        by_name = any(rule.covers_name(_plain(name)) for rule in rules)
-        passed = []
+        passed, refusal = [], None
         for address in map(_unmapped, addresses):
-            is_named = any(rule.names_exactly(address) for rule in rules)
-            if what := self._forbidden_kind(address, is_named=is_named):
+            is_covered, what = self._cached_verdict(address, port, name)
+            if what:
                 refusal = NotAllowed(f"the relay never connects to {what}")
-            elif by_name or any(rule.covers_address(address) for rule in rules):
+            elif is_covered:
                 passed.append(address)
         if not passed:
-            raise refusal
+            raise refusal or _no_rule()
         return passed
+
+    def _verdict(self, address: Address, port: int, name: str) -> tuple[bool, str | None]:
+        """Return whether a rule covers the address, and what kind of forbidden address it is, if any."""
+        rules = self._rules_for(port)
+        is_covered = any(rule.covers_name(_plain(name)) or rule.covers_address(address) for rule in rules)
+        is_named = any(rule.names_exactly(address) for rule in rules)
+        return is_covered, self._forbidden_kind(address, is_named=is_named)
 
     def _rules_for(self, port: int) -> list[Rule]:
         return [rule for rule in self._rules if rule.port in (None, port)]

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import select
 import socket
 import struct
 import sys
@@ -59,6 +60,15 @@ def error_text(code: int) -> str:
     if sys.platform == "win32" and code >= _FIRST_WINSOCK_ERROR:
         return ctypes.FormatError(code).rstrip(".")
     return os.strerror(code)
+
+
+def is_writable(sock: socket.socket) -> bool:
+    """Whether a write would not block. Always False on Windows, which has no `poll`."""
+    if sys.platform == "win32":
+        return False
+    poll = select.poll()
+    poll.register(sock, select.POLLOUT)
+    return bool(poll.poll(0))
 
 
 def unread_bytes(sock: socket.socket) -> int:

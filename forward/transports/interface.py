@@ -63,6 +63,10 @@ class StreamTransport(Transport, ABC):
     http_pool: type[ConnectionPool] = ConnectionPool
     """The class of pool that decides which idle HTTP connection is safe to reuse for a request."""
 
+    def open_nowait(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream | None:
+        """As `open`, if that needs no wait, or else None. The caller then saves setting up a timeout."""
+        return None
+
     @abstractmethod
     async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream:
         """Open a stream to the endpoint. The caller applies the connect timeout."""

@@ -51,13 +51,20 @@ class Bridge:
         raise self._failure
 
     def cut(self, error: ForwardError) -> None:
-        if not self._failure:
-            self._failure = error
-            self._scope.relative_deadline = RESET_SECONDS if self.destination else 0
+        if self._failure:
+            return
+        self._failure = error
+        if self.destination:
+            self._scope.relative_deadline = RESET_SECONDS
+        else:
+            self._scope.cancel()
 
     def tick(self) -> None:
         """Cut the connection if its client has left and the destination has stopped reading the upload."""
-        if self.destination and self.client.peer_has_left():
+        if not self.destination:
+            return
+        self.destination.tick()
+        if self.client.peer_has_left():
             before, self._delivered_at_tick = self._delivered_at_tick, self.destination.delivered()
             self._still_ticks = self._still_ticks + 1 if before == self._delivered_at_tick else 0
             if self._still_ticks > DELIVERY_SECONDS:

@@ -10,7 +10,7 @@ import trio
 
 from forward.model.cuts import Cut
 from forward.net.sockets import SMALLEST_READ, SocketStream
-from forward.system.sockets import CONNECTING, keep_alive, reset_on_close
+from forward.system.sockets import CONNECTING, is_writable, keep_alive, reset_on_close
 from forward.wire.relay.session import RelayConnection
 
 # Up to this many bytes may go unread without counting as a lost upload. Clients often send a final message,
@@ -28,6 +28,14 @@ class DestinationStream(SocketStream):
         super().__init__(sock)
         self._connection = connection
         self._delivered = 0
+        self._is_kept_alive = False
+
+    def tick(self) -> None:
+        """Turn keep-alives on. A connection that ends before its first tick is spared the system calls."""
+        if not self._is_kept_alive:
+            self._is_kept_alive = True
+            with suppress(OSError):
+                keep_alive(self.socket, idle=30, interval=10)
 
     def _read(self) -> bytes | None:
         if self._read_size > SMALLEST_READ:
@@ -92,13 +100,17 @@ class DestinationStream(SocketStream):
         self.delivered()  # save the count now, since a closed socket cannot be asked
         super()._release()
 
-    async def connect(self, address: IPv4Address | IPv6Address, port: int) -> None:
+    async def connect(self, address: IPv4Address | IPv6Address, port: int, seconds: float) -> None:
+        """Raises `OSError`, or `trio.TooSlowError` if there is no answer within `seconds`."""
+        await trio.lowlevel.checkpoint_if_cancelled()
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        keep_alive(self.socket, idle=30, interval=10)
         reset_on_close(self.socket)  # if the relay dies, the destination must see a reset and not a clean end
         if (code := self.socket.connect_ex((str(address), port))) == CONNECTING:
-            self._is_known_to_trio = True
-            await trio.lowlevel.wait_writable(self.socket)
+            # A destination on the same machine has answered by the time that `connect` returns.
+            if not is_writable(self.socket):
+                self._is_known_to_trio = True
+                with trio.fail_after(seconds):
+                    await trio.lowlevel.wait_writable(self.socket)
             code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         # The connection was made and then reset. Whatever the destination sent before the reset can still be
         # read.

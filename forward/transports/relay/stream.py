@@ -120,6 +120,9 @@ class RelayStream(Stream):
         else:
             self._registered = registration, step
 
+    def unregister(self, registration: Registration) -> None:
+        self._registered = None
+
     async def send_eof(self, *, maybe_closed: bool = False) -> None:
         if self.connection.peer_closed and not self.closed:
             await trio.lowlevel.checkpoint()  # as on a socket, a FIN to a closed peer is no error
@@ -218,11 +221,13 @@ class RelayStream(Stream):
             self.fail(ClientCut("the client broke off while the relay was out of reach"))
 
     def on_change(self) -> None:
-        if self._registered and self._has_news():
+        # Data and the end of the stream may arrive together, and then take a step each. If there is news even
+        # after that, such as a refusal, nothing would trigger another step, so the task must take over.
+        for may_step in (True, True, False):
+            if not (self._registered and self._has_news()):
+                break
             registration, step = self._registered
-            # If the end of the stream arrived together with data, nothing would trigger another step. So end
-            # the registration, which wakes the task to read that end.
-            if registration.has_ended or not step() or self._has_news():
+            if registration.has_ended or not (may_step and step()):
                 self._registered = None
                 registration.end()
         if self._sleepers:

@@ -108,12 +108,14 @@ class Relay(StreamTransport):
         finally:
             self._pods.is_awaited = False
 
+    def open_nowait(self, endpoint: Endpoint, timeouts: Timeouts) -> RelayStream | None:
+        if endpoint.address and endpoint.uid not in self._gone and (client := self._current()):
+            return _open_on(client.carrier, endpoint, timeouts, trio.current_time())
+        return None
+
     async def open(self, endpoint: Endpoint, timeouts: Timeouts) -> RelayStream:
-        assert isinstance(endpoint.port, int)
         if not endpoint.address:
             raise NotFound(f"{endpoint} has no address for the relay to connect to")
-        has_fallback = bool(timeouts.answer) and endpoint.kind == "pod"
-        seconds = min(timeouts.connect or math.inf, timeouts.answer if has_fallback else CONNECT_SECONDS)
         started = trio.current_time()
         carrier = await self._carrier()
         # The pod was chosen before we waited for a link. After a long wait, check that it still exists.
@@ -122,11 +124,7 @@ class Relay(StreamTransport):
             raise _may_have_gone(endpoint)
         if is_stale:
             carrier = await self._carrier()
-        stream = carrier.open(Destination(endpoint.address, endpoint.port, seconds), _describe(endpoint))
-        if has_fallback:
-            stream.timeout_error = Unanswered
-        stream.connect_deadline, stream.endpoint = started + (timeouts.connect or math.inf), endpoint
-        return stream
+        return _open_on(carrier, endpoint, timeouts, started)
 
     async def check(self, endpoint: Endpoint) -> None:
         carrier = await self._carrier()
@@ -296,6 +294,17 @@ class Relay(StreamTransport):
     def _announce(self) -> None:
         self._changed.set()
         self._changed = trio.Event()
+
+
+def _open_on(carrier: Carrier, endpoint: Endpoint, timeouts: Timeouts, started: float) -> RelayStream:
+    assert endpoint.address and isinstance(endpoint.port, int)
+    has_fallback = bool(timeouts.answer) and endpoint.kind == "pod"
+    seconds = min(timeouts.connect or math.inf, timeouts.answer if has_fallback else CONNECT_SECONDS)
+    stream = carrier.open(Destination(endpoint.address, endpoint.port, seconds), _describe(endpoint))
+    if has_fallback:
+        stream.timeout_error = Unanswered
+    stream.connect_deadline, stream.endpoint = started + (timeouts.connect or math.inf), endpoint
+    return stream
 
 
 def _describe(endpoint: Endpoint) -> str:

@@ -209,7 +209,7 @@ async def test_a_server_that_half_closes_and_then_breaks_ends_a_silent_clients_c
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the poller needs epoll")
 async def test_a_short_connection_that_the_server_closes_needs_one_task(monkeypatch):
-    monkeypatch.setattr("forward.net.pump.FIRST_POLL_SECONDS", 60)
+    monkeypatch.setattr("forward.net.poller.SOON_SECONDS", 60)
     monkeypatch.delattr("forward.net.pump._Pump._bulk")
     async with pumped(poller=Poller()) as (client, server, errors):
         await say(client, server, 10)

@@ -137,3 +137,13 @@ def test_nothing_special_passes_the_widest_rules(address):
         assert not (
             passed.is_loopback or passed.is_link_local or passed.is_multicast or passed.is_unspecified
         )
+
+
+def test_one_verdict_does_not_stand_for_another_port_or_name():
+    policy = Policy(map(Rule.parse, ["10.1.2.3:80", "db.test"]), lambda _: False)
+    address = [ip_address("10.1.2.3")]
+    for _ in range(2):
+        assert policy.allowed(address, 80) == policy.allowed(address, 81, "db.test") == address
+        for name in ("", "other.test"):
+            with pytest.raises(NotAllowed):
+                policy.allowed(address, 81, name)

@@ -390,6 +390,25 @@ async def test_a_connection_that_opens_together_with_garbage_leaves_the_budget_w
         assert rig.server.budget.used == 0
 
 
+async def test_a_connection_that_is_reset_as_it_opens_never_reaches_its_destination():
+    async with open_rig() as rig:
+        link, _ = await rig.greet()
+        opening = [frame(frames.OPEN, number, rig.destination.encode()) for number in (1, 2)]
+        given_up = frame(frames.DATA, 1, b"given up") + frame(frames.RESET, 1, b"\0")
+        link.write(opening[0] + given_up)
+        await until(lambda: rig.server.totals.connections)
+        link.write(opening[1] + frame(frames.DATA, 2, b"wanted"))
+        assert await (await rig.accepted()).receive_some() == b"wanted"
+
+
+async def test_a_connection_that_lasts_gets_keep_alives():
+    async with open_rig() as rig:
+        await talk(*await rig.pair(await rig.client()))
+        rig.server.tick()
+        [destination] = rig.server.destinations
+        assert destination.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
 async def test_each_end_names_both_versions_when_they_differ(caplog):
     async with open_rig() as rig:
         rig.wrap = lambda link: link.write(b"forward-relay\n\0\2\0\0") or link
