@@ -11,7 +11,7 @@ from forward.concurrency.nurseries import open_background
 from forward.credentials.cache import Credentials
 from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
-from forward.dial.ticks import next_tick
+from forward.dial.ticks import tick_forever
 from forward.kube.client import ApiClient
 from forward.kube.mirrors import Mirrors
 from forward.kube.secrets import Secrets
@@ -110,17 +110,17 @@ class Dialers:
             raise Overloaded(f"{MAX_TARGETS} targets are in use at once, which is the limit")
         self._dialers.pop(max(idle, key=lambda dialer: dialer.idle_ticks).target).close()
 
-    async def _tick_forever(self) -> None:
-        while True:
-            await next_tick()
-            self._ticks += 1
-            for dialer in list(self._dialers.values()):
-                dialer.tick()
-                if dialer.idle_ticks > IDLE_TICKS:
-                    self._dialers.pop(dialer.target).close()
-            for transport in list(self._transports.values()):
-                transport.tick()
-            self.api.sweep()
+    def _tick(self) -> None:
+        if self._closed:
+            return
+        self._ticks += 1
+        for dialer in list(self._dialers.values()):
+            dialer.tick()
+            if dialer.idle_ticks > IDLE_TICKS:
+                self._dialers.pop(dialer.target).close()
+        for transport in list(self._transports.values()):
+            transport.tick()
+        self.api.sweep()
 
     def _close_dialers(self) -> None:
         self._closed = True
@@ -143,7 +143,7 @@ async def open_dialers(spec: ClusterSpec, credentials: Credentials | None = None
     try:
         async with open_background() as nursery:
             dialers = Dialers(credentials or Credentials(spec), nursery)
-            nursery.start_soon(dialers._tick_forever)
+            nursery.start_soon(tick_forever, dialers._tick)
             try:
                 yield dialers
             finally:

@@ -39,6 +39,10 @@ WATCH_GRACE = 3
 OPEN_SECONDS = 13
 # The apiserver sends a bookmark event every minute, so a watch that is silent for this long counts as hung.
 SILENT_SECONDS = 90
+# The apiserver leaves a bookmark out if no object of that kind has changed anywhere, so a sound watch can be
+# silent too. After one silent watch, we ask the apiserver to end the next ones this early. Their connection
+# can then be used again, and their clean end shows that they have not hung.
+QUIET_WATCH_SECONDS = 85
 # A failed connection to a pod reopens the watches that found the pod, in case they have hung. This is the
 # shortest time between two such renewals of one watch, however many connections fail.
 RECHECK_SECONDS = 10
@@ -135,7 +139,7 @@ class Watch:
         self._response: ClientResponse | None = None
         self._buffer = bytearray()
         self._kept, self._buffered = Charge(api.quota), Charge(api.quota)
-        self._is_short = is_short
+        self._is_short, self._is_quiet = is_short, False
         self._opened_at = self._heard_at = self._ends_by = self._resume_at = self._rechecked_at = -math.inf
         self._reading: trio.CancelScope | None = None
         self._polls_left = 0
@@ -284,6 +288,7 @@ class Watch:
             self._resume_at = trio.current_time() + self._backoff.next()
         else:
             self._api.drop_idle()
+            self._is_quiet |= trio.current_time() >= self._heard_at + SILENT_SECONDS
         finally:
             self._reading = None
         self._end_response()
@@ -292,6 +297,8 @@ class Watch:
     async def _open(self) -> ClientResponse:
         if self._is_short:
             seconds = max(SHORT_WATCH_SECONDS, self._api.short_watches // 2)
+        elif self._is_quiet:
+            seconds = QUIET_WATCH_SECONDS
         else:
             seconds = random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)
         self._opened_at = self._heard_at = trio.current_time()
@@ -311,6 +318,7 @@ class Watch:
             if self._heard_at < self._opened_at + 1:
                 self._resume_at = trio.current_time() + self._backoff.next()
             return []
+        self._is_quiet = False
         self._buffered.add(data)
         self._buffer += data
         if len(self._buffer) > MAX_EVENT:

@@ -18,10 +18,10 @@ from tests.support.waiting import wait_until
 
 SERVICES = 4
 CLUSTERS = 100
-SETTLE_SECONDS = 10
-# Longer than the silence after which a watch counts as hung, so that needless renewals would show.
-COUNT_SECONDS = 100
-CPU_SECONDS = 30
+# On a quiet cluster a watch gets one bookmark at most, after a minute. It is first renewed 90 s after that.
+SETTLE_SECONDS = 155
+# From then on it is renewed this often, so the count takes in one whole period.
+COUNT_SECONDS = 85
 
 _LIST_OR_WATCH = re.compile(rb"^GET (\S+/(?:services|endpointslices|pods)\?\S+) HTTP", re.MULTILINE)
 
@@ -47,10 +47,11 @@ def requests_of_idle_services(name, stage):
 
     early = []
     trio.run(count)
-    lives = [int(found[1]) for each in early if (found := re.search(rb"timeoutSeconds=(\d+)", each))]
+    lives = _lives(early)
     if len(lives) < SERVICES:
         raise Wrong("the Services are not watched")
-    a_second = len(requests) / COUNT_SECONDS + sum(1 / each for each in lives if each > COUNT_SECONDS)
+    outlasting = lives.keys() - _lives(requests).keys()
+    a_second = len(requests) / COUNT_SECONDS + sum(1 / lives[each] for each in outlasting)
     return {"idle requests": a_second * 60}
 
 
@@ -61,8 +62,14 @@ def cpu_of_idle_clusters(name, stage):
     forwards = [{"name": each, "target": _target(stage, "web") | {"cluster": each}} for each in names]
     with _running(stage, forwards, clusters, cluster.state("kubeconfig")) as running:
         before = running.cpu_seconds()
-        time.sleep(CPU_SECONDS)
-        return {"idle cpu": (running.cpu_seconds() - before) / CPU_SECONDS * 100}
+        time.sleep(COUNT_SECONDS)
+        return {"idle cpu": (running.cpu_seconds() - before) / COUNT_SECONDS * 100}
+
+
+def _lives(requests):
+    """For each query that is watched, the seconds that its latest watch asked for."""
+    matches = (re.fullmatch(rb"(.*)&watch=true.*timeoutSeconds=(\d+).*", each) for each in requests)
+    return {match[1]: int(match[2]) for match in matches if match}
 
 
 def _target(stage, service):

@@ -66,6 +66,7 @@ class Apiserver(Store):
         super().__init__()
         self.manner, self.second = manner, second
         self.konnectivity = False  # whether /proxy dials through it
+        self.sends_bookmarks = True
         self._swallowed_connections = set()
         self._links, self._lost_sandboxes, self._swallowed = [], {}, {}
         self.requests, self.tunnels, self.watches, self.faults = [], [], [], []
@@ -333,7 +334,7 @@ class Apiserver(Store):
             since = self.version
         elif since < self._oldest_version:
             watch.fate = "expire"
-        wants_bookmarks = request.query.get("allowWatchBookmarks") == "true"
+        wants_bookmarks = request.query.get("allowWatchBookmarks") == "true" and self.sends_bookmarks
         bookmark_at = trio.current_time() + BOOKMARK_SECONDS if wants_bookmarks else math.inf
         while not watch.fate and trio.current_time() < deadline:
             pending += rest.events(self, request, since)

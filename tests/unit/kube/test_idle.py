@@ -76,6 +76,22 @@ async def test_a_watch_with_no_bookmark_for_90_s_has_hung(tmp_path, mock_clock):
         assert 80 < await seconds_until(lambda: "web-1" in pods_of(web)) < 91
 
 
+async def test_watches_that_get_no_bookmarks_are_renewed_on_their_own_connections(tmp_path, mock_clock):
+    async with idle(tmp_path) as (api, _, _):
+        api.sends_bookmarks = False
+        api.end_watches()
+        await trio.sleep(100)
+        connections = set(api._connections)
+        api.requests.clear()
+        await trio.sleep(2 * 85)
+        assert len(api.seen("watch")) == 2 * 3
+        assert set(api._connections) == connections
+
+        api.sends_bookmarks = True
+        await trio.sleep(2 * 85)
+        assert [int(watch.request.query["timeoutSeconds"]) >= 300 for watch in api.watches] == [True] * 3
+
+
 @pytest.mark.parametrize("has_seen_none", [False, True])
 async def test_a_client_that_finds_no_pod_renews_hung_watches_at_once(tmp_path, mock_clock, has_seen_none):
     async with idle(tmp_path) as (api, _, web):
