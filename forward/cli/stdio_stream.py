@@ -43,6 +43,8 @@ async def _connect(head_start: HeadStart, cluster: ClusterSpec, target: Target, 
         upstream = await dialers.get(target).open_stream(timeouts)
         with closing(_Stdio()) as client:
             try:
+                # Through the relay, a server's close looks like a half-close. So this goes on until stdin
+                # ends, the server refuses a write, or a keep-alive probe finds the server gone.
                 await pump(_StillListening(client), upstream)
             except ClientCut:
                 if client.failure is None or is_broken_pipe(client.failure):

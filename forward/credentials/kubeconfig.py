@@ -83,6 +83,7 @@ class Kubeconfig:
         contexts, clusters, users = (_merge(documents, kind) for kind in ("context", "cluster", "user"))
         current = next(filter(None, (document.top.text("current-context") for document in documents)), None)
         name = spec.context or (pinned.context if pinned else current)
+        # If the pinned context has left the file, follow the current one if that has the same server.
         if pinned and name and name not in contexts and current in contexts and not spec.context:
             renamed = clusters.get(contexts[current].text("cluster"))
             if renamed and renamed.text("server") == pinned.cluster.text("server"):

@@ -28,7 +28,11 @@ class Tls:
     cert_file: FilePath | None = None
     key_file: FilePath | None = None
     secret: str | None = None
-    """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`."""
+    """A Secret in the target's namespace, with any of `ca.crt`, `tls.crt` and `tls.key`.
+
+    Only the user names it. If a pod's annotation could, the pod's author could pick any Secret that the user
+    may read.
+    """
     verify: bool = True
 
     __repr__ = short_repr

@@ -1,4 +1,7 @@
-"""One HTTP request through the apiserver's /proxy path."""
+"""One HTTP request through the apiserver's /proxy path.
+
+That path has no ping, so we cannot notice a request that a load balancer accepts and then silently drops.
+"""
 
 import re
 from collections.abc import Iterator

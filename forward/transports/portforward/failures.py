@@ -29,4 +29,5 @@ def classify(words: bytes, endpoint: Endpoint, *, has_answered: bool) -> Forward
     if not has_answered and _NOT_DIALLED.search(text):
         cause = "connection refused" if "refused" in text else text
         return Refused(f"{endpoint}: {cause}; nothing listens on that port of the pod's localhost")
+    # After any other error the bytes may have arrived, so the connection must not move to another pod.
     return Cut(f"{endpoint}: {text}")

@@ -26,7 +26,8 @@ INBOX_LIMIT = 256 * 1024
 UNREAD_LIMIT = 16 * 1024
 MAX_ERROR_TEXT = 4096
 
-# How many seconds pass between PINGs on a quiet tunnel.
+# How many seconds pass between PINGs on a quiet tunnel. A tunnel that has died silently may still be lent to
+# a new connection for this long, and one second more.
 PING_TICKS = 3
 # After this many seconds of silence, a tunnel counts as dead.
 DEAD_TICKS = 11

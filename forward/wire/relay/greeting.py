@@ -42,7 +42,10 @@ class VersionError(ProtocolError):
 @dataclass(frozen=True, kw_only=True)
 class Greeting:
     token: str = field(default="", repr=False)
-    """Identifies the session to resume. A client sends none to start a new session."""
+    """Identifies the session to resume. A client sends none to start a new session.
+
+    Whoever has the token can take the session over, so it is never logged.
+    """
     secret: str = field(default="", repr=False)
     """Proves that the client is the one that started this temporary relay, which serves nobody else."""
     received: int = 0
