@@ -13,6 +13,7 @@ from forward.config.place import Place
 from forward.config.routes import build_route
 from forward.model import spec
 from forward.model.arguments import check_path
+from forward.model.config import Config, IngressSpec
 from forward.model.names import spellings
 from forward.model.plan import TRANSPORTS
 from forward.model.secrets import ClusterSecret
@@ -35,19 +36,19 @@ class Builder:
         self._addresses = Addresses()
         self._claims: dict[Hashable, Place] = {}
 
-    def config(self, at: Place) -> spec.Config:
+    def config(self, at: Place) -> Config:
         file = self._file
         if self._secrets:
             with (at / "clusterSecrets").blamed():
                 self._secrets.check_template()
-        return spec.Config(
+        return Config(
             admin=self._listen(file.admin.listen, at / "admin" / "listen") if file.admin else None,
             forwards=tuple(self._forward(each, at / "forwards" / i) for i, each in enumerate(file.forwards)),
             clusters={name: self._cluster(cluster) for name, cluster in file.clusters.items()},
             cluster_secrets=self._secrets,
             shutdown=spec.Shutdown(**vars(file.shutdown)),
             memory_budget=file.memory_budget,
-            ingress=spec.IngressSpec(**vars(file.ingress)) if file.ingress else None,
+            ingress=IngressSpec(**vars(file.ingress)) if file.ingress else None,
             relay=file.relay,
             cluster_domain=file.cluster_domain,
         )

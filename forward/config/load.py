@@ -11,8 +11,9 @@ from forward.config import model
 from forward.config.build import Builder
 from forward.config.needs import Declaration, meet_needs
 from forward.config.place import Place, PlacedError
+from forward.model.config import Config
 from forward.model.errors import ConfigError
-from forward.model.spec import Config, ForwardSpec
+from forward.model.spec import ForwardSpec
 from forward.text.files import read_text
 from forward.text.mistakes import no_break_space_hint
 from forward.text.yaml import load_config_tree

@@ -8,9 +8,10 @@ from typing import Protocol
 
 from forward.config.place import Place
 from forward.model.arguments import FilePath
+from forward.model.config import Config
 from forward.model.errors import ConfigError, NotFound
 from forward.model.secrets import ANY_CLUSTER, ClusterSecret
-from forward.model.spec import Config, ForwardSpec
+from forward.model.spec import ForwardSpec
 from forward.model.target import Target
 from forward.model.words import suggestion
 

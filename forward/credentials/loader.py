@@ -112,7 +112,7 @@ class Loader:
             self._renew_at = -math.inf
         elif old:
             # The old issuer may hold a newer refresh token than the file.
-            profile = replace(profile, issuer=old.issuer)
+            profile = profile._replace(issuer=old.issuer)
         self._source.pin()
         if not old or old.access.server != profile.access.server:
             self.node = own_node(profile.access.host, profile.access.port)

@@ -4,7 +4,8 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from forward.credentials.access import Access
@@ -20,8 +21,7 @@ _CA = ("certificate-authority", "certificate-authority-data")
 _CERTIFICATE = ("client-certificate", "client-certificate-data")
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(NamedTuple):
     access: Access
     """An incomplete `Access`. `Loader` adds `tls`, and the token or certificate from `issuer`."""
     certificates: Certificates | None = None

@@ -12,8 +12,9 @@ from forward.daemon.state import State
 from forward.kube.client import ApiClient
 from forward.kube.watch import Query, Watch
 from forward.manifests.ingress import collection_of, reconcile_ingress
+from forward.model.config import IngressSpec
 from forward.model.errors import ForwardError
-from forward.model.spec import ForwardSpec, IngressSpec
+from forward.model.spec import ForwardSpec
 
 log = logging.getLogger("forward")
 

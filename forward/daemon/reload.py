@@ -11,9 +11,10 @@ from forward.daemon.admin import Admin
 from forward.daemon.source import Source
 from forward.daemon.state import State
 from forward.engine import Binding
+from forward.model.config import Config
 from forward.model.errors import ForwardError, ListenError
 from forward.model.secrets import ANY_CLUSTER
-from forward.model.spec import ClusterSpec, Config, Listen
+from forward.model.spec import ClusterSpec, Listen
 from forward.net.budget import budget
 from forward.net.listen import resolve_hosts
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from forward.config.load import check_file, parse_config, read_ca
 from forward.forwarders.registry import make_forwarder, needs_of
+from forward.model.config import Config
 from forward.model.errors import ConfigError
-from forward.model.spec import Config
 from forward.text.files import read_text
 
 Contents = dict[Path, bytes | None]

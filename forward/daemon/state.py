@@ -7,7 +7,7 @@ import trio
 
 from forward.daemon.health import Health
 from forward.engine import Engine
-from forward.model.spec import Config
+from forward.model.config import Config
 from forward.model.target import Target
 
 

@@ -4,8 +4,8 @@ The target's *plan* (see `model/plan.py`) lists the transports to try, in order.
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
@@ -42,8 +42,7 @@ ANSWER_SECONDS = 1.5
 RULES_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class TargetStatus:
+class TargetStatus(NamedTuple):
     endpoints: tuple[Endpoint, ...]
     problem: ForwardError | None
     """Why there are no endpoints. This is None while they are still being looked up."""

@@ -20,10 +20,10 @@ from forward.model.target import Target
 from forward.net.listen import Listener
 from forward.net.poller import Poller
 from forward.net.sockets import SMALLEST_READ, SocketStream
-from forward.net.tls_server import ServerTlsStream
 
 if TYPE_CHECKING:
     from forward.engine.handshakes import Handshakes
+    from forward.net.tls_server import ServerTlsStream
 
 log = logging.getLogger("forward")
 

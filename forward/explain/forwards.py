@@ -12,10 +12,11 @@ from forward.dial.dialers import open_dialers
 from forward.explain.investigate import explain, log_in
 from forward.explain.report import Report
 from forward.forwarders.registry import needs_of
+from forward.model.config import Config
 from forward.model.errors import ConfigError, ForwardError, NotFound
 from forward.model.plan import plan
 from forward.model.secrets import ANY_CLUSTER
-from forward.model.spec import ClusterSpec, Config, ForwardSpec
+from forward.model.spec import ClusterSpec, ForwardSpec
 from forward.model.target import Target
 from forward.model.words import suggestion
 

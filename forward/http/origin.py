@@ -11,6 +11,7 @@ from typing import NamedTuple
 import trio
 
 from forward.concurrency.breaker import CircuitBreaker
+from forward.concurrency.threads import in_thread
 from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool, DirectPool
@@ -121,7 +122,7 @@ class Origin:
         """
         host, port, tls, _, proxy_url = self.address
         if tls or not egress.plain_http_proxy(host, port, proxy_url):
-            self.reserved.put(await self._connect(None, may_take_ahead=False))
+            self.reserved.put(await self._connect(None))
 
     def connect_ahead(self, count: int, hellos: Sequence[Hello], nursery: trio.Nursery) -> None:
         """Make the handshakes for the next `count` requests that need a new connection.
@@ -168,6 +169,8 @@ class Origin:
         # reports it.
         with suppress(ForwardError), trio.move_on_after(CONNECT_SECONDS):
             host, _, context, server_name, _ = self.address
+            if hello and hello.thread.is_alive():
+                await in_thread(hello.thread.join, abandon_on_cancel=True)
             if context and hello and (begun := hello.take()):
                 sock, tls = begun
                 ahead.stream = await start_tls(outgoing_stream(sock), context, server_name or host, begun=tls)
@@ -191,7 +194,7 @@ class Origin:
             return stream
         return None
 
-    async def _connect(self, proxy: Proxy | None, *, may_take_ahead: bool = True) -> HttpConnection:
+    async def _connect(self, proxy: Proxy | None) -> HttpConnection:
         breaker, server = self._breaker, self.authority.decode()
         if outage := breaker.cause:
             if not breaker.may_probe:
@@ -199,8 +202,7 @@ class Origin:
             breaker.trip(outage)  # other callers keep failing fast while this one probes
         try:
             with trio.move_on_after(CONNECT_SECONDS):
-                ahead = await self._take_ahead() if may_take_ahead else None
-                stream = ahead or await self._open_stream(proxy)
+                stream = await self._take_ahead() or await self._open_stream(proxy)
                 self._on_connect(socket_under(stream).socket)
                 if breaker.is_open:
                     breaker.reset()

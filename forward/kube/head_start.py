@@ -17,8 +17,8 @@ from forward.model.spec import ClusterSpec
 from forward.net.hello import Hello
 from forward.net.proxy_env import choose_proxy
 
-# A forward to a Service begins with three list requests and one port-forward.
-FIRST_CONNECTIONS = 4
+# A forward to a Service begins with three list requests, one port-forward and the heartbeat's connection.
+FIRST_CONNECTIONS = 5
 
 
 class HeadStart:

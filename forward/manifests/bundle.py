@@ -8,8 +8,9 @@ from pathlib import Path
 from forward.config.load import parse_config, read_ca
 from forward.forwarders.registry import is_built_in, make_forwarder, needs_of
 from forward.manifests.container import ADMIN_PORT, CONFIG
+from forward.model.config import Config
 from forward.model.errors import ConfigError
-from forward.model.spec import Config, ForwardSpec
+from forward.model.spec import ForwardSpec
 from forward.text.files import read_text
 from forward.text.tree import Node
 from forward.text.yaml import load_config_tree

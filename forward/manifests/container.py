@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from forward.model.spec import Config
+from forward.model.config import Config
 
 NAME = "forward"
 CONFIG = Path("/etc/forward/forward.yaml")

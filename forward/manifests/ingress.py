@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from urllib.parse import quote
 
 from forward.kube.client import ApiClient, Object
+from forward.model.config import IngressSpec
 from forward.model.errors import ConfigError, Conflict, NotFound
-from forward.model.spec import ForwardSpec, IngressSpec
+from forward.model.spec import ForwardSpec
 
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "forward"
 # The annotation that names the Service that the Ingress is for. We leave another Service's Ingress alone.

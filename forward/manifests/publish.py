@@ -6,8 +6,9 @@ from forward.cluster import Cluster, lifetime_of
 from forward.config.routes import parse_external_url
 from forward.manifests import ingress
 from forward.model.arguments import check_text, check_type
+from forward.model.config import IngressSpec
 from forward.model.errors import ConfigError
-from forward.model.spec import ForwardSpec, IngressSpec, Listen, Route
+from forward.model.spec import ForwardSpec, Listen, Route
 from forward.model.target import Target
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from forward.forwarders.registry import needs_of
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
+from forward.model.config import Config, IngressSpec
 from forward.model.plan import plan
 from forward.model.secrets import ANY_CLUSTER
-from forward.model.spec import Config, ForwardSpec, IngressSpec
+from forward.model.spec import ForwardSpec
 from forward.model.target import KINDS, Target
 from forward.transports.interface import transport_class
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from forward.model.errors import ConfigError
 from forward.model.target import Target
@@ -39,8 +39,7 @@ Returns None if it has no choice to offer.
 """
 
 
-@dataclass(frozen=True)
-class Filter:
+class Filter(NamedTuple):
     """Restricts a target to some ports of some pods.
 
     A filtered target leads only to pods, never through an ExternalName or to a hand-written endpoint address.

@@ -4,7 +4,6 @@ The dialer, the RBAC rules, `explain`, the flags and the config's checks all use
 agree. To add a transport, write a class that fits `transports.interface`, and add a row to `TRANSPORTS`.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 PODS = frozenset({"pod"})
@@ -15,8 +14,7 @@ RELAY_LABEL = ("app.kubernetes.io/name", "forward-relay")
 RELAY_PORT = "relay"
 
 
-@dataclass(frozen=True)
-class TransportSpec:
+class TransportSpec(NamedTuple):
     """What is known of a transport without loading it. A Service or a workload counts as `pod` here."""
 
     name: str

@@ -51,7 +51,7 @@ _KEY = rf"(?:{OBJECT_NAME.pattern}/)?{_WORD}"
 _VALUE = rf"(?:{_WORD} *)?"
 _SET = rf"(?<= )(?:not)?in *\( *{_VALUE}(?:, *{_VALUE})*\) *"
 _TERM = rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=|<|>) *{_VALUE}|{_SET})?)"
-_SELECTOR = re.compile(rf"{_TERM}(?:,{_TERM})*", re.ASCII)
+_SELECTOR = rf"{_TERM}(?:,{_TERM})*"  # compiled on first use, since that is slow
 
 
 class _Options(TypedDict, total=False):
@@ -329,7 +329,7 @@ def parse_selector(selector: Selector) -> str:
             if not re.fullmatch(rf"{_KEY}=(?:{_WORD})?", f"{key}={value}", re.ASCII):
                 raise ConfigError(f"{key!r}: {value!r} is not a label")
         text = ",".join(f"{key}={value}" for key, value in selector.items())
-    if not _SELECTOR.fullmatch(text):
+    if not re.fullmatch(_SELECTOR, text, re.ASCII):
         raise ConfigError(f"{text!r} is not a label selector", cure="write it like app=web,tier!=cache")
     return text
 

@@ -143,7 +143,7 @@ async def start_tls(
 ) -> TlsStream:
     """Run the client's handshake, and abort `stream` if it fails. The caller must apply a timeout.
 
-    `begun` is a handshake whose first message has been sent on `stream` already.
+    `begun` is the state of a handshake that has been made on `stream` already.
     """
     if type(context).__module__.startswith("truststore"):
         session = None  # truststore checks the chain, which a resumed handshake may lack

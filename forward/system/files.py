@@ -1,19 +1,19 @@
 """Files that the system provides, and temporary files for OpenSSL, which loads keys only from a path."""
 
-import base64
-import hashlib
 import os
-import secrets
 import sys
-import tempfile
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
 if sys.platform == "win32":
+    import base64
+    import hashlib
     import msvcrt
+    import secrets
+    import tempfile
+    import textwrap
 
     from forward.system import windows
 

@@ -16,8 +16,7 @@ import yaml
 from forward.text.mistakes import Unreadable, syntax_error
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dialect:
+class Dialect(NamedTuple):
     """The rules for reading one kind of file, such as a config or a manifest.
 
     For the limits, an alias counts as a full copy of its anchor's value.
@@ -25,6 +24,8 @@ class Dialect:
 
     scalar: Callable[[str, str | None], Any]
     """Computes a scalar's value from its text and its tag. A quoted scalar with no tag gets the tag `!`."""
+    max_depth: int
+    max_characters: int
     tags: frozenset[str] | None = None
     """The YAML tags that are allowed. None allows all."""
     is_strict: bool = False
@@ -32,8 +33,6 @@ class Dialect:
 
     If false, whichever key comes last wins, as in kubectl.
     """
-    max_depth: int
-    max_characters: int
     max_values: float = math.inf
     max_expansion: float = math.inf
     """The largest factor by which aliases may multiply the number of values in a document."""

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from forward.model.errors import ConfigError
@@ -44,8 +43,7 @@ _CONFIG = Dialect(
     max_depth=64,
     max_characters=MAX_BYTES,
 )
-_KUBECONFIG = replace(
-    _CONFIG,
+_KUBECONFIG = _CONFIG._replace(
     scalar=_scalar_as_written,
     is_strict=False,
     max_characters=MAX_KUBECONFIG_BYTES,

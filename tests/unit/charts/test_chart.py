@@ -17,8 +17,9 @@ from forward.manifests.bundle import load_bundle
 from forward.manifests.ingress import build_ingress
 from forward.manifests.inject import Injection, inject_sidecar
 from forward.manifests.rbac import forward_rights, role_rules
+from forward.model.config import IngressSpec
 from forward.model.errors import ConfigError
-from forward.model.spec import ForwardSpec, IngressSpec, Listen, Shutdown
+from forward.model.spec import ForwardSpec, Listen, Shutdown
 from forward.model.target import KINDS, Target
 from tests.support.chart import CHART, example_chart, helm, load_objects, needs_helm, of_kind, only, render
 from tests.support.cluster import ROOT, CommandFailed

@@ -69,7 +69,7 @@ def gates():
 def test_the_handshakes_and_the_login_begin_before_trio_is_imported(api, tmp_path, gates, are_cut):
     with forward(with_login(api, gates[0]), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
         login, imports = (gate.accept()[0] for gate in gates)
-        wait_until(lambda: len(api._connections) == 4)
+        wait_until(lambda: len(api._connections) == 5)
         early = set(api._connections)
         if are_cut:
             api.call(api.cut_connections)
@@ -78,6 +78,18 @@ def test_the_handshakes_and_the_login_begin_before_trio_is_imported(api, tmp_pat
         assert served(process) == "a"
         assert are_cut or early <= set(api._connections)
         assert not select.select([gates[0]], [], [], 0)[0], "the login program ran twice"
+
+
+def test_a_handshake_is_finished_while_trio_is_imported(api, tmp_path, gates):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        kubeconfig = api.kubeconfig()
+        kubeconfig["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{server.getsockname()[1]}"
+        with forward(kubeconfig, tmp_path, **with_slow_import(tmp_path, gates[1])), gates[1].accept()[0]:
+            server.settimeout(30)
+            with server.accept()[0] as early:
+                early.settimeout(30)
+                with api._tls.wrap_socket(early, server_side=True) as secured:
+                    assert secured.version()
 
 
 @pytest.mark.parametrize("command", [("tcp", "svc/web", ":80"), ("stdio", "svc/web", "80")])

@@ -13,17 +13,9 @@ from hypothesis import strategies as st
 from forward.config.load import parse_config
 from forward.daemon.source import Source
 from forward.forwarders.registry import make_forwarder, needs_of
+from forward.model.config import Config, IngressSpec
 from forward.model.errors import ConfigError
-from forward.model.spec import (
-    ClusterSpec,
-    Config,
-    ForwardSpec,
-    IngressSpec,
-    Listen,
-    Route,
-    Shutdown,
-    Timeouts,
-)
+from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Route, Shutdown, Timeouts
 from forward.model.target import Target
 from forward.model.tls import Tls
 

@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 import threading
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -445,6 +444,6 @@ def test_input_past_a_limit_is_refused(inject, monkeypatch):
         inject("---\n" * 100_001)
     with pytest.raises(ConfigError, match="70 copies of the config would be larger than the limit of 32 MiB"):
         inject("".join(json.dumps(pod(f"app-{n}")) for n in range(70)), config=CONFIG + "#" * 500_000)
-    monkeypatch.setattr(tree, "_INPUT", replace(tree._INPUT, max_values=1000))
+    monkeypatch.setattr(tree, "_INPUT", tree._INPUT._replace(max_values=1000))
     with pytest.raises(ConfigError, match=r":668: .*limit of 1,000 keys and values"):
         inject("---\na: b\n" * 400)
