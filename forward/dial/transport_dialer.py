@@ -186,7 +186,7 @@ class TransportDialer:
     def _rule(self) -> Rule:
         target = self._target
         is_apiservers_pick = isinstance(self._transport, RequestTransport) and not picks_pods(target)
-        # An explicit `transport="proxy"` with no listener makes no lookup, so it needs only that one right.
+        # An explicit `transport="proxy"` with no listener makes no lookup, so it needs no right but /proxy.
         may_look = self._is_warm or target.transport == "auto"
         # Session affinity applies only with `balance: auto`. A Service's `internalTrafficPolicy` applies only
         # if this process runs in a pod.

@@ -127,7 +127,7 @@ class Origin:
     def connect_ahead(self, count: int, hellos: Sequence[Hello], nursery: trio.Nursery) -> None:
         """Make the handshakes for the next `count` requests that need a new connection.
 
-        `hellos` are those of the handshakes that have begun already.
+        `hellos` are the connections that threads have started on already. They count toward `count`.
         """
         for _, hello in zip_longest(range(count if self.address.tls else 0), hellos):
             self._ahead.append(ahead := _Ahead())
@@ -168,12 +168,14 @@ class Origin:
         # A failure is ignored here. The request then opens its own connection, meets the same error, and
         # reports it.
         with suppress(ForwardError), trio.move_on_after(CONNECT_SECONDS):
-            host, _, context, server_name, _ = self.address
-            if hello and hello.thread.is_alive():
+            # A hello that has not connected yet is given up. It may be stuck on a dead address of the server,
+            # whereas trio tries all addresses side by side.
+            if hello and hello.has_connected and hello.thread.is_alive():
                 await in_thread(hello.thread.join, abandon_on_cancel=True)
-            if context and hello and (begun := hello.take()):
-                sock, tls = begun
-                ahead.stream = await start_tls(outgoing_stream(sock), context, server_name or host, begun=tls)
+            if hello and (opened := hello.take()):
+                sock, tls = opened
+                ahead.stream = TlsStream(outgoing_stream(sock), tls)
+                ahead.stream.take_early_data()
             else:
                 ahead.stream = await self._open_stream(None)
         ahead.settled.set()

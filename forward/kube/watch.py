@@ -40,8 +40,8 @@ OPEN_SECONDS = 13
 # The apiserver sends a bookmark event every minute, so a watch that is silent for this long counts as hung.
 SILENT_SECONDS = 90
 # The apiserver leaves a bookmark out if no object of that kind has changed anywhere, so a sound watch can be
-# silent too. After one silent watch, we ask the apiserver to end the next ones this early. Their connection
-# can then be used again, and their clean end shows that they have not hung.
+# silent too. After one silent watch, we ask the apiserver to end each next watch after this many seconds.
+# That clean end shows that the watch has not hung, and leaves its connection fit for the next request.
 QUIET_WATCH_SECONDS = 85
 # A failed connection to a pod reopens the watches that found the pod, in case they have hung. This is the
 # shortest time between two such renewals of one watch, however many connections fail.

@@ -18,6 +18,7 @@ class Hello:
     """
 
     def __init__(self, host: str, port: int, context: ssl.SSLContext, server_name: str) -> None:
+        self.has_connected = False
         self._lock = threading.Lock()
         self._opened: tuple[socket.socket, MemoryTls] | None = None
         self._is_wanted = True
@@ -39,6 +40,7 @@ class Hello:
 
     def _open(self, host: str, port: int, tls: MemoryTls) -> None:
         with suppress(OSError, ValueError), socket.create_connection((host, port), CONNECT_SECONDS) as sock:
+            self.has_connected = True
             _shake_hands(sock, tls)
             with self._lock:
                 if self._is_wanted:

@@ -106,8 +106,9 @@ class _Pump:
             self._failure = up.read_error = down.read_error = None
         self._client.is_delivering = True
         if up.has_ended and down.has_ended:
-            # Nobody waits for this close, and closing a socket is slow. So new connections go first: their
-            # tasks start in the event loop's next pass, and the relay's link is written in the pass after.
+            # Both sides have finished sending, so the close is not urgent, and closing a socket is slow. We
+            # let new connections go first by yielding twice: once for their tasks to start, and once for
+            # their first bytes to be written to the relay's link.
             await trio.lowlevel.cancel_shielded_checkpoint()
             await trio.lowlevel.cancel_shielded_checkpoint()
         for stream in (self._upstream, self._client):

@@ -73,6 +73,10 @@ class TlsStream(Layer):
             self._incoming.write(data)
         if self._outgoing.pending:
             self.inner.write(self._outgoing.read())
+        self.take_early_data()
+
+    def take_early_data(self) -> None:
+        """Decrypt what arrived together with the end of the handshake, since no later event announces it."""
         early: list[bytes] = []
         self._decrypt(early)
         self.unread(b"".join(early))
@@ -139,16 +143,12 @@ async def start_tls(
     context: ssl.SSLContext,
     server_name: str,
     session: ssl.SSLSession | None = None,
-    begun: MemoryTls | None = None,
 ) -> TlsStream:
-    """Run the client's handshake, and abort `stream` if it fails. The caller must apply a timeout.
-
-    `begun` is the state of a handshake that has been made on `stream` already.
-    """
+    """Run the client's handshake, and abort `stream` if it fails. The caller must apply a timeout."""
     if type(context).__module__.startswith("truststore"):
         session = None  # truststore checks the chain, which a resumed handshake may lack
     try:
-        secured = TlsStream(stream, begun or MemoryTls(context, server_name, session))
+        secured = TlsStream(stream, MemoryTls(context, server_name, session))
         await secured._handshake()
     except BaseException as error:
         stream.abort()

@@ -64,7 +64,7 @@ class StreamTransport(Transport, ABC):
     """The class of pool that decides which idle HTTP connection is safe to reuse for a request."""
 
     def open_nowait(self, endpoint: Endpoint, timeouts: Timeouts) -> Stream | None:
-        """As `open`, if that needs no wait, or else None. The caller then saves setting up a timeout."""
+        """Open a stream at once, which spares the caller a timeout. Returns None if `open` must be used."""
         return None
 
     @abstractmethod

@@ -28,12 +28,12 @@ class DestinationStream(SocketStream):
         super().__init__(sock)
         self._connection = connection
         self._delivered = 0
-        self._is_kept_alive = False
+        self._needs_keep_alive = False
 
     def tick(self) -> None:
         """Turn keep-alives on. A connection that ends before its first tick is spared the system calls."""
-        if not self._is_kept_alive:
-            self._is_kept_alive = True
+        if self._needs_keep_alive:
+            self._needs_keep_alive = False
             with suppress(OSError):
                 keep_alive(self.socket, idle=30, interval=10)
 
@@ -104,6 +104,7 @@ class DestinationStream(SocketStream):
         """Raises `OSError`, or `trio.TooSlowError` if there is no answer within `seconds`."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._needs_keep_alive = True
         reset_on_close(self.socket)  # if the relay dies, the destination must see a reset and not a clean end
         if (code := self.socket.connect_ex((str(address), port))) == CONNECTING:
             # A destination on the same machine has answered by the time that `connect` returns.

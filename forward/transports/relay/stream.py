@@ -221,8 +221,8 @@ class RelayStream(Stream):
             self.fail(ClientCut("the client broke off while the relay was out of reach"))
 
     def on_change(self) -> None:
-        # Data and the end of the stream may arrive together, and then take a step each. If there is news even
-        # after that, such as a refusal, nothing would trigger another step, so the task must take over.
+        # Data and the end of the stream may arrive together, so we run at most two steps. If there is news
+        # even after that, such as a refusal, nothing would trigger another step, so the task must take over.
         for may_step in (True, True, False):
             if not (self._registered and self._has_news()):
                 break

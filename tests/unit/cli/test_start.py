@@ -92,6 +92,16 @@ def test_a_handshake_is_finished_while_trio_is_imported(api, tmp_path, gates):
                     assert secured.version()
 
 
+def test_a_connect_that_hangs_during_the_imports_is_not_waited_for(api, tmp_path):
+    """As when the first of the apiserver's addresses is dead."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import socket, threading\nsocket.create_connection = lambda *_: threading.Event().wait()\n"
+    )
+    with forward(api.kubeconfig(), tmp_path, PYTHONPATH=str(tmp_path)) as process:
+        assert served(process) == "a"
+        assert "did not answer" not in process.stderr
+
+
 @pytest.mark.parametrize("command", [("tcp", "svc/web", ":80"), ("stdio", "svc/web", "80")])
 def test_a_signal_during_the_imports_ends_the_login_program(api, tmp_path, gates, command):
     (tmp_path / "config").write_text(json.dumps(with_login(api, gates[0])))
