@@ -11,11 +11,11 @@ import click
 import trio
 
 from forward.dial.dialers import open_dialers
+from forward.kube.queries import collection
 from forward.model.errors import ForwardError
 from forward.model.spec import ClusterSpec
 from forward.model.target import KINDS, Target, parse_kind
 from forward.resolve.hints import list_metadata
-from forward.resolve.lookups import collection
 
 TIMEOUT_SECONDS = 2
 

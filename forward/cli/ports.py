@@ -133,8 +133,8 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         pair = (local, replace(target, port=remote))
         if local == 0 or pair not in pairs:
             pairs.append(pair)
-    with closing(HeadStart(cluster)) as head_start:
-        # These imports are slow, so they are made while the login and the handshakes are under way.
+    with closing(HeadStart(cluster, target)) as head_start:
+        # These imports are slow, so they are made while the login and the first requests are under way.
         with interrupt_on_stop_signals():
             from forward.cli.port_forwards import start_forwards
             from forward.cli.serve import serve_forwards

@@ -36,8 +36,8 @@ def stdio(cluster: ClusterSpec, **flags: Any) -> None:
         raise ConfigError("stdio needs standard input and output, and one of them is closed")
     timeouts = Timeouts(connect=flags["connect_timeout"], half_close=flags["half_close_timeout"])
     target = _parse_target(cluster, flags)
-    with closing(HeadStart(cluster)) as head_start:
-        # These imports are slow, so they are made while the login and the handshakes are under way.
+    with closing(HeadStart(cluster, target)) as head_start:
+        # These imports are slow, so they are made while the login and the first requests are under way.
         with interrupt_on_stop_signals():
             from forward.cli.stdio_stream import carry
             from forward.concurrency.tuning import run_server

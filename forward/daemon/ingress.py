@@ -10,7 +10,8 @@ from forward.concurrency.backoff import Backoff
 from forward.concurrency.nurseries import open_background
 from forward.daemon.state import State
 from forward.kube.client import ApiClient
-from forward.kube.watch import Query, Watch
+from forward.kube.queries import Query
+from forward.kube.watch import Watch
 from forward.manifests.ingress import collection_of, reconcile_ingress
 from forward.model.config import IngressSpec
 from forward.model.errors import ForwardError

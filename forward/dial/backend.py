@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from forward.http.client import HttpConnection
 from forward.http.messages import Request, header, without
-from forward.http.origin import DirectConnection, authority, forwarding_proxy
+from forward.http.origin import DirectConnection, forwarding_proxy
 from forward.kube.endpoint import Endpoint
 from forward.kube.secrets import Secrets
 from forward.model.cuts import Cut
@@ -15,6 +15,7 @@ from forward.model.spec import Timeouts
 from forward.model.target import Target, join_host_port
 from forward.model.tls import Tls
 from forward.net.egress import open_proxy
+from forward.net.proxy_env import authority
 from forward.net.stream import Stream
 from forward.net.tls import start_tls
 from forward.transports.interface import StreamTransport

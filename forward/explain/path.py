@@ -4,10 +4,11 @@ from contextlib import closing, suppress
 
 from forward.explain.report import Match, Path, Pod
 from forward.kube.client import ApiClient, Object
-from forward.kube.watch import Query, Watch
+from forward.kube.queries import Query, collection
+from forward.kube.watch import Watch
 from forward.model.errors import ForwardError, NotFound
 from forward.model.target import Target
-from forward.resolve.lookups import collection, pod_selector
+from forward.resolve.lookups import pod_selector
 from forward.resolve.pods import owned_pods
 from forward.resolve.ports import find_port, number_of
 

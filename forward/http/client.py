@@ -34,6 +34,8 @@ class HttpConnection:
         self.answering = False
         """Whether any byte of the current response has arrived."""
         self.idle_since = 0.0
+        self.is_request_sent = False
+        """Whether the next request is on the stream already, so that `send` need only read its response."""
         self._reader = Reader(of_requests=False, max_head=MAX_HEAD)
         self._upload: _Upload | None = None
 
@@ -95,7 +97,9 @@ class HttpConnection:
                 nursery.start_soon(self._upload.run)
         except Malformed as error:
             raise _not_http(error) from None
-        self.stream.write(flight)
+        if not self.is_request_sent:
+            self.stream.write(flight)
+        self.is_request_sent = False
         if request.on_sent:
             request.on_sent(self._upload is None)
 

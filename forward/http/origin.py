@@ -17,13 +17,13 @@ from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool, DirectPool
 from forward.model.cuts import Cut
 from forward.model.errors import ForwardError, Refused, Unavailable, copy_error, may_retry
-from forward.model.target import join_host_port
 from forward.net import egress
 from forward.net.hello import Hello
-from forward.net.proxy_env import Proxy, ascii_host
+from forward.net.proxy_env import Proxy, authority
 from forward.net.sockets import limit_ack_wait, outgoing_stream, socket_under
 from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
+from forward.wire.http1 import Malformed, request_head
 
 CONNECT_SECONDS = 8
 # A connection from `connect_ahead` is closed if no request takes it within this time.
@@ -39,11 +39,6 @@ class Address(NamedTuple):
     tls: ssl.SSLContext | None
     server_name: str | None = None
     proxy_url: str | None = None
-
-
-def authority(host: str, port: int, *, secure: bool) -> bytes:
-    """The value of `Host` for a server."""
-    return join_host_port(ascii_host(host), None if port == (443 if secure else 80) else port).encode()
 
 
 def forwarding_proxy(request: Request, host: str, port: int, proxy_url: str | None = None) -> Proxy | None:
@@ -100,12 +95,16 @@ class Origin:
         self._next_session, self._session_pause = float("-inf"), 1
         self._breaker = CircuitBreaker()
         self._ahead: list[_Ahead] = []
+        self._asked_ahead: dict[bytes, _Ahead] = {}  # by the request that has been sent on each
 
     async def send(
         self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
     ) -> ClientResponse:
         """Send a request that already has its `Host` header, and a path rather than a full URL."""
-        if not header(request.headers, b"upgrade") and (connection := (pool or self.pool).take(request)):
+        connection = await self._take_asked(request) if self._asked_ahead else None
+        if not (connection or header(request.headers, b"upgrade")):
+            connection = (pool or self.pool).take(request)
+        if connection:
             try:
                 return await self._exchange(connection, request, nursery, pool)
             except Cut as error:
@@ -130,7 +129,11 @@ class Origin:
         `hellos` are the connections that threads have started on already. They count toward `count`.
         """
         for _, hello in zip_longest(range(count if self.address.tls else 0), hellos):
-            self._ahead.append(ahead := _Ahead())
+            ahead = _Ahead()
+            if hello and hello.request:
+                self._asked_ahead[hello.request] = ahead
+            else:
+                self._ahead.append(ahead)
             nursery.start_soon(self._hold_ahead, ahead, hello)
 
     def drop_idle(self) -> None:
@@ -176,15 +179,30 @@ class Origin:
                 sock, tls = opened
                 ahead.stream = TlsStream(outgoing_stream(sock), tls)
                 ahead.stream.take_early_data()
-            else:
+            elif not (hello and hello.request):  # a new connection would not have that request on it
                 ahead.stream = await self._open_stream(None)
         ahead.settled.set()
         try:
             await trio.sleep(AHEAD_SECONDS)
         finally:
+            self._asked_ahead.pop(hello.request if hello else b"", None)
             if stream := ahead.stream:
                 ahead.stream = None
                 stream.close()
+
+    async def _take_asked(self, request: Request) -> HttpConnection | None:
+        """Return the connection on which a hello has sent exactly this request, if there is one."""
+        with suppress(Malformed):  # the usual way of sending reports that
+            head = request_head(request.method, request.target, request.headers)
+            if ahead := self._asked_ahead.pop(head, None):
+                await ahead.settled.wait()
+                if stream := ahead.stream:
+                    ahead.stream = None
+                    self._on_connect(socket_under(stream).socket)
+                    connection = DirectConnection(stream)
+                    connection.is_request_sent = True
+                    return connection
+        return None
 
     async def _take_ahead(self) -> Stream | None:
         if not self._ahead:

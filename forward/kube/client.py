@@ -7,10 +7,8 @@ import re
 import socket
 import time
 from collections import deque
-from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
-from urllib.parse import urlencode
 from weakref import WeakSet
 
 import trio
@@ -22,6 +20,7 @@ from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
 from forward.kube.head_start import FIRST_CONNECTIONS, HeadStart
 from forward.kube.heartbeat import Heartbeat
+from forward.kube.queries import USER_AGENT, Parameters, with_parameters
 from forward.kube.quota import Charge, Quota
 from forward.kube.status import MAX_STATUS, parse_status, read_error
 from forward.model.errors import ApiError, ForwardError, Timeout, Unavailable, printable
@@ -44,7 +43,6 @@ PROBE_PATH = "/version"
 _MAX_TRIES = 3  # with the current credentials, renewed ones, and the last good ones
 _REMEMBERED_WARNINGS = 100
 _WARNING = rb'299 \S+ "((?:[^"\\]|\\.)*)"'
-_USER_AGENT = (b"User-Agent", b"kube-forward")
 
 
 class ApiClient:
@@ -132,23 +130,22 @@ class ApiClient:
 
         A 401 is returned without starting a login, since a login could outlast the probe's timeout.
         """
-        request = Request(b"GET", PROBE_PATH.encode(), [_USER_AGENT])
+        request = Request(b"GET", PROBE_PATH.encode(), [USER_AGENT])
         return await self._send(access, request, self._nursery, is_probe=True)
 
     async def open(
         self,
         method: str,
         path: str,
-        query: Mapping[str, str | int | None] | None = None,
+        query: Parameters | None = None,
         *,
         body: bytes | None = None,
         content_type: str = "application/json",
         accept: str = "application/json",
     ) -> ClientResponse:
         """Return a successful response, or raise its `ApiError`. The caller must apply a timeout."""
-        if pairs := {key: value for key, value in (query or {}).items() if value is not None}:
-            path += "?" + urlencode(pairs)
-        headers = [_USER_AGENT, (b"Accept", accept.encode())]
+        path = with_parameters(path, query or {})
+        headers = [USER_AGENT, (b"Accept", accept.encode())]
         if body is not None:
             headers += [(b"Content-Type", content_type.encode()), (b"Content-Length", b"%d" % len(body))]
         response = await self.send(
@@ -163,7 +160,7 @@ class ApiClient:
         self,
         method: str,
         path: str,
-        query: Mapping[str, str | int | None] | None = None,
+        query: Parameters | None = None,
         *,
         body: bytes | None = None,
         content_type: str = "application/json",

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import trio
 
 from forward.kube.client import ApiClient, Object
+from forward.kube.queries import Query
 from forward.kube.quota import OverQuota
 from forward.kube.trim import trim
-from forward.kube.watch import Event, Query, Watch
+from forward.kube.watch import Event, Watch
 from forward.model.errors import Forbidden, ForwardError, copy_error
 
 # The most filtered watches on one collection, since each is a TLS connection. Further queries share one watch

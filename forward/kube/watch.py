@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 from urllib.parse import quote
 
 import trio
@@ -13,13 +13,12 @@ import trio
 from forward.concurrency.backoff import Backoff
 from forward.http.client import ClientResponse
 from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, Object, parse_object
+from forward.kube.queries import PAGE_SIZE, Query
 from forward.kube.quota import TENANT_PAGE_SIZE, Charge, OverQuota
 from forward.kube.status import api_error
 from forward.model.cuts import Cut
 from forward.model.errors import ApiError, Forbidden, NotFound, Timeout, as_forward_error
 
-# Small enough that parsing a page does not hold up connections noticeably.
-PAGE_SIZE = 250
 LIST_ATTEMPTS = 3
 # The timeout for one page of a list. A slower page most likely means a dead link. In case the apiserver is
 # only slow, the timeout doubles for the next try.
@@ -52,20 +51,6 @@ RECHECK_SECONDS = 10
 POLL_SECONDS = 0.8
 # Watching is tried again after this many polls, since the RBAC permission may have been granted by then.
 POLLS_BETWEEN_WATCHES = 60
-
-
-class Query(NamedTuple):
-    """Some objects of one collection, such as `/api/v1/namespaces/default/pods`."""
-
-    path: str
-    name: str | None = None
-    labels: str | None = None
-    fields: str | None = None
-
-    @property
-    def parameters(self) -> dict[str, str | int | None]:
-        fields = ",".join(filter(None, [self.fields, self.name and f"metadata.name={self.name}"]))
-        return {"labelSelector": self.labels, "fieldSelector": fields or None}
 
 
 @dataclass(frozen=True)

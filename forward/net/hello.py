@@ -14,10 +14,13 @@ class Hello:
     """Connects and shakes hands in a thread. OpenSSL releases the GIL, so the imports go on meanwhile.
 
     A failure is ignored, since the caller then opens a connection in the usual way, and meets the same
-    failure there.
+    failure there. If `request` is given, it is sent after the handshake, and its answer waits in the socket.
     """
 
-    def __init__(self, host: str, port: int, context: ssl.SSLContext, server_name: str) -> None:
+    def __init__(
+        self, host: str, port: int, context: ssl.SSLContext, server_name: str, request: bytes = b""
+    ) -> None:
+        self.request = request
         self.has_connected = False
         self._lock = threading.Lock()
         self._opened: tuple[socket.socket, MemoryTls] | None = None
@@ -42,17 +45,19 @@ class Hello:
         with suppress(OSError, ValueError), socket.create_connection((host, port), CONNECT_SECONDS) as sock:
             self.has_connected = True
             _shake_hands(sock, tls)
+            if self.request:
+                tls.state.write(self.request)
+            sock.sendall(tls.outgoing.read())
             with self._lock:
                 if self._is_wanted:
                     self._opened = socket.socket(fileno=sock.detach()), tls
 
 
 def _shake_hands(sock: socket.socket, tls: MemoryTls) -> None:
+    """Run the handshake, but leave our last message in `tls.outgoing`, for the caller to send."""
     while True:
         with suppress(ssl.SSLWantReadError):
-            tls.state.do_handshake()
-            sock.sendall(tls.outgoing.read())
-            return
+            return tls.state.do_handshake()
         sock.sendall(tls.outgoing.read())
         if not (data := sock.recv(16384)):
             raise ConnectionError("the server closed the connection during the TLS handshake")

@@ -93,6 +93,11 @@ def ascii_host(host: str) -> str:
     return host.lower()
 
 
+def authority(host: str, port: int, *, secure: bool) -> bytes:
+    """The value of `Host` for a server."""
+    return join_host_port(ascii_host(host), None if port == (443 if secure else 80) else port).encode()
+
+
 def _getenv(name: str) -> str:
     return os.environ.get(name) or os.environ.get(name.lower(), "")
 

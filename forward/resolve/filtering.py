@@ -10,11 +10,11 @@ from contextlib import suppress
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.mirrors import View
-from forward.kube.watch import Query
+from forward.kube.queries import Query, collection
 from forward.model.errors import ConfigError, Forbidden, NoEndpoint, NotFound, Refused
 from forward.model.filter import Filter, PodPort
 from forward.model.target import Target
-from forward.resolve.lookups import collection, name_of
+from forward.resolve.lookups import name_of
 from forward.resolve.ports import number_of, tcp_ports
 from forward.resolve.rules import stream_endpoints
 

@@ -4,10 +4,10 @@ from contextlib import suppress
 from difflib import get_close_matches
 
 from forward.kube.client import ApiClient, Object
+from forward.kube.queries import collection
 from forward.model.errors import NotFound, printable
 from forward.model.target import Target
 from forward.model.words import some_of, suggestion
-from forward.resolve.lookups import collection
 
 HINT_SECONDS = 3
 

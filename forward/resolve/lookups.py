@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from forward.kube.client import Object
 from forward.kube.mirrors import View
-from forward.kube.watch import Query
+from forward.kube.queries import Query, collection, target_query
 from forward.model.errors import ConfigError, NotFound
-from forward.model.target import KINDS, Target
+from forward.model.target import Target
 
 T = TypeVar("T")
 
@@ -16,19 +16,8 @@ class Absent(NotFound):
     """Nothing has the target's name or labels."""
 
 
-def collection(kind: str, namespace: str | None) -> str:
-    """The API path that lists objects of this kind. If `namespace` is None, it covers all namespaces."""
-    group = KINDS[kind][0]
-    base = f"/apis/{group}/v1" if group else "/api/v1"
-    return (
-        f"{base}/{kind}s" if kind == "node" or namespace is None else f"{base}/namespaces/{namespace}/{kind}s"
-    )
-
-
 def matching(target: Target, view: View) -> list[Object]:
-    if objects := view.objects(
-        Query(collection(target.kind, target.namespace), target.name, target.selector)
-    ):
+    if objects := view.objects(target_query(target)):
         return objects
     what = f"is named {target.name}" if target.name else f"has the labels {target.selector}"
     raise Absent(f"no {target.kind} {what}" + ("" if target.kind == "node" else f" in {scope_of(target)}"))

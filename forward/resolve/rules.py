@@ -8,6 +8,7 @@ from collections.abc import Callable
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.mirrors import View
+from forward.kube.queries import slices_query
 from forward.kube.rights import is_fully_named, picks_pods
 from forward.model.errors import ConfigError
 from forward.model.filter import needs_pods
@@ -17,7 +18,7 @@ from forward.resolve.aliases import MAX_ALIASES, follow_alias, is_alias
 from forward.resolve.lookups import each_with, matching, name_of
 from forward.resolve.pods import in_kubectl_order, pod_endpoints, usable, workload_pods
 from forward.resolve.ports import number_of
-from forward.resolve.services import service_endpoints, service_port, slices_query, trusts_slices
+from forward.resolve.services import service_endpoints, service_port, trusts_slices
 
 Rule = Callable[[Target, View], list[Endpoint]]
 

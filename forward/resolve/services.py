@@ -6,7 +6,7 @@ from contextlib import suppress
 from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
 from forward.kube.mirrors import View
-from forward.kube.watch import Query
+from forward.kube.queries import SERVICE_LABEL, slices_query
 from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NoEndpoint, NotFound
 from forward.model.filter import filter_of, needs_pods
 from forward.model.plan import plan
@@ -16,7 +16,6 @@ from forward.resolve.lookups import each_with, matching, name_of, pods_query, se
 from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
 from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp, tcp_ports
 
-_SERVICE_LABEL = "kubernetes.io/service-name"
 _DEFAULT_AFFINITY_SECONDS = 10800
 
 
@@ -72,11 +71,6 @@ def trusts_slices(target: Target) -> bool:
     connect by IP address: whoever writes a slice can pair an allowed pod's name with any address.
     """
     return not (needs_pods(target) or (filter_of(target) and _dials_addresses(target)))
-
-
-def slices_query(target: Target, names: list[str]) -> Query:
-    labels = f"{_SERVICE_LABEL}={names[0]}" if len(names) == 1 else f"{_SERVICE_LABEL} in ({','.join(names)})"
-    return Query(f"/apis/discovery.k8s.io/v1/namespaces/{target.namespace}/endpointslices", labels=labels)
 
 
 def _dials_addresses(target: Target) -> bool:
@@ -142,7 +136,7 @@ def _sliced_endpoints(
     by_name = {name_of(service): (service, port) for service, port in ported}
     found: list[Endpoint] = []
     for piece in slices:
-        if pair := by_name.get(piece["metadata"].get("labels", {}).get(_SERVICE_LABEL)):
+        if pair := by_name.get(piece["metadata"].get("labels", {}).get(SERVICE_LABEL)):
             found += _in_slice(target, piece, *pair)
     if _dials_addresses(target):
         return found

@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from forward.kube.client import ApiClient, Object
-from forward.kube.watch import Query, list_all
+from forward.kube.queries import Query
+from forward.kube.watch import list_all
 from forward.model.dns import ServiceName, parse_service_name
 from forward.model.errors import Forbidden, NotFound, printable
 from forward.model.target import Target

@@ -9,7 +9,8 @@ import trio
 from forward.kube.client import ApiClient, Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.mirrors import Mirrors, View
-from forward.kube.watch import Query, Watch, list_all
+from forward.kube.queries import Query
+from forward.kube.watch import Watch, list_all
 from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
 from forward.model.plan import RELAY_LABEL, RELAY_PORT
 

@@ -92,6 +92,26 @@ def test_a_handshake_is_finished_while_trio_is_imported(api, tmp_path, gates):
                     assert secured.version()
 
 
+@pytest.mark.parametrize("are_cut", [False, True])
+def test_the_first_lists_are_asked_for_before_trio_is_imported_and_not_again(api, tmp_path, gates, are_cut):
+    with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.seen("list", "services") and api.seen("list", "endpointslices"))
+            if are_cut:
+                api.call(api.cut_connections)
+        assert served(process) == "a"
+        assert are_cut or len(api.seen("list", "services")) == len(api.seen("list", "endpointslices")) == 1
+
+
+def test_a_pod_that_is_replaced_during_the_imports_is_followed(api, tmp_path, gates):
+    with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.seen("list", "endpointslices"))
+            api.call(api.delete, "pods", "a")
+            api.call(api.add_pod, "b", {8080: greet("b")}, {"app": "web"})
+        assert served(process) == "b"
+
+
 def test_a_connect_that_hangs_during_the_imports_is_not_waited_for(api, tmp_path):
     """As when the first of the apiserver's addresses is dead."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -11,7 +11,8 @@ import trio
 from forward.credentials.cache import Credentials
 from forward.kube import watch as watch_module
 from forward.kube.client import ApiClient
-from forward.kube.watch import Query, Watch, list_all
+from forward.kube.queries import Query
+from forward.kube.watch import Watch, list_all
 from forward.model.errors import Forbidden, ForwardError
 from forward.model.spec import ClusterSpec
 from tests.support.apiserver import Apiserver

@@ -10,7 +10,8 @@ import trio
 from forward.concurrency.nurseries import open_background
 from forward.kube.client import ApiClient, Object
 from forward.kube.endpoint import Endpoint
-from forward.kube.watch import Query, Watch, list_all
+from forward.kube.queries import Query
+from forward.kube.watch import Watch, list_all
 from forward.model.errors import ApiError, ForwardError, NotFound, Refused, RelayFailed, Unavailable
 from forward.model.spec import Timeouts
 from forward.transports.portforward import PortForward
