@@ -6,20 +6,23 @@ import socket
 import sys
 import zlib
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forward.model.errors import ConfigError, RelayFailed
+from forward.model.errors import ConfigError, RelayFailed, Unavailable
 from forward.model.patch import merge_patch
 from forward.model.spec import ClusterSpec
 from forward.model.target import Target
 from forward.transports.relay.temporary import loader, manifest, progress
 from forward.transports.relay.temporary.code import pack_code
+from forward.transports.relay.temporary.job import Job
 from forward.wire.relay.greeting import NOT_OWNER, Greeting, parse_greeting
 from tests.support.clients import connect, free_port, is_listening
 from tests.support.process import FORWARD, Process
+from tests.support.streams import read_exactly, tcp_pair
 
 SECRET = "s" * loader.SECRET_BYTES
 
@@ -178,3 +181,24 @@ def test_the_flags_and_the_variable_choose_the_relay(tmp_path, flags, variable, 
         FORWARD, "run", "-f", "f", "--check", *flags, env={"FORWARD_RELAY": variable}, cwd=tmp_path
     ) as run:
         assert run.wait() == status and words in run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+async def test_the_way_to_the_loader_gets_a_second_try(failures, autojump_clock):
+    ours, loader = tcp_pair()
+    loader.write(b"listening")
+    outcomes = [Unavailable("the apiserver is out of reach")] * failures + [ours]
+
+    async def open_tunnel(*_):
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    upload = Job(None, "default", "relay")._upload(SimpleNamespace(open=open_tunnel), None, "secret", b"code")
+    async with ours, loader:
+        if failures == 1:
+            assert await upload
+            assert await read_exactly(loader, 10) == b"secretcode"
+        else:
+            with pytest.raises(Unavailable, match="out of reach"):
+                await upload

@@ -14,6 +14,7 @@ from forward.kube.queries import Query
 from forward.kube.watch import Watch, list_all
 from forward.model.errors import ApiError, ForwardError, NotFound, Refused, RelayFailed, Unavailable
 from forward.model.spec import Timeouts
+from forward.net.stream import Stream
 from forward.transports.portforward import PortForward
 from forward.transports.relay.temporary import progress
 from forward.transports.relay.temporary.manifest import INSTANCE_LABEL, LOADER_PORT, RELAY_PORT, START_SECONDS
@@ -25,6 +26,8 @@ SHIELDED_SECONDS = 10
 EVENTS_SECONDS = 0.5
 # The pause between tries to reach the loader, which listens only a moment after its container starts.
 LOADER_PAUSE = 0.05
+# The pause before the second try to reach the loader. It outlasts the first pause of a circuit breaker.
+RETRY_SECONDS = 1
 
 
 class Job:
@@ -137,7 +140,7 @@ class Job:
     async def _upload(self, tunnels: PortForward, loader: Endpoint, secret: str, code: bytes) -> bool:
         """Send the secret and the code to the loader. Returns False if the loader is not listening yet."""
         try:
-            with closing(await tunnels.open(loader, Timeouts())) as stream:
+            with closing(await _open_or_retry(tunnels, loader)) as stream:
                 # Send the secret in a frame of its own. The container runtime forwards only whole frames, and
                 # the loader waits only briefly for the secret.
                 await stream.send_all(secret.encode())
@@ -179,3 +182,12 @@ class Job:
             with suppress(ForwardError):
                 self._events = (await list_all(self._api, query))[0]
                 self.wake()
+
+
+async def _open_or_retry(tunnels: PortForward, loader: Endpoint) -> Stream:
+    """Open a stream, with a second try, so that one lost connection does not waste a pod that has started."""
+    try:
+        return await tunnels.open(loader, Timeouts())
+    except Unavailable:
+        await trio.sleep(RETRY_SECONDS)
+    return await tunnels.open(loader, Timeouts())
