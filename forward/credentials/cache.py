@@ -22,11 +22,8 @@ RECHECK = 1.0
 
 Renewals that are caused by a 401 are also kept at least this far apart.
 """
-IDLE_RECHECK = 90.0
-"""Replaces `RECHECK` for the probes of an idle cluster. Reading the files costs more than a probe does.
-
-The renewal of a quiet watch reads them more often than this, and a 401 has them read at once.
-"""
+IDLE_RECHECK = 60.0
+"""Replaces `RECHECK` for the probes of an idle cluster. Reading the files costs more than a probe does."""
 RETRY = 2.0
 """Seconds for which a failure is cached, so that a broken plugin is not run for every connection."""
 RETRY_REFUSED = 10.0
