@@ -79,6 +79,12 @@ class _Ahead:
     stream: Stream | None = None
     settled: trio.Event = field(default_factory=trio.Event)
 
+    async def take(self) -> Stream | None:
+        """Wait for the connection, which the caller then owns. Returns None if it has failed or expired."""
+        await self.settled.wait()
+        stream, self.stream = self.stream, None
+        return stream
+
 
 class Origin:
     """The apiserver as an HTTP server: its pool, its TLS session, and whether it is down."""
@@ -101,9 +107,10 @@ class Origin:
         self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
     ) -> ClientResponse:
         """Send a request that already has its `Host` header, and a path rather than a full URL."""
-        connection = await self._take_asked(request) if self._asked_ahead else None
-        if not (connection or header(request.headers, b"upgrade")):
-            connection = (pool or self.pool).take(request)
+        if self._asked_ahead and (asked := self._claim_asked(request)):
+            connection: HttpConnection | None = await self._connect(None, asked)
+        else:
+            connection = None if header(request.headers, b"upgrade") else (pool or self.pool).take(request)
         if connection:
             try:
                 return await self._exchange(connection, request, nursery, pool)
@@ -179,7 +186,7 @@ class Origin:
                 sock, tls = opened
                 ahead.stream = TlsStream(outgoing_stream(sock), tls)
                 ahead.stream.take_early_data()
-            elif not (hello and hello.request):  # a new connection would not have that request on it
+            elif not (hello and hello.request):  # its taker would wait for the answer to an unsent request
                 ahead.stream = await self._open_stream(None)
         ahead.settled.set()
         try:
@@ -190,31 +197,21 @@ class Origin:
                 ahead.stream = None
                 stream.close()
 
-    async def _take_asked(self, request: Request) -> HttpConnection | None:
-        """Return the connection on which a hello has sent exactly this request, if there is one."""
-        with suppress(Malformed):  # the usual way of sending reports that
-            head = request_head(request.method, request.target, request.headers)
-            if ahead := self._asked_ahead.pop(head, None):
-                await ahead.settled.wait()
-                if stream := ahead.stream:
-                    ahead.stream = None
-                    self._on_connect(socket_under(stream).socket)
-                    connection = DirectConnection(stream)
-                    connection.is_request_sent = True
-                    return connection
-        return None
+    def _claim_asked(self, request: Request) -> _Ahead | None:
+        """Return the connection on which a hello sends exactly this request, if there is one."""
+        try:
+            return self._asked_ahead.pop(request_head(request.method, request.target, request.headers), None)
+        except Malformed:
+            return None  # `HttpConnection.send` will raise the error
 
     async def _take_ahead(self) -> Stream | None:
-        if not self._ahead:
-            return None
-        ahead = self._ahead.pop(0)
-        await ahead.settled.wait()
-        if (stream := ahead.stream) and HttpConnection(stream).is_usable():
-            ahead.stream = None
-            return stream
+        if self._ahead and (stream := await self._ahead.pop(0).take()):
+            if HttpConnection(stream).is_usable():
+                return stream
+            stream.close()
         return None
 
-    async def _connect(self, proxy: Proxy | None) -> HttpConnection:
+    async def _connect(self, proxy: Proxy | None, asked: _Ahead | None = None) -> HttpConnection:
         breaker, server = self._breaker, self.authority.decode()
         if outage := breaker.cause:
             if not breaker.may_probe:
@@ -222,12 +219,15 @@ class Origin:
             breaker.trip(outage)  # other callers keep failing fast while this one probes
         try:
             with trio.move_on_after(CONNECT_SECONDS):
-                stream = await self._take_ahead() or await self._open_stream(proxy)
+                with_request = await asked.take() if asked else None
+                stream = with_request or await self._take_ahead() or await self._open_stream(proxy)
                 self._on_connect(socket_under(stream).socket)
                 if breaker.is_open:
                     breaker.reset()
                     self.recovered_at = trio.current_time()
-                return DirectConnection(stream, proxy)
+                connection = DirectConnection(stream, proxy)
+                connection.is_request_sent = stream is with_request
+                return connection
             problem = f"{server} did not answer within {CONNECT_SECONDS} s"
         except (Refused, Unavailable) as error:
             problem = str(error)

@@ -69,9 +69,10 @@ def _first_lists(server: Access, target: Target) -> list[bytes]:
 
     An answer is used only if the lookup later makes the very same request, so a wrong guess does no harm.
     """
-    from forward.wire.http1 import Malformed, request_head  # this import is slow, and must not delay a login
+    from forward.wire.http1 import Malformed, request_head  # at the top, this would delay a login program
 
-    if target.kind not in KINDS or target.all_namespaces or target.transport == "proxy":
+    needs_no_lookup = target.kind not in KINDS or target.kind == "node" or target.transport == "proxy"
+    if needs_no_lookup or target.all_namespaces:
         return []
     target = replace(target, namespace=target.namespace or server.namespace)
     queries = [target_query(target)]

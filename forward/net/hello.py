@@ -45,7 +45,7 @@ class Hello:
         with suppress(OSError, ValueError), socket.create_connection((host, port), CONNECT_SECONDS) as sock:
             self.has_connected = True
             _shake_hands(sock, tls)
-            if self.request:
+            if self.request and self._is_wanted:
                 tls.state.write(self.request)
             sock.sendall(tls.outgoing.read())
             with self._lock:

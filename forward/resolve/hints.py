@@ -20,7 +20,8 @@ async def list_metadata(api: ApiClient, path: str) -> list[Object]:
     return [item["metadata"] for item in page.get("items") or ()]
 
 
-async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
+async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound | None:
+    """Return the error with a suggestion added, or None if the target has been created meanwhile."""
     if await _is_a_service(api, target):
         return NotFound(f"{error}, but a Service is", cure=f"write svc/{target.name}")
     try:
@@ -31,6 +32,8 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         return NotFound(
             f"{error}, which has no {target.kind}s at all", cure="check the namespace and the context"
         )
+    if target.name in [item["name"] for item in metadata]:
+        return None
     if target.name:
         hint = suggestion(target.name, [item["name"] for item in metadata], most=3)
     else:

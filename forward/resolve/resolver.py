@@ -15,7 +15,7 @@ from forward.model.filter import filter_of
 from forward.model.target import Target
 from forward.resolve.everywhere import endpoints_everywhere
 from forward.resolve.filtering import apply_filter
-from forward.resolve.hints import with_hint
+from forward.resolve.hints import HINT_SECONDS, with_hint
 from forward.resolve.lookups import Absent, scope_of
 from forward.resolve.rules import Rule
 
@@ -78,7 +78,11 @@ class Resolver:
         except Pending:
             return  # keep the previous endpoints until the new list has arrived
         except Absent as error:
-            self._publish((), error if self.has_worked else await with_hint(mirrors.api, target, error))
+            if not (problem := error if self.has_worked else await with_hint(mirrors.api, target, error)):
+                with trio.move_on_after(HINT_SECONDS):
+                    await self._stale.wait()  # the watch is about to report the new object
+                    return
+            self._publish((), problem or error)
         except Exception as error:
             self._publish((), as_forward_error(error))
         else:

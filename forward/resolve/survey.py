@@ -47,7 +47,7 @@ async def survey(api: ApiClient, namespaces: Sequence[str | None], selector: str
             records += found
         elif selector and namespace and not services:
             missing = NotFound(f"no service has the labels {selector} in namespace {namespace}")
-            problems.append(str(await with_hint(api, wanted, missing)))
+            problems.append(str(await with_hint(api, wanted, missing) or missing))
         else:
             where = f"namespace {namespace}" if namespace else "the cluster"
             problems.append(f"{where} has no service to forward to; check the namespace and the context")

@@ -112,6 +112,31 @@ def test_a_pod_that_is_replaced_during_the_imports_is_followed(api, tmp_path, ga
         assert served(process) == "b"
 
 
+def test_a_service_that_is_created_during_the_imports_is_found(api, tmp_path, gates):
+    api.call(api.delete, "services", "web")
+    with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.seen("list", "services"))
+            api.call(api.add_service, "web", {"app": "web"}, {80: 8080})
+        assert served(process) == "a"
+
+
+def test_a_named_node_is_not_looked_up(api, tmp_path):
+    (tmp_path / "config").write_text(json.dumps(api.kubeconfig()))
+    with Process(FORWARD, "http", "node/n", ":8080", env={"KUBECONFIG": str(tmp_path / "config")}) as process:
+        process.wait_for(lambda: "Forwarding" in process.stdout, "its port")
+        assert not api.seen("list")
+
+
+def test_an_apiserver_that_never_shakes_hands_is_named(api, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        kubeconfig, address = api.kubeconfig(), f"127.0.0.1:{silent.getsockname()[1]}"
+        kubeconfig["clusters"][0]["cluster"]["server"] = f"https://{address}"
+        with forward(kubeconfig, tmp_path) as process:
+            assert process.wait() == 1
+            assert f"{address} did not answer within 8 s" in process.stderr
+
+
 def test_a_connect_that_hangs_during_the_imports_is_not_waited_for(api, tmp_path):
     """As when the first of the apiserver's addresses is dead."""
     (tmp_path / "sitecustomize.py").write_text(
