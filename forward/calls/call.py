@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 
 from forward.calls.lifetime import DEFAULT_TIMEOUT, check_target, seconds
 from forward.http.messages import Headers, header, without
+from forward.kube.queries import USER_AGENT
 from forward.model.arguments import as_dict
 from forward.model.errors import ConfigError
 from forward.model.target import Target
@@ -77,7 +78,7 @@ def prepare(
         limit, limit, limit, limit if body_timeout is ... else seconds(body_timeout, "body_timeout")
     )
     fields = [_encode_header(name, value) for name, value in _pairs(headers)]
-    defaults = {b"User-Agent": b"kube-forward"}
+    defaults = dict([USER_AGENT])
     if json is not None:
         if content is not None:
             raise ConfigError("give either json or content, not both")

@@ -17,6 +17,7 @@ from forward.explain.report import Certificate, Trial
 from forward.http.client import ClientResponse
 from forward.http.messages import Request
 from forward.kube.endpoint import Endpoint
+from forward.kube.queries import USER_AGENT
 from forward.model.cuts import Cut
 from forward.model.errors import ForwardError, Timeout, TlsError, printable
 from forward.model.plan import TRANSPORTS
@@ -55,7 +56,7 @@ async def try_transport(dialers: Dialers, target: Target, protocol: str, timeout
     outcomes: dict[Endpoint, Outcome] = {}
 
     backend, transport = Backend(target, dialers.secrets), dialers.transport(TRANSPORTS[target.transport])
-    request = Request(b"GET", b"/", [(b"Host", backend.host), (b"User-Agent", b"kube-forward")])
+    request = Request(b"GET", b"/", [(b"Host", backend.host), USER_AGENT])
     own: list[Certificate] = []
 
     async def find() -> _Success:

@@ -77,7 +77,7 @@ def _first_lists(server: Access, target: Target) -> list[bytes]:
     target = replace(target, namespace=target.namespace or server.namespace)
     queries = [target_query(target)]
     if target.kind == "service" and target.name:
-        queries.append(slices_query(target, [target.name]))
+        queries.append(slices_query(target.namespace, [target.name]))
     host = (b"Host", authority(server.host, server.port, secure=True))
     headers = [host, *server.headers, USER_AGENT, (b"Accept", b"application/json")]
     paths = [with_parameters(query.path, query.parameters | {"limit": PAGE_SIZE}) for query in queries]

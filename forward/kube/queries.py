@@ -42,10 +42,10 @@ def target_query(target: Target) -> Query:
     return Query(collection(target.kind, target.namespace), target.name, target.selector)
 
 
-def slices_query(target: Target, names: list[str]) -> Query:
-    """The EndpointSlices of the Services with these names, in the target's namespace."""
+def slices_query(namespace: str | None, names: list[str]) -> Query:
+    """The EndpointSlices of the Services with these names."""
     labels = f"{SERVICE_LABEL}={names[0]}" if len(names) == 1 else f"{SERVICE_LABEL} in ({','.join(names)})"
-    return Query(f"/apis/discovery.k8s.io/v1/namespaces/{target.namespace}/endpointslices", labels=labels)
+    return Query(f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices", labels=labels)
 
 
 def with_parameters(path: str, parameters: Parameters) -> str:

@@ -87,7 +87,7 @@ def _findable_by_apiserver(target: Target) -> Endpoint | None:
 def _past_aliases(target: Target, view: View) -> list[Endpoint]:
     for _ in range(MAX_ALIASES):
         if target.name and trusts_slices(target):
-            view.expect(slices_query(target, [target.name]))
+            view.expect(slices_query(target.namespace, [target.name]))
         services = matching(target, view)
         if len(services) > 1 or not is_alias(services[0]):
             return service_endpoints(target, services, view)

@@ -24,7 +24,7 @@ def service_endpoints(target: Target, services: list[Object], view: View) -> lis
     endpoints = None
     if trusts_slices(target):
         with suppress(Forbidden):  # kubectl works without permission to read EndpointSlices, so we must too
-            slices = view.objects(slices_query(target, sorted(map(name_of, services))))
+            slices = view.objects(slices_query(target.namespace, sorted(map(name_of, services))))
             endpoints = _sliced_endpoints(target, ported, slices)
     if endpoints is None:
         endpoints = _selected_endpoints(target, ported, view)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from forward.kube.client import ApiClient, Object
-from forward.kube.queries import Query
+from forward.kube.queries import SERVICE_LABEL, Query
 from forward.kube.watch import list_all
 from forward.model.dns import ServiceName, parse_service_name
 from forward.model.errors import Forbidden, NotFound, printable
@@ -113,7 +113,7 @@ async def _members(api: ApiClient, namespace: str | None) -> dict[ServiceName, s
             api, Query(_path(namespace, "endpointslices", "/apis/discovery.k8s.io/v1"))
         )
         for piece in slices:
-            service = (piece["metadata"].get("labels") or {}).get("kubernetes.io/service-name", "")
+            service = (piece["metadata"].get("labels") or {}).get(SERVICE_LABEL, "")
             hostnames = {each["hostname"] for each in piece.get("endpoints") or () if each.get("hostname")}
             members[ServiceName(None, service, piece["metadata"]["namespace"])] |= hostnames
         return members

@@ -13,6 +13,7 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
 from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
+from forward.kube.queries import USER_AGENT
 from forward.model.cuts import Cut
 from forward.model.errors import ApiError, Forbidden, ForwardError, PodUnknown, Unavailable, Unsupported
 from forward.net.stream import Stream
@@ -86,7 +87,7 @@ class Upgrader:
         return WebSocketStream(response.detach())
 
     async def _upgrade(self, method: bytes, path: bytes, headers: Headers) -> ClientResponse:
-        headers = [(b"User-Agent", b"kube-forward"), (b"Connection", b"Upgrade"), *headers]
+        headers = [USER_AGENT, (b"Connection", b"Upgrade"), *headers]
         request = Request(method, path, headers)
         response = None if method in self._getting_through else await self._send_unproven(request)
         response = response or await self._api.send(request)

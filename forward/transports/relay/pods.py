@@ -9,7 +9,7 @@ import trio
 from forward.kube.client import ApiClient, Object
 from forward.kube.endpoint import Endpoint
 from forward.kube.mirrors import Mirrors, View
-from forward.kube.queries import Query
+from forward.kube.queries import Query, slices_query
 from forward.kube.watch import Watch, list_all
 from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
 from forward.model.plan import RELAY_LABEL, RELAY_PORT
@@ -104,8 +104,7 @@ async def still_exists(api: ApiClient, pod: Endpoint) -> bool:
     except Forbidden:
         if not pod.service:
             raise
-        path = f"/apis/discovery.k8s.io/v1/namespaces/{pod.namespace}/endpointslices"
-        query = Query(path, labels=f"kubernetes.io/service-name={pod.service.partition('.')[0]}")
+        query = slices_query(pod.namespace, [pod.service.partition(".")[0]])
         entries = [entry for each in (await list_all(api, query))[0] for entry in each.get("endpoints") or ()]
         return any((entry.get("targetRef") or {}).get("uid") == pod.uid for entry in entries)
     return any(each["metadata"]["uid"] == pod.uid and _is_running(each) for each in found)
