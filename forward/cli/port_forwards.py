@@ -8,8 +8,8 @@ from functools import partial
 
 import trio
 
+from forward.dial.head_start import HeadStart
 from forward.engine import Engine
-from forward.kube.head_start import HeadStart
 from forward.model.errors import Timeout
 from forward.model.spec import ForwardSpec
 from forward.model.target import Target
@@ -32,7 +32,7 @@ async def start_forwards(
     Returns the `Forwarding from ...` lines to print, in kubectl's format.
     """
     dialers = (await engine.clusters.acquire(None)).dialers  # held until the engine closes
-    dialers.api.take_over(head_start)
+    dialers.take_over(head_start)
     await dialers.start()
     specs: list[ForwardSpec] = []
     for local, target in pairs:

@@ -12,7 +12,7 @@ from forward.cli import options
 from forward.cli.arguments import CommandRunner
 from forward.cli.backend import backend_options, backend_settings
 from forward.cli.interrupts import interrupt_on_stop_signals
-from forward.kube.head_start import HeadStart
+from forward.dial.head_start import HeadStart
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, ForwardSpec, Listen, Shutdown, Timeouts
@@ -133,7 +133,7 @@ def _forward(protocol: str, settings: dict[str, Any], cluster: ClusterSpec, **fl
         pair = (local, replace(target, port=remote))
         if local == 0 or pair not in pairs:
             pairs.append(pair)
-    with closing(HeadStart(cluster, target)) as head_start:
+    with closing(HeadStart(cluster, pairs[0][1])) as head_start:
         # These imports are slow, so they are made while the login and the first requests are under way.
         with interrupt_on_stop_signals():
             from forward.cli.port_forwards import start_forwards

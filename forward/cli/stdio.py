@@ -9,7 +9,7 @@ import click
 from forward.cli import options
 from forward.cli.arguments import KubectlCommand
 from forward.cli.interrupts import interrupt_on_stop_signals
-from forward.kube.head_start import HeadStart
+from forward.dial.head_start import HeadStart
 from forward.model.errors import ConfigError
 from forward.model.plan import TRANSPORTS
 from forward.model.spec import ClusterSpec, Timeouts

@@ -12,7 +12,7 @@ from forward.cli.interrupts import STOP_SIGNALS
 from forward.cli.process import unless_signalled
 from forward.concurrency.signals import receive_signals
 from forward.dial.dialers import open_dialers
-from forward.kube.head_start import HeadStart
+from forward.dial.head_start import HeadStart
 from forward.model.cuts import ClientCut, Cut
 from forward.model.spec import ClusterSpec, Timeouts
 from forward.model.target import Target
@@ -38,7 +38,7 @@ async def carry(
 
 async def _connect(head_start: HeadStart, cluster: ClusterSpec, target: Target, timeouts: Timeouts) -> bool:
     async with open_dialers(cluster) as dialers:
-        dialers.api.take_over(head_start)
+        dialers.take_over(head_start)
         await dialers.start()
         upstream = await dialers.get(target).open_stream(timeouts)
         with closing(_Stdio()) as client:

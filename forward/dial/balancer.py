@@ -36,7 +36,7 @@ class Balancer:
         self._balance = resolver.target.balance
         self._pins_client = self._pins_target = False
         self._avoided: dict[Endpoint, float] = {}
-        self._turn = 0
+        self._turn = -1  # the first turn is that of the first endpoint, to which the scout opens a tunnel
 
     def note_endpoints(self) -> None:
         """Call this whenever the resolver's endpoints have changed."""

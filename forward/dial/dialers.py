@@ -11,6 +11,7 @@ from forward.concurrency.nurseries import open_background
 from forward.credentials.cache import Credentials
 from forward.dial.affinity import Pins
 from forward.dial.dialer import Dialer
+from forward.dial.head_start import FIRST_CONNECTIONS, HeadStart
 from forward.dial.ticks import tick_forever
 from forward.kube.client import ApiClient
 from forward.kube.mirrors import Mirrors
@@ -63,6 +64,12 @@ class Dialers:
     def relay(self) -> "Relay | None":
         """The relay transport, or None if nothing has needed it yet."""
         return cast("Relay | None", self._transports.get("relay"))
+
+    def take_over(self, head_start: HeadStart) -> None:
+        """Go on with a login and connections that have begun already. Call this before any request."""
+        self.api.credentials.take_over(head_start.loader, head_start.commands, head_start.login.result)
+        if head_start.server:
+            self.api.connect_ahead(head_start.server, FIRST_CONNECTIONS, head_start.hellos)
 
     async def start(self) -> None:
         """Log in, and start the temporary relay if one is configured.

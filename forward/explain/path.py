@@ -3,8 +3,8 @@
 from contextlib import closing, suppress
 
 from forward.explain.report import Match, Path, Pod
-from forward.kube.client import ApiClient, Object
-from forward.kube.queries import Query, collection
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object, Query, collection
 from forward.kube.watch import Watch
 from forward.model.errors import ForwardError, NotFound
 from forward.model.target import Target

@@ -6,7 +6,8 @@ from dataclasses import replace
 import trio
 
 from forward.explain.report import Permission
-from forward.kube.client import ApiClient, Object
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object
 from forward.kube.review import is_allowed
 from forward.kube.rights import EVERYWHERE, Right
 from forward.manifests.rbac import role_rules, target_rights

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import trio
 
-from forward.kube.client import ApiClient, Object
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object
 from forward.kube.rights import Right
 from forward.model.errors import ConfigError, Conflict, Invalid, NotFound, copy_error
 from forward.model.words import DNS_LABEL

@@ -2,32 +2,26 @@
 
 import socket
 import ssl
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from forward.concurrency.breaker import CircuitBreaker
-from forward.concurrency.threads import in_thread
+from forward.http.ahead import ConnectionsAhead
 from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Request, header
 from forward.http.pool import ConnectionPool, DirectPool
 from forward.model.cuts import Cut
-from forward.model.errors import ForwardError, Refused, Unavailable, copy_error, may_retry
+from forward.model.errors import Refused, Unavailable, copy_error, may_retry
 from forward.net import egress
-from forward.net.hello import Hello
+from forward.net.hello import CONNECT_SECONDS, Hellos
 from forward.net.proxy_env import Proxy, authority
-from forward.net.sockets import limit_ack_wait, outgoing_stream, socket_under
+from forward.net.sockets import limit_ack_wait, socket_under
 from forward.net.stream import Stream
 from forward.net.tls import TlsStream, start_tls
-from forward.wire.http1 import Malformed, request_head
 
-CONNECT_SECONDS = 8
-# A connection from `connect_ahead` is closed if no request takes it within this time.
-AHEAD_SECONDS = 10
 # A small request always fits in the server's receive buffer. So if TCP has not acknowledged it after this
 # long, the link is dead.
 ACK_SECONDS = 12
@@ -72,20 +66,6 @@ class DirectConnection(HttpConnection):
         return self._proxy is None and super().is_usable()
 
 
-@dataclass(eq=False)
-class _Ahead:
-    """A connection that is opened before any request needs it."""
-
-    stream: Stream | None = None
-    settled: trio.Event = field(default_factory=trio.Event)
-
-    async def take(self) -> Stream | None:
-        """Wait for the connection, which the caller then owns. Returns None if it has failed or expired."""
-        await self.settled.wait()
-        stream, self.stream = self.stream, None
-        return stream
-
-
 class Origin:
     """The apiserver as an HTTP server: its pool, its TLS session, and whether it is down."""
 
@@ -100,18 +80,14 @@ class Origin:
         self._session: ssl.SSLSession | None = None
         self._next_session, self._session_pause = float("-inf"), 1
         self._breaker = CircuitBreaker()
-        self._ahead: list[_Ahead] = []
-        self._asked_ahead: dict[bytes, _Ahead] = {}  # by the request that has been sent on each
+        self._ahead: ConnectionsAhead | None = None
 
     async def send(
         self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
     ) -> ClientResponse:
         """Send a request that already has its `Host` header, and a path rather than a full URL."""
-        if self._asked_ahead and (asked := self._claim_asked(request)):
-            connection: HttpConnection | None = await self._connect(None, asked)
-        else:
-            connection = None if header(request.headers, b"upgrade") else (pool or self.pool).take(request)
-        if connection:
+        skips_pool = header(request.headers, b"upgrade") or (self._ahead and self._ahead.has_sent(request))
+        if not skips_pool and (connection := (pool or self.pool).take(request)):
             try:
                 return await self._exchange(connection, request, nursery, pool)
             except Cut as error:
@@ -119,7 +95,7 @@ class Origin:
                     raise
         host, port, tls, _, proxy_url = self.address
         proxy = None if tls else forwarding_proxy(request, host, port, proxy_url)
-        return await self._exchange(await self._connect(proxy), request, nursery, pool)
+        return await self._exchange(await self._connect(proxy, request), request, nursery, pool)
 
     async def reserve(self) -> None:
         """Open a connection and put it in `reserved`.
@@ -130,18 +106,11 @@ class Origin:
         if tls or not egress.plain_http_proxy(host, port, proxy_url):
             self.reserved.put(await self._connect(None))
 
-    def connect_ahead(self, count: int, hellos: Sequence[Hello], nursery: trio.Nursery) -> None:
-        """Make the handshakes for the next `count` requests that need a new connection.
-
-        `hellos` are the connections that threads have started on already. They count toward `count`.
-        """
-        for _, hello in zip_longest(range(count if self.address.tls else 0), hellos):
-            ahead = _Ahead()
-            if hello and hello.request:
-                self._asked_ahead[hello.request] = ahead
-            else:
-                self._ahead.append(ahead)
-            nursery.start_soon(self._hold_ahead, ahead, hello)
+    def connect_ahead(self, count: int, hellos: Hellos | None, nursery: trio.Nursery) -> None:
+        """Make the handshakes for the next `count` requests, unless `hellos` have made them already."""
+        if self.address.tls:
+            self._ahead = ConnectionsAhead()
+            nursery.start_soon(self._ahead.run, count, hellos, partial(self._open_stream, None))
 
     def drop_idle(self) -> None:
         """Close the idle connections.
@@ -174,44 +143,7 @@ class Origin:
             self._session, self._next_session = stream.session, now + self._session_pause
             self._session_pause = min(self._session_pause * 2, 3600)
 
-    async def _hold_ahead(self, ahead: _Ahead, hello: Hello | None) -> None:
-        # A failure is ignored here. The request then opens its own connection, meets the same error, and
-        # reports it.
-        with suppress(ForwardError), trio.move_on_after(CONNECT_SECONDS):
-            # A hello that has not connected yet is given up. It may be stuck on a dead address of the server,
-            # whereas trio tries all addresses side by side.
-            if hello and hello.has_connected and hello.thread.is_alive():
-                await in_thread(hello.thread.join, abandon_on_cancel=True)
-            if hello and (opened := hello.take()):
-                sock, tls = opened
-                ahead.stream = TlsStream(outgoing_stream(sock), tls)
-                ahead.stream.take_early_data()
-            elif not (hello and hello.request):  # its taker would wait for the answer to an unsent request
-                ahead.stream = await self._open_stream(None)
-        ahead.settled.set()
-        try:
-            await trio.sleep(AHEAD_SECONDS)
-        finally:
-            self._asked_ahead.pop(hello.request if hello else b"", None)
-            if stream := ahead.stream:
-                ahead.stream = None
-                stream.close()
-
-    def _claim_asked(self, request: Request) -> _Ahead | None:
-        """Return the connection on which a hello sends exactly this request, if there is one."""
-        try:
-            return self._asked_ahead.pop(request_head(request.method, request.target, request.headers), None)
-        except Malformed:
-            return None  # `HttpConnection.send` will raise the error
-
-    async def _take_ahead(self) -> Stream | None:
-        if self._ahead and (stream := await self._ahead.pop(0).take()):
-            if HttpConnection(stream).is_usable():
-                return stream
-            stream.close()
-        return None
-
-    async def _connect(self, proxy: Proxy | None, asked: _Ahead | None = None) -> HttpConnection:
+    async def _connect(self, proxy: Proxy | None, request: Request | None = None) -> HttpConnection:
         breaker, server = self._breaker, self.authority.decode()
         if outage := breaker.cause:
             if not breaker.may_probe:
@@ -219,14 +151,14 @@ class Origin:
             breaker.trip(outage)  # other callers keep failing fast while this one probes
         try:
             with trio.move_on_after(CONNECT_SECONDS):
-                with_request = await asked.take() if asked else None
-                stream = with_request or await self._take_ahead() or await self._open_stream(proxy)
+                stream, is_sent = await self._ahead.take(request) if self._ahead else (None, False)
+                stream = stream or await self._open_stream(proxy)
                 self._on_connect(socket_under(stream).socket)
                 if breaker.is_open:
                     breaker.reset()
                     self.recovered_at = trio.current_time()
                 connection = DirectConnection(stream, proxy)
-                connection.is_request_sent = stream is with_request
+                connection.is_request_sent = is_sent
                 return connection
             problem = f"{server} did not answer within {CONNECT_SECONDS} s"
         except (Refused, Unavailable) as error:

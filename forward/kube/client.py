@@ -8,7 +8,6 @@ import socket
 import time
 from collections import deque
 from contextlib import closing, suppress
-from typing import Any
 from weakref import WeakSet
 
 import trio
@@ -18,16 +17,14 @@ from forward.credentials.cache import Credentials
 from forward.http.client import ClientResponse, HttpConnection
 from forward.http.messages import Body, Request, header
 from forward.http.origin import Address, Origin
-from forward.kube.head_start import FIRST_CONNECTIONS, HeadStart
 from forward.kube.heartbeat import Heartbeat
-from forward.kube.queries import USER_AGENT, Parameters, with_parameters
+from forward.kube.queries import USER_AGENT, Object, Parameters, with_parameters
 from forward.kube.quota import Charge, Quota
 from forward.kube.status import MAX_STATUS, parse_status, read_error
 from forward.model.errors import ApiError, ForwardError, Timeout, Unavailable, printable
+from forward.net.hello import Hellos
 
 log = logging.getLogger("forward")
-
-Object = dict[str, Any]
 
 CALL_SECONDS = 30
 MAX_ANSWER = 256 * 1024 * 1024
@@ -65,13 +62,8 @@ class ApiClient:
         self._origin: Origin | None = None
         self._sockets: WeakSet[socket.socket] = WeakSet()  # includes the sockets of replaced `Origin`s
 
-    def take_over(self, head_start: HeadStart) -> None:
-        """Go on with a login and handshakes that have begun already. Call this before any request."""
-        self.credentials.take_over(head_start.loader, head_start.commands, head_start.login.result)
-        if head_start.server:
-            self._origin_for(head_start.server).connect_ahead(
-                FIRST_CONNECTIONS, head_start.hellos, self._nursery
-            )
+    def connect_ahead(self, server: Access, count: int, hellos: Hellos | None) -> None:
+        self._origin_for(server).connect_ahead(count, hellos, self._nursery)
 
     async def default_namespace(self) -> str:
         return (await self.credentials.current()).namespace

@@ -8,7 +8,8 @@ from urllib.parse import quote
 import trio
 
 from forward.concurrency.nurseries import open_background
-from forward.kube.client import CALL_SECONDS, ApiClient, Object
+from forward.kube.client import CALL_SECONDS, ApiClient
+from forward.kube.queries import Object
 from forward.model.errors import ConfigError, ForwardError, NotFound
 
 # The timeout for reading one API group. An aggregated API whose server is down may hang, and must not hide

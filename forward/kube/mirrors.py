@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import trio
 
-from forward.kube.client import ApiClient, Object
-from forward.kube.queries import Query
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object, Query
 from forward.kube.quota import OverQuota
 from forward.kube.trim import trim
 from forward.kube.watch import Event, Watch
@@ -54,7 +54,7 @@ class _Mirror:
     def __init__(self) -> None:
         self.objects: _ByName | None = None
         self.error: ForwardError | None = None
-        self.views: dict[_Topic, set[View]] = {}
+        self.views: dict[_Topic, set[MirrorView]] = {}
         self.scope = trio.CancelScope()
         self.watch: Watch | None = None
         self.indexes: dict[_Texts, dict[_Texts, _ByName]] = {}  # by a topic's keys, then by its values
@@ -123,7 +123,7 @@ class Mirrors:
             sum(other.path == query.path for other in self._mirrors) >= MAX_NARROW_WATCHES
         )
 
-    def join(self, query: Query, topic: _Topic, view: "View") -> _Mirror:
+    def join(self, query: Query, topic: _Topic, view: "MirrorView") -> _Mirror:
         if (mirror := self._mirrors.get(query)) is None:
             mirror = self._mirrors[query] = _Mirror()
             self._nursery.start_soon(mirror.run, self.api, query)
@@ -134,7 +134,7 @@ class Mirrors:
         if watch := self._mirrors[query].watch:
             watch.recheck()
 
-    def leave(self, query: Query, topic: _Topic, view: "View") -> None:
+    def leave(self, query: Query, topic: _Topic, view: "MirrorView") -> None:
         mirror = self._mirrors[query]
         mirror.views[topic].remove(view)
         if not mirror.views[topic]:
@@ -146,7 +146,7 @@ class Mirrors:
             del self._mirrors[query]
 
 
-class View:
+class MirrorView:
     """One resolver's access to the mirrors. `on_change` is called when objects that it has read change."""
 
     def __init__(

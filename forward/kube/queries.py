@@ -1,7 +1,7 @@
-"""Which objects to ask the apiserver for, and at which path. `head_start.py` uses this without trio."""
+"""What to ask the apiserver for, and at which path. `dial/scout.py` uses this without trio."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from forward.model.target import KINDS, Target
@@ -10,7 +10,15 @@ from forward.model.target import KINDS, Target
 PAGE_SIZE = 250
 SERVICE_LABEL = "kubernetes.io/service-name"
 USER_AGENT = (b"User-Agent", b"kube-forward")
+PORTFORWARD_PROTOCOL = b"portforward.k8s.io"
+SPDY_UPGRADE = [
+    (b"Connection", b"Upgrade"),
+    (b"Upgrade", b"SPDY/3.1"),
+    (b"X-Stream-Protocol-Version", PORTFORWARD_PROTOCOL),
+    (b"Content-Length", b"0"),
+]
 
+Object = dict[str, Any]
 Parameters = Mapping[str, str | int | None]
 
 
@@ -46,6 +54,10 @@ def slices_query(namespace: str | None, names: list[str]) -> Query:
     """The EndpointSlices of the Services with these names."""
     labels = f"{SERVICE_LABEL}={names[0]}" if len(names) == 1 else f"{SERVICE_LABEL} in ({','.join(names)})"
     return Query(f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices", labels=labels)
+
+
+def portforward_path(namespace: str, pod: str) -> str:
+    return f"{collection('pod', namespace)}/{pod}/portforward"
 
 
 def with_parameters(path: str, parameters: Parameters) -> str:

@@ -7,8 +7,8 @@ from functools import partial
 
 import trio
 
-from forward.kube.client import ApiClient, Object
-from forward.kube.queries import Query
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object, Query
 from forward.kube.watch import Watch
 from forward.model.errors import Forbidden, ForwardError, NotFound, Unauthorized, as_forward_error
 

@@ -1,6 +1,6 @@
 """Trims objects to the fields that we use. A whole pod takes some 20 KB, and there may be thousands."""
 
-from forward.kube.client import Object
+from forward.kube.queries import Object
 
 _METADATA = (
     "name",

@@ -12,8 +12,8 @@ import trio
 
 from forward.concurrency.backoff import Backoff
 from forward.http.client import ClientResponse
-from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, Object, parse_object
-from forward.kube.queries import PAGE_SIZE, Query
+from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, parse_object
+from forward.kube.queries import PAGE_SIZE, Object, Query
 from forward.kube.quota import TENANT_PAGE_SIZE, Charge, OverQuota
 from forward.kube.status import api_error
 from forward.model.cuts import Cut

@@ -20,9 +20,8 @@ import trio
 
 from forward.calls.call import encode_json
 from forward.calls.lifetime import Lifetime, seconds
-from forward.kube.client import Object
 from forward.kube.discovery import ResourceType, parse_api_version
-from forward.kube.queries import PAGE_SIZE, Query
+from forward.kube.queries import PAGE_SIZE, Object, Query
 from forward.kube.watch import Event, Watch, list_all
 from forward.model.arguments import Model, as_dict, check_text, check_type
 from forward.model.errors import ConfigError, ForwardError, NotFound, Timeout, copy_error

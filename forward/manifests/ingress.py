@@ -7,7 +7,8 @@ import json
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from forward.kube.client import ApiClient, Object
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object
 from forward.model.config import IngressSpec
 from forward.model.errors import ConfigError, Conflict, NotFound
 from forward.model.spec import ForwardSpec

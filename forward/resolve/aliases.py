@@ -6,7 +6,7 @@ up, so this module makes no DNS queries.
 
 from dataclasses import replace
 
-from forward.kube.client import Object
+from forward.kube.queries import Object
 from forward.model.errors import ConfigError, NeedsRelay
 from forward.model.filter import filter_of
 from forward.model.names import target_for_host

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from forward.kube.endpoint import Endpoint
-from forward.kube.mirrors import View
 from forward.model.errors import ConfigError, NoEndpoint, NotFound
 from forward.model.target import Target
-from forward.resolve.lookups import matching
+from forward.resolve.lookups import View, matching
 from forward.resolve.rules import Rule
 
 

@@ -7,10 +7,9 @@ in another way, for example through a Service.
 from collections.abc import Iterator
 from contextlib import suppress
 
-from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
-from forward.kube.mirrors import View
-from forward.kube.queries import Query, collection
+from forward.kube.mirrors import MirrorView
+from forward.kube.queries import Object, Query, collection
 from forward.model.errors import ConfigError, Forbidden, NoEndpoint, NotFound, Refused
 from forward.model.filter import Filter, PodPort
 from forward.model.target import Target
@@ -25,7 +24,9 @@ class RuledOut(Refused):
     reason = "rejected"
 
 
-def apply_filter(filter: Filter, target: Target, endpoints: list[Endpoint], view: View) -> list[Endpoint]:
+def apply_filter(
+    filter: Filter, target: Target, endpoints: list[Endpoint], view: MirrorView
+) -> list[Endpoint]:
     """Return the endpoints that the filter accepts. Raises `RuledOut` if the filter rejects them all."""
     if all(endpoint.uid for endpoint in endpoints):
         return _accepted(filter, target, endpoints, view)
@@ -36,7 +37,7 @@ def apply_filter(filter: Filter, target: Target, endpoints: list[Endpoint], view
     return endpoints
 
 
-def _accepted(filter: Filter, target: Target, endpoints: list[Endpoint], view: View) -> list[Endpoint]:
+def _accepted(filter: Filter, target: Target, endpoints: list[Endpoint], view: MirrorView) -> list[Endpoint]:
     services = view.looked_at(collection("service", target.namespace))
     service_ports = [port for service in services for port in tcp_ports(service["spec"].get("ports", ()))]
     accepted, objection = [], None
@@ -50,7 +51,9 @@ def _accepted(filter: Filter, target: Target, endpoints: list[Endpoint], view: V
     return accepted
 
 
-def _with_pods(target: Target, endpoints: list[Endpoint], view: View) -> Iterator[tuple[Endpoint, Object]]:
+def _with_pods(
+    target: Target, endpoints: list[Endpoint], view: MirrorView
+) -> Iterator[tuple[Endpoint, Object]]:
     """Pair each endpoint with its Pod object. An endpoint whose Pod we have not seen yet is left out."""
     path = collection("pod", target.namespace)
     pods = {name_of(pod): pod for pod in view.looked_at(path)}

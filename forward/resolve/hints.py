@@ -3,8 +3,8 @@
 from contextlib import suppress
 from difflib import get_close_matches
 
-from forward.kube.client import ApiClient, Object
-from forward.kube.queries import collection
+from forward.kube.client import ApiClient
+from forward.kube.queries import Object, collection
 from forward.model.errors import NotFound, printable
 from forward.model.target import Target
 from forward.model.words import some_of, suggestion
@@ -20,8 +20,7 @@ async def list_metadata(api: ApiClient, path: str) -> list[Object]:
     return [item["metadata"] for item in page.get("items") or ()]
 
 
-async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound | None:
-    """Return the error with a suggestion added, or None if the target has been created meanwhile."""
+async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound:
     if await _is_a_service(api, target):
         return NotFound(f"{error}, but a Service is", cure=f"write svc/{target.name}")
     try:
@@ -32,8 +31,6 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         return NotFound(
             f"{error}, which has no {target.kind}s at all", cure="check the namespace and the context"
         )
-    if target.name in [item["name"] for item in metadata]:
-        return None
     if target.name:
         hint = suggestion(target.name, [item["name"] for item in metadata], most=3)
     else:

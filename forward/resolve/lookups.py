@@ -1,15 +1,24 @@
 """Finds, in a view, the objects that a target names and the pods that they select."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from forward.kube.client import Object
-from forward.kube.mirrors import View
-from forward.kube.queries import Query, collection, target_query
+from forward.kube.queries import Object, Query, collection, target_query
 from forward.model.errors import ConfigError, NotFound
 from forward.model.target import Target
 
 T = TypeVar("T")
+
+
+class View(Protocol):
+    """Where a rule reads the cluster's objects. `MirrorView` describes the members."""
+
+    cluster_domain: str
+
+    @property
+    def node(self) -> str | None: ...
+    def expect(self, query: Query) -> None: ...
+    def objects(self, query: Query) -> list[Object]: ...
 
 
 class Absent(NotFound):

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
-from forward.kube.mirrors import View
+from forward.kube.queries import Object
 from forward.model.errors import NoEndpoint
 from forward.model.target import Target
-from forward.resolve.lookups import each_with, matching, name_of, selected_pods
+from forward.resolve.lookups import View, each_with, matching, name_of, selected_pods
 from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp
 
 _MAX_NAME = 253

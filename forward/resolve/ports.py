@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forward.kube.client import Object
+from forward.kube.queries import Object
 from forward.model.errors import NotFound
 from forward.model.filter import filter_of
 from forward.model.target import Target

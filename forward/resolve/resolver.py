@@ -9,13 +9,13 @@ from functools import partial
 import trio
 
 from forward.kube.endpoint import Endpoint, Readiness
-from forward.kube.mirrors import Mirrors, Pending, View
+from forward.kube.mirrors import Mirrors, MirrorView, Pending
 from forward.model.errors import ForwardError, NoEndpoint, as_forward_error
 from forward.model.filter import filter_of
 from forward.model.target import Target
 from forward.resolve.everywhere import endpoints_everywhere
 from forward.resolve.filtering import apply_filter
-from forward.resolve.hints import HINT_SECONDS, with_hint
+from forward.resolve.hints import with_hint
 from forward.resolve.lookups import Absent, scope_of
 from forward.resolve.rules import Rule
 
@@ -37,7 +37,7 @@ class Resolver:
         self.changed = trio.Event()
         self._on_change = on_change
         self._stale = trio.Event()
-        self._view: View | None = None
+        self._view: MirrorView | None = None
 
     def recheck(self) -> None:
         """Have the target's watches renewed.
@@ -54,7 +54,7 @@ class Resolver:
 
     async def run(self, mirrors: Mirrors, rule: Rule) -> None:
         target = await self._in_namespace(mirrors)
-        with closing(View(mirrors, self.rerun, all_namespaces=target.all_namespaces)) as view:
+        with closing(MirrorView(mirrors, self.rerun, all_namespaces=target.all_namespaces)) as view:
             self._view = view
             while True:
                 self._stale = trio.Event()
@@ -70,7 +70,7 @@ class Resolver:
                 await trio.sleep(CREDENTIALS_RETRY_SECONDS)
         return self.target
 
-    async def _resolve(self, mirrors: Mirrors, rule: Rule, target: Target, view: View) -> None:
+    async def _resolve(self, mirrors: Mirrors, rule: Rule, target: Target, view: MirrorView) -> None:
         try:
             find = partial(_filtered, rule)
             found = endpoints_everywhere(find, target, view) if target.all_namespaces else find(target, view)
@@ -78,11 +78,7 @@ class Resolver:
         except Pending:
             return  # keep the previous endpoints until the new list has arrived
         except Absent as error:
-            if not (problem := error if self.has_worked else await with_hint(mirrors.api, target, error)):
-                with trio.move_on_after(HINT_SECONDS):
-                    await self._stale.wait()  # the watch is about to report the new object
-                    return
-            self._publish((), problem or error)
+            self._publish((), error if self.has_worked else await with_hint(mirrors.api, target, error))
         except Exception as error:
             self._publish((), as_forward_error(error))
         else:
@@ -105,7 +101,7 @@ class Resolver:
         self.changed = trio.Event()
 
 
-def _filtered(rule: Rule, target: Target, view: View) -> list[Endpoint]:
+def _filtered(rule: Rule, target: Target, view: MirrorView) -> list[Endpoint]:
     found = rule(target, view)
     if filter := filter_of(target):
         return apply_filter(filter, target, found, view)

@@ -5,17 +5,15 @@ The target's namespace must already be set. The rules do no I/O, since they read
 
 from collections.abc import Callable
 
-from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint
-from forward.kube.mirrors import View
-from forward.kube.queries import slices_query
+from forward.kube.queries import Object, slices_query
 from forward.kube.rights import is_fully_named, picks_pods
 from forward.model.errors import ConfigError
 from forward.model.filter import needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.aliases import MAX_ALIASES, follow_alias, is_alias
-from forward.resolve.lookups import each_with, matching, name_of
+from forward.resolve.lookups import View, each_with, matching, name_of
 from forward.resolve.pods import in_kubectl_order, pod_endpoints, usable, workload_pods
 from forward.resolve.ports import number_of
 from forward.resolve.services import service_endpoints, service_port, trusts_slices

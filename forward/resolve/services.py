@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from forward.kube.client import Object
 from forward.kube.endpoint import Endpoint, Readiness
-from forward.kube.mirrors import View
-from forward.kube.queries import SERVICE_LABEL, slices_query
+from forward.kube.queries import SERVICE_LABEL, Object, slices_query
 from forward.model.errors import ConfigError, Forbidden, NeedsRelay, NoEndpoint, NotFound
 from forward.model.filter import filter_of, needs_pods
 from forward.model.plan import plan
 from forward.model.target import Target
 from forward.resolve.aliases import is_alias
-from forward.resolve.lookups import each_with, matching, name_of, pods_query, selected_pods
+from forward.resolve.lookups import View, each_with, matching, name_of, pods_query, selected_pods
 from forward.resolve.pods import admitted, in_kubectl_order, readiness, usable
 from forward.resolve.ports import find_port, number_of, port_wanted, refuse_udp, tcp_ports
 

@@ -4,9 +4,9 @@ The apiserver ignores both settings and picks any pod, so we pick the pod and pr
 """
 
 from forward.kube.endpoint import Endpoint
-from forward.kube.mirrors import View
 from forward.model.errors import Forbidden, ForwardError, NoEndpoint
 from forward.model.target import Target
+from forward.resolve.lookups import View
 from forward.resolve.rules import proxy_endpoints, stream_endpoints
 from forward.resolve.services import setting_that_picks_pods
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from forward.kube.client import ApiClient, Object
-from forward.kube.queries import SERVICE_LABEL, Query
+from forward.kube.client import ApiClient
+from forward.kube.queries import SERVICE_LABEL, Object, Query
 from forward.kube.watch import list_all
 from forward.model.dns import ServiceName, parse_service_name
 from forward.model.errors import Forbidden, NotFound, printable
@@ -47,7 +47,7 @@ async def survey(api: ApiClient, namespaces: Sequence[str | None], selector: str
             records += found
         elif selector and namespace and not services:
             missing = NotFound(f"no service has the labels {selector} in namespace {namespace}")
-            problems.append(str(await with_hint(api, wanted, missing) or missing))
+            problems.append(str(await with_hint(api, wanted, missing)))
         else:
             where = f"namespace {namespace}" if namespace else "the cluster"
             problems.append(f"{where} has no service to forward to; check the namespace and the context")

@@ -11,8 +11,9 @@ import trio
 
 from forward.http.client import ClientResponse
 from forward.http.messages import Request, header
-from forward.kube.client import ApiClient, Object, peek_status
+from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
+from forward.kube.queries import Object
 from forward.kube.rights import EVERYWHERE, Right, is_fully_named, picks_pods
 from forward.kube.status import MAX_STATUS, api_error, retry_after
 from forward.model.cuts import Cut

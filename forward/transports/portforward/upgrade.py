@@ -13,7 +13,7 @@ from forward.http.client import ClientResponse
 from forward.http.messages import Headers, Request, header
 from forward.kube.client import ApiClient, peek_status
 from forward.kube.endpoint import Endpoint
-from forward.kube.queries import USER_AGENT
+from forward.kube.queries import PORTFORWARD_PROTOCOL, SPDY_UPGRADE, USER_AGENT, portforward_path
 from forward.model.cuts import Cut
 from forward.model.errors import ApiError, Forbidden, ForwardError, PodUnknown, Unavailable, Unsupported
 from forward.net.stream import Stream
@@ -24,8 +24,7 @@ SUSPECT_SECONDS = 2
 # Once a proxy is found to drop a kind of upgrade, that kind is not tried again for this long.
 SWALLOWED_SECONDS = 300
 
-_PROTOCOL = b"portforward.k8s.io"
-_WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + _PROTOCOL
+_WEBSOCKET_PROTOCOL = b"SPDY/3.1+" + PORTFORWARD_PROTOCOL
 # These statuses do not depend on the kind of upgrade, so trying the other kind would not help.
 _NOT_THE_UPGRADE = (401, 404, 429, 500, 503, 504)
 
@@ -41,7 +40,7 @@ class Upgrader:
         self._swallowed_until: dict[bytes, float] = {}
 
     async def open_link(self, pod: Endpoint) -> Stream:
-        path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/portforward".encode()
+        path = portforward_path(pod.namespace, pod.name).encode()
         refusals: list[ApiError | Cut] = []
         await self._api.credentials.current()  # a login may take longer than any upgrade
         with trio.move_on_after(UPGRADE_SECONDS):
@@ -59,12 +58,7 @@ class Upgrader:
         raise Unavailable(f"no tunnel to pod {pod.name} opened within {UPGRADE_SECONDS} s")
 
     async def _spdy(self, path: bytes) -> Stream:
-        headers = [
-            (b"Upgrade", b"SPDY/3.1"),
-            (b"X-Stream-Protocol-Version", _PROTOCOL),
-            (b"Content-Length", b"0"),
-        ]
-        return (await self._upgrade(b"POST", path, headers)).detach()
+        return (await self._upgrade(b"POST", path, SPDY_UPGRADE)).detach()
 
     async def _websocket(self, path: bytes) -> Stream:
         # Imported here because most clusters never need `websockets`.
@@ -74,6 +68,7 @@ class Upgrader:
 
         key = generate_key()
         headers = [
+            (b"Connection", b"Upgrade"),
             (b"Upgrade", b"websocket"),
             (b"Sec-WebSocket-Version", b"13"),
             (b"Sec-WebSocket-Key", key.encode()),
@@ -87,8 +82,7 @@ class Upgrader:
         return WebSocketStream(response.detach())
 
     async def _upgrade(self, method: bytes, path: bytes, headers: Headers) -> ClientResponse:
-        headers = [USER_AGENT, (b"Connection", b"Upgrade"), *headers]
-        request = Request(method, path, headers)
+        request = Request(method, path, [USER_AGENT, *headers])
         response = None if method in self._getting_through else await self._send_unproven(request)
         response = response or await self._api.send(request)
         if response.status != 101:

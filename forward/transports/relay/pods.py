@@ -6,10 +6,10 @@ from contextlib import closing
 
 import trio
 
-from forward.kube.client import ApiClient, Object
+from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
-from forward.kube.mirrors import Mirrors, View
-from forward.kube.queries import Query, slices_query
+from forward.kube.mirrors import Mirrors, MirrorView
+from forward.kube.queries import Object, Query, slices_query
 from forward.kube.watch import Watch, list_all
 from forward.model.errors import Forbidden, ForwardError, NeedsRelay, NotFound, Unavailable, copy_error
 from forward.model.plan import RELAY_LABEL, RELAY_PORT
@@ -66,7 +66,7 @@ class InstalledPods(RelayPods):
 
         if self._namespace:
             query = Query(f"/api/v1/namespaces/{self._namespace}/pods", labels="=".join(RELAY_LABEL))
-            view = View(Mirrors(self._api, nursery), refresh)
+            view = MirrorView(Mirrors(self._api, nursery), refresh)
             view.expect(query)
 
     def _take(self, pods: list[Object]) -> None:

@@ -25,9 +25,9 @@ def api():
         yield api
 
 
-def forward(kubeconfig, folder, **env):
+def forward(kubeconfig, folder, argv=("tcp", "svc/web", ":80"), **env):
     (folder / "config").write_text(json.dumps(kubeconfig))
-    return Process(FORWARD, "tcp", "svc/web", ":80", env={"KUBECONFIG": str(folder / "config"), **env})
+    return Process(FORWARD, *argv, env={"KUBECONFIG": str(folder / "config"), **env})
 
 
 def served(process):
@@ -112,13 +112,65 @@ def test_a_pod_that_is_replaced_during_the_imports_is_followed(api, tmp_path, ga
         assert served(process) == "b"
 
 
-def test_a_service_that_is_created_during_the_imports_is_found(api, tmp_path, gates):
-    api.call(api.delete, "services", "web")
-    with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+@pytest.mark.parametrize("target", [["svc/new"], ["service", "-l", "tier=new"]])
+def test_a_service_that_is_created_during_the_imports_is_found(api, tmp_path, gates, target):
+    argv = ["tcp", *target, ":80"]
+    with forward(api.kubeconfig(), tmp_path, argv, **with_slow_import(tmp_path, gates[1])) as process:
         with gates[1].accept()[0]:
             wait_until(lambda: api.seen("list", "services"))
-            api.call(api.add_service, "web", {"app": "web"}, {80: 8080})
+            api.call(api.add_service, "new", {"app": "web"}, {80: 8080}, {"tier": "new"})
         assert served(process) == "a"
+
+
+@pytest.mark.parametrize("may_read_slices", [True, False])
+@pytest.mark.parametrize(
+    "target", [["svc/web", "80"], ["svc/web", "80", "--balance=one"], ["pod", "-l", "app=web", "8080"]]
+)
+def test_the_tunnel_opens_before_trio_is_imported_and_no_request_is_repeated(
+    api, tmp_path, gates, target, may_read_slices
+):
+    api.call(api.add_pod, "b", {8080: greet("b")}, {"app": "web"})
+    if not may_read_slices:
+        api.call(api.forbid, "list", "endpointslices")
+    argv = ["stdio", *target]
+    with forward(api.kubeconfig(), tmp_path, argv, **with_slow_import(tmp_path, gates[1])) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.tunnels)
+            early = list(api.requests)
+        process.wait_for(lambda: process.stdout, "the greeting")
+        assert process.stdout.strip() == early[-1].name
+        assert api.seen(resource="pods/portforward") == early[-1:]
+        lists = api.seen("list", "services") + api.seen("list", "pods")
+        assert lists and all(each in early for each in lists)
+
+
+def test_an_early_tunnel_that_is_cut_is_replaced(api, tmp_path, gates):
+    with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.tunnels)
+            api.call(api.cut_connections)
+        assert served(process) == "a"
+
+
+def test_no_tunnel_opens_early_for_another_transport(api, tmp_path):
+    with forward(api.kubeconfig(), tmp_path, ["http", "svc/web", ":80", "--transport=direct"]) as process:
+        process.wait_for(lambda: "Forwarding" in process.stdout, "its port")
+        assert not api.seen(resource="pods/portforward")
+
+
+def test_an_early_list_that_finds_the_apiserver_busy_is_tried_again(api, tmp_path):
+    api.call(api.fail, 429, "list", "services", retry_after=1)
+    with forward(api.kubeconfig(), tmp_path) as process:
+        assert served(process) == "a"
+
+
+def test_an_early_list_of_several_pages_is_read_to_its_end(api, tmp_path):
+    api.page_size = 1
+    api.call(api.set_ready, "a", False)
+    api.call(api.add_pod, "b", {8080: greet("b")}, {"app": "web"})
+    with forward(api.kubeconfig(), tmp_path, ["tcp", "pod", "-l", "app=web", ":8080"]) as process:
+        assert served(process) == "b"
+        assert not [each for each in api.seen("list")[1:] if "continue" not in each.query]
 
 
 def test_a_named_node_is_not_looked_up(api, tmp_path):

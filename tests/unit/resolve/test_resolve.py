@@ -243,7 +243,7 @@ async def test_switching_the_kubeconfigs_context_does_not_move_a_running_forward
 
 @pytest.mark.parametrize("by", ["name", "label", "service"])
 async def test_a_pods_change_wakes_only_the_targets_that_it_bears_on(api, dialers, monkeypatch, by):
-    lookups, objects = [], mirrors.View.objects
+    lookups, objects = [], mirrors.MirrorView.objects
 
     def counted(view, query):
         lookups.append(view)
@@ -257,7 +257,7 @@ async def test_a_pods_change_wakes_only_the_targets_that_it_bears_on(api, dialer
             return Target.service(name, port=80)
         return Target.pod(name, port=8080) if by == "name" else Target.pod(selector=labels(name), port=8080)
 
-    monkeypatch.setattr(mirrors.View, "objects", counted)
+    monkeypatch.setattr(mirrors.MirrorView, "objects", counted)
     names = [f"p{n}" for n in range(4 * mirrors.MAX_NARROW_WATCHES)]
     for name in names:
         api.add_pod(name, {8080: greet(name)}, labels(name))

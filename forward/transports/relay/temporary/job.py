@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 import trio
 
 from forward.concurrency.nurseries import open_background
-from forward.kube.client import ApiClient, Object
+from forward.kube.client import ApiClient
 from forward.kube.endpoint import Endpoint
-from forward.kube.queries import Query
+from forward.kube.queries import Object, Query
 from forward.kube.watch import Watch, list_all
 from forward.model.errors import ApiError, ForwardError, NotFound, Refused, RelayFailed, Unavailable
 from forward.model.spec import Timeouts

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
-from forward.kube.client import Object
+from forward.kube.queries import Object
 from forward.model.patch import merge_patch
 from forward.transports.relay.temporary.code import Code
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forward.kube.client import Object
+from forward.kube.queries import Object
 from forward.model.errors import RelayFailed, printable
 from forward.transports.relay.temporary.manifest import CONTAINER
 
