@@ -48,8 +48,8 @@ class HeadStart:
     def close(self) -> None:
         """Kill the login program if it still runs, and close the connections that nobody has taken."""
         self.commands.stop()
-        for hello in self.hellos.take() if self.hellos else ():
-            hello.socket.close()
+        if self.hellos:
+            self.hellos.close()
 
     def _log_in(self) -> None:
         try:

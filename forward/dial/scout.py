@@ -1,12 +1,13 @@
 """Looks a target up and asks for its first tunnel, in a thread, while the command still imports trio.
 
 The scout hands over no results, only connections with a request sent on each. When the dialer later makes the
-very same request, it finds the answer waiting. So the scout may stop at any point, and need handle no error:
-the dialer reads the same answers, and acts on them as usual.
+very same request, it finds the answer waiting. So the scout may stop at any point, and reports no error: the
+dialer reads the same answers or asks again, and acts on them as usual.
 """
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from forward.credentials.access import Access
@@ -46,14 +47,14 @@ def scout(spec: ClusterSpec, server: Access, node: str | None, target: Target, h
     view = _BlockingView(server, hellos, spec.cluster_domain, node)
     try:
         endpoints = rule_for(target)(target, view)
-    except ForwardError:
-        # What is missing may be created before the imports end, so the dialer must ask again.
+        if endpoints and transport == "portforward":
+            view.send(b"POST", portforward_path(endpoints[0].namespace, endpoints[0].name), SPDY_UPGRADE)
+    except (ForwardError, OSError):
+        # Have the dialer ask again. What is missing or forbidden may not be so when the imports have ended,
+        # and a broken connection tells its cause only to the first reader.
         for hello in [each for each in hellos if each.request]:
             hellos.remove(hello)
             hello.socket.close()
-    else:
-        if endpoints and transport == "portforward":
-            view.send(b"POST", portforward_path(endpoints[0].namespace, endpoints[0].name), SPDY_UPGRADE)
 
 
 class _BlockingView:
@@ -105,6 +106,7 @@ class _BlockingView:
 
     def _receive(self, hello: Hello) -> bytes:
         seconds_left = self._deadline - time.monotonic()
-        if seconds_left > 0 and len(hello.answer) < MAX_ANSWER and (data := hello.receive(seconds_left)):
-            return data
+        if seconds_left > 0 and len(hello.answer) < MAX_ANSWER:
+            with suppress(TimeoutError):
+                return hello.receive(seconds_left)
         raise _Stop

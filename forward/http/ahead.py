@@ -24,36 +24,36 @@ class ConnectionsAhead:
 
     def __init__(self) -> None:
         self._streams: dict[Stream, bytes] = {}  # with the request that has been sent on each, if any
-        self._opened = trio.Event()
+        self._taken_over = trio.Event()
 
     async def run(self, count: int, hellos: Hellos | None, connect: Callable[[], Awaitable[Stream]]) -> None:
         """Take over `hellos`, or else open `count` connections. Close what is still here after a while."""
 
         async def open_one() -> None:
-            # The request that would have used this connection will open its own, and report the failure.
+            # A request that finds no connection here opens its own, and reports any failure.
             with suppress(ForwardError):
                 self._streams[await connect()] = b""
 
         try:
-            with trio.move_on_after(CONNECT_SECONDS):
-                if hellos:
-                    await self._take_over(hellos)
+            if hellos:
+                await self._take_over(hellos)
+            self._taken_over.set()
+            with trio.move_on_after(KEPT_SECONDS):
                 async with trio.open_nursery() as nursery:
                     for _ in range(0 if self._streams else count):
                         nursery.start_soon(open_one)
-            self._opened.set()
-            await trio.sleep(KEPT_SECONDS)
+                    await trio.sleep_forever()
         finally:
-            self._opened.set()
             while self._streams:
                 self._streams.popitem()[0].close()
 
     def has_sent(self, request: Request) -> bool:
+        """Whether a connection that is held now has had `request` sent on it."""
         return self._stream_of(request) is not None
 
     async def take(self, request: Request | None) -> tuple[Stream | None, bool]:
-        """Return a connection if there is one, and whether `request` has been sent on it already."""
-        await self._opened.wait()
+        """Return a connection if one is open, and whether `request` has been sent on it already."""
+        await self._taken_over.wait()
         if request and (stream := self._stream_of(request)):
             del self._streams[stream]
             return stream, True
@@ -67,8 +67,9 @@ class ConnectionsAhead:
     async def _take_over(self, hellos: Hellos) -> None:
         # Hellos that have not connected yet are given up. They may be stuck on a dead address of the server,
         # whereas trio tries all addresses side by side.
-        if hellos.have_connected:
-            await in_thread(hellos.wait, abandon_on_cancel=True)
+        if hellos.has_connected:
+            with trio.move_on_after(CONNECT_SECONDS):
+                await in_thread(hellos.wait, abandon_on_cancel=True)
         for hello in hellos.take():
             stream = TlsStream(outgoing_stream(hello.socket), hello.tls)
             try:

@@ -86,16 +86,22 @@ class Origin:
         self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
     ) -> ClientResponse:
         """Send a request that already has its `Host` header, and a path rather than a full URL."""
-        skips_pool = header(request.headers, b"upgrade") or (self._ahead and self._ahead.has_sent(request))
-        if not skips_pool and (connection := (pool or self.pool).take(request)):
-            try:
-                return await self._exchange(connection, request, nursery, pool)
-            except Cut as error:
-                if connection.answering or not may_retry(error, repeatable=request.repeatable):
-                    raise
         host, port, tls, _, proxy_url = self.address
         proxy = None if tls else forwarding_proxy(request, host, port, proxy_url)
-        return await self._exchange(await self._connect(proxy, request), request, nursery, pool)
+        skips_pool = header(request.headers, b"upgrade") or (self._ahead and self._ahead.has_sent(request))
+        idle = None if skips_pool else (pool or self.pool).take(request)
+        connection = idle or await self._connect(proxy, request)
+        may_be_stale = idle or connection.is_request_sent
+        try:
+            return await self._exchange(connection, request, nursery, pool)
+        except Cut as error:
+            if (
+                not may_be_stale
+                or connection.answering
+                or not may_retry(error, repeatable=request.repeatable)
+            ):
+                raise
+        return await self._exchange(await self._connect(proxy), request, nursery, pool)
 
     async def reserve(self) -> None:
         """Open a connection and put it in `reserved`.

@@ -3,13 +3,18 @@
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
 
 from forward.net.tls_context import MemoryTls
 
 CONNECT_SECONDS = 8
+# Once one handshake has ended, the others get this much longer. A load balancer may have passed some of the
+# connections to a dead server.
+STRAGGLER_SECONDS = 0.2
 _READ_SIZE = 64 * 1024
 
 
@@ -34,11 +39,13 @@ class Hello:
         self._flush()
 
     def receive(self, timeout: float) -> bytes:
-        """Return more of the answer, or `b""` at its end. Raises `OSError` after a failure or a timeout."""
+        """Return more of the answer. Raises `OSError` after a timeout, a failure or the connection's end."""
         self.socket.settimeout(timeout)
         while True:
             with suppress(ssl.SSLWantReadError):
-                self.answer += (data := self.tls.state.read(_READ_SIZE))
+                if not (data := self.tls.state.read(_READ_SIZE)):
+                    raise ConnectionError("the server closed the connection")
+                self.answer += data
                 return data
             self._fill()
 
@@ -59,17 +66,14 @@ class Hellos:
     """
 
     def __init__(self, count: int, host: str, port: int, context: ssl.SSLContext, server_name: str) -> None:
-        self._sockets: list[socket.socket] = []
+        self.has_connected = False
+        """Whether TCP has connected any of them. The handshakes may still be under way."""
+        self._opening = count
+        self._results: SimpleQueue[Hello | None] = SimpleQueue()
         self._opened: list[Hello] = []
         self._finished: Future[None] = Future()
-        self._threads = [
-            _start(self._open, (host, port), MemoryTls(context, server_name)) for _ in range(count)
-        ]
-
-    @property
-    def have_connected(self) -> bool:
-        """Whether TCP has connected them all. Their handshakes may still be under way."""
-        return len(self._sockets) == len(self._threads)
+        for _ in range(count):
+            _start(self._open, (host, port), MemoryTls(context, server_name))
 
     def finish_with(self, job: Callable[[list[Hello]], object] | None) -> None:
         """Have a thread wait for the handshakes, and then call `job` with the open connections.
@@ -90,29 +94,44 @@ class Hellos:
         opened, self._opened = self._opened, []
         return opened
 
+    def close(self) -> None:
+        for hello in self.take():
+            hello.socket.close()
+
     def _open(self, address: tuple[str, int], tls: MemoryTls) -> None:
         with suppress(OSError, ValueError), ExitStack() as unless_open:
+            unless_open.callback(self._results.put, None)
             sock = unless_open.enter_context(socket.create_connection(address, CONNECT_SECONDS))
-            self._sockets.append(sock)
+            self.has_connected = True
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             (hello := Hello(sock, tls)).shake_hands()
-            self._opened.append(hello)
             unless_open.pop_all()
+            self._results.put(hello)
 
     def _finish(self, job: Callable[[list[Hello]], object] | None) -> None:
-        for thread in self._threads:
-            thread.join()
+        self._opened += self._collect(STRAGGLER_SECONDS)
         if job and not self._finished.cancelled():
             with suppress(Exception):
                 job(self._opened)
         try:
             self._finished.set_result(None)
         except InvalidStateError:  # `take` has given up
-            for sock in self._sockets:
-                sock.close()
+            for hello in self._opened:
+                hello.socket.close()
+        while self._opening:
+            for straggler in self._collect(0):
+                straggler.socket.close()
+
+    def _collect(self, seconds: float) -> list[Hello]:
+        """Wait for one connection to open or fail, and up to `seconds` more for the rest."""
+        results = [self._results.get()]
+        deadline = time.monotonic() + seconds
+        with suppress(Empty):
+            while len(results) < self._opening:
+                results.append(self._results.get(timeout=max(deadline - time.monotonic(), 0)))
+        self._opening -= len(results)
+        return [hello for hello in results if hello]
 
 
-def _start(job: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=job, args=arguments, name="forward hello", daemon=True)
-    thread.start()
-    return thread
+def _start(job: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=job, args=arguments, name="forward hello", daemon=True).start()

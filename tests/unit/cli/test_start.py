@@ -4,7 +4,11 @@ import json
 import select
 import signal
 import socket
+import socketserver
+import ssl
 import sys
+import threading
+from contextlib import suppress
 
 import pytest
 
@@ -150,6 +154,55 @@ def test_an_early_tunnel_that_is_cut_is_replaced(api, tmp_path, gates):
             wait_until(lambda: api.tunnels)
             api.call(api.cut_connections)
         assert served(process) == "a"
+
+
+@pytest.mark.parametrize("has_scout_stopped", [False, True])
+def test_an_early_list_that_is_cut_before_its_answer_is_sent_again(api, tmp_path, gates, has_scout_stopped):
+    if has_scout_stopped:  # it stops at this refusal, and has asked for the slices by then
+        api.call(api.fail, 429, "list", "services", retry_after=1)
+    api.call(api.hang, "list", "endpointslices")
+    with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.seen("list", "services") and api.seen("list", "endpointslices"))
+            api.call(api.cut_connections)
+        assert served(process) == "a"
+
+
+def test_one_handshake_that_hangs_holds_up_nothing(api, tmp_path, gates):
+    """As when a load balancer passes one of the connections to a dead server."""
+    env = with_slow_import(tmp_path, gates[1])
+    with (tmp_path / "sitecustomize.py").open("a") as script:
+        script.write(
+            f"connect, addresses = socket.create_connection, [{gates[0].getsockname()}]\n"
+            "socket.create_connection = lambda to, *rest: connect("
+            f"addresses.pop() if addresses and to[1] == {api.port} else to)\n"
+        )
+    with forward(api.kubeconfig(), tmp_path, **env) as process:
+        with gates[1].accept()[0]:
+            wait_until(lambda: api.tunnels)
+        assert served(process) == "a"
+
+
+def test_a_demand_for_a_client_certificate_is_named(api, tmp_path):
+    api._tls.verify_mode = ssl.CERT_REQUIRED
+
+    class Demanding(socketserver.BaseRequestHandler):
+        def handle(self):
+            with api._tls.wrap_socket(self.request.dup(), True, False) as secured, suppress(OSError):
+                secured.do_handshake()
+            while self.request.recv(4096):  # a close with unread bytes would be a reset, and hide the alert
+                pass
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Demanding) as server:
+        threading.Thread(target=server.serve_forever).start()
+        kubeconfig = api.kubeconfig()
+        kubeconfig["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{server.server_address[1]}"
+        try:
+            with forward(kubeconfig, tmp_path) as process:
+                assert process.wait() == 1
+                assert "demands a client certificate" in process.stderr
+        finally:
+            server.shutdown()
 
 
 def test_no_tunnel_opens_early_for_another_transport(api, tmp_path):

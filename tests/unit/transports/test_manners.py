@@ -113,21 +113,19 @@ async def test_a_port_that_every_pod_refuses_is_named_as_refused(manner, mock_cl
         if name != "kata"
     ],
 )
-@pytest.mark.parametrize(("balance", "to_the_other"), [("spread", 3), ("auto", 0)])
+@pytest.mark.parametrize("balance", ["spread", "auto"])
 async def test_a_connection_moves_from_a_pod_that_only_its_runtime_knows_is_gone(
-    manner, wording, balance, to_the_other, mock_clock
+    manner, wording, balance, mock_clock
 ):
-    """`to_the_other` is how many reach the other pod on warm tunnels. `auto` warms just its own pod."""
     target = Target.service("web", port=80, balance=balance)
     async with cluster_of(echo, echo, manner=manner) as (api, cluster), cluster.forward_tcp(target) as local:
         await trio.sleep(1)
-        warm = list(api.tunnels)
+        pods = [request.name for request in api.seen("create")]
+        doomed = [tunnel for tunnel, pod in zip(api.tunnels, pods, strict=True) if pod == "web-0"]
         api.lose_sandbox("web-0", wording)
         for _ in range(3):
             await assert_echoes(partial(trio.open_tcp_stream, local.host, local.port))
-        assert sum(tunnel.connections for tunnel in warm) > to_the_other, (
-            "none was sent to the pod that is gone"
-        )
+        assert any(tunnel.connections for tunnel in doomed), "none was sent to the pod that is gone"
 
 
 @forwarding
