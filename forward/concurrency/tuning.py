@@ -14,7 +14,8 @@ from forward.concurrency.nurseries import open_background
 from forward.system import heap
 from forward.system.processes import raise_descriptor_limit
 
-TRIM_SECONDS = 2
+# Each trim walks the whole heap, which an idle process should not do often.
+TRIM_SECONDS = 10
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -23,7 +23,7 @@ RECHECK = 1.0
 Renewals that are caused by a 401 are also kept at least this far apart.
 """
 IDLE_RECHECK = 60.0
-"""Replaces `RECHECK` for the probes of an idle cluster. Reading the files costs more than a probe does."""
+"""Replaces `RECHECK` for the routine requests of an idle cluster, which cost less than reading the files."""
 RETRY = 2.0
 """Seconds for which a failure is cached, so that a broken plugin is not run for every connection."""
 RETRY_REFUSED = 10.0
@@ -83,7 +83,7 @@ class Credentials:
         raise CredentialsError(f"cannot load credentials: {type(self._result).__name__}") from self._result
 
     def recent(self) -> Access | None:
-        """Return credentials that the apiserver has accepted, if they are current enough for a probe."""
+        """Return credentials that the apiserver has accepted, if they will do for a routine request."""
         is_recent = trio.current_time() < self._good_until + IDLE_RECHECK and not self._loader.is_login_due
         return self._last_good if is_recent and self._last_good is self._result else None
 

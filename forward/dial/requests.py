@@ -78,6 +78,8 @@ class PooledRequests:
             self._pools.pop(endpoint).close()
 
     def tick(self) -> None:
+        if not self._pools:
+            return
         if self._backend.credentials and self._backend.credentials.problem:
             self.keep_only(())  # the pooled connections used credentials that have since been revoked
         late = trio.current_time() - HELD_UP_SECONDS

@@ -50,6 +50,8 @@ class ConnectionPool:
 
     def sweep(self, idle_seconds: float | None = None) -> None:
         """Close the connections that have expired, or that the server has closed."""
+        if not self.idle:
+            return
         oldest = trio.current_time() - (idle_seconds or IDLE_SECONDS)
         idle, self.idle = self.idle, []
         for connection in idle:

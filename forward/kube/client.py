@@ -68,17 +68,19 @@ class ApiClient:
     async def default_namespace(self) -> str:
         return (await self.credentials.current()).namespace
 
-    async def send(self, request: Request, nursery: trio.Nursery | None = None) -> ClientResponse:
+    async def send(
+        self, request: Request, nursery: trio.Nursery | None = None, access: Access | None = None
+    ) -> ClientResponse:
         """Add `Host` and the credentials to a request, and send it. The caller must apply a timeout.
 
-        If the credentials are rejected, the request is retried with other credentials where possible. An
-        error status is returned, not raised.
+        The credentials are `access` if that is given, or else the current ones. If they are rejected, the
+        request is retried with others where possible. An error status is returned, not raised.
         """
         credentials, nursery = self.credentials, nursery or self._nursery
         # Two kinds of request are unfit for testing new credentials. A long body cannot be sent again if they
         # are rejected, and a public path answers anonymous users too, so its success proves nothing.
         is_unfit = (request.body and not request.body.is_small) or request.target == PROBE_PATH.encode()
-        access = await (self.settled_access() if is_unfit else credentials.current())
+        access = access or await (self.settled_access() if is_unfit else credentials.current())
         tried: list[Access] = []
         while True:
             response = await self._send(access, request, nursery)
@@ -134,15 +136,15 @@ class ApiClient:
         body: bytes | None = None,
         content_type: str = "application/json",
         accept: str = "application/json",
+        access: Access | None = None,
     ) -> ClientResponse:
         """Return a successful response, or raise its `ApiError`. The caller must apply a timeout."""
         path = with_parameters(path, query or {})
         headers = [USER_AGENT, (b"Accept", accept.encode())]
         if body is not None:
             headers += [(b"Content-Type", content_type.encode()), (b"Content-Length", b"%d" % len(body))]
-        response = await self.send(
-            Request(method.encode(), path.encode(), headers, Body([body]) if body else None)
-        )
+        request = Request(method.encode(), path.encode(), headers, Body([body]) if body else None)
+        response = await self.send(request, access=access)
         self._log_warnings(response)
         if not 200 <= response.status < 300:
             raise await self.error_of(response)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import trio
 
 from forward.concurrency.backoff import Backoff
+from forward.credentials.access import Access
 from forward.http.client import ClientResponse
 from forward.kube.client import BUSY_RETRIES, CALL_SECONDS, ApiClient, parse_object
 from forward.kube.queries import PAGE_SIZE, Object, Query
@@ -124,7 +125,8 @@ class Watch:
         self._response: ClientResponse | None = None
         self._buffer = bytearray()
         self._kept, self._buffered = Charge(api.quota), Charge(api.quota)
-        self._is_short, self._is_quiet = is_short, False
+        self._is_short = is_short
+        self._is_quiet = self._has_ended_cleanly = False
         self._opened_at = self._heard_at = self._ends_by = self._resume_at = self._rechecked_at = -math.inf
         self._reading: trio.CancelScope | None = None
         self._polls_left = 0
@@ -250,12 +252,12 @@ class Watch:
         return [self._trim(item)], ""
 
     async def _follow(self) -> list[Event]:
-        if self._response is None:
-            await self._api.credentials.current()  # time spent logging in must not count as a hung watch
+        # Time spent logging in must not count as a hung watch.
+        access = None if self._response else await self._access()
         try:
             with trio.move_on_after(OPEN_SECONDS) as self._reading:
                 if self._response is None:
-                    self._response = await self._open()
+                    self._response = await self._open(access)
                     self._watch_was_refused = False
                     self._api.heartbeat.subscribe(self.renew)
                 self._reading.deadline = min(self._heard_at + SILENT_SECONDS, self._ends_by)
@@ -279,7 +281,17 @@ class Watch:
         self._end_response()
         return []
 
-    async def _open(self) -> ClientResponse:
+    async def _access(self) -> Access:
+        """Return the credentials for the next watch request.
+
+        If a long watch has merely come to its end, nothing suggests that the credentials' files have changed.
+        Reading them again would cost more than the request does.
+        """
+        has_ended_cleanly, self._has_ended_cleanly = self._has_ended_cleanly, False
+        credentials = self._api.credentials
+        return (has_ended_cleanly and credentials.recent()) or await credentials.current()
+
+    async def _open(self, access: Access | None) -> ClientResponse:
         if self._is_short:
             seconds = max(SHORT_WATCH_SECONDS, self._api.short_watches // 2)
         elif self._is_quiet:
@@ -292,7 +304,7 @@ class Watch:
         query.update(
             watch="true", allowWatchBookmarks="true", timeoutSeconds=seconds, resourceVersion=self._version
         )
-        return await self._api.open("GET", self._query.path, query)
+        return await self._api.open("GET", self._query.path, query, access=access)
 
     def _parse(self, data: bytes) -> list[Event]:
         self._heard_at = trio.current_time()
@@ -300,6 +312,7 @@ class Watch:
             self._backoff.reset()
         if not data:
             self._end_response()
+            self._has_ended_cleanly = not self._is_short
             if self._heard_at < self._opened_at + 1:
                 self._resume_at = trio.current_time() + self._backoff.next()
             return []

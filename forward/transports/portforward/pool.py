@@ -32,6 +32,9 @@ DEMAND_SECONDS = 0.01
 
 # How many seconds an idle tunnel is kept, unless it is one of the pool's spares.
 IDLE_TICKS = 30
+# After this many seconds with no new connection, a pool keeps a single spare. That one serves the next client
+# at once, and the pool then fills up again.
+REST_TICKS = 60
 # How many seconds a returned tunnel has to answer its last PINGs, before it is closed as stuck.
 RECEIPT_TICKS = 3
 # After a permanent error, such as a 403, no spare tunnel is opened for this many seconds.
@@ -62,7 +65,7 @@ class TunnelPool:
         self._borrowers = 0
         self._opening = 0
         self._pace = MIN_OPENING
-        self._ticks_without_spares = 0
+        self._ticks_without_spares = self._ticks_since_borrow = 0
         self._breaker = CircuitBreaker()
 
     @property
@@ -71,12 +74,17 @@ class TunnelPool:
             return False
         return not (self.idle or self.channels or self.spares or self._borrowers or self._opening)
 
+    @property
+    def _spares_wanted(self) -> int:
+        return min(self.spares, 1) if self._ticks_since_borrow > REST_TICKS else self.spares
+
     async def borrow(self) -> Tunnel:
         """Take a tunnel, and wait for one if necessary.
 
         If an idle tunnel can be used, this is not a trio checkpoint. Raises the error of a failed attempt to
         open a tunnel, which during an outage may be an earlier attempt.
         """
+        self._ticks_since_borrow = 0
         if tunnel := self._take():
             self.top_up()
             return tunnel
@@ -129,7 +137,7 @@ class TunnelPool:
             self.idle.append(tunnel)
 
     def top_up(self) -> None:
-        spares = 0 if self._ticks_without_spares else max(self.spares - len(self.idle), 0)
+        spares = 0 if self._ticks_without_spares else max(self._spares_wanted - len(self.idle), 0)
         most = int(self._breaker.may_probe) if self._breaker.is_open else self._pace
         while self._opening < min(len(self._queue) + spares, most):
             self._opening += 1
@@ -138,12 +146,13 @@ class TunnelPool:
     def tick(self) -> None:
         for channel in self.channels:
             channel.tick()
+        self._ticks_since_borrow += 1
         kept: list[Tunnel] = []
         for tunnel in reversed(self.idle):
             tunnel.tick()
             tunnel.idle_ticks += 1
             poisoned = tunnel.receipts.due and tunnel.idle_ticks > RECEIPT_TICKS
-            surplus = len(kept) >= self.spares and tunnel.idle_ticks > IDLE_TICKS
+            surplus = tunnel.idle_ticks > IDLE_TICKS and len(kept) >= self._spares_wanted
             if tunnel.is_spent or poisoned or surplus:
                 tunnel.close()
             else:

@@ -15,6 +15,7 @@ from forward.model.errors import PodGone, Refused, Unavailable
 from forward.model.spec import ClusterSpec, Timeouts
 from forward.model.target import Target, like_kubectl
 from forward.resolve.resolver import Resolver
+from forward.transports.portforward import pool
 from forward.transports.portforward.transport import SPARES
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import greet
@@ -226,3 +227,24 @@ async def test_spare_tunnels_follow_sticky_to_its_new_pod(api):
             with trio.fail_after(5):
                 while sum(request.name == "b" for request in api.seen("create")) <= SPARES:  # noqa: ASYNC110
                     await trio.sleep(0.01)
+
+
+async def test_an_unused_target_keeps_one_spare_tunnel_until_its_next_client(api, monkeypatch):
+    async def until(condition):
+        with trio.fail_after(10):
+            while not condition():  # noqa: ASYNC110
+                await trio.sleep(0.01)
+
+    monkeypatch.setattr(pool, "IDLE_TICKS", 0)
+    monkeypatch.setattr(pool, "REST_TICKS", 1)
+    api.add_pod("a", {8080: greet("a")}, {"app": "web"})
+    api.add_service("web", {"app": "web"}, {80: 8080})
+    async with open_dialers(ClusterSpec(api.kubeconfig())) as dialers:
+        (dialer := dialers.get(WEB)).hold()
+        await until(lambda: dialers.tunnels.idle == SPARES)
+        dialers.tunnels.tick()
+        dialers.tunnels.tick()
+        assert dialers.tunnels.idle == 1
+        async with await dialer.open_stream(Timeouts()) as stream:
+            assert await stream.receive_some() == b"a\n"
+            await until(lambda: len(api.seen("create")) == SPARES + SPARES)

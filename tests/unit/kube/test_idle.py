@@ -92,6 +92,14 @@ async def test_watches_that_get_no_bookmarks_are_renewed_on_their_own_connection
         assert [int(watch.request.query["timeoutSeconds"]) >= 300 for watch in api.watches] == [True] * 3
 
 
+async def test_a_routine_renewal_does_not_read_the_kubeconfig_again(tmp_path, mock_clock):
+    async with idle(tmp_path) as (api, dialers, _):
+        loads = dialers.api.credentials._renewals
+        api.end_watches()
+        await seconds_until(lambda: len(api.seen("watch")) == 3)
+        assert dialers.api.credentials._renewals == loads
+
+
 @pytest.mark.parametrize("has_seen_none", [False, True])
 async def test_a_client_that_finds_no_pod_renews_hung_watches_at_once(tmp_path, mock_clock, has_seen_none):
     async with idle(tmp_path) as (api, _, web):
