@@ -126,3 +126,14 @@ async def test_a_stop_reports_an_answer_that_nobody_reads(monkeypatch, caplog):
         await stream.receive()
         assert not await ports.stop(0)
         assert "1 answer(s) are given up" in caplog.text
+
+
+async def test_a_connection_to_the_app_keeps_its_short_keep_alive_times():
+    async with exposed() as (ports, relay, listener):
+        stream = relay.open(Destination("", 443, 1), "hook")
+        async with await listener.accept() as app:
+            await app.send_all(b"hello")
+            await stream.receive()
+            ports.tick()
+            [bridge] = ports._bridges
+            assert bridge.destination.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 2
