@@ -5,6 +5,7 @@ probe has a connection of its own. That connection opens with the watches, so a 
 breaks it too. When a probe fails, or its connection is gone, every watch is reopened.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
@@ -46,7 +47,8 @@ class Heartbeat:
     async def _run(self, running: trio.CancelScope) -> None:
         with running:
             while True:
-                due = trio.current_time() + PROBE_SECONDS
+                # On whole seconds, the probes of many clusters share one wake-up of the process.
+                due = math.floor(trio.current_time()) + PROBE_SECONDS
                 # Errors are ignored here, because the watches meet the same errors and report them.
                 with suppress(Exception):
                     await self._api.reserve_connection()
