@@ -84,8 +84,9 @@ class _BlockingView:
     def objects(self, query: Query) -> list[Object]:
         self.expect(query)
         status, body = self._response(self._asked[query])
-        if status == 403:
-            raise Forbidden(query.path)  # the rule may know another way
+        # The rule may know another way. For a named object the dialer does: it asks for that object alone.
+        if status == 403 and not query.name:
+            raise Forbidden(query.path)
         if status != 200 or (page := json.loads(body))["metadata"].get("continue"):
             raise _Stop
         return [trim(item) for item in page.get("items") or ()]

@@ -27,10 +27,11 @@ class ConnectionsAhead:
         self._taken_over = trio.Event()
 
     async def run(self, count: int, hellos: Hellos | None, connect: Callable[[], Awaitable[Stream]]) -> None:
-        """Take over `hellos`, or else open `count` connections. Close what is still here after a while."""
+        """Take over `hellos`, and open more up to `count`. Close what is still here after a while."""
 
         async def open_one() -> None:
-            # A request that finds no connection here opens its own, and reports any failure.
+            # No request waits for this handshake, which may hang. A request that finds no connection here
+            # opens its own, and reports any failure.
             with suppress(ForwardError):
                 self._streams[await connect()] = b""
 
@@ -40,7 +41,7 @@ class ConnectionsAhead:
             self._taken_over.set()
             with trio.move_on_after(KEPT_SECONDS):
                 async with trio.open_nursery() as nursery:
-                    for _ in range(0 if self._streams else count):
+                    for _ in range(count - len(self._streams)):
                         nursery.start_soon(open_one)
                     await trio.sleep_forever()
         finally:

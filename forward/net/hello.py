@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from forward.net.tls_context import MemoryTls
 
 CONNECT_SECONDS = 8
-# Once one handshake has ended, the others get this much longer. A load balancer may have passed some of the
-# connections to a dead server.
+# Once one connection is open, the others get this much longer. A load balancer may have passed some of them
+# to a dead server.
 STRAGGLER_SECONDS = 0.2
 _READ_SIZE = 64 * 1024
 
@@ -123,14 +123,17 @@ class Hellos:
                 straggler.socket.close()
 
     def _collect(self, seconds: float) -> list[Hello]:
-        """Wait for one connection to open or fail, and up to `seconds` more for the rest."""
-        results = [self._results.get()]
-        deadline = time.monotonic() + seconds
+        """Return the next connection to open, and those that follow it within `seconds`."""
+        opened: list[Hello] = []
+        deadline: float | None = None
         with suppress(Empty):
-            while len(results) < self._opening:
-                results.append(self._results.get(timeout=max(deadline - time.monotonic(), 0)))
-        self._opening -= len(results)
-        return [hello for hello in results if hello]
+            while self._opening:
+                hello = self._results.get(timeout=deadline and max(deadline - time.monotonic(), 0))
+                self._opening -= 1
+                if hello:
+                    opened.append(hello)
+                    deadline = deadline or time.monotonic() + seconds
+        return opened
 
 
 def _start(job: Callable[..., None], *arguments: object) -> None:

@@ -31,8 +31,10 @@ async def with_hint(api: ApiClient, target: Target, error: NotFound) -> NotFound
         return NotFound(
             f"{error}, which has no {target.kind}s at all", cure="check the namespace and the context"
         )
-    if target.name:
-        hint = suggestion(target.name, [item["name"] for item in metadata], most=3)
+    if target.name in (names := [item["name"] for item in metadata]):
+        hint = "it has only just been created, so try again"
+    elif target.name:
+        hint = suggestion(target.name, names, most=3)
     else:
         labels = sorted(
             {f"{key}={value}" for item in metadata for key, value in (item.get("labels") or {}).items()}

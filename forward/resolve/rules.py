@@ -1,6 +1,6 @@
 """The rules that compute a target's endpoints.
 
-The target's namespace must already be set. The rules do no I/O, since they read objects from a `View`.
+The target's namespace must already be set. A rule does no I/O of its own, but reads from a `View`.
 """
 
 from collections.abc import Callable

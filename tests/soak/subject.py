@@ -72,6 +72,7 @@ async def serve(relay, forwards):
 if __name__ == "__main__":
     if idle := int(sys.argv[1]):
         portforward.IDLE_TICKS = pool.IDLE_SECONDS = idle
+    portforward.REST_TICKS = sys.maxsize  # spares that close by themselves would hide as many leaked tunnels
     logs.start()
     heap.expect_large_blocks()
     run_server(serve, sys.argv[2], sys.argv[3:])

@@ -57,6 +57,8 @@ def with_slow_import(folder, gate):
         "    if event == 'import' and arguments[0] == 'trio':\n"
         f"        socket.create_connection({gate.getsockname()}).recv(1)\n"
         "sys.addaudithook(wait)\n"
+        "import forward.net.hello\n"
+        "forward.net.hello.STRAGGLER_SECONDS = 3  # a busy machine may be slow to make all the handshakes\n"
     )
     return {"PYTHONPATH": str(folder)}
 
@@ -110,7 +112,7 @@ def test_the_first_lists_are_asked_for_before_trio_is_imported_and_not_again(api
 def test_a_pod_that_is_replaced_during_the_imports_is_followed(api, tmp_path, gates):
     with forward(api.kubeconfig(), tmp_path, **with_slow_import(tmp_path, gates[1])) as process:
         with gates[1].accept()[0]:
-            wait_until(lambda: api.seen("list", "endpointslices"))
+            wait_until(lambda: api.tunnels)
             api.call(api.delete, "pods", "a")
             api.call(api.add_pod, "b", {8080: greet("b")}, {"app": "web"})
         assert served(process) == "b"
@@ -146,6 +148,13 @@ def test_the_tunnel_opens_before_trio_is_imported_and_no_request_is_repeated(
         assert api.seen(resource="pods/portforward") == early[-1:]
         lists = api.seen("list", "services") + api.seen("list", "pods")
         assert lists and all(each in early for each in lists)
+
+
+def test_a_user_who_may_only_get_the_service_is_refused_its_list_once(api, tmp_path):
+    api.call(api.forbid, "list", "services")
+    with forward(api.kubeconfig(), tmp_path) as process:
+        assert served(process) == "a"
+        assert len(api.seen("list", "services")) == 1
 
 
 def test_an_early_tunnel_that_is_cut_is_replaced(api, tmp_path, gates):

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -12,7 +13,8 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def api():
+def api(monkeypatch):
+    monkeypatch.setattr("forward.net.hello.STRAGGLER_SECONDS", 30)
     with Apiserver(tls=True).in_thread() as api:
         yield api
 
@@ -46,3 +48,22 @@ def test_connections_that_are_given_up_before_they_open_are_closed_and_not_used(
     may_connect.set()
     wait_until(lambda: [sock.fileno() for sock in sockets] == [-1, -1])
     assert not used
+
+
+def test_a_connection_that_fails_at_once_does_not_hurry_the_others(api, monkeypatch):
+    failures, connect = [ConnectionResetError()], socket.create_connection
+
+    def fail_or_dawdle(*arguments):
+        with suppress(IndexError):
+            raise failures.pop()
+        wait_until(lambda: created and created[0]._opening == 1)
+        return connect(*arguments)
+
+    created = []
+    monkeypatch.setattr("forward.net.hello.STRAGGLER_SECONDS", 0)
+    monkeypatch.setattr(socket, "create_connection", fail_or_dawdle)
+    created.append(hellos := hellos_to(api))
+    hellos.finish_with(None)
+    hellos.wait()
+    [hello] = hellos.take()
+    hello.socket.close()
