@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -21,6 +22,7 @@ from tests.support.clients import free_port
 from tests.support.exchange import echo, web
 from tests.support.process import FORWARD
 from tests.support.relay_scene import by_relay, far_clients, open_relay_scene, reset
+from tests.support.waiting import wait_until
 
 MB = 1_000_000
 
@@ -69,6 +71,13 @@ async def dial(local):
 async def upload(stream, size):
     async with stream:
         await stream.send_all(bytes(size))
+
+
+def is_probing_a_full_peer(sock):
+    _state, _congestion, _retransmits, _probes, backoff = sock.getsockopt(
+        socket.IPPROTO_TCP, socket.TCP_INFO, 5
+    )
+    return backoff > 0
 
 
 @pytest.fixture
@@ -160,6 +169,9 @@ async def test_giving_up_is_a_reset_and_both_ends_count_the_loss(cause, mock_clo
     async with scene_of(sink := Sink(pause=100)) as scene:
         stream = await scene.cluster.open_stream(scene.target)
         await stream.send_all(bytes(MB))
+        await trio.sleep(1)
+        # The kernel sends the last bytes that fit by the real clock, which could be between the two counts.
+        wait_until(lambda: is_probing_a_full_peer(scene.relays[0].destinations[0].socket))
         if cause == "drain":
             scene.nursery.start_soon(scene.roll_relay, 5)
         with pytest.raises(Cut, match=r"up to \d+ bytes are lost") as told:
