@@ -68,7 +68,7 @@ class ConnectionsAhead:
     async def _take_over(self, hellos: Hellos) -> None:
         # Hellos that have not connected yet are given up. They may be stuck on a dead address of the server,
         # whereas trio tries all addresses side by side.
-        if hellos.has_connected:
+        if hellos.has_connected and not hellos.has_finished:
             with trio.move_on_after(CONNECT_SECONDS):
                 await in_thread(hellos.wait, abandon_on_cancel=True)
         for hello in hellos.take():

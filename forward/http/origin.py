@@ -86,11 +86,9 @@ class Origin:
         self, request: Request, nursery: trio.Nursery, pool: ConnectionPool | None = None
     ) -> ClientResponse:
         """Send a request that already has its `Host` header, and a path rather than a full URL."""
-        host, port, tls, _, proxy_url = self.address
-        proxy = None if tls else forwarding_proxy(request, host, port, proxy_url)
         skips_pool = header(request.headers, b"upgrade") or (self._ahead and self._ahead.has_sent(request))
         idle = None if skips_pool else (pool or self.pool).take(request)
-        connection = idle or await self._connect(proxy, request)
+        connection = idle or await self._connect(self._proxy_for(request), request)
         may_be_stale = idle or connection.is_request_sent
         try:
             return await self._exchange(connection, request, nursery, pool)
@@ -101,7 +99,7 @@ class Origin:
                 or not may_retry(error, repeatable=request.repeatable)
             ):
                 raise
-        return await self._exchange(await self._connect(proxy), request, nursery, pool)
+        return await self._exchange(await self._connect(self._proxy_for(request)), request, nursery, pool)
 
     async def reserve(self) -> None:
         """Open a connection and put it in `reserved`.
@@ -148,6 +146,10 @@ class Origin:
         elif (now := trio.current_time()) >= self._next_session:
             self._session, self._next_session = stream.session, now + self._session_pause
             self._session_pause = min(self._session_pause * 2, 3600)
+
+    def _proxy_for(self, request: Request) -> Proxy | None:
+        host, port, tls, _, proxy_url = self.address
+        return None if tls else forwarding_proxy(request, host, port, proxy_url)
 
     async def _connect(self, proxy: Proxy | None, request: Request | None = None) -> HttpConnection:
         breaker, server = self._breaker, self.authority.decode()

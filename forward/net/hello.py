@@ -75,6 +75,11 @@ class Hellos:
         for _ in range(count):
             _start(self._open, (host, port), MemoryTls(context, server_name))
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether `wait` would return at once."""
+        return self._finished.done()
+
     def finish_with(self, job: Callable[[list[Hello]], object] | None) -> None:
         """Have a thread wait for the handshakes, and then call `job` with the open connections.
 

@@ -2,6 +2,8 @@
 
 import time
 
+import trio
+
 
 def wait_until(condition, deadline=30, *, what=None, ignore=(), longest_pause=0.25):
     """Return the first true result of `condition()`; fail after `deadline` seconds.
@@ -19,3 +21,9 @@ def wait_until(condition, deadline=30, *, what=None, ignore=(), longest_pause=0.
             raise AssertionError(f"waited {deadline} s for {what or condition.__name__}; last saw {last!r}")
         time.sleep(pause)
         pause = min(pause * 1.5, longest_pause)
+
+
+async def until(condition):
+    with trio.fail_after(10):
+        while not condition():  # noqa: ASYNC110
+            await trio.sleep(0.01)

@@ -19,6 +19,7 @@ from forward.transports.portforward import pool
 from forward.transports.portforward.transport import SPARES
 from tests.support.apiserver import Apiserver
 from tests.support.exchange import greet
+from tests.support.waiting import until
 
 WEB = Target.service("web", port=80)
 ONE = replace(WEB, balance="one")
@@ -230,11 +231,6 @@ async def test_spare_tunnels_follow_sticky_to_its_new_pod(api):
 
 
 async def test_an_unused_target_keeps_one_spare_tunnel_until_its_next_client(api, monkeypatch):
-    async def until(condition):
-        with trio.fail_after(10):
-            while not condition():  # noqa: ASYNC110
-                await trio.sleep(0.01)
-
     monkeypatch.setattr(pool, "IDLE_TICKS", 0)
     monkeypatch.setattr(pool, "REST_TICKS", 1)
     api.add_pod("a", {8080: greet("a")}, {"app": "web"})

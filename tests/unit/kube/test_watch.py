@@ -6,7 +6,6 @@ import math
 import ssl
 
 import pytest
-import trio
 
 from forward.credentials.cache import Credentials
 from forward.kube import watch as watch_module
@@ -16,14 +15,9 @@ from forward.kube.watch import Watch, list_all
 from forward.model.errors import Forbidden, ForwardError
 from forward.model.spec import ClusterSpec
 from tests.support.apiserver import Apiserver
+from tests.support.waiting import until
 
 PODS = Query("/api/v1/namespaces/default/pods")
-
-
-async def until(condition):
-    with trio.fail_after(10):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.01)
 
 
 class Follower:

@@ -17,14 +17,9 @@ from forward.model.target import Target
 from forward.transports.portforward.upgrade import UPGRADE_SECONDS
 from tests.support.apiserver import Apiserver, Fault
 from tests.support.exchange import greet
+from tests.support.waiting import until
 
 WEB = Target.service("web", port=80)
-
-
-async def until(condition):
-    with trio.fail_after(10):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.01)
 
 
 def add_pod(api, name, app="web", **options):
